@@ -1,0 +1,76 @@
+"""The five checks that `AutoregressiveDistribution.check` runs."""
+
+import math
+import warnings
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import PRNGKeyArray
+
+from .._arrays import is_concrete
+from .._batching import Events, keys_for
+from ._causality import check_causality, find_randomness
+from ._consistency import check_chain_rule, check_incremental
+from ._quadrature import integrate
+from ._report import Report, Result, skip
+from ._statistics import FALSE_ALARM_RATE, check_normalization, check_sampling
+from ._subject import Subject
+
+NAMES = ("causality", "normalization", "chain_rule", "sampling", "incremental")
+MAX_MEMBERS = 8
+
+
+def run_checks(
+    key: PRNGKeyArray, events: Events, as_distribution: Callable[[Events], Any]
+) -> Report:
+    if not is_concrete(key, events, jnp.zeros(1)):
+        raise TypeError("`check` needs concrete numbers. Call it outside `jit`, `vmap` and `grad`.")
+    shape = events.shape
+    if (size := math.prod(shape)) * events.layout.steps == 0:
+        return Report(dict.fromkeys(NAMES, skip("there are no steps")))
+    chosen = np.linspace(0, size - 1, min(size, MAX_MEMBERS)).astype(int)
+    results: dict[str, Result] = {}
+    rng = np.random.default_rng(np.asarray(jax.random.key_data(keys_for(key, ())[0])))
+    for flat in chosen:
+        index = tuple(int(i) for i in np.unravel_index(flat, shape))
+        member = _unpadded(events.member(index))
+        with warnings.catch_warnings(), np.errstate(all="ignore"):
+            warnings.filterwarnings("ignore", "Out-of-support")
+            found = _check_one(Subject(member, as_distribution(member), rng), len(chosen))
+        for name, result in found.items():
+            if shape and not result.skipped:
+                where = f"{len(chosen)} of {size} series" if result.passed else f"series {index}"
+                result = replace(result, message=f"{result.message}; in {where}")
+            if name not in results or _severity(result) > _severity(results[name]):
+                results[name] = result
+    return Report(results)
+
+
+def _severity(result: Result) -> int:
+    return 0 if result.skipped else 1 if result.passed else 2
+
+
+def _unpadded(events: Events) -> Events:
+    """The event with every step counted, as `sample` draws it."""
+    parts = dict(events.parts)
+    if parts.pop("lengths", None) is not None and "covariates" in parts:
+        covariates = jnp.nan_to_num(parts["covariates"].value, posinf=0, neginf=0)
+        parts["covariates"] = parts["covariates"].with_arrays([covariates])
+    return replace(events, parts=parts)
+
+
+def _check_one(subject: Subject, members: int) -> dict[str, Result]:
+    if (random := find_randomness(subject)) is not None:
+        return dict.fromkeys(NAMES, skip("the network is random")) | {"causality": random}
+    results = dict.fromkeys(NAMES, skip("at temperature 0 a continuous head has no density"))
+    results |= {"causality": check_causality(subject), "incremental": check_incremental(subject)}
+    if subject.has_density:
+        integrals = integrate(subject)
+        results["normalization"] = check_normalization(subject, integrals)
+        results["chain_rule"] = check_chain_rule(subject)
+        results["sampling"] = check_sampling(subject, integrals, FALSE_ALARM_RATE / members)
+    return results

@@ -1,0 +1,114 @@
+"""Runs a fitted model again at each posterior draw."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from types import SimpleNamespace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import PRNGKeyArray
+from numpyro import handlers
+from numpyro.infer import MCMC, SVI, Predictive
+from numpyro.primitives import Messenger
+
+Trace = dict[str, dict[str, Any]]
+
+
+class _WholePlates(Messenger):
+    """Turns subsampling off: every observation is scored."""
+
+    def process_message(self, msg: dict[str, Any]) -> None:
+        if msg["type"] == "plate":
+            size = msg["args"][0]
+            msg["args"], msg["value"] = (size, None), jnp.arange(size)
+
+
+@dataclass(frozen=True)
+class Posterior:
+    """A model, its arguments, and draws with chain and draw axes."""
+
+    model: Callable[..., Any]
+    _args: tuple[Any, ...]
+    _kwargs: dict[str, Any]
+    draws: dict[str, Any]
+
+    @classmethod
+    def of_mcmc(cls, mcmc: Any) -> "Posterior":
+        if not isinstance(mcmc, MCMC):
+            raise TypeError(f"Expected a NumPyro `MCMC` that has run, but got {mcmc!r:.80}.")
+        if mcmc._states is None:
+            raise ValueError("This `MCMC` has no draws yet. Call `mcmc.run(key, ...)` first.")
+        if getattr(mcmc.sampler, "model", None) is None:
+            raise ValueError("This `MCMC` has no model to replay. Build its kernel from a model.")
+        return cls(mcmc.sampler.model, mcmc._args, mcmc._kwargs, mcmc.get_samples(True))
+
+    @classmethod
+    def of_svi(
+        cls,
+        key: PRNGKeyArray,
+        svi: SVI,
+        svi_result: Any,
+        model_args: tuple[Any, ...] = (),
+        model_kwargs: dict[str, Any] | None = None,
+        num_samples: int = 1000,
+    ) -> "Posterior":
+        params, kwargs = svi_result.params, svi.static_kwargs | (model_kwargs or {})
+        model = _WholePlates(handlers.substitute(svi.model, params))
+        trace = handlers.trace(handlers.seed(model, 0)).get_trace(*model_args, **kwargs)
+        latent = [
+            name
+            for name, site in trace.items()
+            if site["type"] == "deterministic"
+            or (site["type"] == "sample" and not site["is_observed"])
+        ]
+        guide = _WholePlates(svi.guide)
+        predictive = Predictive(
+            model, guide=guide, params=params, num_samples=num_samples, return_sites=latent
+        )
+        draws = predictive(key, *model_args, **kwargs)
+        return cls(model, tuple(model_args), kwargs, {k: v[None] for k, v in draws.items()})
+
+    @property
+    def sample_shape(self) -> tuple[int, int]:
+        return np.shape(next(iter(self.draws.values())))[:2]
+
+    def trace(self, draw: dict[str, Any], key: PRNGKeyArray) -> Trace:
+        def latent_value(site: dict[str, Any]) -> Any:
+            return draw.get(site["name"]) if site["type"] == "sample" else None
+
+        model = handlers.substitute(handlers.seed(self.model, key), substitute_fn=latent_value)
+        return handlers.trace(model).get_trace(*self._args, **self._kwargs)
+
+    def first_trace(self) -> Trace:
+        return self.trace({k: v[0, 0] for k, v in self.draws.items()}, jax.random.key(0))
+
+    def map(self, fn: Callable[[Trace, PRNGKeyArray], Any], key: PRNGKeyArray) -> Any:
+        """`fn(trace, key)` at each draw, one at a time so that memory stays bounded."""
+        shape = self.sample_shape
+
+        def at_draw(given: tuple[dict[str, Any], PRNGKeyArray]) -> Any:
+            model_key, own_key = jax.random.split(given[1])
+            return fn(self.trace(given[0], model_key), own_key)
+
+        flat = {
+            name: v.reshape(shape[0] * shape[1], *v.shape[2:]) for name, v in self.draws.items()
+        }
+        results = jax.lax.map(at_draw, (flat, jax.random.split(key, shape[0] * shape[1])))
+        return jax.tree.map(lambda a: np.asarray(a).reshape(shape + a.shape[1:]), results)
+
+    def as_sampler(self) -> Any:
+        """What `az.from_numpyro` reads from an `MCMC` (0.23), or from an adapter (1.x)."""
+        chains, draws = self.sample_shape
+        return SimpleNamespace(
+            **{name: getattr(self, name) for name in ("model", "_args", "_kwargs", "sample_shape")},
+            sampler=self,
+            sample_dims=["chain", "draw"],
+            num_chains=chains,
+            num_samples=draws,
+            thinning=1,
+            get_samples=lambda **_: self.draws,
+            get_extra_fields=lambda **_: {},
+            get_sample_stats=dict,
+        )

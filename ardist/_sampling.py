@@ -1,0 +1,139 @@
+"""Ancestral sampling: through the network's cache if it has one, else by fixed-point iteration."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpyro.distributions as dist
+from jax import lax
+from jaxtyping import Array, PRNGKeyArray, PyTree, Shaped
+
+from ._arrays import is_float
+from ._event import Event
+from ._fixed_point import differentiable_at, settle
+from .heads._finite import Bit
+from .networks._protocol import inputs_at, is_incremental
+
+# From a step's distribution and its noise to its value.
+Draw = Callable[[Any, PyTree], Array]
+
+
+def _draw_bit(distribution: Any, noise: Array) -> Array:
+    return jnp.where(jnp.isnan(distribution.logits), -1, noise < distribution.logits)
+
+
+# Random numbers cost many times less in bulk than step by step inside a loop.
+_BULK_NOISE: dict[type, tuple[Callable[..., Array], Draw]] = {
+    dist.Normal: (jax.random.normal, lambda d, noise: d.loc + d.scale * noise),
+    dist.MultivariateNormal: (jax.random.normal, lambda d, noise: d.loc + d.scale_tril @ noise),
+    Bit: (jax.random.logistic, _draw_bit),
+}
+
+
+def step_noise(event: Event, key: PRNGKeyArray) -> tuple[PyTree, Draw]:
+    """Every step's randomness, and how a step turns its own into a value."""
+    if event.layout.family not in _BULK_NOISE:
+        return jax.random.split(key, event.steps), lambda d, key: d.sample(key)
+    sample_noise, draw = _BULK_NOISE[event.layout.family]
+    return sample_noise(key, (event.steps, *event.layout.step_shape)), draw
+
+
+def sample(event: Event, key: PRNGKeyArray) -> Shaped[Array, "*event"]:
+    noise, draw = step_noise(event, key)
+    x = generate(event, draw, noise)
+    return event.to_stored(x if event.layout.has_rsample else lax.stop_gradient(x))
+
+
+def redraw(event: Event, value: Array, key: PRNGKeyArray) -> Shaped[Array, "*event"]:
+    """A draw of each step given the earlier steps of `value`."""
+    noise, draw = step_noise(event, key)
+    outputs = event.outputs(event.clean(event.to_steps(value))[0])
+    return event.to_stored(event.each_step(draw, outputs, noise).astype(event.layout.dtype))
+
+
+def generate(event: Event, draw: Draw, noise: PyTree) -> Shaped[Array, "steps *step"]:
+    """The values with `x[t] = draw(conditional given x[:t], noise[t])`."""
+    if event.steps == 0:
+        return event.filler()
+    by = _stepping if is_incremental(event.network) else _iterating
+    return event.unless_invalid(by(event, draw, noise))
+
+
+def _stepping(event: Event, draw: Draw, noise: PyTree) -> Array:
+    stepper = Stepper(event)
+
+    def step(cache: PyTree, given: tuple[Array, PyTree]) -> tuple[PyTree, Array]:
+        t, noise = given
+        outputs, cache = stepper.predict(cache, t)
+        value = draw(stepper.conditional(outputs, t), noise).astype(event.layout.dtype)
+        return stepper.absorb(cache, t, value), value
+
+    return lax.scan(step, stepper.start(), (jnp.arange(event.steps), noise))[1]
+
+
+def _iterating(event: Event, draw: Draw, noise: PyTree) -> Array:
+    def redraw_all(x: Array) -> Array:
+        outputs = event.outputs(x, through_padding=True)
+        return event.each_step(draw, outputs, noise).astype(x.dtype)
+
+    def redraw_and_flag(x: Array) -> tuple[Array, Array]:
+        outputs = event.outputs(x, through_padding=True)
+        spoilt = [jnp.isnan(a).any(range(1, a.ndim)) for a in jax.tree.leaves(outputs)]
+        return event.each_step(draw, outputs, noise).astype(x.dtype), jnp.stack(spoilt).any(0)
+
+    x = lax.stop_gradient(settle(redraw_and_flag, event.filler()))
+    differentiable = is_float(x) and not event.layout.is_discrete
+    return differentiable_at(redraw_all, x) if differentiable else x
+
+
+class Stepper:
+    """Runs an event one step at a time. A network without a cache makes a full pass for each."""
+
+    def __init__(self, event: Event) -> None:
+        self.event = event
+        self.network: Any = event.network
+        self.cached = is_incremental(event.network)
+        self.inputs = event.inputs(through_padding=True)
+
+    def conditional(self, outputs: PyTree, step: Array) -> Any:
+        return self.event.conditional(outputs, self.event.positions[step])
+
+    def start(self) -> PyTree:
+        """The cache before step 0."""
+        event, prefix = self.event, self.event.history
+        if not self.cached:
+            return event.filler()
+        if event.prefix_lengths is None:
+            return self.prefill(prefix)
+
+        def read(cache: PyTree, row: Array) -> tuple[PyTree, None]:
+            _, after = self._predict_row(cache, row)
+            exists = row < event.first_row
+            value = jnp.where(exists, prefix[row], event.filler()[0])
+            after = self._absorb_row(after, row, value)
+            return jax.tree.map(lambda new, old: jnp.where(exists, new, old), after, cache), None
+
+        empty = self.prefill(prefix[:0])
+        return lax.scan(read, empty, jnp.arange(len(prefix)))[0] if len(prefix) else empty
+
+    def prefill(self, prefix: Array) -> PyTree:
+        rows = len(self.event.history) + self.event.steps
+        return self.network.prefill(prefix, rows, **inputs_at(self.inputs, slice(len(prefix))))
+
+    def predict(self, cache: PyTree, step: Array) -> tuple[PyTree, PyTree]:
+        if self.cached:
+            return self._predict_row(cache, self.event.first_row + step)
+        outputs = self.event.outputs(cache, through_padding=True)
+        return jax.tree.map(lambda rows: rows[step], outputs), cache
+
+    def absorb(self, cache: PyTree, step: Array, value: Array) -> PyTree:
+        if self.cached:
+            return self._absorb_row(cache, self.event.first_row + step, value)
+        return cache.at[step].set(value)
+
+    def _predict_row(self, cache: PyTree, row: Array) -> tuple[PyTree, PyTree]:
+        return self.network.predict(cache, row, **inputs_at(self.inputs, row))
+
+    def _absorb_row(self, cache: PyTree, row: Array, value: Array) -> PyTree:
+        return self.network.absorb(cache, row, value, **inputs_at(self.inputs, row))

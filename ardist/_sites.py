@@ -1,0 +1,37 @@
+"""Finds autoregressive distributions among a NumPyro model's sites."""
+
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from numpyro.distributions import ExpandedDistribution, Independent, MaskedDistribution
+
+from ._distribution import AutoregressiveDistribution
+from ._event import Event
+
+
+def unwrap(fn: Any) -> tuple[AutoregressiveDistribution | None, Any]:
+    """The distribution under NumPyro's wrappers, if it is ours, and the mask on its series."""
+    if isinstance(fn, AutoregressiveDistribution):
+        return fn, True
+    if not isinstance(fn, ExpandedDistribution | Independent | MaskedDistribution):
+        return None, True
+    d, mask = unwrap(fn.base_dist)
+    if d is None:
+        return None, True
+    absorbed = fn.event_shape[: fn.event_dim - d.event_dim]
+    if isinstance(fn, MaskedDistribution):
+        mask = mask & jnp.reshape(fn._mask, jnp.shape(fn._mask) + (1,) * len(absorbed))
+    return d.expand(fn.batch_shape + absorbed), mask
+
+
+def is_observed(site: dict[str, Any]) -> bool:
+    return site["type"] == "sample" and site["is_observed"]
+
+
+def scored_steps(site: dict[str, Any]) -> np.ndarray:
+    """Which positions of an observed site hold data that its likelihood counts."""
+    d, mask = unwrap(site["fn"])
+    assert d is not None
+    mask = np.reshape(mask, np.shape(mask) + (1,) * len(d._events.layout.position_shape))
+    return np.asarray(d._events.map(Event.scored)) & mask

@@ -1,0 +1,48 @@
+"""The constraints that NumPyro lacks."""
+
+import warnings
+from typing import Any
+
+import jax.numpy as jnp
+from jaxtyping import Array, Bool
+from numpyro.distributions import biject_to, constraints
+from numpyro.distributions.transforms import Transform
+
+
+class _Integers(constraints.ParameterFreeConstraint):
+    is_discrete = True
+
+    def __call__(self, x: Any) -> Any:
+        return x % 1 == 0
+
+    def feasible_like(self, prototype: Any) -> Array:
+        return jnp.zeros_like(prototype)
+
+
+integers = _Integers()
+
+
+class PaddedSupport(constraints.independent):  # type: ignore[valid-type, misc]
+    """The support of a whole event, in which anything may fill the positions not `counted`."""
+
+    def __init__(self, step: constraints.Constraint, counted: Bool[Array, "..."], ndim: int):
+        super().__init__(step, ndim)
+        self.counted = counted.reshape(counted.shape + (1,) * (self.event_dim - ndim))
+
+    def __call__(self, x: Any) -> Any:
+        return super().__call__(jnp.where(self.counted, x, self.feasible_like(x)))
+
+    def tree_flatten(self) -> tuple[Any, Any]:
+        aux = {"reinterpreted_batch_ndims": self.reinterpreted_batch_ndims}
+        return (self.base_constraint, self.counted), (("base_constraint", "counted"), aux)
+
+
+@biject_to.register(PaddedSupport)
+def _unconstrain(support: PaddedSupport) -> Transform:
+    warnings.warn(
+        "A latent series has `lengths`, so its padding has a flat, improper density. Leave "
+        "`lengths` out: steps after a series' end do not change the ones before it.",
+        stacklevel=2,
+    )
+    whole = constraints.independent(support.base_constraint, support.reinterpreted_batch_ndims)
+    return biject_to(whole)

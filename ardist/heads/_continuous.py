@@ -1,0 +1,78 @@
+"""Heads with smooth densities."""
+
+from functools import partial
+from typing import Any, ClassVar
+
+import equinox as eqx
+import jax.numpy as jnp
+import numpyro.distributions as dist
+from jaxtyping import Array, Float
+from numpyro.distributions import Distribution, constraints
+
+from .._arrays import as_count
+from .._parameters import as_parameter
+from ._base import AbstractHead, positive
+from ._finite import Classes, pick
+from ._tempering import Greedy, Tempering, temper_logits
+
+
+class Gaussian(AbstractHead):
+    """A normal distribution. Outputs: loc, then log scale.
+
+    Args:
+        scale: A fixed sd, of shape `(...)`. The network then gives the loc alone.
+    """
+
+    scale: Float[Array, "*batch"] | float | None = eqx.field(
+        default=None, converter=partial(as_parameter, "scale")
+    )
+
+    arg_constraints: ClassVar = {"scale": constraints.positive}
+
+    @property
+    def num_params(self) -> int:
+        return 1 + (self.scale is None)
+
+    def _distribution(self, outputs: Array) -> Distribution:
+        scale = positive(outputs[..., 1]) if self.scale is None else self.scale
+        return dist.Normal(outputs[..., 0], scale, validate_args=False)
+
+    def temper(self, distribution: Any, settings: Tempering) -> Distribution:
+        settings.refuse_truncation(self)
+        if settings.greedy:
+            return Greedy(distribution.loc, distribution)
+        scale = distribution.scale * jnp.sqrt(settings.temperature)
+        return dist.Normal(distribution.loc, scale, validate_args=False)
+
+
+def _mixture(logits: Array, locs: Array, scales: Array) -> Distribution:
+    components = dist.Normal(locs, scales, validate_args=False)
+    return dist.MixtureSameFamily(Classes(logits), components, validate_args=False)
+
+
+class GaussianMixture(AbstractHead):
+    """A mixture of normals. Outputs: `components` logits, as many locs, as many log scales.
+
+    A tempered mixture has no closed form, so its weights and each component are tempered.
+    """
+
+    components: int = eqx.field(static=True, converter=partial(as_count, "components"))
+
+    @property
+    def num_params(self) -> int:
+        return 3 * self.components
+
+    def _distribution(self, outputs: Array) -> Distribution:
+        logits, locs, log_scales = jnp.split(outputs, 3, -1)
+        return _mixture(logits, locs, positive(log_scales))
+
+    def temper(self, distribution: Any, settings: Tempering) -> Distribution:
+        settings.refuse_truncation(self)
+        logits, normals = (
+            distribution.mixing_distribution.logits,
+            distribution.component_distribution,
+        )
+        if settings.greedy:
+            return Greedy(pick(normals.loc, logits.argmax(-1)), distribution)
+        scales = normals.scale * jnp.sqrt(settings.temperature)
+        return _mixture(temper_logits(logits, settings), normals.loc, scales)

@@ -1,0 +1,66 @@
+"""Reading earlier values: all rows at once, or one row at a time from a ring buffer."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Shaped
+
+from ._protocol import Row
+
+
+def first_lags(count: int) -> tuple[int, ...]:
+    return tuple(range(1, count + 1))
+
+
+def delay(x: Shaped[Array, "rows *step"], lag: int, fill: Any = 0) -> Shaped[Array, "rows *step"]:
+    """Row `t` is `x[t - lag]`, or `fill` before the start."""
+    lag = min(lag, len(x))
+    return lax.pad(x, jnp.asarray(fill, x.dtype), [(lag, -lag, 0)] + [(0, 0, 0)] * (x.ndim - 1))
+
+
+def lagged(
+    x: Shaped[Array, "rows *step"], lags: Sequence[int], from_row: int = 0, fill: Any = 0
+) -> Shaped[Array, "_ lags *step"]:
+    """Entry `[t, k]` is `x[from_row + t - lags[k]]`, or `fill` before the start."""
+    if not lags:
+        return jnp.zeros((len(x) - from_row, 0, *x.shape[1:]), x.dtype)
+    return jnp.stack([delay(x, lag, fill)[from_row:] for lag in lags], axis=1)
+
+
+def ring_of(
+    prefix: Shaped[Array, "n *step"], size: int, fill: Any = 0
+) -> Shaped[Array, "size *step"]:
+    """A buffer of the last `size` values, in which `x[t]` sits at `t % size`."""
+    size = max(size, 1)
+    before = jnp.full((size, *prefix.shape[1:]), fill, prefix.dtype)
+    return jnp.roll(jnp.concatenate([before, prefix])[-size:], len(prefix) % size, axis=0)
+
+
+def ring_read(ring: Array, t: Row, lags: Sequence[int]) -> Shaped[Array, "lags *step"]:
+    return ring[(t - np.array(lags, np.int32)) % len(ring)]
+
+
+def ring_write(ring: Array, t: Row, value: Array) -> Array:
+    return lax.dynamic_update_index_in_dim(ring, value.astype(ring.dtype), t % len(ring), 0)
+
+
+class Lagged:
+    """The incremental protocol for networks whose row is `_from_lags(lagged values)`."""
+
+    def _lags(self) -> Sequence[int]:
+        raise NotImplementedError
+
+    def _from_lags(self, window: Array, **inputs: Array) -> Any:
+        raise NotImplementedError
+
+    def prefill(self, prefix: Array, rows: int, **inputs: Array) -> Array:
+        return ring_of(prefix, max(self._lags(), default=0))
+
+    def predict(self, cache: Array, t: Row, **inputs: Array) -> tuple[Any, Array]:
+        return self._from_lags(ring_read(cache, t, self._lags()), **inputs), cache
+
+    def absorb(self, cache: Array, t: Row, value: Array, **inputs: Array) -> Array:
+        return ring_write(cache, t, value)

@@ -1,0 +1,135 @@
+"""Networks that look their logits up in a table."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+from numpyro.distributions import constraints
+
+from .._arrays import as_permutation, is_concrete
+from .._parameters import Parameterized, as_parameter
+from ._lags import Lagged, first_lags, lagged
+from ._linear import require_scalar_steps
+from ._protocol import Row, lookup
+
+
+def _flat_index(digits: Array, strides: Any, base: int) -> Array:
+    """The sum of `digits * strides`, or -1 if a digit that counts is not in `0..base-1`."""
+    valid = (digits >= 0) & (digits < base) & (digits % 1 == 0) | (strides == 0)
+    return jnp.where(valid.all(-1), (digits.astype(int) * strides).sum(-1), -1)
+
+
+class Markov(Lagged, eqx.Module):
+    """An n-gram table: `logits[x[t-k], ..., x[t-1], :]`. Values before the start are 0.
+
+    Maps `(rows,)` integers to `(rows, K)` logits.
+
+    Args:
+        logits: `k + 1` axes of size `K`. It has no batch axes.
+    """
+
+    logits: Float[Array, "..."]
+
+    def __init__(self, logits: Any) -> None:
+        self.logits = as_parameter("logits", logits)
+        if len(set(np.shape(self.logits))) != 1:
+            raise ValueError(
+                "Markov's `logits` must have one axis for each lag and one for the next value, "
+                f"all of one size, but has shape {np.shape(self.logits)}."
+            )
+
+    @property
+    def vocab_size(self) -> int:
+        return self.logits.shape[-1]
+
+    def __call__(self, x: Array) -> Float[Array, "rows classes"]:
+        require_scalar_steps(self, x)
+        return self._from_lags(lagged(x, self._lags()))
+
+    def _lags(self) -> Sequence[int]:
+        return first_lags(self.logits.ndim - 1)
+
+    def _from_lags(self, window: Array, **_: Any) -> Array:
+        strides = self.vocab_size ** np.arange(self.logits.ndim - 1)
+        index = _flat_index(window, strides, self.vocab_size)
+        return lookup(self.logits.reshape(-1, self.vocab_size), index)
+
+
+class Table(Parameterized):
+    """Logits of the exact conditionals of a joint probability table.
+
+    Maps `(rows,)` integers to `(rows, K)` logits, where `K` is the size of the longest axis.
+
+    Args:
+        joint: Probabilities that sum to 1, with one axis per variable. It has no batch axes.
+        order: The axis visited at each step. Give the distribution the same `order`.
+    """
+
+    joint: Float[Array, "..."]
+    order: tuple[int, ...] = eqx.field(static=True)
+
+    def __init__(self, joint: Any, order: Any = None) -> None:
+        self.joint = as_parameter("joint", joint)
+        count = np.ndim(self.joint)
+        if count == 0:
+            raise ValueError(f"`joint` needs one axis per variable, but got the number {joint}.")
+        if is_concrete(self.joint) and abs((total := np.asarray(self.joint).sum()) - 1) > 1e-3:
+            raise ValueError(f"`joint` must sum to 1, but sums to {total}. Divide it by its sum.")
+        order = range(count) if order is None else order
+        self.order = tuple(np.asarray(as_permutation("order", order, count)).tolist())
+
+    @property
+    def arg_constraints(self) -> dict[str, constraints.Constraint]:
+        return {"joint": constraints.independent(constraints.nonnegative, len(self.order))}
+
+    @property
+    def vocab_size(self) -> int:
+        return max(self.joint.shape)
+
+    def __call__(self, x: Array) -> Float[Array, "rows classes"]:
+        require_scalar_steps(self, x)
+        if len(x) > len(self.order):
+            raise ValueError(
+                f"Table has {len(self.order)} variables, but the event has {len(x)} rows."
+            )
+        return jax.vmap(self._logits, in_axes=(None, None, 0))(
+            self._conditionals(), self._history(x), jnp.arange(len(x))
+        )
+
+    def _history(self, x: Array) -> Array:
+        return jnp.pad(x, (0, len(self.order) - len(x)))
+
+    def _conditionals(self) -> Float[Array, "histories classes"]:
+        """One row of logits for every history, the shortest histories first."""
+        marginal, levels = self.joint.transpose(self.order), []
+        while marginal.ndim:
+            rows = marginal.reshape(-1, marginal.shape[-1])
+            levels.append(jnp.pad(rows, [(0, 0), (0, self.vocab_size - rows.shape[1])]))
+            marginal = marginal.sum(-1)
+        mass = jnp.concatenate(levels[::-1])
+        # An impossible history has already scored -inf; any proper conditional may follow it.
+        mass = jnp.where(mass.sum(-1, keepdims=True) == 0, 1.0, mass)
+        mass = mass / mass.sum(-1, keepdims=True)
+        return jnp.where(mass == 0, -jnp.inf, jnp.log(jnp.where(mass == 0, 1.0, mass)))
+
+    def _logits(self, conditionals: Array, history: Array, t: Row) -> Array:
+        sizes = np.array([self.joint.shape[axis] for axis in self.order])
+        histories = np.concatenate([[1], np.cumprod(sizes)])
+        strides = np.tril(histories[:-1, None] // histories[None, 1:], -1)
+        first_row = np.concatenate([[0], np.cumsum(histories[:-2])])
+        history = jnp.where(history < self.vocab_size, jnp.minimum(history, sizes - 1), history)
+        index = _flat_index(history, jnp.asarray(strides)[t], self.vocab_size)
+        return lookup(conditionals, jnp.where(index < 0, -1, jnp.asarray(first_row)[t] + index))
+
+    def prefill(self, prefix: Array, rows: int) -> Array:
+        return self._history(prefix)
+
+    def predict(self, cache: Array, t: Row) -> tuple[Array, Array]:
+        return self._logits(self._conditionals(), cache, t), cache
+
+    def absorb(self, cache: Array, t: Row, value: Array) -> Array:
+        return cache.at[t].set(value)

@@ -1,0 +1,144 @@
+"""Networks built from a user's own functions."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, PyTree
+
+from .._arrays import as_array, as_count
+from ._lags import Lagged, first_lags, lagged
+from ._protocol import Network, Row, inputs_at, is_incremental, rows_from, scan_rows
+
+
+class Window(Lagged, eqx.Module):
+    """`fn(window)` at each row, with `window[k] = x[t-1-k]`. Causal by construction.
+
+    Args:
+        fn: From `(lags, *step_shape)` to one row's outputs. It is passed the row's
+            `covariates=` and the `context=` when the distribution has them.
+        lags: How many earlier values it sees.
+    """
+
+    fn: Callable[..., PyTree]
+    lags: int = eqx.field(static=True)
+
+    def __init__(self, fn: Callable[..., PyTree], lags: int) -> None:
+        self.fn = fn
+        self.lags = as_count("lags", lags, minimum=0)
+
+    def __call__(self, x: Array, *, from_row: int = 0, **inputs: Array) -> PyTree:
+        axes = {name: 0 if name == "covariates" else None for name in inputs}
+        each_row = jax.vmap(lambda window, row: self.fn(window, **row), in_axes=(0, axes))
+        return each_row(lagged(x, self._lags(), from_row), inputs_at(inputs, slice(from_row, None)))
+
+    def _lags(self) -> Sequence[int]:
+        return first_lags(self.lags)
+
+    def _from_lags(self, window: Array, **inputs: Array) -> PyTree:
+        return self.fn(window, **inputs)
+
+
+class Recurrent(eqx.Module):
+    """`emit(state)` at each row, then `state = update(state, x[t])`. Causal by construction.
+
+    Both functions are passed the row's `covariates=` and the `context=` when the distribution
+    has them.
+
+    Args:
+        emit: From the state to one row's outputs.
+        update: From the state and a value of shape `step_shape` to the next state.
+        state: The first state: any pytree of arrays and numbers.
+    """
+
+    emit: Callable[..., PyTree]
+    update: Callable[..., PyTree]
+    state: PyTree
+
+    def __call__(self, x: Array, **inputs: Array) -> PyTree:
+        def step(state: PyTree, value: Array, **row: Array) -> tuple[PyTree, PyTree]:
+            return self.update(state, value, **row), self.emit(state, **row)
+
+        return scan_rows(step, self._first_state(x, inputs), x, inputs)[1]
+
+    def _first_state(self, x: Array, inputs: dict[str, Array]) -> PyTree:
+        """`state` in the dtypes that `update` returns: a scan cannot turn 0 into 0.5."""
+        state = jax.tree.map(jnp.asarray, self.state)
+        row = {
+            name: value.sum(0) if name == "covariates" else value for name, value in inputs.items()
+        }
+        value = jnp.zeros(x.shape[1:], x.dtype)
+        updated = jax.eval_shape(lambda: self.update(state, value, **row))
+        before, after = (jax.tree.map(jnp.shape, tree) for tree in (state, updated))
+        if before != after:
+            raise ValueError(
+                f"Recurrent's `update` must keep the shapes of `state`, {before}, "
+                f"but returned {after}."
+            )
+        return jax.tree.map(lambda old, new: old.astype(jnp.result_type(old, new)), state, updated)
+
+    def prefill(self, prefix: Array, rows: int, **inputs: Array) -> PyTree:
+        def step(state: PyTree, value: Array, **row: Array) -> tuple[PyTree, None]:
+            return self.update(state, value, **row), None
+
+        return scan_rows(step, self._first_state(prefix, inputs), prefix, inputs)[0]
+
+    def predict(self, cache: PyTree, t: Row, **inputs: Array) -> tuple[PyTree, PyTree]:
+        return self.emit(cache, **inputs), cache
+
+    def absorb(self, cache: PyTree, t: Row, value: Array, **inputs: Array) -> PyTree:
+        return self.update(cache, value, **inputs)
+
+
+class Transformed(eqx.Module):
+    """`network` on `fn(x)`, with its batch axes and its cache.
+
+    Count models need it, with `jnp.log1p`: a log mean that is linear in raw counts explodes.
+    Lags before the start are zero after the transform.
+
+    Args:
+        network: Any network.
+        fn: An elementwise function.
+    """
+
+    network: Any
+    fn: Callable[[Array], Array]
+
+    def __call__(self, x: Array, *, from_row: int = 0, **inputs: Array) -> PyTree:
+        # Row by row, so that `fn` cannot leak later values into earlier rows.
+        return rows_from(self.network, jax.vmap(self.fn)(x), from_row, inputs)
+
+    @property
+    def prefill(self) -> Callable[..., PyTree] | None:
+        def prefill(prefix: Array, rows: int, **inputs: Array) -> PyTree:
+            return self.network.prefill(jax.vmap(self.fn)(prefix), rows, **inputs)
+
+        return prefill if is_incremental(self.network) else None
+
+    def predict(self, cache: PyTree, t: Row, **inputs: Array) -> tuple[PyTree, PyTree]:
+        return self.network.predict(cache, t, **inputs)
+
+    def absorb(self, cache: PyTree, t: Row, value: Array, **inputs: Array) -> PyTree:
+        return self.network.absorb(cache, t, self.fn(value), **inputs)
+
+
+class Shifted(eqx.Module):
+    """Wraps a GPT-style function, whose row `t` reads `x[:t+1]`.
+
+    Args:
+        fn: From `(rows, *step_shape)` inputs to outputs with as many rows.
+        start: Its first input, such as a start token. It broadcasts to `step_shape`.
+    """
+
+    fn: Network
+    start: Any
+
+    def __init__(self, fn: Network, start: Any) -> None:
+        self.fn = fn
+        self.start = start if type(start) in (int, float) else as_array("start", start)
+
+    def __call__(self, x: Array, **inputs: Array) -> PyTree:
+        first = jnp.broadcast_to(self.start, (1, *x.shape[1:]))
+        return self.fn(jnp.concatenate([first, x])[:-1], **inputs)

@@ -1,0 +1,101 @@
+"""Fit, check, compare and forecast: three models of the yearly sunspot numbers."""
+
+import arviz as az
+import jax
+import jax.numpy as jnp
+import matplotlib.pyplot as plt
+import numpy as np
+import numpyro
+import numpyro.distributions as dist
+from numpyro.infer import MCMC, NUTS
+
+import ardist
+from ardist import AutoregressiveDistribution, heads, networks
+
+numpyro.set_host_device_count(2)
+
+LAGS, HORIZON, FIRST_YEAR = 9, 30, 1700
+sunspots = ardist.datasets.sunspots()
+roots = np.sqrt(sunspots)  # The square root evens out the noise.
+y = (roots - roots.mean()) / roots.std()
+
+
+def linear(lags):
+    def parts():
+        coef = numpyro.sample("coef", dist.Normal(0, 1).expand([lags]).to_event(1))
+        intercept = numpyro.sample("intercept", dist.Normal(0, 1))
+        sigma = numpyro.sample("sigma", dist.HalfNormal(1))
+        return networks.AR(coef, intercept), heads.Gaussian(scale=sigma)
+
+    return parts
+
+
+def two_regimes():
+    """Cycles rise fast and fall slowly, so the level two years ago picks between two ARs."""
+    shared = numpyro.sample("shared", dist.Normal(0, 1).expand([LAGS]).to_event(1))
+    gate = numpyro.sample("gate", dist.Normal(0, 1))
+    sharpness = numpyro.sample("sharpness", dist.LogNormal(1, 0.3))
+    with numpyro.plate("regime", 2):
+        own = numpyro.sample("own", dist.Normal(0, 0.3).expand([2]).to_event(1))
+        intercept = numpyro.sample("intercept", dist.Normal(0, 0.5))
+        sigma = numpyro.sample("sigma", dist.LogNormal(-1, 0.5))
+
+    def step(window):
+        logits = jnp.array([0.0, gate + sharpness * window[1]])
+        return logits, intercept + shared @ window + own @ window[:2], jnp.log(sigma)
+
+    return networks.Window(step, LAGS), heads.GaussianMixture(2)
+
+
+def likelihood(parts):
+    # Every model is given the same first years, so that all are scored on the same steps.
+    return AutoregressiveDistribution(*parts(), len(y) - LAGS, prefix=y[:LAGS])
+
+
+def model(parts):
+    numpyro.sample("y", likelihood(parts), obs=y[LAGS:])
+
+
+def at(draw, parts):
+    return numpyro.handlers.substitute(likelihood, draw)(parts)
+
+
+def plot_forecast(name, parts, draws, key):
+    def one_path(draw, key):
+        return at(draw, parts).forecast(y[LAGS:], HORIZON).sample(key)
+
+    paths = jax.vmap(one_path)(draws, jax.random.split(key, len(draws["sigma"])))
+    paths = np.maximum(paths * roots.std() + roots.mean(), 0) ** 2
+    years = FIRST_YEAR + np.arange(len(y) + HORIZON)
+    figure, ax = plt.subplots(figsize=(9, 3.2), layout="constrained")
+    ax.plot(years[200 : len(y)], sunspots[200:], color="black", label="observed")
+    for mass in (0.9, 0.5):
+        band = np.quantile(paths, [0.5 - mass / 2, 0.5 + mass / 2], axis=0)
+        ax.fill_between(
+            years[len(y) :], *band, color="C0", alpha=0.7 - mass / 2, lw=0, label=f"{mass:.0%}"
+        )
+    ax.plot(years[len(y) :], np.median(paths, 0), color="C0", label="median")
+    ax.set(xlabel="year", ylabel="sunspot number", title=f"Forecast by the model '{name}'")
+    ax.legend(ncols=4, loc="upper left", frameon=False)
+    figure.savefig("sunspots.png", dpi=110)
+
+
+models = {"AR(2)": linear(2), "AR(9)": linear(9), "two regimes": two_regimes}
+fit_key, check_key, forecast_key = jax.random.split(jax.random.key(0), 3)
+fits, data = {}, {}
+for name, parts in models.items():
+    print(f"\n== {name}", flush=True)
+    mcmc = MCMC(NUTS(model, dense_mass=True), num_warmup=1000, num_samples=1000, num_chains=2)
+    mcmc.run(fit_key, parts)
+    fits[name], data[name] = mcmc.get_samples(), ardist.to_arviz(mcmc)
+    r_hat = max(float(r.max()) for r in az.rhat(data[name]).data_vars.values())
+    divergences = int(mcmc.get_extra_fields()["diverging"].sum())
+    print(f"largest R-hat {r_hat:.3f}, {divergences} divergences")
+    print(at({site: draws.mean(0) for site, draws in fits[name].items()}, parts).check(check_key))
+
+table = az.compare(data)
+print("\nLOO on one-step terms, which compares fits and does not test forecasts:")
+print(table.to_string(float_format="%.2f"))
+best = table.index[0]
+plot_forecast(best, models[best], fits[best], forecast_key)
+print("\nThe forecast is in sunspots.png")

@@ -1,0 +1,38 @@
+"""Times rivals in turn in one process, after a warm-up."""
+
+import time
+
+import jax
+import numpy as np
+
+
+def seconds(run):
+    start = time.perf_counter()
+    jax.block_until_ready(run())
+    return time.perf_counter() - start
+
+
+def race(runs, rounds=15, budget=6.0):
+    """The median seconds of each run. There are at least 3 rounds, and more within the budget."""
+    for run in runs.values():
+        seconds(run)
+    times, start = {name: [] for name in runs}, time.perf_counter()
+    for done in range(rounds):
+        if done >= 3 and time.perf_counter() - start > budget:
+            break
+        for name, run in runs.items():
+            times[name].append(seconds(run))
+    return {name: float(np.median(values)) for name, values in times.items()}
+
+
+def show(duration):
+    for unit, size in (("s", 1), ("ms", 1e-3), ("µs", 1e-6)):
+        if duration >= size or unit == "µs":
+            return f"{float(f'{duration / size:.3g}'):g} {unit}"
+
+
+def table(header, rows):
+    """Prints Markdown, each row as soon as it is measured."""
+    print("\n| " + " | ".join(header) + " |\n|" + "-|" * len(header), flush=True)
+    for row in rows:
+        print("| " + " | ".join(map(str, row)) + " |", flush=True)

@@ -1,0 +1,138 @@
+"""Every network and head. An entry here earns the whole contract suite."""
+
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro.distributions as dist
+
+from ardist import AutoregressiveDistribution, heads, networks
+
+Y = np.array([1, 2, 0.5, -1])
+
+
+def weights(*shape, seed=0):
+    return jnp.asarray(np.random.default_rng(seed).normal(size=shape) / 2)
+
+
+def shift(x):
+    return jnp.concatenate([jnp.zeros_like(x[:1]), x[:-1]])
+
+
+def ar1(phi, steps=4, **arguments):
+    network = networks.AR(jnp.asarray(phi)[..., None])
+    return AutoregressiveDistribution(network, heads.Gaussian(1.0), steps, **arguments)
+
+
+class HeadCase(NamedTuple):
+    head: Any
+    outputs: int
+    step_shape: tuple = ()
+    classes: int | None = None
+
+
+def seasonal(out, position):
+    return dist.Normal(out + position % 2, 1 + position / 4)
+
+
+HEADS = {
+    "Gaussian": HeadCase(heads.Gaussian(), 2),
+    "Gaussian(scale)": HeadCase(heads.Gaussian(0.7), 1),
+    "GaussianMixture": HeadCase(heads.GaussianMixture(2), 6),
+    "Discretized": HeadCase(heads.Discretized([-np.inf, -1, 0, 0.2, 2]), 4),
+    "LogisticMixture": HeadCase(heads.DiscretizedLogisticMixture(2, 3), 6, classes=3),
+    "Categorical": HeadCase(heads.Categorical(3), 3, classes=3),
+    "Bernoulli": HeadCase(heads.Bernoulli(), 1, classes=2),
+    "lambda count": HeadCase(lambda out: dist.Poisson(jnp.exp(out)), 1),
+    "lambda positive": HeadCase(lambda out: dist.LogNormal(out, 0.5), 1),
+    "lambda moving support": HeadCase(lambda out: dist.Uniform(out - 1, out + 1), 1),
+    "lambda vector": HeadCase(lambda out: dist.Normal(out, 1).to_event(1), 2, (2,)),
+    "lambda position": HeadCase(seasonal, 1),
+}
+
+
+def features(x, covariates=None, context=None):
+    """One bounded number from each row's values and inputs."""
+    extra = sum(inputs.sum(-1) for inputs in (covariates, context) if inputs is not None)
+    return jnp.tanh(x.reshape(*x.shape[:1], -1).mean(-1) + extra)
+
+
+class Dense(eqx.Module):
+    """A user's module, with no cache."""
+
+    weight: jax.Array
+    activation: Any = jax.nn.tanh
+
+    def __call__(self, x, **inputs):
+        return self.activation(features(jnp.cumsum(shift(x), 0), **inputs)[:, None] * self.weight)
+
+
+def window(case, rows, **_):
+    w = weights(case.outputs)
+    return networks.Window(lambda x, **row: w * features(x[None] * 0.7, **row)[0], 2)
+
+
+def recurrent(case, rows, **_):
+    w = weights(case.outputs)
+    return networks.Recurrent(
+        lambda state, **row: w * features(state[None], **row)[0],
+        lambda state, x, **row: state / 2 + features(x[None], **row)[0],
+        0,
+    )
+
+
+def shifted(case, rows, **_):
+    w = weights(case.outputs)
+    return networks.Shifted(lambda x, **given: features(jnp.cumsum(x, 0), **given)[:, None] * w, 1)
+
+
+def table(case, rows):
+    joint = np.random.default_rng(0).dirichlet(np.ones(3**rows))
+    return networks.Table(joint.reshape((3,) * rows))
+
+
+def linear(case, rows, covariate_size=None):
+    slopes = None if covariate_size is None else weights(covariate_size)
+    return networks.AR([0.5, -0.3], 0.1, lags=[1, 3], covariate_coef=slopes)
+
+
+class NetworkCase(NamedTuple):
+    build: Any
+    heads: tuple = ("Gaussian", "Categorical")
+    inputs: tuple = ("covariates", "context")
+
+
+NETWORKS = {
+    "module": NetworkCase(lambda case, rows, **_: Dense(weights(case.outputs)), tuple(HEADS)),
+    "Window": NetworkCase(window, tuple(HEADS)),
+    "Recurrent": NetworkCase(recurrent),
+    "Shifted": NetworkCase(shifted),
+    "AR": NetworkCase(linear, ("Gaussian(scale)", "Bernoulli"), ("covariates",)),
+    "Transformed": NetworkCase(
+        lambda *a, **k: networks.Transformed(linear(*a, **k), jnp.log1p),
+        ("lambda count", "lambda positive"),
+        ("covariates",),
+    ),
+    "Markov": NetworkCase(lambda *_: networks.Markov(weights(3, 3, 3)), ("Categorical",), ()),
+    "Table": NetworkCase(table, ("Categorical",), ()),
+}
+PAIRS = [(network, head) for network, case in NETWORKS.items() for head in case.heads]
+
+
+def build(network, head, steps, before=0, inputs=False, batch=(), **arguments):
+    """A distribution with `before` prefix values, and with all the inputs that it can take."""
+    case, rng, sizes = HEADS[head], np.random.default_rng(1), {}
+    if before:
+        arguments["prefix"] = rng.integers(
+            1 if case.classes is None else 0, case.classes or 3, (*batch, before, *case.step_shape)
+        )
+    if inputs and "covariates" in NETWORKS[network].inputs:
+        arguments["covariates"] = rng.normal(size=(*batch, before + steps, 2)) / 2
+        sizes["covariate_size"] = 2
+    if inputs and "context" in NETWORKS[network].inputs:
+        arguments["context"] = rng.normal(size=(*batch, 3)) / 2
+        sizes["context_size"] = 3
+    built = NETWORKS[network].build(case, before + steps, **sizes)
+    return AutoregressiveDistribution(built, case.head, (steps, *case.step_shape), **arguments)

@@ -1,0 +1,119 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+from scipy import stats
+
+from ardist import AutoregressiveDistribution, heads
+from tests.catalog import build
+
+PROBS = [0.40, 0.20, 0.12, 0.08, 0.06, 0.05, 0.04, 0.03, 0.01, 0.01]
+
+
+def constant(x, context):
+    return jnp.tile(context, (len(x), 1))
+
+
+def one_step(head, outputs):
+    return AutoregressiveDistribution(
+        constant, head, 1, context=np.array(outputs, float), validate_args=False
+    )
+
+
+def probabilities(probs, **settings):
+    d = one_step(heads.Categorical(len(probs)), np.log(probs)).tempered(**settings)
+    return np.exp(d.log_prob(np.arange(len(probs))[:, None]))
+
+
+@pytest.mark.parametrize(
+    ("settings", "kept", "largest", "entropy"),
+    [
+        ({"temperature": 1}, 10, 0.400, 1.790),
+        ({"temperature": 0.5}, 10, 0.697, 1.007),
+        ({"temperature": 2}, 10, 0.230, 2.153),
+        ({"top_k": 3}, 3, 0.556, 0.981),
+        ({"top_p": 0.9}, 6, 0.440, 1.514),
+    ],
+)
+def test_the_worked_table(settings, kept, largest, entropy):
+    probs = probabilities(PROBS, **settings)
+    assert (probs > 0).sum() == kept
+    assert_allclose([probs.max(), stats.entropy(probs)], [largest, entropy], atol=6e-4)
+
+
+def test_boundaries_and_ties():
+    assert_allclose(
+        probabilities([0.125, 0.5, 0.125, 0.25], top_p=0.75), [0, 2 / 3, 0, 1 / 3], 1e-6
+    )
+    assert_allclose(probabilities([0.25] * 4, top_k=2), [0.5, 0.5, 0, 0])
+    assert_allclose(probabilities([0.25] * 4, top_p=0.5), [0.5, 0.5, 0, 0])
+    for settings in ({"top_k": 1}, {"temperature": 0}):
+        assert_allclose(probabilities([0.1, 0.4, 0.4, 0.1], **settings), [0, 1, 0, 0])
+    assert probabilities([1, 1e-20, 1e-20, 1e-20], top_p=1.0).all()
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_temperature_then_top_k_then_top_p_equals_sorting(seed):
+    probs = np.random.default_rng(seed).dirichlet(np.ones(50))
+    ranking = np.argsort(-probs)[:20]
+    kept = probs[ranking] ** (1 / 0.7) / (probs[ranking] ** (1 / 0.7)).sum()
+    kept[np.searchsorted(kept.cumsum(), 0.8) + 1 :] = 0
+    expected = np.bincount(ranking, kept / kept.sum(), 50)
+    assert_allclose(probabilities(probs, temperature=0.7, top_k=20, top_p=0.8), expected, 1e-5)
+
+
+@pytest.mark.parametrize("temperature", [1e-36, 1e-44, 0.0])
+def test_a_tiny_temperature_does_not_overflow_even_when_traced(temperature, key):
+    def run(temperature):
+        d = one_step(heads.Categorical(3), [1000, 2000, 3000]).tempered(temperature)
+        return d.sample(key, (20,)), d.log_prob([2])
+
+    for draws, log_prob in (run(temperature), jax.jit(run)(temperature)):
+        assert (draws == 2).all() and log_prob == 0
+
+
+def test_a_gaussians_sd_scales_with_the_root(key):
+    d = one_step(heads.Gaussian(), [0, 0])
+    assert_allclose(d.tempered(0.25).log_prob([0]), -0.2257914, rtol=1e-6)
+    assert_allclose(d.tempered(0.5).tempered(0.5).log_prob([0]), -0.2257914, rtol=1e-6)
+    assert_allclose(d.sample(key, (5,), temperature=0.25), d.sample(key, (5,)) / 2, rtol=1e-6)
+
+
+def test_a_mixture_tempers_its_weights_and_components(key):
+    d = one_step(heads.GaussianMixture(2), [np.log(0.25), np.log(0.75), -1, 2, 0, 0])
+    expected = 0.1 * stats.norm.pdf(0, -1, 0.5**0.5) + 0.9 * stats.norm.pdf(0, 2, 0.5**0.5)
+    assert_allclose(d.tempered(0.5).log_prob([0]), np.log(expected), rtol=1e-5)
+    assert d.sample(key, temperature=0) == 2
+
+
+def test_a_histogram_is_tempered_as_a_density(key):
+    d = one_step(heads.Discretized([-np.inf, 0, 1, 1.25, np.inf]), np.log([0.1, 0.5, 0.3, 0.1]))
+    points = np.array([-3, -0.5, 0.5, 1.1, 1.5])[:, None]
+    assert np.ptp(d.tempered(0.5).log_prob(points) - 2 * d.log_prob(points)) < 1e-5
+    assert d.sample(key, temperature=0) == 1.125
+    assert jax.jit(lambda t: d.sample(key, temperature=t))(0.0) == 1.125
+    assert_allclose(np.exp(d.tempered(top_k=1).log_prob(points)), [0, 0, 0, 4, 0], rtol=1e-6)
+
+
+def test_bernoulli():
+    d = one_step(heads.Bernoulli(), [np.log(3)])
+    for settings, expected in [
+        ({"temperature": 0.5}, 0.9),
+        ({"top_k": 1}, 1),
+        ({"top_p": 0.8}, 0.75),
+    ]:
+        probs = np.exp(d.tempered(**settings).log_prob([[0], [1]]))
+        assert_allclose(probs, [1 - expected, expected], rtol=1e-5)
+
+
+@pytest.mark.parametrize("head", ["Categorical", "LogisticMixture"])
+def test_the_score_is_that_of_the_distribution_sampled(head, key):
+    d, settings = (
+        build("Window", head, 2, 1, validate_args=False),
+        {"temperature": 0.6, "top_p": 0.6},
+    )
+    draws = np.asarray(d.sample(key, (20_000,), **settings))
+    expected = np.exp(d.tempered(**settings).log_prob(list(np.ndindex(3, 3))))
+    assert_allclose(np.bincount(draws @ [3, 1], minlength=9) / 20_000, expected, atol=0.012)
+    assert np.abs(expected - np.exp(d.log_prob(list(np.ndindex(3, 3))))).max() > 0.03

@@ -1,0 +1,93 @@
+"""What must hold for every network with every head."""
+
+import inspect
+import itertools
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+from scipy.special import logsumexp
+
+from tests.catalog import HEADS, NETWORKS, PAIRS, build
+
+ORDER = np.array([2, 0, 3, 1])
+FIRST_PAIRS = [(name, case.heads[0]) for name, case in NETWORKS.items()]
+
+
+def by_the_definition(d, value):
+    """The chain rule written out: one pass per step, with the future overwritten."""
+    x = jnp.concatenate([d.prefix.astype(d.dtype), value[ORDER]])
+    before, inputs = len(d.prefix), {}
+    if d.covariates is not None:
+        inputs["covariates"] = d.covariates[np.r_[:before, before + ORDER]]
+    if d.context is not None:
+        inputs["context"] = d.context
+
+    def term(t):
+        known = jnp.arange(len(x)).reshape(-1, *(1,) * (x.ndim - 1)) < before + t
+        row = jnp.squeeze(d.network(jnp.where(known, x, 1), **inputs)[before + t])
+        asks = "position" in inspect.signature(d.head).parameters
+        conditional = d.head(row, position=jnp.asarray(ORDER)[t]) if asks else d.head(row)
+        return conditional.log_prob(x[before + t])
+
+    return jax.lax.map(term, jnp.arange(4))[ORDER.argsort()]
+
+
+@pytest.mark.parametrize(("network", "head"), PAIRS)
+def test_scores_follow_the_definition(network, head, key):
+    d = build(network, head, 4, before=2, inputs=True, order=ORDER)
+
+    @jax.jit
+    def compute(d):
+        x = d.sample(key)
+        scores = d.step_log_probs(x), d.conditionals(x).log_prob(x), d.log_prob(x)
+        return x, d.support(x), by_the_definition(d, x), scores
+
+    x, inside, expected, (terms, from_conditionals, total) = compute(d)
+    assert inside and x.dtype == d.dtype and x.shape == d.event_shape
+    assert np.isfinite(expected).all()
+    assert_allclose(terms, expected, rtol=1e-4, atol=1e-5)
+    assert_allclose(from_conditionals, expected, rtol=1e-4, atol=1e-5)
+    assert_allclose(total, expected.sum(), rtol=1e-4)
+
+
+@pytest.mark.parametrize(("network", "head"), [p for p in PAIRS if HEADS[p[1]].classes])
+def test_mass_is_one(network, head):
+    outcomes = list(itertools.product(range(HEADS[head].classes), repeat=4))
+    d = build(network, head, 4, before=2, inputs=True, order=ORDER)
+    assert abs(logsumexp(d.log_prob(outcomes))) < 1e-5
+
+
+@pytest.mark.parametrize(("network", "head"), FIRST_PAIRS)
+@pytest.mark.parametrize("before", [0, 3])
+def test_the_cache_draws_what_the_bare_function_draws(network, head, before, key):
+    d = build(network, head, 5, before=before, inputs=bool(before))
+    bare = d.replace(network=lambda x, **inputs: d.network(x, **inputs))
+    assert_allclose(d.sample(key, (3,)), bare.sample(key, (3,)), rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize(("network", "head"), FIRST_PAIRS)
+def test_ragged_series_equal_the_short_series(network, head, key):
+    full = build(network, head, 4, before=3, inputs=True)
+    x = np.array(full.sample(key), float)
+    prefix, covariates = np.array(full.prefix, float), None
+    short = {"prefix": prefix[:1], "event_shape": x[:2].shape}
+    if full.covariates is not None:
+        covariates = np.array(full.covariates)
+        short["covariates"] = covariates[[0, 3, 4]]
+        covariates[[1, 2, 5, 6]] = np.nan
+    short = full.replace(**short)
+    prefix[1:], x[2], x[3] = np.nan, np.inf, np.nan
+    ragged = full.replace(prefix=prefix, covariates=covariates, prefix_lengths=1, lengths=2)
+
+    @jax.jit
+    def score(d, x):
+        return eqx.filter_value_and_grad(lambda n: d.replace(network=n).log_prob(x))(d.network)
+
+    for got, expected in zip(*(jax.tree.leaves(score(*a)) for a in ((ragged, x), (short, x[:2])))):
+        assert_allclose(got, expected, rtol=1e-4, atol=1e-5, equal_nan=False)
+    bare = ragged.replace(network=lambda x, **inputs: full.network(x, **inputs))
+    assert_allclose(ragged.sample(key), bare.sample(key), rtol=1e-4, atol=1e-5, equal_nan=False)
