@@ -247,6 +247,11 @@ class AutoregressiveDistribution(Distribution):
         return SeriesMask(self, as_array("mask", mask))
 
 
+def require_distribution(name: str, d: Any) -> None:
+    if not isinstance(d, AutoregressiveDistribution):
+        raise TypeError(f"`{name}` must be an AutoregressiveDistribution, but got {d!r:.80}.")
+
+
 @promote_batch_shape.register
 def _keep_batch_shape(d: AutoregressiveDistribution) -> AutoregressiveDistribution:
     return d

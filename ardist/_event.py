@@ -181,9 +181,11 @@ class Event:
         terms, inside = self._terms_and_support(x)
         return self.unless_invalid(jnp.where(inside, terms, -jnp.inf))
 
-    def _terms_and_support(self, x: Array) -> tuple[Float[Array, " steps"], Bool[Array, " steps"]]:
+    def _terms_and_support(
+        self, x: Array, reads: Array | None = None
+    ) -> tuple[Float[Array, " steps"], Bool[Array, " steps"]]:
         x, inside = self.clean(x)
-        outputs = self.outputs(x)
+        outputs = self.outputs(x if reads is None else self.clean(self.to_steps(reads))[0])
         if self.lengths is None:
             return self.each_step(self.score, outputs, x), inside
         counted = self.counted
@@ -212,9 +214,10 @@ class Event:
             return result
         return jnp.where(jnp.stack(valid).all(), result, jnp.nan if is_float(result) else -1)
 
-    def log_prob(self, value: Array) -> Float[Array, ""]:
+    def log_prob(self, value: Array, reads: Array | None = None) -> Float[Array, ""]:
+        """The network reads `value` too, unless it is given something else."""
         # Selecting once, after the sum, keeps a mask out of every step's gradient.
-        terms, inside = self._terms_and_support(self.to_steps(value))
+        terms, inside = self._terms_and_support(self.to_steps(value), reads)
         return self.unless_invalid(jnp.where(inside.all(), terms.sum(), -jnp.inf))
 
     def step_log_probs(self, value: Array) -> Float[Array, "*positions"]:

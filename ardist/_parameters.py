@@ -71,4 +71,6 @@ def _check_values(label: str, value: np.ndarray, constraint: Constraint) -> None
         valid = np.all(np.asarray(constraint(value))) and np.isfinite(value).all()
     if not valid:
         kind = getattr(constraint, "base_constraint", constraint)
-        raise ValueError(f"{label} must be finite and satisfy {kind}, but got {value}.")
+        raise ValueError(
+            f"{label} must be finite and meet the constraint '{kind}', but got {value}."
+        )

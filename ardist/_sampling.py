@@ -1,5 +1,7 @@
 """Ancestral sampling: through the network's cache if it has one, else by fixed-point iteration."""
 
+import itertools
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -14,6 +16,9 @@ from ._event import Event
 from ._fixed_point import differentiable_at, settle
 from .heads._finite import Bit
 from .networks._protocol import inputs_at, is_incremental
+
+# Each stage of a growing cache is compiled apart, so there are few.
+_STAGE, _MAX_STAGES = 64, 4
 
 # From a step's distribution and its noise to its value.
 Draw = Callable[[Any, PyTree], Array]
@@ -69,7 +74,7 @@ def _stepping(event: Event, draw: Draw, noise: PyTree) -> Array:
         value = draw(stepper.conditional(outputs, t), noise).astype(event.layout.dtype)
         return stepper.absorb(cache, t, value), value
 
-    return lax.scan(step, stepper.start(), (jnp.arange(event.steps), noise))[1]
+    return stepper.run(step, noise)
 
 
 def _iterating(event: Event, draw: Draw, noise: PyTree) -> Array:
@@ -99,13 +104,28 @@ class Stepper:
     def conditional(self, outputs: PyTree, step: Array) -> Any:
         return self.event.conditional(outputs, self.event.positions[step])
 
-    def start(self) -> PyTree:
-        """The cache before step 0."""
+    def run(self, step: Callable[..., tuple[PyTree, PyTree]], given: PyTree) -> PyTree:
+        """Scans `step(cache, (t, given[t]))`, in a few stages if the cache can grow."""
+        steps, results = self.event.steps, []
+        can_grow = hasattr(self.network, "reserve")
+        stages = min(max(steps // _STAGE, 1), _MAX_STAGES) if can_grow else 1
+        ends = [steps * i // stages for i in range(stages + 1)]
+        cache = self.start(ends[1])
+        for first, end in itertools.pairwise(ends):
+            if first:
+                cache = self.network.reserve(cache, len(self.event.history) + end)
+            own = jax.tree.map(operator.itemgetter(slice(first, end)), (jnp.arange(steps), given))
+            cache, result = lax.scan(step, cache, own)
+            results.append(result)
+        return jax.tree.map(lambda *parts: jnp.concatenate(parts), *results)
+
+    def start(self, steps: int) -> PyTree:
+        """The cache before step 0, with room for so many steps."""
         event, prefix = self.event, self.event.history
         if not self.cached:
             return event.filler()
         if event.prefix_lengths is None:
-            return self.prefill(prefix)
+            return self.prefill(prefix, steps)
 
         def read(cache: PyTree, row: Array) -> tuple[PyTree, None]:
             _, after = self._predict_row(cache, row)
@@ -114,11 +134,11 @@ class Stepper:
             after = self._absorb_row(after, row, value)
             return jax.tree.map(lambda new, old: jnp.where(exists, new, old), after, cache), None
 
-        empty = self.prefill(prefix[:0])
+        empty = self.prefill(prefix[:0], steps)
         return lax.scan(read, empty, jnp.arange(len(prefix)))[0] if len(prefix) else empty
 
-    def prefill(self, prefix: Array) -> PyTree:
-        rows = len(self.event.history) + self.event.steps
+    def prefill(self, prefix: Array, steps: int) -> PyTree:
+        rows = len(self.event.history) + steps
         return self.network.prefill(prefix, rows, **inputs_at(self.inputs, slice(len(prefix))))
 
     def predict(self, cache: PyTree, step: Array) -> tuple[PyTree, PyTree]:

@@ -98,6 +98,16 @@ def linear(case, rows, covariate_size=None):
     return networks.AR([0.5, -0.3], 0.1, lags=[1, 3], covariate_coef=slopes)
 
 
+def neural(name, *first, **options):
+    def build(case, rows, **sizes):
+        shape = [argument(rows) for argument in first]
+        sizes |= {"vocab_size": case.classes, "in_size": (*case.step_shape, None)[0]}
+        network = getattr(networks, name)
+        return network(*shape, case.outputs, **options, **sizes, key=jax.random.key(0))
+
+    return build
+
+
 class NetworkCase(NamedTuple):
     build: Any
     heads: tuple = ("Gaussian", "Categorical")
@@ -117,6 +127,19 @@ NETWORKS = {
     ),
     "Markov": NetworkCase(lambda *_: networks.Markov(weights(3, 3, 3)), ("Categorical",), ()),
     "Table": NetworkCase(table, ("Categorical",), ()),
+    "MADE": NetworkCase(neural("MADE", int, width=11, depth=2), ("Categorical", "lambda vector")),
+    "CausalConv": NetworkCase(
+        neural("CausalConv", width=4, dilations=[1, 2]), ("Gaussian", "Bernoulli")
+    ),
+    "PixelCNN": NetworkCase(
+        neural("PixelCNN", lambda rows: (2, 2, 2), width=4, depth=1),
+        ("LogisticMixture", "Gaussian"),
+    ),
+    "Transformer": NetworkCase(
+        neural("Transformer", width=4, depth=1, num_heads=2, max_steps=8),
+        ("Categorical", "Discretized"),
+    ),
+    "GRU": NetworkCase(neural("GRU", width=4, depth=2), ("GaussianMixture", "Categorical")),
 }
 PAIRS = [(network, head) for network, case in NETWORKS.items() for head in case.heads]
 

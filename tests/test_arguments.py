@@ -66,7 +66,7 @@ VALUE_ERRORS = {
     r"`lags` must be at least 1, but got 0": lambda: networks.AR([1, 2], lags=[0, 1]),
     r"`edges` must be sorted": lambda: heads.Discretized([0, 2, 1]),
     r"`edges` must be a flat list": lambda: heads.Discretized([-np.inf, 0, np.inf]),
-    r"`joint` must sum to 1": lambda: networks.Table(np.ones((2, 2))),
+    r"`joint` of Table.*a sum of 1": lambda: networks.Table(np.ones((2, 2))),
     r"all of one size": lambda: networks.Markov(np.ones((2, 3))),
     r"values up to 3": lambda: tokens().replace(head=lambda o: dist.Categorical(jnp.ones(4) / 4)),
     r"`temperature`.*got -1": lambda: ar1(0.5).sample(KEY, temperature=-1),

@@ -105,13 +105,12 @@ def check_incremental(subject: Subject) -> Result:
 def _full_and_cached(event: Event, x: Array) -> list[Array]:
     stepper = Stepper(event)
 
-    def step(cache: Any, t: Array) -> tuple[Any, Any]:
-        outputs, cache = stepper.predict(cache, t)
-        return stepper.absorb(cache, t, x[t]), outputs
+    def step(cache: Any, given: tuple[Array, Array]) -> tuple[Any, Any]:
+        outputs, cache = stepper.predict(cache, given[0])
+        return stepper.absorb(cache, *given), outputs
 
-    starts = [(stepper.start(), 0)]
+    cached, half = [stepper.run(step, x)], event.steps // 2
     if event.prefix_lengths is None:
-        half = event.steps // 2
-        starts.append((stepper.prefill(jnp.concatenate([event.history, x[:half]])), half))
-    cached = [jax.lax.scan(step, cache, jnp.arange(t, event.steps))[1] for cache, t in starts]
+        cache = stepper.prefill(jnp.concatenate([event.history, x[:half]]), event.steps)
+        cached.append(jax.lax.scan(step, cache, (jnp.arange(half, event.steps), x[half:]))[1])
     return [flatten_rows(outputs) for outputs in (event.outputs(x), *cached)]

@@ -1,8 +1,27 @@
 """Causal networks: each maps the earlier values of one event to outputs for every row."""
 
+from ._conv import CausalConv
+from ._gru import GRU
 from ._linear import AR
+from ._made import MADE
+from ._pixelcnn import PixelCNN
 from ._protocol import Incremental
 from ._tables import Markov, Table
+from ._transformer import Transformer
 from ._wrappers import Recurrent, Shifted, Transformed, Window
 
-__all__ = ["AR", "Incremental", "Markov", "Recurrent", "Shifted", "Table", "Transformed", "Window"]
+__all__ = [
+    "AR",
+    "GRU",
+    "MADE",
+    "CausalConv",
+    "Incremental",
+    "Markov",
+    "PixelCNN",
+    "Recurrent",
+    "Shifted",
+    "Table",
+    "Transformed",
+    "Transformer",
+    "Window",
+]

@@ -18,6 +18,9 @@ class Incremental(Protocol):
     The *cache* is any pytree of arrays whose shapes and dtypes stay fixed. Like the network
     itself, each method is passed `covariates=` and `context=` when the distribution has them:
     `prefill` gets the prefix's `(n, C)` covariates, and the other two row `t`'s `(C,)`.
+
+    If a step costs more the larger the cache is, add `reserve(cache, rows)`, which returns the
+    cache with room for `rows` in all. Long runs then start with a small cache and let it grow.
     """
 
     def prefill(self, prefix: Shaped[Array, "n *step"], rows: int, **inputs: Array) -> PyTree:

@@ -1,5 +1,6 @@
 """Networks that look their logits up in a table."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,9 +9,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
-from numpyro.distributions import constraints
+from numpyro.distributions import biject_to, constraints, transforms
 
-from .._arrays import as_permutation, is_concrete
+from .._arrays import as_permutation
 from .._parameters import Parameterized, as_parameter
 from ._lags import Lagged, first_lags, lagged
 from ._linear import require_scalar_steps
@@ -59,6 +60,23 @@ class Markov(Lagged, eqx.Module):
         return lookup(self.logits.reshape(-1, self.vocab_size), index)
 
 
+class _Probabilities(constraints.Constraint):
+    def __init__(self, shape: tuple[int, ...]) -> None:
+        self.shape, self.event_dim = shape, len(shape)
+
+    def __call__(self, x: Any) -> Any:
+        return (x >= 0).all() & (abs(x.sum() - 1) < 1e-3)
+
+    def __repr__(self) -> str:
+        return "no negative entry and a sum of 1"
+
+
+@biject_to.register(_Probabilities)
+def _from_unconstrained(table: _Probabilities) -> transforms.Transform:
+    reshape = transforms.ReshapeTransform(table.shape, (math.prod(table.shape),))
+    return transforms.ComposeTransform([transforms.StickBreakingTransform(), reshape])
+
+
 class Table(Parameterized):
     """Logits of the exact conditionals of a joint probability table.
 
@@ -77,14 +95,12 @@ class Table(Parameterized):
         count = np.ndim(self.joint)
         if count == 0:
             raise ValueError(f"`joint` needs one axis per variable, but got the number {joint}.")
-        if is_concrete(self.joint) and abs((total := np.asarray(self.joint).sum()) - 1) > 1e-3:
-            raise ValueError(f"`joint` must sum to 1, but sums to {total}. Divide it by its sum.")
         order = range(count) if order is None else order
         self.order = tuple(np.asarray(as_permutation("order", order, count)).tolist())
 
     @property
     def arg_constraints(self) -> dict[str, constraints.Constraint]:
-        return {"joint": constraints.independent(constraints.nonnegative, len(self.order))}
+        return {"joint": _Probabilities(self.joint.shape[-len(self.order) :])}
 
     @property
     def vocab_size(self) -> int:

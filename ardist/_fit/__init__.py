@@ -1,0 +1,174 @@
+"""Maximum likelihood by teacher forcing."""
+
+import math
+import warnings
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from jaxtyping import Array, PRNGKeyArray
+from tqdm.auto import trange
+
+from .._arrays import as_count
+from .._batching import keys_for
+from .._distribution import AutoregressiveDistribution, require_distribution
+from .._weights import PARTS
+from ._problem import Dataset, free_weights, with_free_weights
+
+_BATCH_SIZE = 64
+_FEW_WEIGHTS = 200
+_LBFGS = optax.lbfgs()
+_ADAM = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(3e-3, weight_decay=0.01))
+
+
+def fit(
+    key: PRNGKeyArray,
+    d: AutoregressiveDistribution,
+    data: Any,
+    *,
+    validation: Any = None,
+    trainable: str | Sequence[str] | None = None,
+    optimizer: optax.GradientTransformation | None = None,
+    batch_size: int | None = None,
+    max_epochs: int = 1000,
+    patience: int = 20,
+    scheduled_sampling: float = 0.0,
+    progress: bool = True,
+) -> tuple[AutoregressiveDistribution, dict[str, list[float]]]:
+    """Trains the float arrays of the network and the head by maximum likelihood.
+
+    Constrained arrays are trained in their unconstrained form. Python floats, bin edges, and the
+    distribution's prefix, covariates and context are never trained. On Ctrl-C or a non-finite
+    loss it warns and returns the best weights so far.
+
+    Args:
+        key: Seeds the shuffling.
+        d: The distribution, with its starting weights.
+        data: `(..., *event_shape)`: one event or many. Mini-batches cut the first batch axis, of
+            the data and of every array of `d` that has it.
+        validation: Data for `d`, or `(d_validation, data)` where it has its own prefix,
+            covariates or lengths. Its loss picks the best weights; without it, the training
+            loss does.
+        trainable: Names such as `"head"` or `"network.layers[0]"`: only these are trained.
+        optimizer: Any Optax optimiser. By default, up to 200 weights are fitted by L-BFGS on all
+            the data at once. More weights, mini-batches or scheduled sampling get AdamW at 0.003,
+            halved whenever a quarter of `patience` passes without a better loss.
+        batch_size: Events per mini-batch; 64 unless L-BFGS is used.
+        max_epochs: The most passes over the data.
+        patience: Stops after this many epochs without a better loss.
+        scheduled_sampling: The probability that the network reads its own one-step draw in
+            place of a value. Above 0, this is no longer maximum likelihood.
+        progress: Shows a progress bar.
+
+    Returns:
+        The distribution with the best weights, and the `"train"` and `"validation"` loss after
+        each epoch: minus the mean `log_prob` of an event.
+    """
+    require_distribution("d", d)
+    keys_for(key, ())
+    max_epochs, patience = as_count("max_epochs", max_epochs), as_count("patience", patience)
+    if not 0 <= scheduled_sampling <= 1:
+        raise ValueError(f"`scheduled_sampling` must be from 0 to 1, but got {scheduled_sampling}.")
+    free = free_weights(d._events, trainable)
+    is_small = sum(array.size for array in free.values()) <= _FEW_WEIGHTS
+    at_once = is_small and optimizer is None and not scheduled_sampling
+    size = (
+        as_count("batch_size", batch_size)
+        if batch_size is not None
+        else math.inf
+        if at_once
+        else _BATCH_SIZE
+    )
+    train = _dataset("data", d, data, size, scheduled_sampling or None)
+    held_out = None if validation is None else _validation_set(d, validation, size)
+    if optimizer is None:
+        optimizer = _LBFGS if at_once and train.batches == 1 else _ADAM
+
+    history: dict[str, list[float]] = {"train": [], "validation": []}
+    state, best, best_loss, stale, rate = optimizer.init(free), None, math.inf, 0, 1.0
+    try:
+        for epoch in (bar := trange(max_epochs, disable=not progress, desc="fit", unit="epoch")):
+            free, state, losses = _epoch(optimizer, free, state, train, held_out, rate, key, epoch)
+            losses = {name: float(loss) for name, loss in losses.items()}
+            for name, loss in losses.items():
+                history[name].append(loss)
+            bar.set_postfix(losses, refresh=False)
+            if not all(map(math.isfinite, losses.values())):
+                _warn(
+                    f"The loss became non-finite in epoch {epoch + 1} ({losses}). Look for data "
+                    "outside the head's support, standardise it, or lower the learning rate",
+                    best,
+                )
+                break
+            loss, stale = losses.get("validation", losses["train"]), stale + 1
+            if loss < best_loss:
+                best, best_loss, stale = free, loss, 0
+            if stale >= patience:
+                break
+            if optimizer is _ADAM and stale and stale % max(patience // 4, 1) == 0:
+                rate /= 2
+    except KeyboardInterrupt:
+        _warn(f"Training was interrupted after {len(history['train'])} epochs", best)
+    return d if best is None else d._with(with_free_weights(d._events, best)), history
+
+
+def _warn(what: str, best: Any) -> None:
+    weights = "starting weights" if best is None else "best weights so far"
+    warnings.warn(f"{what}. `fit` returns the {weights}.", stacklevel=3)
+
+
+def _dataset(name: str, d: Any, data: Any, size: Any, scheduled_sampling: Any = None) -> Dataset:
+    whole = Dataset(d._events, d._value(name, data)[0], scheduled_sampling, 1)
+    if math.prod(whole.shape) * d._events.layout.steps == 0:
+        raise ValueError(f"`{name}` is empty: it has shape {whole.values.shape}.")
+    return Dataset(whole.events, whole.values, scheduled_sampling, min(size, whole.rows))
+
+
+def _validation_set(d: AutoregressiveDistribution, validation: Any, size: Any) -> Dataset:
+    if isinstance(validation, tuple) and isinstance(validation[0], AutoregressiveDistribution):
+        own, validation = validation
+        d = own._rebuild(**{name: d._events.parts[name] for name in PARTS})
+    elif any(
+        part.arrays[0].ndim > part.ranks[0]
+        for name, part in d._events.parts.items()
+        if name not in PARTS
+    ):
+        raise ValueError(
+            "`d` has a prefix, covariates, context or lengths for each training series, which do "
+            "not belong to the `validation` data. Pass `validation=(d.replace(...), data)`."
+        )
+    return _dataset("validation", d, validation, size)
+
+
+@partial(jax.jit, static_argnums=0)
+def _epoch(
+    optimizer: Any,
+    free: dict[str, Array],
+    state: Any,
+    train: Dataset,
+    held_out: Dataset | None,
+    rate: float,
+    key: PRNGKeyArray,
+    epoch: int,
+) -> tuple[dict[str, Array], Any, dict[str, Array]]:
+    def step(carry: tuple[Any, Any], batch: tuple[Array, PRNGKeyArray]) -> tuple[Any, Array]:
+        free, state = carry
+        loss_of = lambda free: train.loss(free, *batch)  # noqa: E731
+        loss, grad = jax.value_and_grad(loss_of)(free)
+        updates, state = optax.with_extra_args_support(optimizer).update(
+            grad, state, free, value=loss, grad=grad, value_fn=loss_of
+        )
+        return (optax.apply_updates(free, optax.tree.scale(rate, updates)), state), loss
+
+    order_key, noise_key = jax.random.split(jax.random.fold_in(key, epoch))
+    in_order = jnp.tile(jnp.arange(train.batches)[:, None], train.batch_size)
+    picks = jax.random.permutation(order_key, in_order, independent=True)
+    batches = picks, jax.random.split(noise_key, train.batches)
+    (free, state), losses = jax.lax.scan(step, (free, state), batches)
+    if held_out is None:
+        return free, state, {"train": train.mean_loss(free, key)}
+    running = losses.mean() * train.events.layout.steps
+    return free, state, {"train": running, "validation": held_out.mean_loss(free, key)}

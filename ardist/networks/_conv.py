@@ -1,0 +1,91 @@
+"""A dilated causal convolution."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import equinox as eqx
+import jax
+import numpy as np
+from jaxtyping import Array, PRNGKeyArray
+
+from .._arrays import as_count
+from ._lags import lagged, ring_of, ring_read, ring_write
+from ._neural import Dense, Inputs, Sequential, gate
+
+
+class _Layer(eqx.Module):
+    kernel: Dense
+    residual: Dense
+    lags: tuple[int, ...] = eqx.field(static=True)
+
+    def __init__(self, width: int, kernel_size: int, dilation: int, key: PRNGKeyArray) -> None:
+        keys = jax.random.split(key)
+        self.kernel = Dense(kernel_size * width, 2 * width, key=keys[0])
+        self.residual = Dense(width, width, key=keys[1])
+        self.lags = tuple(range(0, kernel_size * dilation, dilation))
+
+    def __call__(self, h: Array, taps: Array) -> Array:
+        taps = taps.reshape(*h.shape[:-1], self.kernel.weight.shape[0])
+        return h + self.residual(gate(self.kernel(taps)))
+
+
+class CausalConv(Sequential):
+    """Gated, dilated, residual convolutions, for series of any length.
+
+    Maps `(rows, *step_shape)` values to `(rows, out_size)` outputs. A row sees the
+    `1 + (kernel_size - 1) * sum(dilations)` values before it.
+
+    Args:
+        out_size: Outputs per step: the head's `num_params`.
+        width: The number of channels.
+        dilations: One per layer. Powers of `kernel_size`, from 1 up, leave no holes.
+        kernel_size: Taps per layer.
+        vocab_size: Embeds the integers `0..vocab_size-1`. Without it values are read as floats.
+        in_size: The size of a vector step.
+        covariate_size: `C` of the distribution's `covariates`.
+        context_size: `C` of the distribution's `context`.
+        key: Seeds the weights.
+    """
+
+    layers: list[_Layer]
+
+    def __init__(
+        self,
+        out_size: int,
+        *,
+        width: int,
+        dilations: Sequence[int],
+        kernel_size: int = 2,
+        vocab_size: int | None = None,
+        in_size: int | None = None,
+        covariate_size: int | None = None,
+        context_size: int | None = None,
+        key: PRNGKeyArray,
+    ) -> None:
+        if np.ndim(dilations) != 1 or len(dilations) == 0:
+            raise ValueError(
+                f"`dilations` must list one per layer, as in (1, 2, 4): got {dilations}."
+            )
+        key, *keys = jax.random.split(key, 1 + len(dilations))
+        inputs = Inputs(vocab_size, in_size, covariate_size, context_size)
+        self._build_ends(inputs, width, out_size, key)
+        kernel_size = as_count("kernel_size", kernel_size)
+        self.layers = [
+            _Layer(width, kernel_size, as_count("dilations", dilation), key)
+            for dilation, key in zip(dilations, keys)
+        ]
+
+    def _all_rows(self, h: Array, rows: int) -> tuple[Array, Any]:
+        rings = []
+        for layer in self.layers:
+            rings.append(ring_of(h, layer.lags[-1] + 1))
+            h = layer(h, lagged(h, layer.lags))
+        return h, rings
+
+    def _one_row(self, memory: Any, t: Array, h: Array) -> tuple[Array, Any]:
+        rings = []
+        for layer, ring in zip(self.layers, memory):
+            # Writing before reading costs one slot, and lets XLA update the ring in place.
+            rings.append(ring_write(ring, t, h))
+            h = layer(h, ring_read(rings[-1], t, layer.lags))
+        return h, rings

@@ -1,0 +1,134 @@
+"""A pre-norm decoder, laid out as GPT-2 is."""
+
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from .._arrays import as_count
+from ._neural import Dense, Inputs, Sequential, require_rows
+
+
+def _normalize(norm: eqx.nn.LayerNorm, h: Array) -> Array:
+    return norm(h) if h.ndim == 1 else jax.vmap(norm)(h)
+
+
+def _attend(
+    queries: Float[Array, "n heads size"],
+    keys: Float[Array, "heads rows size"],
+    values: Float[Array, "heads rows size"],
+    rows: Array,
+) -> Float[Array, "n heads size"]:
+    """Query `i` attends to the keys up to and including `rows[i]`."""
+    scores = jnp.einsum("nhs,hrs->hnr", queries * queries.shape[-1] ** -0.5, keys)
+    scores = jnp.where(jnp.arange(keys.shape[1]) <= rows[:, None], scores, -jnp.inf)
+    weights = jnp.exp(scores - lax.stop_gradient(scores.max(-1, keepdims=True, initial=-jnp.inf)))
+    mixed = jnp.einsum("hnr,hrs->hns", weights, values) / weights.sum(-1, keepdims=True)
+    return mixed.swapaxes(0, 1)
+
+
+def _with_room(memory: Any, rows: int) -> Any:
+    return jax.tree.map(lambda a: jnp.pad(a, [(0, 0), (0, rows - a.shape[1]), (0, 0)]), memory)
+
+
+class _Block(eqx.Module):
+    attention_norm: eqx.nn.LayerNorm
+    attention_in: Dense
+    attention_out: Dense
+    mlp_norm: eqx.nn.LayerNorm
+    mlp_in: Dense
+    mlp_out: Dense
+    num_heads: int = eqx.field(static=True)
+
+    def __init__(self, width: int, num_heads: int, key: PRNGKeyArray) -> None:
+        keys = jax.random.split(key, 4)
+        self.attention_norm, self.mlp_norm = eqx.nn.LayerNorm(width), eqx.nn.LayerNorm(width)
+        self.attention_in = Dense(width, 3 * width, key=keys[0])
+        self.attention_out = Dense(width, width, key=keys[1])
+        self.mlp_in = Dense(width, 4 * width, key=keys[2])
+        self.mlp_out = Dense(4 * width, width, key=keys[3])
+        self.num_heads = num_heads
+
+    def project(self, h: Float[Array, "n width"]) -> tuple[Array, Array, Array]:
+        projected = self.attention_in(_normalize(self.attention_norm, h))
+        parts = projected.reshape(len(h), 3, self.num_heads, h.shape[1] // self.num_heads)
+        return parts[:, 0], parts[:, 1].swapaxes(0, 1), parts[:, 2].swapaxes(0, 1)
+
+    def finish(self, h: Float[Array, "n width"], attended: Array) -> Float[Array, "n width"]:
+        h = h + self.attention_out(attended.reshape(h.shape))
+        return h + self.mlp_out(jax.nn.gelu(self.mlp_in(_normalize(self.mlp_norm, h))))
+
+
+class Transformer(Sequential):
+    """A pre-norm decoder with learnt positions and a key-value cache.
+
+    Maps `(rows, *step_shape)` values to `(rows, out_size)` outputs.
+
+    Args:
+        out_size: Outputs per step: the head's `num_params`.
+        width: The size of the residual stream, a multiple of `num_heads`.
+        depth: The number of blocks.
+        num_heads: Attention heads per block.
+        max_steps: The most rows that it can read, prefix included.
+        vocab_size: Embeds the integers `0..vocab_size-1`. Without it values are read as floats.
+        in_size: The size of a vector step.
+        covariate_size: `C` of the distribution's `covariates`.
+        context_size: `C` of the distribution's `context`.
+        key: Seeds the weights.
+    """
+
+    positions: Float[Array, "max_steps width"]
+    blocks: list[_Block]
+    norm: eqx.nn.LayerNorm
+
+    def __init__(
+        self,
+        out_size: int,
+        *,
+        width: int,
+        depth: int,
+        num_heads: int,
+        max_steps: int,
+        vocab_size: int | None = None,
+        in_size: int | None = None,
+        covariate_size: int | None = None,
+        context_size: int | None = None,
+        key: PRNGKeyArray,
+    ) -> None:
+        if as_count("width", width) % as_count("num_heads", num_heads):
+            raise ValueError(
+                f"`width` must be a multiple of `num_heads`: got {width}, {num_heads}."
+            )
+        key, position_key, *keys = jax.random.split(key, 2 + as_count("depth", depth))
+        inputs = Inputs(vocab_size, in_size, covariate_size, context_size)
+        self._build_ends(inputs, width, out_size, key)
+        shape = as_count("max_steps", max_steps), width
+        self.positions = jax.random.normal(position_key, shape) / 2
+        self.blocks = [_Block(width, num_heads, key) for key in keys]
+        self.norm = eqx.nn.LayerNorm(width)
+
+    def _all_rows(self, h: Array, rows: int) -> tuple[Array, Any]:
+        require_rows(self, "max_steps", len(self.positions), rows)
+        h, memory = h + self.positions[: len(h)], []
+        for block in self.blocks:
+            queries, keys, values = block.project(h)
+            memory.append([keys, values])
+            h = block.finish(h, _attend(queries, keys, values, jnp.arange(len(h))))
+        return _normalize(self.norm, h), _with_room(memory, rows)
+
+    def _one_row(self, memory: Any, t: Array, h: Array) -> tuple[Array, Any]:
+        h, updated = (h + self.positions[t])[None], []
+        for block, cache in zip(self.blocks, memory):
+            query, *new = block.project(h)
+            keys, values = (
+                lax.dynamic_update_slice_in_dim(*pair, t, 1) for pair in zip(cache, new)
+            )
+            updated.append([keys, values])
+            h = block.finish(h, _attend(query, keys, values, jnp.asarray(t)[None]))
+        return self.norm(h[0]), updated
+
+    def reserve(self, cache: Any, rows: int) -> Any:
+        return cache[0], _with_room(cache[1], rows)

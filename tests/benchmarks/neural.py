@@ -1,0 +1,63 @@
+"""Passes per sample: the time of `sample` over that of `log_prob` on the same batch."""
+
+import jax
+
+from ardist import AutoregressiveDistribution, heads, networks
+from tests.benchmarks.timing import race, seconds, show, table
+
+KEY = jax.random.key(0)
+
+
+def made():
+    network = networks.MADE(784, 2, width=784, depth=2, key=KEY)
+    return AutoregressiveDistribution(network, heads.Gaussian(), 784), 64
+
+
+def conv():
+    network = networks.CausalConv(2, width=32, dilations=[2**i for i in range(8)], key=KEY)
+    return AutoregressiveDistribution(network, heads.Gaussian(), 1024), 16
+
+
+def transformer():
+    sizes = {"width": 128, "depth": 4, "num_heads": 4, "max_steps": 256, "vocab_size": 256}
+    network = networks.Transformer(256, **sizes, key=KEY)
+    return AutoregressiveDistribution(network, heads.Categorical(256), 256), 16
+
+
+def pixelcnn():
+    network = networks.PixelCNN((28, 28), 1, width=32, depth=4, key=KEY)
+    return AutoregressiveDistribution(network, heads.Bernoulli(), (28, 28)), 16
+
+
+def gru():
+    network = networks.GRU(2, width=128, key=KEY)
+    return AutoregressiveDistribution(network, heads.Gaussian(), 1024), 16
+
+
+def made_as_a_plain_function():
+    d, draws = made()
+    return d.replace(network=jax.tree_util.Partial(networks.MADE.__call__, d.network)), draws
+
+
+WORKLOADS = made, conv, transformer, pixelcnn, gru, made_as_a_plain_function
+
+
+def measure(workload):
+    d, draws = workload()
+    sample, log_prob = (
+        jax.jit(lambda d: d.sample(KEY, (draws,))),
+        jax.jit(lambda d, x: d.log_prob(x)),
+    )
+    first = seconds(lambda: sample(d))
+    x = sample(d)
+    assert jax.numpy.isfinite(log_prob(d, x)).all()
+    times = race({"sample": lambda: sample(d), "log_prob": lambda: log_prob(d, x)}, rounds=31)
+    passes = times["sample"] / times["log_prob"]
+    name = workload.__name__.replace("_", " ")
+    return name, show(times["log_prob"]), show(times["sample"]), f"{passes:.2f}", show(first)
+
+
+def main():
+    table(
+        ("workload", "`log_prob`", "`sample`", "passes", "first `sample`"), map(measure, WORKLOADS)
+    )
