@@ -1,5 +1,6 @@
 """Heads with finitely many values."""
 
+import math
 from functools import partial
 from typing import Any, ClassVar
 
@@ -14,6 +15,8 @@ from numpyro.distributions import Distribution, constraints
 from .._arrays import as_count
 from ._base import AbstractHead, positive
 from ._tempering import Tempering, temper_logits
+
+_FEW_CLASSES = 64
 
 
 def inside(support: Any, value: Any, log_prob: Array) -> Array:
@@ -36,9 +39,23 @@ class Classes(dist.CategoricalLogits):
         super().__init__(logits, validate_args=False)
 
     def sample(self, key: Any, sample_shape: tuple[int, ...] = ()) -> Array:
+        if self.logits.shape[-1] <= _FEW_CLASSES:
+            drawn = super().sample(key, sample_shape)
+        else:
+            drawn = self._sample_by_groups(key, sample_shape)
         # An integer cannot be NaN, so NaN logits give a value outside the support.
-        proper = jnp.isfinite(jnp.max(self.logits, -1))
-        return jnp.where(proper, super().sample(key, sample_shape), -1)
+        return jnp.where(jnp.isfinite(jnp.max(self.logits, -1)), drawn, -1)
+
+    def _sample_by_groups(self, key: Any, sample_shape: tuple[int, ...]) -> Array:
+        """A group and then a class in it: K classes need 2 sqrt(K) random numbers, not K."""
+        size = math.isqrt(self.logits.shape[-1] - 1) + 1
+        padding = [(0, 0)] * len(self.batch_shape) + [(0, size**2 - self.logits.shape[-1])]
+        groups = jnp.pad(self.logits, padding, constant_values=-jnp.inf)
+        groups = groups.reshape(*self.batch_shape, size, size)
+        noise = jax.random.gumbel(key, (2, *self.shape(sample_shape), size), groups.dtype)
+        group = (logsumexp(groups, -1) + noise[0]).argmax(-1)
+        members = pick(groups.swapaxes(-1, -2), group[..., None])
+        return group * size + (members + noise[1]).argmax(-1)
 
     def log_prob(self, value: Any, intermediates: Any = None) -> Array:
         value = jnp.asarray(value)

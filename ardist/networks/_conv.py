@@ -5,11 +5,12 @@ from typing import Any
 
 import equinox as eqx
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PRNGKeyArray
 
 from .._arrays import as_count
-from ._lags import lagged, ring_of, ring_read, ring_write
+from ._lags import lagged, ring_of, ring_write
 from ._neural import Dense, Inputs, Sequential, gate
 
 
@@ -76,16 +77,18 @@ class CausalConv(Sequential):
         ]
 
     def _all_rows(self, h: Array, rows: int) -> tuple[Array, Any]:
-        rings = []
+        size, rings = max(layer.lags[-1] for layer in self.layers), []
         for layer in self.layers:
-            rings.append(ring_of(h, layer.lags[-1] + 1))
+            rings.append(ring_of(h, size))
             h = layer(h, lagged(h, layer.lags))
-        return h, rings
+        return h, jnp.stack(rings, 1)
 
     def _one_row(self, memory: Any, t: Array, h: Array) -> tuple[Array, Any]:
-        rings = []
-        for layer, ring in zip(self.layers, memory):
-            # Writing before reading costs one slot, and lets XLA update the ring in place.
-            rings.append(ring_write(ring, t, h))
-            h = layer(h, ring_read(rings[-1], t, layer.lags))
-        return h, rings
+        # A step costs what its count of operations does, so all layers share one read and write.
+        lags = np.array([layer.lags[1:] for layer in self.layers], int)
+        delayed = memory[(t - lags) % len(memory), np.arange(len(lags))[:, None]]
+        inputs = []
+        for layer, taps in zip(self.layers, delayed):
+            inputs.append(h)
+            h = layer(h, jnp.concatenate([h[None], taps]))
+        return h, ring_write(memory, t, jnp.stack(inputs))

@@ -19,19 +19,23 @@ def _normalize(norm: eqx.nn.LayerNorm, h: Array) -> Array:
 def _attend(
     queries: Float[Array, "n heads size"],
     keys: Float[Array, "heads rows size"],
-    values: Float[Array, "heads rows size"],
+    values: Float[Array, "heads size rows"],
     rows: Array,
 ) -> Float[Array, "n heads size"]:
-    """Query `i` attends to the keys up to and including `rows[i]`."""
+    """Query `i` attends to the keys up to and including `rows[i]`.
+
+    Both products sum over the last axis of the cache, which a CPU reads fastest.
+    """
     scores = jnp.einsum("nhs,hrs->hnr", queries * queries.shape[-1] ** -0.5, keys)
     scores = jnp.where(jnp.arange(keys.shape[1]) <= rows[:, None], scores, -jnp.inf)
     weights = jnp.exp(scores - lax.stop_gradient(scores.max(-1, keepdims=True, initial=-jnp.inf)))
-    mixed = jnp.einsum("hnr,hrs->hns", weights, values) / weights.sum(-1, keepdims=True)
+    mixed = jnp.einsum("hnr,hsr->hns", weights, values) / weights.sum(-1, keepdims=True)
     return mixed.swapaxes(0, 1)
 
 
 def _with_room(memory: Any, rows: int) -> Any:
-    return jax.tree.map(lambda a: jnp.pad(a, [(0, 0), (0, rows - a.shape[1]), (0, 0)]), memory)
+    none, more = (0, 0), (0, rows - memory[0][0].shape[1])
+    return [(jnp.pad(k, [none, more, none]), jnp.pad(v, [none, none, more])) for k, v in memory]
 
 
 class _Block(eqx.Module):
@@ -55,7 +59,7 @@ class _Block(eqx.Module):
     def project(self, h: Float[Array, "n width"]) -> tuple[Array, Array, Array]:
         projected = self.attention_in(_normalize(self.attention_norm, h))
         parts = projected.reshape(len(h), 3, self.num_heads, h.shape[1] // self.num_heads)
-        return parts[:, 0], parts[:, 1].swapaxes(0, 1), parts[:, 2].swapaxes(0, 1)
+        return parts[:, 0], parts[:, 1].swapaxes(0, 1), parts[:, 2].transpose(1, 2, 0)
 
     def finish(self, h: Float[Array, "n width"], attended: Array) -> Float[Array, "n width"]:
         h = h + self.attention_out(attended.reshape(h.shape))
@@ -115,18 +119,17 @@ class Transformer(Sequential):
         h, memory = h + self.positions[: len(h)], []
         for block in self.blocks:
             queries, keys, values = block.project(h)
-            memory.append([keys, values])
+            memory.append((keys, values))
             h = block.finish(h, _attend(queries, keys, values, jnp.arange(len(h))))
         return _normalize(self.norm, h), _with_room(memory, rows)
 
     def _one_row(self, memory: Any, t: Array, h: Array) -> tuple[Array, Any]:
         h, updated = (h + self.positions[t])[None], []
-        for block, cache in zip(self.blocks, memory):
-            query, *new = block.project(h)
-            keys, values = (
-                lax.dynamic_update_slice_in_dim(*pair, t, 1) for pair in zip(cache, new)
-            )
-            updated.append([keys, values])
+        for block, (keys, values) in zip(self.blocks, memory):
+            query, key, value = block.project(h)
+            keys = lax.dynamic_update_slice_in_dim(keys, key, t, 1)
+            values = lax.dynamic_update_slice_in_dim(values, value, t, 2)
+            updated.append((keys, values))
             h = block.finish(h, _attend(query, keys, values, jnp.asarray(t)[None]))
         return self.norm(h[0]), updated
 
