@@ -1,19 +1,27 @@
 """Any autoregressive model as a NumPyro distribution."""
 
-from . import datasets, heads, networks, orderings
+from . import datasets, heads, networks, orderings, plots
 from ._arviz import to_arviz
 from ._distribution import AutoregressiveDistribution
 from ._fit import fit
+from ._gaps import observe
+from ._handlers import InnovationReparam, forecast
+from ._lfo import lfo
 from ._serialization import load, save
 
 __all__ = [
     "AutoregressiveDistribution",
+    "InnovationReparam",
     "datasets",
     "fit",
+    "forecast",
     "heads",
+    "lfo",
     "load",
     "networks",
+    "observe",
     "orderings",
+    "plots",
     "save",
     "to_arviz",
 ]

@@ -77,7 +77,7 @@ def _as_lengths(name: str, lengths: Array, limit: int) -> Array:
     return as_array(name, values.astype(int))
 
 
-def _within(lengths: Any, size: int, order: Any = None) -> np.ndarray:
+def within(lengths: Any, size: int, order: Any = None) -> np.ndarray:
     """Which of `size` stored positions come before each series' end."""
     steps = np.arange(size) if order is None else np.argsort(np.asarray(order))
     return steps < np.asarray(size if lengths is None else lengths)[..., None]
@@ -94,7 +94,7 @@ def _check_inputs(arrays: dict[str, Array], layout: Layout, order: Any, vocab: i
     if not is_concrete(lengths, prefix_lengths, order):
         return
     before = _prefix_size(arrays, layout)
-    exists, counted = _within(prefix_lengths, before), _within(lengths, layout.steps, order)
+    exists, counted = within(prefix_lengths, before), within(lengths, layout.steps, order)
     concrete = {name: np.asarray(array) for name, array in arrays.items() if is_concrete(array)}
     read = {"context": concrete.get("context", np.zeros(0)).ravel()}
     if "prefix" in concrete:
@@ -149,7 +149,7 @@ def refuse_gaps(name: str, value: Array, events: Events, order: Any) -> None:
     gaps = np.isnan(np.asarray(value))
     if not gaps.any():
         return
-    counted = _within(lengths, layout.steps, order)
+    counted = within(lengths, layout.steps, order)
     counted = counted.reshape(counted.shape[:-1] + layout.position_shape)
     if count := _select(gaps, counted, len(layout.step_shape)).sum():
         advice = (

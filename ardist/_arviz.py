@@ -12,7 +12,7 @@ from ._batching import keys_for
 from ._event import Event
 from ._replay import Posterior, Trace
 from ._sampling import redraw
-from ._sites import is_observed, scored_steps, unwrap
+from ._sites import is_observed, observed_series, scored_steps, unwrap
 
 
 def to_arviz(mcmc: Any, *, key: PRNGKeyArray | None = None, **kwargs: Any) -> Any:
@@ -47,12 +47,7 @@ def to_arviz(mcmc: Any, *, key: PRNGKeyArray | None = None, **kwargs: Any) -> An
 
     trace = posterior.first_trace()
     sites = {name: site for name, site in trace.items() if is_observed(site)}
-    ours = {name: d for name, site in sites.items() if (d := unwrap(site["fn"])[0]) is not None}
-    if not ours:
-        raise ValueError(
-            f"The model observes no AutoregressiveDistribution (only {list(sites)}). "
-            "Pass the data as `obs=`, or use `az.from_numpyro`."
-        )
+    ours = observed_series(trace)
     if clash := sorted(ours.keys() & (kwargs.get("posterior_predictive") or {}).keys()):
         raise ValueError(
             f"`posterior_predictive` has draws of {clash}, where `az.loo_pit` needs the one-step "
@@ -60,7 +55,7 @@ def to_arviz(mcmc: Any, *, key: PRNGKeyArray | None = None, **kwargs: Any) -> An
         )
     with_log_likelihood = kwargs.pop("log_likelihood", True)
     data = az.from_numpyro(mcmc, log_likelihood=False, **kwargs)
-    terms, predictive = posterior.map(_terms_and_draws, key)
+    terms, predictive = jax.device_get(posterior.map(_terms_and_draws, key))
 
     groups: dict[str, dict[str, Any]] = {"log_likelihood": {}, "posterior_predictive": {}}
     groups["observed_data"] = dict(data["observed_data"].data_vars)

@@ -8,7 +8,7 @@ from jaxtyping import Array, Float, PRNGKeyArray, Shaped
 from numpyro.distributions import Distribution, constraints
 from numpyro.distributions.batch_util import promote_batch_shape, vmap_over
 
-from . import _sampling
+from . import _beam, _imputation, _sampling
 from ._arguments import ARRAYS, as_value, build_events, refuse_gaps
 from ._arrays import Shape, as_array, as_count, as_shape, broadcast_batch_shapes, is_concrete
 from ._batching import Events, keys_for, leading
@@ -224,6 +224,30 @@ class AutoregressiveDistribution(Distribution):
         expanded = np.broadcast_shapes(self._events.expanded, np.shape(parts["marker"].value))
         current |= {"event_shape": self.event_shape, "expanded": expanded}
         return self._with(build_events(**current | changes))
+
+    def impute(
+        self,
+        key: PRNGKeyArray,
+        x: Any,
+        observed: Any,
+        num_draws: int,
+        *,
+        num_particles: int | None = None,
+    ) -> _imputation.Imputation:
+        """Draws of `x`, `(..., *event_shape)`, given its `observed` positions, `(..., *positions)`.
+
+        They are exact if the observed values come first in the order. Otherwise they come from
+        sequential Monte Carlo, by default with `max(num_draws, 1024)` particles, and a warning
+        says if those collapse.
+        """
+        return _imputation.impute(self._events, key, x, observed, num_draws, num_particles)
+
+    def beam_search(self, width: int) -> tuple[Shaped[Array, "..."], Float[Array, "..."]]:
+        """The likeliest events found, `(width, ..., *event_shape)`, and their `log_prob`.
+
+        The best comes first. The head must be finite; `width` is cut to the number of outcomes.
+        """
+        return _beam.beam_search(self._events, self._step_support, width)
 
     def check(self, key: PRNGKeyArray) -> Report:
         """Tests causality, normalization, the chain rule, the sampler and the cache."""

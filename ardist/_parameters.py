@@ -56,6 +56,8 @@ class Parameterized(eqx.Module):
             if value is None:
                 continue
             label, shape = f"`{name}` of {type(self).__name__}", np.shape(value)
+            if isinstance(value, float):  # A plain number stands for every entry.
+                constraint = getattr(constraint, "base_constraint", constraint)
             if len(shape) < constraint.event_dim:
                 raise ValueError(
                     f"{label} needs at least {constraint.event_dim} axes, but has shape {shape}."

@@ -93,7 +93,7 @@ class _NoSampleSites(Messenger):
             )
 
 
-def _trace(fn: Callable[..., Any], *args: Any) -> tuple[PyTree, PyTree]:
+def trace_dependence(fn: Callable[..., Any], *args: Any) -> tuple[PyTree, PyTree]:
     """The shapes of the results, and for each argument whether they depend on it."""
     traced, results = jax.make_jaxpr(fn, return_shape=True)(*args)
     _, used = dce_jaxpr(traced.jaxpr, [True] * len(traced.jaxpr.outvars))
@@ -133,7 +133,7 @@ def _network_outputs(network: Any, shapes: Shapes, step_shape: Shape, dtype: Any
     if shapes.context is not None:
         inputs["context"] = shapes.context.update(shape=shapes.context.shape[-1:])
     try:
-        outputs, (_, used) = _trace(lambda x, inputs: network(x, **inputs), x, inputs)
+        outputs, (_, used) = trace_dependence(lambda x, inputs: network(x, **inputs), x, inputs)
     except Exception as error:
         passed = "".join(f", `{name}=` of shape {value.shape}" for name, value in inputs.items())
         error.add_note(f"The network was passed one event: {x.dtype} of shape {x.shape}{passed}.")
@@ -166,7 +166,7 @@ def _describe_head(head: Any, outputs: PyTree) -> tuple[dict[str, Any], Shape]:
 
     args = outputs, ShapeDtypeStruct((), jnp.result_type(int))
     try:
-        value, (_, uses_position) = _trace(draw, *args)
+        value, (_, uses_position) = trace_dependence(draw, *args)
     except (TypeError, ValueError, IndexError, KeyError) as error:
         shapes = jax.tree.map(lambda leaf: str(leaf.shape), outputs)
         kind = TypeError if isinstance(error, TypeError) else ValueError
@@ -174,7 +174,7 @@ def _describe_head(head: Any, outputs: PyTree) -> tuple[dict[str, Any], Shape]:
             f"The head {name_of(head)} cannot read the network's outputs, which have shape "
             f"{shapes} at each step: {error}"
         ) from error
-    _, (moves, _) = _trace(bounds, *args)
+    _, (moves, _) = trace_dependence(bounds, *args)
     step, moves = seen[-1], any(jax.tree.leaves(moves))
     support = step.support
     is_discrete = support.is_discrete

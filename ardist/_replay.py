@@ -96,7 +96,7 @@ class Posterior:
             name: v.reshape(shape[0] * shape[1], *v.shape[2:]) for name, v in self.draws.items()
         }
         results = jax.lax.map(at_draw, (flat, jax.random.split(key, shape[0] * shape[1])))
-        return jax.tree.map(lambda a: np.asarray(a).reshape(shape + a.shape[1:]), results)
+        return jax.tree.map(lambda a: a.reshape(shape + a.shape[1:]), results)
 
     def as_sampler(self) -> Any:
         """What `az.from_numpyro` reads from an `MCMC` (0.23), or from an adapter (1.x)."""

@@ -57,6 +57,29 @@ def redraw(event: Event, value: Array, key: PRNGKeyArray) -> Shaped[Array, "*eve
     return event.to_stored(event.each_step(draw, outputs, noise).astype(event.layout.dtype))
 
 
+def fill(event: Event, value: Array, kept: Array, key: PRNGKeyArray) -> Shaped[Array, "*event"]:
+    """`value` at the `kept` positions, and elsewhere a draw given the steps before."""
+    noise, draw = step_noise(event, key)
+
+    def keep_or_draw(distribution: Any, given: tuple[Array, Array, PyTree]) -> Array:
+        return jnp.where(given[0], given[1], draw(distribution, given[2]))
+
+    kept = event.to_steps(kept) & event.counted
+    x = event.to_steps(value).astype(event.layout.dtype)
+    return event.to_stored(generate(event, keep_or_draw, (kept, x, noise)))
+
+
+def trace_back(values: Array, parents: Array) -> tuple[Shaped[Array, "paths steps *step"], Array]:
+    """Whole paths and their first ancestors, from each step's values and their parents' indices."""
+
+    def step(index: Array, given: tuple[Array, Array]) -> tuple[Array, Array]:
+        return given[1][index], given[0][index]
+
+    last = jnp.arange(parents.shape[1], dtype=parents.dtype)
+    roots, paths = lax.scan(step, last, (values, parents), reverse=True)
+    return paths.swapaxes(0, 1), roots
+
+
 def generate(event: Event, draw: Draw, noise: PyTree) -> Shaped[Array, "steps *step"]:
     """The values with `x[t] = draw(conditional given x[:t], noise[t])`."""
     if event.steps == 0:

@@ -9,6 +9,9 @@ from numpyro.distributions import ExpandedDistribution, Independent, MaskedDistr
 from ._distribution import AutoregressiveDistribution
 from ._event import Event
 
+# The key under which `observe` marks the latent entries in a site's `infer`.
+GAPS = "ardist_gaps"
+
 
 def unwrap(fn: Any) -> tuple[AutoregressiveDistribution | None, Any]:
     """The distribution under NumPyro's wrappers, if it is ours, and the mask on its series."""
@@ -25,8 +28,31 @@ def unwrap(fn: Any) -> tuple[AutoregressiveDistribution | None, Any]:
     return d.expand(fn.batch_shape + absorbed), mask
 
 
+def rewrap(fn: Any, d: AutoregressiveDistribution) -> Any:
+    """`d`, with the mask and the event axes that the wrappers of `fn` add."""
+    return d.mask(unwrap(fn)[1]).to_event(fn.event_dim - d.event_dim)
+
+
 def is_observed(site: dict[str, Any]) -> bool:
     return site["type"] == "sample" and site["is_observed"]
+
+
+def observed_series(trace: dict[str, dict[str, Any]]) -> dict[str, AutoregressiveDistribution]:
+    sites = {name: unwrap(site["fn"])[0] for name, site in trace.items() if is_observed(site)}
+    if ours := {name: d for name, d in sites.items() if d is not None}:
+        return ours
+    raise ValueError(
+        f"The model observes no AutoregressiveDistribution (only {list(sites)}). "
+        "Pass the data as `obs=`, or use ArviZ directly."
+    )
+
+
+def gap_steps(site: dict[str, Any]) -> np.ndarray:
+    """Which positions of an observed site are wholly or partly latent."""
+    d, _ = unwrap(site["fn"])
+    assert d is not None
+    gaps = site["infer"].get(GAPS, np.zeros(d.event_shape, bool))
+    return gaps.any(tuple(range(-len(d._events.layout.step_shape), 0)))
 
 
 def scored_steps(site: dict[str, Any]) -> np.ndarray:
@@ -34,4 +60,4 @@ def scored_steps(site: dict[str, Any]) -> np.ndarray:
     d, mask = unwrap(site["fn"])
     assert d is not None
     mask = np.reshape(mask, np.shape(mask) + (1,) * len(d._events.layout.position_shape))
-    return np.asarray(d._events.map(Event.scored)) & mask
+    return np.asarray(d._events.map(Event.scored)) & mask & ~gap_steps(site)

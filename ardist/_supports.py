@@ -22,6 +22,16 @@ class _Integers(constraints.ParameterFreeConstraint):
 integers = _Integers()
 
 
+def finite_range(support: Any) -> tuple[Any, Any] | None:
+    """The lowest and highest value of a finite support."""
+    support = getattr(support, "base_constraint", support)
+    if isinstance(support, type(constraints.boolean)):
+        return 0, 1
+    if isinstance(support, constraints.integer_interval):
+        return support.lower_bound, support.upper_bound
+    return None
+
+
 class PaddedSupport(constraints.independent):  # type: ignore[valid-type, misc]
     """The support of a whole event, in which anything may fill the positions not `counted`."""
 

@@ -15,19 +15,10 @@ from numpyro.distributions import biject_to, constraints
 from .._arrays import per_row
 from .._batching import Events
 from .._event import Event
+from .._supports import finite_range
 from ..heads._tempering import Greedy
 
 MAX_OUTCOMES = 2**16
-
-
-def finite_range(support: Any) -> tuple[Any, Any] | None:
-    """The lowest and highest value of a finite support."""
-    support = getattr(support, "base_constraint", support)
-    if isinstance(support, type(constraints.boolean)):
-        return 0, 1
-    if isinstance(support, constraints.integer_interval):
-        return support.lower_bound, support.upper_bound
-    return None
 
 
 def flatten_rows(outputs: Any) -> Array:

@@ -1,8 +1,10 @@
 """Heads: each maps one step's outputs to a NumPyro distribution."""
 
-from ._continuous import Gaussian, GaussianMixture
+from ._continuous import Gaussian, GaussianMixture, MultivariateGaussian
+from ._counts import NegativeBinomial, Poisson
 from ._discretized import Discretized
 from ._finite import Bernoulli, Categorical, DiscretizedLogisticMixture
+from ._student import StudentT
 
 __all__ = [
     "Bernoulli",
@@ -11,4 +13,8 @@ __all__ = [
     "DiscretizedLogisticMixture",
     "Gaussian",
     "GaussianMixture",
+    "MultivariateGaussian",
+    "NegativeBinomial",
+    "Poisson",
+    "StudentT",
 ]

@@ -5,9 +5,11 @@ from typing import Any, ClassVar
 
 import equinox as eqx
 import jax.numpy as jnp
+import numpy as np
 import numpyro.distributions as dist
 from jaxtyping import Array, Float
 from numpyro.distributions import Distribution, constraints
+from numpyro.distributions.util import add_diag, vec_to_tril_matrix
 
 from .._arrays import as_count
 from .._parameters import as_parameter
@@ -76,3 +78,46 @@ class GaussianMixture(AbstractHead):
             return Greedy(pick(normals.loc, logits.argmax(-1)), distribution)
         scales = normals.scale * jnp.sqrt(settings.temperature)
         return _mixture(temper_logits(logits, settings), normals.loc, scales)
+
+
+class MultivariateGaussian(AbstractHead):
+    """A normal distribution of vector steps. Outputs: `size` locs, then the Cholesky factor.
+
+    The factor comes as its entries below the diagonal, row by row, then the log of its diagonal.
+
+    Args:
+        size: The size of a step.
+        scale_tril: A fixed lower Cholesky factor of the covariance, `(..., size, size)`. The
+            network then gives the locs alone.
+    """
+
+    size: int = eqx.field(static=True)
+    scale_tril: Float[Array, "*batch size size"] | None
+
+    arg_constraints: ClassVar = {"scale_tril": constraints.lower_cholesky}
+
+    def __init__(self, size: int, scale_tril: Any = None) -> None:
+        self.size, self.scale_tril = as_count("size", size), as_parameter("scale_tril", scale_tril)
+        if scale_tril is not None and np.shape(self.scale_tril)[-2:] != (size, size):
+            raise ValueError(
+                f"`scale_tril` must have shape (..., {size}, {size}), but has "
+                f"{np.shape(self.scale_tril)}."
+            )
+
+    @property
+    def num_params(self) -> int:
+        return self.size * (self.size + 3) // 2 if self.scale_tril is None else self.size
+
+    def _distribution(self, outputs: Array) -> Distribution:
+        loc, factor = outputs[..., : self.size], self.scale_tril
+        if factor is None:
+            below = vec_to_tril_matrix(outputs[..., self.size : -self.size], diagonal=-1)
+            factor = add_diag(below, positive(outputs[..., -self.size :]))
+        return dist.MultivariateNormal(loc, scale_tril=factor, validate_args=False)
+
+    def temper(self, distribution: Any, settings: Tempering) -> Distribution:
+        settings.refuse_truncation(self)
+        if settings.greedy:
+            return Greedy(distribution.loc, distribution)
+        factor = distribution.scale_tril * jnp.sqrt(settings.temperature)
+        return dist.MultivariateNormal(distribution.loc, scale_tril=factor, validate_args=False)

@@ -60,6 +60,8 @@ class Tempered(Parameterized):
             raise ValueError(f"`temperature` must be finite and at least 0, but got {temperature}.")
         if top_p is not None and is_concrete(self.top_p) and not 0 < float(self.top_p) <= 1:
             raise ValueError(f"`top_p` must be above 0 and at most 1, but got {top_p}.")
+        if hasattr(head, "check_temperature"):
+            head.check_temperature(self.temperature)
         self.greedy = is_concrete(self.temperature) and float(self.temperature) == 0
 
     @property

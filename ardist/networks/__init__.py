@@ -2,24 +2,29 @@
 
 from ._conv import CausalConv
 from ._gru import GRU
-from ._linear import AR
+from ._linear import AR, VAR, StationaryAR
 from ._made import MADE
 from ._pixelcnn import PixelCNN
 from ._protocol import Incremental
+from ._recursions import ARMA, GARCH
 from ._tables import Markov, Table
 from ._transformer import Transformer
 from ._wrappers import Recurrent, Shifted, Transformed, Window
 
 __all__ = [
     "AR",
+    "ARMA",
+    "GARCH",
     "GRU",
     "MADE",
+    "VAR",
     "CausalConv",
     "Incremental",
     "Markov",
     "PixelCNN",
     "Recurrent",
     "Shifted",
+    "StationaryAR",
     "Table",
     "Transformed",
     "Transformer",

@@ -12,7 +12,8 @@ from numpyro.distributions import constraints
 
 from .._arrays import as_count
 from .._parameters import Parameterized, as_parameter
-from ._lags import Lagged, first_lags, lagged
+from ._lags import Lagged, first_lags, lagged, ring_of, ring_read, ring_write
+from ._protocol import Row
 
 
 def as_coefficients(name: str, value: Any) -> Float[Array, "*batch lags"]:
@@ -99,3 +100,112 @@ class AR(Lagged, Parameterized):
                 f"{len(self.covariate_coef)} entries."
             )
         return mean + covariates @ self.covariate_coef
+
+
+class StationaryAR(Parameterized):
+    """The exact stationary AR(p): the first `p` rows follow the stationary distribution.
+
+    Maps `(rows,)` values to `(rows, 2)` outputs: loc and log scale. Leading axes of the
+    parameters are batch axes.
+
+    Args:
+        pacf: `(..., p)` partial autocorrelations, each strictly between -1 and 1.
+        scale: `(...)`: the sd of the innovations.
+        mean: `(...)`: the mean of the series.
+    """
+
+    pacf: Float[Array, "*batch lags"]
+    scale: Float[Array, "*batch"] | float
+    mean: Float[Array, "*batch"] | float
+
+    arg_constraints: ClassVar = {
+        "pacf": constraints.independent(constraints.open_interval(-1.0, 1.0), 1),
+        "scale": constraints.positive,
+        "mean": constraints.real,
+    }
+
+    def __init__(self, pacf: Any, scale: Any, mean: Any = 0.0) -> None:
+        self.pacf = as_coefficients("pacf", pacf)
+        self.scale, self.mean = as_parameter("scale", scale), as_parameter("mean", mean)
+
+    def _by_history(self) -> tuple[Float[Array, "lags+1 lags"], Float[Array, " lags+1"]]:
+        """The coefficients and the log scale after 0, 1, ..., p values (Durbin-Levinson)."""
+        lags = jnp.arange(len(self.pacf))
+
+        def add_lag(coef: Array, given: tuple[Array, Array]) -> tuple[Array, Array]:
+            k, partial = given
+            mirrored = jnp.where(lags < k, coef[k - 1 - lags], 0)
+            return jnp.where(lags == k, partial, coef - partial * mirrored), coef
+
+        last, coefs = jax.lax.scan(add_lag, jnp.zeros_like(self.pacf), (lags, self.pacf))
+        shrinkage = jnp.append(jnp.log((1 - self.pacf) * (1 + self.pacf)), 0) / 2
+        log_scales = jnp.log(self.scale) - jax.lax.cumsum(shrinkage, reverse=True)
+        return jnp.vstack([coefs, last]), log_scales
+
+    def __call__(self, x: Array) -> Float[Array, "rows 2"]:
+        require_scalar_steps(self, x)
+        (coefs, log_scales), early = self._by_history(), min(len(self.pacf), len(x))
+        lags, centred = first_lags(len(self.pacf)), x - self.mean
+        loc = jnp.concatenate(
+            [
+                (lagged(centred[:early], lags) * coefs[:early]).sum(1),
+                lagged(centred, lags, early) @ coefs[-1],
+            ]
+        )
+        log_scale = jnp.append(log_scales[:early], jnp.full(len(x) - early, log_scales[-1]))
+        return jnp.stack([self.mean + loc, log_scale], 1)
+
+    def prefill(self, prefix: Array, rows: int) -> tuple[Array, Array, Array]:
+        return ring_of(prefix - self.mean, len(self.pacf)), *self._by_history()
+
+    def predict(self, cache: Any, t: Row) -> tuple[Array, Any]:
+        (ring, coefs, log_scales), known = cache, jnp.minimum(t, len(self.pacf))
+        loc = self.mean + ring_read(ring, t, first_lags(len(self.pacf))) @ coefs[known]
+        return jnp.stack([loc, log_scales[known]]), cache
+
+    def absorb(self, cache: Any, t: Row, value: Array) -> Any:
+        return ring_write(cache[0], t, value - self.mean), *cache[1:]
+
+
+class VAR(Lagged, Parameterized):
+    """`intercept + sum_k coef[..., k, :, :] @ x[t-1-k]`.
+
+    Maps `(rows, K)` values to `(rows, K)` outputs. Leading axes of the parameters are batch axes.
+
+    Args:
+        coef: `(..., p, K, K)`. Entry `[k, i, j]` is the effect of variable `j` on variable `i`.
+        intercept: `(..., K)`, or one number for all.
+    """
+
+    coef: Float[Array, "*batch lags size size"]
+    intercept: Float[Array, "*batch size"] | float
+
+    arg_constraints: ClassVar = {
+        "coef": constraints.independent(constraints.real, 3),
+        "intercept": constraints.real_vector,
+    }
+
+    def __init__(self, coef: Any, intercept: Any = 0.0) -> None:
+        self.coef = as_parameter("coef", coef)
+        is_number = type(intercept) in (int, float)
+        self.intercept = (as_parameter if is_number else as_coefficients)("intercept", intercept)
+        shape, own = np.shape(self.coef), np.shape(self.intercept)
+        if len(shape) < 3 or shape[-1] != shape[-2] or own[-1:] not in ((), (1,), shape[-1:]):
+            raise ValueError(
+                f"VAR needs `coef` of shape (..., lags, K, K) and `intercept` of shape (..., K), "
+                f"but got {shape} and {own}. For one lag, use `coef[None]`."
+            )
+
+    def __call__(self, x: Array, *, from_row: int = 0) -> Float[Array, "rows size"]:
+        if x.shape[1:] != self.coef.shape[-1:]:
+            raise ValueError(
+                f"This VAR reads steps of shape {self.coef.shape[-1:]}, but got {x.shape[1:]}. Use "
+                "a head for vectors of that size, such as `MultivariateGaussian`."
+            )
+        return self._from_lags(lagged(x, self._lags(), from_row))
+
+    def _lags(self) -> Sequence[int]:
+        return first_lags(len(self.coef))
+
+    def _from_lags(self, window: Array, **_: Any) -> Array:
+        return self.intercept + jnp.einsum("...kj,kij->...i", window, self.coef)

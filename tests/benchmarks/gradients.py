@@ -1,5 +1,7 @@
 """The gradient that NUTS needs, against hand-written JAX: float64, inside a compiled loop."""
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -8,6 +10,7 @@ import numpyro.distributions as dist
 from jax import lax
 from numpyro.contrib.control_flow import scan
 from numpyro.infer.util import log_density
+from scipy.special import gammaln
 
 from ardist import AutoregressiveDistribution, heads, networks
 from tests.benchmarks.timing import race, show, table
@@ -48,7 +51,127 @@ def ar(steps):
     }
 
 
-MODELS = {"AR(5)": ar}
+def stationary_ar(steps):
+    y = np.random.default_rng(0).normal(size=steps)
+    matrix = lag_matrix(y, 5)
+
+    def ours(p):
+        network = networks.StationaryAR(p[:5], jnp.exp(p[6]), p[5])
+        return AutoregressiveDistribution(network, heads.Gaussian(), steps).log_prob(y)
+
+    def by_hand(p):
+        coef, total = jnp.zeros(0), 0
+        scales = jnp.exp(p[6]) / jnp.sqrt(jnp.cumprod(1 - p[4::-1] ** 2)[::-1])
+        for t in range(5):
+            total += normal(y[t] - p[5] - coef @ (y[:t][::-1] - p[5]), scales[t])
+            coef = jnp.append(coef - p[t] * coef[::-1], p[t])
+        return total + normal(y[5:] - p[5] * (1 - coef.sum()) - matrix @ coef, jnp.exp(p[6]))
+
+    return 7, {"ardist": ours, "lag matrix": by_hand}
+
+
+def arma(steps):
+    y = np.random.default_rng(0).normal(size=steps)
+
+    def ours(p):
+        network, head = networks.ARMA(p[:1], p[1:2], p[2]), heads.Gaussian(jnp.exp(p[3]))
+        return AutoregressiveDistribution(network, head, steps).log_prob(y)
+
+    def by_scan(p):
+        step = lambda error, residual: (residual - p[1] * error,) * 2  # noqa: E731
+        errors = lax.scan(step, 0.0, y - p[2] - p[0] * np.r_[0, y[:-1]])[1]
+        return normal(errors, jnp.exp(p[3]))
+
+    return 4, {"ardist": ours, "`lax.scan`": by_scan}
+
+
+def garch(steps):
+    y = np.random.default_rng(0).normal(size=steps)
+
+    def ours(p):
+        network = networks.GARCH(p[0], p[1:2], p[2:3], p[3], initial_variance=1.0)
+        return AutoregressiveDistribution(network, heads.Gaussian(), steps).log_prob(y)
+
+    def by_scan(p):
+        squares = (y - p[3]) ** 2
+        step = lambda variance, drive: (drive + p[2] * variance, variance)  # noqa: E731
+        variances = lax.scan(step, 1.0, p[0] + p[1] * squares)[1]
+        return -0.5 * (squares / variances + jnp.log(variances) + np.log(2 * np.pi)).sum()
+
+    return 4, {"ardist": ours, "`lax.scan`": by_scan}
+
+
+def var(steps):
+    y = np.random.default_rng(0).normal(size=(steps + 2, 3))
+    matrix = np.hstack([y[1:-1], y[:-2]])
+
+    def unpack(p):
+        return p[:18].reshape(2, 3, 3), p[18:21], jnp.tril(p[21:].reshape(3, 3)) + jnp.eye(3)
+
+    def ours(p):
+        coef, intercept, factor = unpack(p)
+        network, head = networks.VAR(coef, intercept), heads.MultivariateGaussian(3, factor)
+        return AutoregressiveDistribution(network, head, (steps, 3), prefix=y[:2]).log_prob(y[2:])
+
+    def by_hand(p, whiten):
+        coef, intercept, factor = unpack(p)
+        errors = y[2:] - intercept - matrix @ coef.swapaxes(1, 2).reshape(6, 3)
+        return normal(whiten(factor, errors), 1.0) - steps * jnp.log(factor.diagonal()).sum()
+
+    solve = partial(jax.scipy.linalg.solve_triangular, lower=True)
+    return 30, {
+        "ardist": ours,
+        "solve": partial(by_hand, whiten=lambda factor, e: solve(factor, e.T)),
+        "inverse": partial(by_hand, whiten=lambda factor, e: e @ solve(factor, jnp.eye(3)).T),
+    }
+
+
+def poisson_ar(steps):
+    y = np.random.default_rng(0).poisson(3, steps + 5)
+    matrix, constant = lag_matrix(np.log1p(y), 5), gammaln(y[5:] + 1).sum()
+
+    def ours(p):
+        network = networks.Transformed(networks.AR(p[:5], p[5]), jnp.log1p)
+        d = AutoregressiveDistribution(network, heads.Poisson(), steps, prefix=y[:5])
+        return d.log_prob(y[5:])
+
+    def by_hand(p):
+        log_mean = p[5] + matrix @ p[:5]
+        return (y[5:] * log_mean - jnp.exp(log_mean)).sum() - constant
+
+    return 6, {"ardist": ours, "lag matrix": by_hand}
+
+
+def panel(steps, series=1000):
+    y = np.random.default_rng(0).normal(size=(series, steps + 2))
+
+    def ours(p):
+        p = p.reshape(series, 4)
+        network, head = networks.AR(p[:, :2], p[:, 2]), heads.Gaussian(jnp.exp(p[:, 3]))
+        d = AutoregressiveDistribution(network, head, steps, prefix=y[:, :2])
+        return d.log_prob(y[:, 2:]).sum()
+
+    def by_slices(p):
+        a, b, intercept, log_scale = p.reshape(series, 4).T[..., None]
+        return normal(y[:, 2:] - intercept - a * y[:, 1:-1] - b * y[:, :-2], jnp.exp(log_scale))
+
+    def by_matrix(p):
+        p = p.reshape(series, 4)
+        means = p[:, 2:3] + jnp.einsum("ntk,nk->nt", lag_matrix(y, 2), p[:, :2])
+        return normal(y[:, 2:] - means, jnp.exp(p[:, 3:]))
+
+    return 4 * series, {"ardist": ours, "slices": by_slices, "lag matrix": by_matrix}
+
+
+MODELS = {
+    "AR(5)": ar,
+    "stationary AR(5)": stationary_ar,
+    "ARMA(1, 1)": arma,
+    "GARCH(1, 1)": garch,
+    "VAR(2) of 3": var,
+    "Poisson AR(5)": poisson_ar,
+    "1,000 AR(2) series": panel,
+}
 
 
 def looped(log_prob, size, repeats):

@@ -1,0 +1,96 @@
+"""Student's t."""
+
+from typing import Any
+
+import equinox as eqx
+import jax.numpy as jnp
+import numpy as np
+import numpyro.distributions as dist
+from jaxtyping import Array, Float
+from numpyro.distributions import Distribution, constraints
+
+from .._arrays import is_concrete
+from .._parameters import as_parameter
+from ._base import AbstractHead, positive
+from ._special import LOG_ROOT_2PI, stirling_error
+from ._tempering import Greedy, Tempering
+
+# A t with more degrees of freedom than this is a normal to the last digit.
+_LARGEST_LOG_DF = 40.0
+
+
+class Student(dist.StudentT):
+    """NumPyro's t, with a density that holds for any `df` and far into the tails."""
+
+    def __init__(self, df: Any, loc: Array, scale: Any) -> None:
+        super().__init__(df, loc, scale, validate_args=False)
+
+    def log_prob(self, value: Any, intermediates: Any = None) -> Array:
+        half = jnp.asarray(self.df) / 2
+        peak = stirling_error(jnp.log(half + 0.5)) - stirling_error(jnp.log(half))
+        peak += half * jnp.log1p(0.5 / half) - 0.5 - LOG_ROOT_2PI - jnp.log(self.scale)
+        distance = jnp.abs(value - self.loc) / (self.scale * jnp.sqrt(self.df))
+        is_far = distance > 1 / jnp.finfo(distance.dtype).eps  # where its square could overflow
+        decay = jnp.log1p(distance * jnp.where(is_far, 1, distance)) * jnp.where(is_far, 2, 1)
+        return peak - (half + 0.5) * decay
+
+
+class StudentT(AbstractHead):
+    """Student's t. Outputs: loc, log scale, log df, less those that are fixed here.
+
+    Tempering gives the t with `(df + 1) / temperature - 1` degrees of freedom, so the
+    temperature must stay below `df + 1`.
+
+    Args:
+        df: Fixed degrees of freedom, of shape `(...)`.
+        scale: A fixed scale, of shape `(...)`.
+        standardized: The scale is the sd, as `GARCH` needs. Then `df` must exceed 2, and its
+            output is `log(df - 2)`.
+    """
+
+    df: Float[Array, "*batch"] | float | None
+    scale: Float[Array, "*batch"] | float | None
+    standardized: bool = eqx.field(static=True)
+
+    def __init__(self, df: Any = None, scale: Any = None, *, standardized: bool = False) -> None:
+        self.df, self.scale = as_parameter("df", df), as_parameter("scale", scale)
+        self.standardized = bool(standardized)
+
+    @property
+    def arg_constraints(self) -> dict[str, constraints.Constraint]:
+        df = constraints.greater_than(2.0) if self.standardized else constraints.positive
+        return {"df": df, "scale": constraints.positive}
+
+    @property
+    def num_params(self) -> int:
+        return 1 + (self.scale is None) + (self.df is None)
+
+    def _distribution(self, outputs: Array) -> Distribution:
+        scale = positive(outputs[..., 1]) if self.scale is None else self.scale
+        least = 2 if self.standardized else 0
+        if self.df is None:
+            excess = positive(jnp.minimum(outputs[..., -1], _LARGEST_LOG_DF))
+        else:
+            excess = self.df - least
+        if self.standardized:
+            scale = scale * jnp.sqrt(excess / (excess + 2))
+        return Student(excess + least, outputs[..., 0], scale)
+
+    def check_temperature(self, temperature: Any) -> None:
+        if self.df is None or not is_concrete(self.df, temperature):
+            return
+        if np.any(np.asarray(temperature) >= np.asarray(self.df) + 1):
+            raise ValueError(
+                f"StudentT with `df` {self.df} has infinite mass at `temperature` "
+                f"{temperature}. Keep the temperature below df + 1."
+            )
+
+    def temper(self, distribution: Any, settings: Tempering) -> Distribution:
+        settings.refuse_truncation(self)
+        if settings.greedy:
+            return Greedy(distribution.loc, distribution)
+        # Written so that a temperature that is 0 only at run time gives a scale of 0.
+        room = distribution.df + 1 - settings.temperature
+        scale = distribution.scale * jnp.sqrt(distribution.df * settings.temperature / room)
+        df = jnp.minimum(room / settings.temperature, np.exp(_LARGEST_LOG_DF))
+        return Student(jnp.where(df > 0, df, 1), distribution.loc, scale)

@@ -1,0 +1,155 @@
+"""Pictures of forecasts and of a model's fit. Each takes and returns Matplotlib axes."""
+
+from typing import Any
+
+import jax
+import numpy as np
+from jaxtyping import Array, PRNGKeyArray
+from scipy.special import ndtri
+
+from ._arrays import as_array
+from ._batching import keys_for, leading
+from ._checks import Report
+from ._distribution import AutoregressiveDistribution, require_distribution
+from ._event import Event
+
+__all__ = ["calibration", "dependencies", "forecast", "surprise"]
+
+_RIVALS = 199
+_BINS = 10
+_MAX_LAG = 30
+
+
+def _axes(given: Any, columns: int = 1, size: tuple[float, float] = (9, 3.2)) -> Any:
+    import matplotlib.pyplot as plt
+
+    return (
+        plt.subplots(1, columns, figsize=size, layout="constrained")[1] if given is None else given
+    )
+
+
+def forecast(observed: Any, draws: Any, *, time: Any = None, ax: Any = None) -> Any:
+    """The data, then the forecast's median with its central 50% and 90%.
+
+    Args:
+        observed: `(steps,)` values. A NaN leaves a gap.
+        draws: `(draws, horizon)` paths that follow them.
+        time: `(steps + horizon,)` labels of the horizontal axis, such as dates.
+        ax: Where to draw.
+    """
+    observed, draws = np.asarray(as_array("observed", observed)), as_array("draws", draws)
+    if observed.ndim != 1 or draws.ndim != 2:
+        raise ValueError(
+            f"`observed` must have shape (steps,) and `draws` (draws, horizon), but they have "
+            f"{observed.shape} and {draws.shape}. Pick one series."
+        )
+    total = len(observed) + draws.shape[1]
+    time = np.arange(total) if time is None else np.asarray(time)
+    if time.shape != (total,):
+        raise ValueError(f"`time` must have shape ({total},), but has {time.shape}.")
+    ax, (past, future) = _axes(ax), np.split(time, [len(observed)])
+    ax.plot(past, observed, color="black", linewidth=1, label="observed")
+    ax.plot(future, np.median(draws, 0), color="C0", label="median")
+    for mass, alpha in ((0.5, 0.45), (0.9, 0.25)):
+        band = np.quantile(draws, [0.5 - mass / 2, 0.5 + mass / 2], axis=0)
+        ax.fill_between(future, *band, color="C0", alpha=alpha, linewidth=0, label=f"{mass:.0%}")
+    ax.legend(ncols=4, frameon=False)
+    return ax
+
+
+def _pit(event: Event, value: Array, key: PRNGKeyArray) -> tuple[Array, Array]:
+    """Each value's rank among draws from its conditional, with ties broken at random.
+
+    Under the model that is exactly uniform, for any head.
+    """
+
+    def rank(distribution: Any, value: Array, key: PRNGKeyArray) -> Array:
+        rivals_key, tie_key = jax.random.split(key)
+        rivals = distribution.sample(rivals_key, (_RIVALS,))
+        ties = (1 + (rivals == value).sum(0)) * jax.random.uniform(tie_key, value.shape)
+        return (((rivals < value).sum(0) + ties) / (_RIVALS + 1)).ravel()
+
+    x = event.to_steps(value)
+    outputs = event.outputs(event.clean(x)[0])
+    return event.each_step(rank, outputs, x, jax.random.split(key, event.steps)), event.counted
+
+
+def calibration(
+    key: PRNGKeyArray, d: AutoregressiveDistribution, x: Any, *, axes: Any = None
+) -> Any:
+    """The histogram of the one-step PIT values, and the autocorrelation of their normal scores.
+
+    Under the right model the first is flat and the second is zero, each within its grey 95% band.
+    Series and the components of vector steps are pooled.
+
+    Args:
+        key: Seeds the draws that the values are ranked among.
+        d: The distribution.
+        x: `(..., *event_shape)` data.
+        axes: Two axes to draw in.
+    """
+    require_distribution("d", d)
+    value = d._value("x", x)
+    keys = keys_for(key, np.broadcast_shapes(d.batch_shape, leading(*value)))
+    pit, counted = jax.device_get(d._events.map(_pit, value, keys))
+    counted = np.broadcast_to(counted[..., None], pit.shape)
+    axes, count = _axes(axes, 2), counted.sum()
+    histogram, correlogram = axes
+    margin = 1.96 * np.sqrt((_BINS - 1) / count)
+    histogram.hist(pit[counted], np.linspace(0, 1, _BINS + 1), density=True, edgecolor="white")
+    histogram.axhspan(max(1 - margin, 0), 1 + margin, color="grey", alpha=0.3, linewidth=0)
+    histogram.set(xlabel="PIT", ylabel="density", xlim=(0, 1))
+
+    scores = ndtri(pit.astype(float).clip(1e-6, 1 - 1e-6))
+    scores = np.moveaxis(np.where(counted, scores - scores[counted].mean(), 0), -2, 0)
+    lags = np.arange(1, min(len(scores), _MAX_LAG + 1))
+    correlations = [(scores[lag:] * scores[:-lag]).sum() / (scores**2).sum() for lag in lags]
+    correlogram.bar(lags, correlations, width=0.5)
+    correlogram.axhspan(*np.array([-1.96, 1.96]) / np.sqrt(count), color="grey", alpha=0.3, lw=0)
+    correlogram.set(xlabel="lag", ylabel="autocorrelation of residuals")
+    return axes
+
+
+def surprise(d: AutoregressiveDistribution, x: Any, *, ax: Any = None) -> Any:
+    """Minus each step's log probability: a line for a series, and a map for an image.
+
+    Args:
+        d: The distribution.
+        x: `(..., *event_shape)` data. Events are averaged, and so are an image's channels.
+        ax: Where to draw.
+    """
+    require_distribution("d", d)
+    positions, terms = d._events.layout.position_shape, np.asarray(d.step_log_probs(x))
+    padding = ~np.broadcast_to(d._events.map(Event.scored), terms.shape)
+    nats = np.ma.array(-terms, mask=padding).reshape(-1, *positions).mean(0)
+    label = "surprise (nats)"
+    if nats.ndim == 1:
+        ax = _axes(ax)
+        ax.plot(nats, linewidth=1)
+        ax.set(xlabel="position", ylabel=label)
+    else:
+        ax = _axes(ax, size=(5, 4))
+        ax.figure.colorbar(ax.imshow(nats.reshape(*positions[:2], -1).mean(2)), ax=ax, label=label)
+    return ax
+
+
+def dependencies(report: Report, *, ax: Any = None) -> Any:
+    """Which steps' outputs moved with which values in the causality check. Leaks are red.
+
+    Args:
+        report: What `d.check(key)` returned. It tests up to 1,024 steps.
+        ax: Where to draw.
+    """
+    if not isinstance(report, Report):
+        raise TypeError(f"`report` must be what `d.check(key)` returned, but got {report!r:.80}.")
+    result = report["causality"]
+    if result.pattern is None or result.steps is None:
+        raise ValueError(f"The causality check found no pattern: {result.message}.")
+    colours = np.array([[255, 255, 255], [31, 119, 180], [214, 39, 40]], np.uint8)
+    ax, steps = _axes(ax, size=(4.5, 4.5)), result.steps
+    ax.imshow(colours[result.pattern * (1 + (steps[:, None] <= steps))])
+    ticks = np.arange(0, len(steps), -(-len(steps) // 8))
+    ax.set_xticks(ticks, steps[ticks])
+    ax.set_yticks(ticks, steps[ticks])
+    ax.set(xlabel="value at step", ylabel="output at step")
+    return ax

@@ -1,0 +1,46 @@
+"""Test log-likelihood of `MADE` on binary density benchmarks.
+
+    python -m tests.benchmarks.density FOLDER
+
+FOLDER holds `nltcs.npz`, `mushrooms.npz` and `dna.npz`, each with the arrays `train`, `valid`
+and `test`. The validation split alone chooses the settings and stops the training.
+"""
+
+import itertools
+import sys
+from pathlib import Path
+
+import jax
+import numpy as np
+from scipy.special import logsumexp
+
+import ardist
+from ardist import AutoregressiveDistribution, heads, networks, orderings
+from tests.benchmarks.timing import table
+
+WIDTHS, VOCAB_SIZES, ORDERS = (64, 256, 512), (None, 2), 8
+
+
+def train(data, width, vocab_size, seed=0):
+    """Seed 0 keeps the stored order. Each other seed shuffles it."""
+    size, key = data["train"].shape[1], jax.random.key(seed)
+    network = networks.MADE(size, 1, width=width, depth=1, vocab_size=vocab_size, key=key)
+    order = orderings.random(key, size) if seed else None
+    d = AutoregressiveDistribution(network, heads.Bernoulli(), size, order=order)
+    return ardist.fit(key, d, data["train"], validation=data["valid"], progress=False)[0]
+
+
+def measure(path):
+    data = np.load(path)
+    fits = {choice: train(data, *choice) for choice in itertools.product(WIDTHS, VOCAB_SIZES)}
+    best = max(fits, key=lambda choice: fits[choice].log_prob(data["valid"]).mean())
+    members = [fits[best], *(train(data, *best, seed) for seed in range(1, ORDERS))]
+    scores = np.stack([d.log_prob(data["test"]) for d in members])
+    mixture = logsumexp(scores, axis=0, b=1 / ORDERS)
+    return path.stem, *best, f"{scores[0].mean():.3f}", f"{mixture.mean():.3f}"
+
+
+if __name__ == "__main__":
+    paths = [Path(sys.argv[1], f"{name}.npz") for name in ("nltcs", "mushrooms", "dna")]
+    header = "data", "`width`", "`vocab_size`", "one order", f"mixture of {ORDERS} orders"
+    table(header, map(measure, paths))

@@ -1,0 +1,120 @@
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro
+import numpyro.distributions as dist
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+from numpyro.contrib.module import eqx_module, random_eqx_module
+from numpyro.infer.util import log_density
+
+from ardist import AutoregressiveDistribution, heads, networks
+
+KEY = jax.random.key(0)
+BUILDERS = {
+    "MADE": lambda **k: networks.MADE(12, 2, width=5, depth=2, **k, key=KEY),
+    "CausalConv": lambda **k: networks.CausalConv(
+        2, width=6, dilations=[1, 3, 9], kernel_size=3, **k, key=KEY
+    ),
+    "PixelCNN": lambda **k: networks.PixelCNN((2, 2, 3), 2, width=6, depth=1, **k, key=KEY),
+    "Transformer": lambda **k: networks.Transformer(
+        2, width=6, depth=2, num_heads=2, max_steps=12, **k, key=KEY
+    ),
+    "GRU": lambda **k: networks.GRU(2, width=6, **k, key=KEY),
+}
+each_network = pytest.mark.parametrize("name", BUILDERS)
+
+
+def scrambled(network):
+    """Every float is redrawn, as an optimiser or a prior might: a float mask would not survive."""
+    rng = np.random.default_rng(0)
+    return jax.tree.map(lambda a: jnp.asarray(rng.normal(size=a.shape) / 3), network)
+
+
+def dependence(fn, x):
+    """Whether row `t` of `fn(x)` has a derivative in row `s` of `x`."""
+    jacobian = np.asarray(jax.jit(jax.jacfwd(fn))(x))
+    return (jacobian.reshape(len(jacobian), 2, len(x), -1) != 0).any((1, 3))
+
+
+@each_network
+def test_a_row_reads_every_earlier_value_and_the_context_and_nothing_later(name):
+    network = scrambled(BUILDERS[name](in_size=2, covariate_size=1, context_size=1))
+    x, covariates, context = np.split(np.random.default_rng(1).normal(size=(12, 4)), [2, 3], 1)
+    context = context[0]
+    assert_array_equal(dependence(lambda x: network(x, covariates, context), x), np.tri(12, k=-1))
+    by_covariates = dependence(lambda c: network(x, c, context), covariates)
+    assert by_covariates.diagonal().all() and not np.triu(by_covariates, 1).any()
+    assert dependence(lambda c: network(x, covariates, c), context).all()
+
+
+def test_the_convolution_sees_exactly_its_receptive_field():
+    network = scrambled(networks.CausalConv(2, width=4, dilations=[1, 2, 4], key=KEY))
+    assert_array_equal(dependence(network, jnp.ones(12)), np.tri(12, k=-1) - np.tri(12, k=-9))
+
+
+def test_pixelcnn_has_no_blind_spot():
+    network = scrambled(networks.PixelCNN((5, 7), 2, width=4, depth=3, key=KEY))
+    seen = dependence(network, jnp.ones(35))[4 * 7 + 3]
+    assert_array_equal(seen, np.arange(35) < 4 * 7 + 3)
+
+
+LONG = {
+    "MADE, narrow": lambda: networks.MADE(150, 2, width=37, depth=2, key=KEY),
+    "MADE, wide": lambda: networks.MADE(150, 2, width=300, depth=1, key=KEY),
+    "CausalConv": BUILDERS["CausalConv"],
+    "PixelCNN": lambda: networks.PixelCNN((5, 10, 3), 2, width=4, depth=2, key=KEY),
+    "Transformer": lambda: networks.Transformer(
+        2, width=4, depth=2, num_heads=2, max_steps=150, key=KEY
+    ),
+}
+
+
+@pytest.mark.parametrize("name", LONG)
+def test_the_cache_holds_across_blocks_lines_and_stages(name, key):
+    prefix = np.random.default_rng(0).normal(size=19)
+    d = AutoregressiveDistribution(LONG[name](), heads.Gaussian(), 131, prefix=prefix)
+    steps = d.conditionals(x := d.sample(key))
+    assert_allclose((x - steps.loc) / steps.scale, jax.random.normal(key, (131,)), atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("name", "argument"),
+    [("MADE", "size"), ("PixelCNN", "image_shape"), ("Transformer", "max_steps")],
+)
+def test_too_many_rows_is_an_error(name, argument):
+    d = AutoregressiveDistribution(BUILDERS[name](), heads.Gaussian(), 10)
+    with pytest.raises(ValueError, match=f"room for 12 rows, set by `{argument}`.* make 13"):
+        d.forecast(np.zeros(10), 3)
+
+
+@each_network
+def test_inputs_must_match_the_sizes(name):
+    with pytest.raises(ValueError, match="Build it with `context_size=3`"):
+        AutoregressiveDistribution(BUILDERS[name](), heads.Gaussian(), 4, context=np.ones(3))
+    with pytest.raises(ValueError, match="has no `covariates`"):
+        AutoregressiveDistribution(BUILDERS[name](covariate_size=2), heads.Gaussian(), 4)
+    with pytest.raises(ValueError, match="the head is continuous"):
+        AutoregressiveDistribution(BUILDERS[name](vocab_size=2), heads.Gaussian(), 4)
+
+
+@each_network
+def test_numpyros_module_helpers_take_the_network_as_it_is(name):
+    network, y = BUILDERS[name](), np.linspace(-1, 1, 12)
+
+    def model(register):
+        d = AutoregressiveDistribution(register(), heads.Gaussian(), 12)
+        numpyro.sample("y", d, obs=y)
+
+    other = scrambled(network)
+    expected = AutoregressiveDistribution(other, heads.Gaussian(), 12).log_prob(y)
+    params = {"net$params": eqx.filter(other, eqx.is_inexact_array)}
+    total, _ = log_density(model, (lambda: eqx_module("net", network),), {}, params)
+    assert_allclose(total, expected, rtol=1e-5)
+
+    draws = {f"net/{jax.tree_util.keystr(p)[1:]}": a for p, a in jax.tree.leaves_with_path(other)}
+    random = lambda: random_eqx_module("net", network, dist.Normal())  # noqa: E731
+    total, _ = log_density(model, (random,), {}, draws)
+    prior = sum(dist.Normal().log_prob(a).sum() for a in draws.values())
+    assert_allclose(total, expected + prior, rtol=1e-5)
