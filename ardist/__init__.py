@@ -8,6 +8,7 @@ from ._gaps import observe
 from ._handlers import InnovationReparam, forecast
 from ._lfo import lfo
 from ._serialization import load, save
+from ._tfp import to_tfp
 
 __all__ = [
     "AutoregressiveDistribution",
@@ -24,4 +25,5 @@ __all__ = [
     "plots",
     "save",
     "to_arviz",
+    "to_tfp",
 ]

@@ -48,6 +48,7 @@ def build_events(
             layout = replace(layout, order=np.asarray(order, np.int32).tobytes())
         else:
             parts["traced_order"] = Packed.of(order)
+    _check_positions(network.value, head.value, layout, order)
     before = _prefix_size(arrays, layout)
     if "prefix_lengths" in arrays and "prefix" not in arrays:
         raise ValueError("`prefix_lengths` says how much of `prefix` exists, but there is none.")
@@ -60,6 +61,23 @@ def build_events(
     _ = events.shape  # raises if the batch axes do not broadcast
     _check_inputs(arrays, layout, order, getattr(network.value, "vocab_size", None))
     return events
+
+
+def _check_positions(network: Any, head: Any, layout: Layout, order: Any) -> None:
+    """A part may declare the positions, or the order, that it was built for."""
+    if (count := getattr(head, "num_positions", layout.steps)) != layout.steps:
+        raise ValueError(
+            f"The head is for {count} positions, but `event_shape` {layout.event_shape} has "
+            f"{layout.steps}."
+        )
+    expected = getattr(network, "expected_order", None)
+    if expected is not None and is_concrete(order):
+        found = tuple(range(layout.steps) if order is None else order.tolist())
+        if found != expected:
+            raise ValueError(
+                f"The network is causal under the order {np.array(expected)}, but the "
+                f"distribution's is {np.array(found)}. Pass the same `order` to both."
+            )
 
 
 def _prefix_size(arrays: dict[str, Array], layout: Layout) -> int:
@@ -77,7 +95,7 @@ def _as_lengths(name: str, lengths: Array, limit: int) -> Array:
     return as_array(name, values.astype(int))
 
 
-def within(lengths: Any, size: int, order: Any = None) -> np.ndarray:
+def _within(lengths: Any, size: int, order: Any = None) -> np.ndarray:
     """Which of `size` stored positions come before each series' end."""
     steps = np.arange(size) if order is None else np.argsort(np.asarray(order))
     return steps < np.asarray(size if lengths is None else lengths)[..., None]
@@ -94,7 +112,7 @@ def _check_inputs(arrays: dict[str, Array], layout: Layout, order: Any, vocab: i
     if not is_concrete(lengths, prefix_lengths, order):
         return
     before = _prefix_size(arrays, layout)
-    exists, counted = within(prefix_lengths, before), within(lengths, layout.steps, order)
+    exists, counted = _within(prefix_lengths, before), _within(lengths, layout.steps, order)
     concrete = {name: np.asarray(array) for name, array in arrays.items() if is_concrete(array)}
     read = {"context": concrete.get("context", np.zeros(0)).ravel()}
     if "prefix" in concrete:
@@ -140,18 +158,44 @@ def as_value(name: str, value: Any, events: Events) -> Array:
     return value
 
 
-def refuse_gaps(name: str, value: Array, events: Events, order: Any) -> None:
-    """Raises on a concrete NaN that is not padding."""
+def counted_positions(events: Events, order: Any) -> np.ndarray | None:
+    """Which positions are not padding, `(..., *positions)`; None if that is traced."""
     layout, part = events.layout, events.aligned().get("lengths")
     lengths = None if part is None else part.value
-    if not (is_float(value) and is_concrete(value, lengths, order)):
+    if not is_concrete(lengths, order):
+        return None
+    counted = _within(lengths, layout.steps, order)
+    return counted.reshape(counted.shape[:-1] + layout.position_shape)
+
+
+def is_clean(value: Array, events: Events, order: Any) -> bool:
+    """Whether concrete values are in the support, as is step 0, which stands in for padding.
+
+    Left to the compiler, this test on a large constant takes it many seconds.
+    """
+    layout = events.layout
+    if layout.support is None or not is_concrete(value) or not layout.steps:
+        return False
+    values = np.asarray(value)
+    with jax.ensure_compile_time_eval(), np.errstate(invalid="ignore"):
+        inside = np.asarray(layout.support.tree(values))
+        if layout.is_discrete:
+            same = values.astype(layout.dtype) == values
+            inside = inside & same.all(tuple(range(-len(layout.step_shape), 0)))
+    if inside.all():
+        return True
+    if (counted := counted_positions(events, order)) is None:
+        return False
+    has_steps = counted.reshape(-1, layout.steps).any(1).all()
+    return bool(has_steps and (inside | ~counted).all())
+
+
+def refuse_gaps(name: str, value: Array, events: Events, order: Any) -> None:
+    """Raises on a concrete NaN that is not padding."""
+    if not (is_float(value) and is_concrete(value) and (gaps := np.isnan(np.asarray(value))).any()):
         return
-    gaps = np.isnan(np.asarray(value))
-    if not gaps.any():
-        return
-    counted = within(lengths, layout.steps, order)
-    counted = counted.reshape(counted.shape[:-1] + layout.position_shape)
-    if count := _select(gaps, counted, len(layout.step_shape)).sum():
+    layout, counted = events.layout, counted_positions(events, order)
+    if counted is not None and (count := _select(gaps, counted, len(layout.step_shape)).sum()):
         advice = (
             "NUTS cannot sample a gap in discrete data: fill gaps with `d.impute`, or split the "
             "series at them."

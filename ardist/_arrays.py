@@ -12,8 +12,11 @@ Shape = tuple[int, ...]
 
 
 def is_concrete(*trees: Any) -> bool:
-    """Whether the values can be read now, rather than only when compiled code runs."""
-    return not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees))
+    """Whether the values can be read here and now: not traced, nor split over devices."""
+    return not any(
+        isinstance(leaf, jax.core.Tracer) or not getattr(leaf, "is_fully_replicated", True)
+        for leaf in jax.tree.leaves(trees)
+    )
 
 
 def default_float() -> np.dtype:

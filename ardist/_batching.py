@@ -13,6 +13,7 @@ from jaxtyping import Array, PRNGKeyArray
 from ._arrays import Shape, broadcast_batch_shapes
 from ._event import Event, Layout
 from ._packing import Packed
+from ._sharding import batch_layout, with_layout
 
 # An array, and how many of its trailing axes belong to one event.
 Ranked = tuple[Any, int]
@@ -124,4 +125,10 @@ def _map(
         event = Event(events.layout, **{name: part.value for name, part in zip(parts, values)})
         return fn(event, *own_args, **dict(options))
 
-    return broadcast_map(one_event, own + given, events.shape)
+    arrays, array_ranks = [a for a, _ in own + given], [rank for _, rank in own + given]
+    shape = np.broadcast_shapes(events.shape, *(leading(*arg) for arg in given))
+
+    def each_event(*arrays: Array) -> Any:
+        return broadcast_map(one_event, list(zip(arrays, array_ranks)), shape)
+
+    return with_layout(batch_layout(own + given, len(shape)), each_event, *arrays)

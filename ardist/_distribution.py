@@ -9,7 +9,7 @@ from numpyro.distributions import Distribution, constraints
 from numpyro.distributions.batch_util import promote_batch_shape, vmap_over
 
 from . import _beam, _imputation, _sampling
-from ._arguments import ARRAYS, as_value, build_events, refuse_gaps
+from ._arguments import ARRAYS, as_value, build_events, is_clean, refuse_gaps
 from ._arrays import Shape, as_array, as_count, as_shape, broadcast_batch_shapes, is_concrete
 from ._batching import Events, keys_for, leading
 from ._checks import Report, run_checks
@@ -130,7 +130,9 @@ class AutoregressiveDistribution(Distribution):
         """The exact log density of `(..., *event_shape)` values, from one parallel pass."""
         value = self._value("value", value)
         warn_if_time_is_a_batch_axis(self._events, leading(*value))
-        log_prob = self._events.map(Event.log_prob, value)
+        log_prob = self._events.map(
+            Event.log_prob, value, is_clean=is_clean(value[0], self._events, self.order)
+        )
         if self._validate_args and is_concrete(log_prob) and np.isneginf(log_prob).any():
             self._validate_sample(value[0])
         return log_prob

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -62,6 +62,7 @@ class Event:
     context: Float[Array, " context"] | None = None
     lengths: Int[Array, ""] | None = None
     prefix_lengths: Int[Array, ""] | None = None
+    is_clean: bool = False  # whether the counted values are known to be in the support
 
     @property
     def steps(self) -> int:
@@ -167,6 +168,8 @@ class Event:
         if self.lengths is not None:
             # Masking the result would leave NaN in the gradient; a copy of step 0 cannot.
             x = jnp.where(per_row(self.counted, x), x, x[:1])
+        if self.is_clean:
+            return x.astype(self.layout.dtype), jnp.ones(self.steps, bool)
 
         def contains(support: Constraint, value: Array) -> Array:
             if self.layout.is_discrete:
@@ -214,11 +217,23 @@ class Event:
             return result
         return jnp.where(jnp.stack(valid).all(), result, jnp.nan if is_float(result) else -1)
 
-    def log_prob(self, value: Array, reads: Array | None = None) -> Float[Array, ""]:
+    def _by_moments(self) -> "Event":
+        """The same event, faster: the network hands the head a variance, if both are able."""
+        network: Any = self.network
+        head: Any = self.head
+        # A subclass may have changed what the part computes, so it does not inherit this.
+        if self.steps and "_moments" in vars(type(network)) and "_from_moments" in vars(type(head)):
+            return replace(self, network=network._moments, head=head._from_moments)
+        return self
+
+    def log_prob(
+        self, value: Array, reads: Array | None = None, is_clean: bool = False
+    ) -> Float[Array, ""]:
         """The network reads `value` too, unless it is given something else."""
+        event = replace(self._by_moments(), is_clean=is_clean)
+        terms, inside = event._terms_and_support(self.to_steps(value), reads)
         # Selecting once, after the sum, keeps a mask out of every step's gradient.
-        terms, inside = self._terms_and_support(self.to_steps(value), reads)
-        return self.unless_invalid(jnp.where(inside.all(), terms.sum(), -jnp.inf))
+        return self.unless_invalid(jnp.where(is_clean or inside.all(), terms.sum(), -jnp.inf))
 
     def step_log_probs(self, value: Array) -> Float[Array, "*positions"]:
         return self.to_stored(self.terms(self.to_steps(value)))

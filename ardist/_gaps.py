@@ -11,7 +11,7 @@ import numpyro.distributions as dist
 from jaxtyping import Array, Shaped
 from numpyro.distributions import biject_to, constraints, transforms
 
-from ._arguments import as_value, within
+from ._arguments import as_value, counted_positions
 from ._arrays import is_concrete
 from ._distribution import AutoregressiveDistribution, require_distribution
 from ._imputation import impute
@@ -36,17 +36,17 @@ def observe(name: str, d: AutoregressiveDistribution, y: Any) -> Shaped[Array, "
     if y is None:
         return numpyro.sample(name, d)
     y, layout = as_value("y", y, d._events), d._events.layout
-    if not is_concrete(y, d.lengths, d.order):
+    counted = counted_positions(d._events, d.order)
+    if counted is None or not is_concrete(y):
         raise TypeError(
             "`observe` must see where the gaps are, but `y`, `lengths` or `order` is traced. Keep "
             "them NumPy arrays, since slicing a JAX array in a model traces it, and do not use "
             "subsampling or `jit_model_args`."
         )
     steps = np.arange(layout.steps) if d.order is None else np.argsort(d.order)
-    by_position = layout.position_shape + (1,) * len(layout.step_shape)
-    counted = within(d.lengths, layout.steps, d.order)
+    step_axes = (..., *[None] * len(layout.step_shape))
     values, counted, steps = np.broadcast_arrays(
-        np.asarray(y), counted.reshape(counted.shape[:-1] + by_position), steps.reshape(by_position)
+        np.asarray(y), counted[step_axes], steps.reshape(layout.position_shape)[step_axes]
     )
     gaps = np.isnan(values) & counted
     if not gaps.any():

@@ -126,8 +126,8 @@ class _Standardized(eqx.Module):
 
     def __call__(self, outputs: PyTree, position: Any) -> dist.Distribution:
         step = conditional(self.head, outputs, position)
-        if step.event_shape:
-            return dist.Normal(jnp.zeros(step.event_shape)).to_event(1)
+        if isinstance(step, dist.Normal | dist.MultivariateNormal):
+            return dist.Normal(jnp.zeros(step.event_shape)).to_event()
         standard: Any = copy.copy(step)
         standard.loc, standard.scale = jnp.zeros(()), jnp.ones(())
         return standard

@@ -1,6 +1,7 @@
 """Leave-future-out cross-validation, through `az.lfo_cv`."""
 
 import copy
+import math
 import warnings
 from dataclasses import replace
 from typing import Any
@@ -51,7 +52,7 @@ def lfo(
 
     if not hasattr(az, "lfo_cv"):
         raise ImportError(
-            f"`lfo` needs ArviZ 1.3 or newer, which needs Python 3.12, but this is {az.__version__}."
+            f"`lfo` needs ArviZ 1.3 or newer (and so Python 3.12), but this is {az.__version__}."
         )
     min_observations = as_count("min_observations", min_observations)
     horizon = as_count("horizon", horizon)
@@ -127,17 +128,15 @@ class _Refits:
         self.run_chain, self.terms = jax.jit(self._run_chain), jax.jit(self._terms)
 
     def _refuse_partial_gaps(self, site: dict[str, Any], first: int) -> None:
-        if GAPS in site["infer"] and first < len(self.times):
-            gaps = site["infer"][GAPS].reshape(
-                self.gaps.size // self.layout.steps, self.layout.steps, -1
+        if GAPS not in site["infer"] or first >= len(self.times):
+            return
+        gaps = site["infer"][GAPS].reshape(-1, self.layout.steps, math.prod(self.layout.step_shape))
+        partial = np.flatnonzero((gaps.any(2) & ~gaps.all(2)).any(0))
+        if partial.size and partial[-1] >= self.times[first]:
+            raise NotImplementedError(
+                f"`lfo` cannot score step {partial[-1]}, which is partly missing. Make it "
+                "wholly missing, or raise `min_observations` past it."
             )
-            if (partial := np.flatnonzero((gaps.any(2) & ~gaps.all(2)).any(0))).size and partial[
-                -1
-            ] >= self.times[first]:
-                raise NotImplementedError(
-                    f"`lfo` cannot score step {partial[-1]}, which is partly missing. Make it wholly "
-                    "missing, or raise `min_observations` past it."
-                )
 
     def _run_chain(self, key: PRNGKeyArray, cutoff: Array) -> tuple[dict[str, Array], Array]:
         kernel = self.mcmc.sampler.wrap_model(lambda model: _Before(model, self.name, cutoff))

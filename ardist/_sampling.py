@@ -15,6 +15,7 @@ from ._arrays import is_float
 from ._event import Event
 from ._fixed_point import differentiable_at, settle
 from .heads._finite import Bit
+from .heads._normals import ByLogScale, ByScale
 from .networks._protocol import inputs_at, is_incremental
 
 # Each stage of a growing cache is compiled apart, so there are few.
@@ -24,13 +25,19 @@ _STAGE, _MAX_STAGES = 64, 4
 Draw = Callable[[Any, PyTree], Array]
 
 
+def _draw_normal(distribution: Any, noise: Array) -> Array:
+    return distribution.loc + distribution.scale * noise
+
+
 def _draw_bit(distribution: Any, noise: Array) -> Array:
     return jnp.where(jnp.isnan(distribution.logits), -1, noise < distribution.logits)
 
 
 # Random numbers cost many times less in bulk than step by step inside a loop.
 _BULK_NOISE: dict[type, tuple[Callable[..., Array], Draw]] = {
-    dist.Normal: (jax.random.normal, lambda d, noise: d.loc + d.scale * noise),
+    dist.Normal: (jax.random.normal, _draw_normal),
+    ByScale: (jax.random.normal, _draw_normal),
+    ByLogScale: (jax.random.normal, _draw_normal),
     dist.MultivariateNormal: (jax.random.normal, lambda d, noise: d.loc + d.scale_tril @ noise),
     Bit: (jax.random.logistic, _draw_bit),
 }

@@ -111,7 +111,7 @@ def _restore(tensor: np.ndarray, like: Any) -> Any:
 
 
 def _settings(d: AutoregressiveDistribution) -> dict[str, str]:
-    """The static fields of ardist's own modules."""
+    """The public static fields of ardist's own modules."""
     found = {}
 
     def visit(prefix: str, tree: Any) -> None:
@@ -127,7 +127,7 @@ def _settings(d: AutoregressiveDistribution) -> dict[str, str]:
                 )
                 if not field.metadata.get("static"):
                     visit(name, value)
-                elif type(node).__module__.startswith("ardist."):
+                elif type(node).__module__.startswith("ardist.") and field.name[0] != "_":
                     found[name] = str(_rounded(value))
 
     for part in PARTS:

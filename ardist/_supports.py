@@ -1,6 +1,7 @@
 """The constraints that NumPyro lacks."""
 
 import warnings
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -30,6 +31,42 @@ def finite_range(support: Any) -> tuple[Any, Any] | None:
     if isinstance(support, constraints.integer_interval):
         return support.lower_bound, support.upper_bound
     return None
+
+
+def select(index: Array, choices: Sequence[Any]) -> Array:
+    """`choices[index]`, elementwise and with broadcasting."""
+    return jnp.select([index == i for i in range(len(choices))], choices, choices[0])
+
+
+class OneOf(constraints.Constraint):
+    """`members[index]`, for columns of different kinds."""
+
+    def __init__(self, index: Array, members: list[constraints.Constraint]) -> None:
+        self.index, self.members = index, members
+
+    @property
+    def is_discrete(self) -> bool:
+        return all(member.is_discrete for member in self.members)
+
+    def __call__(self, x: Any) -> Any:
+        return of_member(self, lambda member: member(x))
+
+    def feasible_like(self, prototype: Any) -> Array:
+        return of_member(self, lambda member: member.feasible_like(prototype))
+
+    def tree_flatten(self) -> tuple[Any, Any]:
+        return (self.index, self.members), (("index", "members"), {})
+
+
+def of_member(support: Any, fn: Callable[[Any], Any]) -> Any:
+    """`fn(support)`, where `fn` knows only of plain constraints."""
+    if isinstance(support, OneOf):
+        return select(support.index, [fn(member) for member in support.members])
+    return fn(support)
+
+
+def holds_integers(support: Any) -> Any:
+    return of_member(support, lambda member: member.is_discrete)
 
 
 class PaddedSupport(constraints.independent):  # type: ignore[valid-type, misc]

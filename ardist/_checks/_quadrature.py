@@ -11,7 +11,9 @@ import numpy as np
 import numpyro.distributions as dist
 from jaxtyping import Array, PRNGKeyArray
 
+from .._arrays import per_row
 from .._event import Event
+from .._supports import holds_integers
 from ._subject import MAX_OUTCOMES, Subject
 
 CONDITIONALS = 24
@@ -48,7 +50,11 @@ def integrate(subject: Subject) -> Integrals | None:
         if size * math.log2(high - low + 1) <= math.log2(MAX_OUTCOMES):
             return Integrals("summation", steps, *_sum(density, draws, low, high, rng))
     if not layout.step_shape:
-        return Integrals("quadrature", steps, *_adaptive(density, draws, layout.is_discrete, rng))
+        # A table's columns may be of both kinds, and each kind has its rule.
+        kinds = subject.run(_is_discrete, x, steps)
+        found = [_adaptive(density, draws, kind, rng) for kind in np.unique(kinds).tolist()]
+        chosen = (np.where(per_row(kinds, a), b, a) for a, b in zip(found[0], found[-1]))
+        return Integrals("quadrature", steps, *chosen)
     if layout.is_discrete:
         return None
     fresh = subject.keys(CONDITIONALS)
@@ -59,6 +65,10 @@ def integrate(subject: Subject) -> Integrals | None:
 def _conditional(event: Event, x: Array, step: Array) -> Any:
     outputs = jax.tree.map(lambda rows: rows[step], event.outputs(x))
     return event.conditional(outputs, event.positions[step])
+
+
+def _is_discrete(event: Event, x: Array, step: Array) -> Array:
+    return jnp.asarray(holds_integers(_conditional(event, x, step).support))
 
 
 def _draw(event: Event, x: Array, step: Array, keys: PRNGKeyArray) -> Array:

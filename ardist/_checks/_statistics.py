@@ -10,6 +10,7 @@ from scipy.special import logsumexp
 from scipy.stats import binom
 
 from .._event import Event
+from .._supports import holds_integers
 from ._quadrature import Integrals
 from ._report import Result, skip
 from ._subject import Subject
@@ -96,7 +97,7 @@ def _ranks(event: Event, x: Array, keys: PRNGKeyArray, eps: float) -> tuple[Arra
         # A conditional hardly wider than the rounding of its own values cannot be tested.
         wide = jnp.all(jnp.ptp(rivals, 0) > 1024 * eps * jnp.abs(rivals).max(0))
         below, level = (columns < columns[0]).sum(0), (columns == columns[0]).sum(0)
-        return below, level, wide | event.layout.is_discrete
+        return below, level, wide | holds_integers(distribution.support)
 
     return *event.each_step(rank, event.outputs(x), x, keys), jnp.isfinite(event.terms(x))
 

@@ -15,7 +15,7 @@ from numpyro.distributions import biject_to, constraints
 from .._arrays import per_row
 from .._batching import Events
 from .._event import Event
-from .._supports import finite_range
+from .._supports import finite_range, of_member
 from ..heads._tempering import Greedy
 
 MAX_OUTCOMES = 2**16
@@ -145,8 +145,11 @@ def _vary(event: Event, x: Array, noise: Array, keep: Array) -> tuple[Array, Arr
         scale = spread if getattr(support, "base_constraint", support) == constraints.real else 1.0
         return transform(free + scale * noise.ravel()[: free.size].reshape(free.shape))
 
+    def move_column(support: Any, value: Array, noise: Array) -> Array:
+        return of_member(support, lambda member: move(member, value, noise))
+
     def moved(x: Array, noise: Array) -> Array:
-        return event.clean(event.each_support(move, x, noise))[0]
+        return event.clean(event.each_support(move_column, x, noise))[0]
 
     x = jnp.where(keep, x, moved(x, noise[0]))
     return x, moved(x, noise[1])

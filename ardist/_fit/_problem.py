@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import PartitionSpec
 from jaxtyping import Array, Int, PRNGKeyArray
 from numpyro.distributions import biject_to, constraints
 
@@ -16,6 +17,7 @@ from .._batching import Events, keys_for, leading
 from .._event import Event
 from .._packing import Packed
 from .._sampling import redraw
+from .._sharding import with_layout
 from .._weights import PARTS, Weight, weights_of, with_weights
 
 # The unconstrained stand-in for a value on its constraint's boundary.
@@ -118,6 +120,9 @@ class Dataset:
 
     def loss(self, free: dict[str, Array], picks: Int[Array, " batch"], key: PRNGKeyArray) -> Array:
         """An estimate of the loss per step. Over an epoch's picks, it averages to the exact one."""
+        return with_layout(PartitionSpec(), Dataset._loss, self, free, picks, key)
+
+    def _loss(self, free: dict[str, Array], picks: Array, key: PRNGKeyArray) -> Array:
         events, values, counts = with_free_weights(self.events, free), self.values, True
         rank = len(events.layout.event_shape)
         if self.batches > 1:

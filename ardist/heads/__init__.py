@@ -4,6 +4,7 @@ from ._continuous import Gaussian, GaussianMixture, MultivariateGaussian
 from ._counts import NegativeBinomial, Poisson
 from ._discretized import Discretized
 from ._finite import Bernoulli, Categorical, DiscretizedLogisticMixture
+from ._per_position import PerPosition
 from ._student import StudentT
 
 __all__ = [
@@ -15,6 +16,7 @@ __all__ = [
     "GaussianMixture",
     "MultivariateGaussian",
     "NegativeBinomial",
+    "PerPosition",
     "Poisson",
     "StudentT",
 ]

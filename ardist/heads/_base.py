@@ -6,11 +6,13 @@ from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float, PyTree
 from numpyro.distributions import Distribution
 
 from .._arrays import as_floats
 from .._parameters import Parameterized
+from ._from_tfp import FromTFP, is_tfp
 
 Head = Callable[..., Any]
 
@@ -19,9 +21,12 @@ def conditional(head: Head, outputs: PyTree, position: Any) -> Distribution:
     """The distribution that `head` gives for one step."""
     asks = "position" in inspect.signature(head).parameters
     distribution = head(outputs, position=position) if asks else head(outputs)
+    if is_tfp(distribution):
+        return FromTFP(distribution)
     if not isinstance(distribution, Distribution):
         raise TypeError(
-            f"`head` must return a NumPyro distribution, but returned {distribution!r:.80}."
+            f"`head` must return a NumPyro or TFP (JAX) distribution, but returned "
+            f"{distribution!r:.80}."
         )
     return distribution
 
@@ -59,6 +64,11 @@ class AbstractHead(Parameterized):
         return self._distribution(outputs.astype(jnp.promote_types(outputs.dtype, jnp.float32)))
 
 
+def floored(log_value: Array) -> Array:
+    """A log whose `exp` is not zero, so that a density is never 0 / 0."""
+    floor = np.log(jnp.finfo(log_value.dtype).tiny) + 1
+    return jnp.where(log_value < floor, floor, log_value)
+
+
 def positive(log_value: Array) -> Array:
-    """`exp`, kept off zero so that a density is never 0 / 0."""
-    return jnp.exp(jnp.maximum(log_value, jnp.log(jnp.finfo(log_value.dtype).tiny) + 1))
+    return jnp.exp(floored(log_value))

@@ -15,6 +15,7 @@ from .._arrays import as_count
 from .._parameters import as_parameter
 from ._base import AbstractHead, positive
 from ._finite import Classes, pick
+from ._normals import ByLogScale, ByScale, ByVariance
 from ._tempering import Greedy, Tempering, temper_logits
 
 
@@ -36,8 +37,12 @@ class Gaussian(AbstractHead):
         return 1 + (self.scale is None)
 
     def _distribution(self, outputs: Array) -> Distribution:
-        scale = positive(outputs[..., 1]) if self.scale is None else self.scale
-        return dist.Normal(outputs[..., 0], scale, validate_args=False)
+        if self.scale is None:
+            return ByLogScale(outputs[..., 0], outputs[..., 1])
+        return ByScale(outputs[..., 0], self.scale, validate_args=False)
+
+    def _from_moments(self, moments: tuple[Array, Array]) -> Distribution:
+        return ByVariance(*moments)
 
     def temper(self, distribution: Any, settings: Tempering) -> Distribution:
         settings.refuse_truncation(self)

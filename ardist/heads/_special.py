@@ -3,7 +3,6 @@
 import math
 
 import jax.numpy as jnp
-import numpy as np
 from jax.scipy.special import gammaln
 from jaxtyping import Array
 
@@ -32,9 +31,10 @@ def deviance(x: Array, excess: Array, log_ratio: Array) -> Array:
 
     Near `m = x` the two terms cancel, and a series takes over.
     """
-    is_near = jnp.abs(excess) < x / 2
+    # Six terms are exact to the last digit within this reach, which is wider in float32.
+    reach = 0.5 if jnp.finfo(excess.dtype).bits < 64 else 0.1
+    is_near = jnp.abs(excess) < reach * x
     near, x_near = jnp.where(is_near, excess, 0), jnp.where(is_near, x, 1)
     v = near / (2 * x_near + near)
-    terms = math.ceil(math.log(np.finfo(v.dtype).eps) / math.log(1 / 9))
-    odd_powers = v**3 * _polynomial(tuple(1 / (2 * k + 1) for k in range(terms, 0, -1)), v**2)
+    odd_powers = v**3 * _polynomial(tuple(1 / k for k in range(13, 1, -2)), v**2)
     return jnp.where(is_near, near * v - 2 * x_near * odd_powers, excess - x * log_ratio)

@@ -68,6 +68,10 @@ class Tempered(Parameterized):
     def num_params(self) -> int:
         return self.head.num_params
 
+    @property
+    def num_positions(self) -> int:
+        return self.head.num_positions
+
     def __call__(self, outputs: PyTree, position: Any = None) -> Distribution:
         settings = Tempering(self.temperature, self.top_k, self.top_p, self.greedy)
         return self.temper(conditional(self.head, outputs, position), settings)

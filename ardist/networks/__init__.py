@@ -9,7 +9,7 @@ from ._protocol import Incremental
 from ._recursions import ARMA, GARCH
 from ._tables import Markov, Table
 from ._transformer import Transformer
-from ._wrappers import Recurrent, Shifted, Transformed, Window
+from ._wrappers import Recurrent, Reordered, Shifted, Transformed, Window
 
 __all__ = [
     "AR",
@@ -23,6 +23,7 @@ __all__ = [
     "Markov",
     "PixelCNN",
     "Recurrent",
+    "Reordered",
     "Shifted",
     "StationaryAR",
     "Table",

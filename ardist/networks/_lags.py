@@ -6,9 +6,11 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Shaped
+from jaxtyping import Array, Float, Shaped
 
 from ._protocol import Row
+
+_FEW_LAGS = 12
 
 
 def first_lags(count: int) -> tuple[int, ...]:
@@ -28,6 +30,25 @@ def lagged(
     if not lags:
         return jnp.zeros((len(x) - from_row, 0, *x.shape[1:]), x.dtype)
     return jnp.stack([delay(x, lag, fill)[from_row:] for lag in lags], axis=1)
+
+
+def weighted_lags(
+    x: Float[Array, " rows"],
+    coef: Float[Array, " lags"],
+    lags: Sequence[int],
+    from_row: int = 0,
+    fill: Any = 0,
+    by_slices: bool = False,
+) -> Float[Array, " _"]:
+    """`lagged(x, lags, from_row, fill) @ coef`, in the form whose gradient is fastest.
+
+    For one series that is a product with one matrix row per lag. In a panel it is `by_slices`.
+    """
+    columns = [delay(x, lag, fill)[from_row:] for lag in lags]
+    if len(lags) <= (_FEW_LAGS if by_slices else 1):
+        zeros = jnp.zeros(len(x) - from_row, coef.dtype)
+        return sum((weight * column for weight, column in zip(coef, columns)), zeros)
+    return coef @ jnp.stack(columns)
 
 
 def ring_of(

@@ -12,7 +12,7 @@ from numpyro.distributions import constraints
 
 from .._arrays import as_count
 from .._parameters import Parameterized, as_parameter
-from ._lags import Lagged, first_lags, lagged, ring_of, ring_read, ring_write
+from ._lags import Lagged, first_lags, lagged, ring_of, ring_read, ring_write, weighted_lags
 from ._protocol import Row
 
 
@@ -46,6 +46,7 @@ class AR(Lagged, Parameterized):
     intercept: Float[Array, "*batch"] | float
     covariate_coef: Float[Array, "*batch covariates"] | None
     lags: tuple[int, ...] = eqx.field(static=True)
+    _is_panel: bool = eqx.field(static=True, repr=False)
 
     arg_constraints: ClassVar = {
         "coef": constraints.real_vector,
@@ -75,19 +76,24 @@ class AR(Lagged, Parameterized):
                 f"`coef` {self.coef.shape}, but got {lags}."
             )
         self.lags = tuple(as_count("lags", lag) for lag in lags)
+        self._is_panel = self.coef.ndim > 1
 
     def __call__(
         self, x: Array, covariates: Array | None = None, *, from_row: int = 0
     ) -> Float[Array, " rows"]:
         require_scalar_steps(self, x)
         covariates = None if covariates is None else covariates[from_row:]
-        return self._from_lags(lagged(x, self.lags, from_row), covariates=covariates)
+        by_lags = weighted_lags(x, self.coef, self.lags, from_row, by_slices=self._is_panel)
+        return self._mean(by_lags, covariates)
 
     def _lags(self) -> Sequence[int]:
         return self.lags
 
     def _from_lags(self, window: Array, covariates: Array | None = None, **_: Any) -> Array:
-        mean = self.intercept + window @ self.coef
+        return self._mean(window @ self.coef, covariates)
+
+    def _mean(self, by_lags: Array, covariates: Array | None) -> Array:
+        mean = self.intercept + by_lags
         if covariates is None and self.covariate_coef is None:
             return mean
         if covariates is None:
@@ -149,7 +155,7 @@ class StationaryAR(Parameterized):
         loc = jnp.concatenate(
             [
                 (lagged(centred[:early], lags) * coefs[:early]).sum(1),
-                lagged(centred, lags, early) @ coefs[-1],
+                weighted_lags(centred, coefs[-1], lags, early),
             ]
         )
         log_scale = jnp.append(log_scales[:early], jnp.full(len(x) - early, log_scales[-1]))

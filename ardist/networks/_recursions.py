@@ -10,7 +10,7 @@ from numpyro.distributions import constraints
 
 from .._arrays import as_floats, is_concrete
 from .._parameters import Parameterized, as_parameter
-from ._lags import delay, first_lags, lagged
+from ._lags import first_lags, weighted_lags
 from ._linear import as_coefficients, require_scalar_steps
 from ._protocol import Row
 
@@ -19,9 +19,7 @@ _NONNEGATIVE = constraints.independent(constraints.nonnegative, 1)
 
 def _convolve(x: Float[Array, " rows"], coef: Array, fill: Any = 0) -> Float[Array, " rows"]:
     """`sum_k coef[k] * x[t-1-k]`."""
-    if len(coef) == 1:
-        return coef[0] * delay(x, 1, fill)
-    return lagged(x, first_lags(len(coef)), fill=fill) @ coef
+    return weighted_lags(x, coef, first_lags(len(coef)), fill=fill)
 
 
 def _recur(drive: Float[Array, " rows"], coef: Array) -> Float[Array, " rows"]:
@@ -155,12 +153,17 @@ class GARCH(Parameterized):
             drive = drive.at[: len(earlier)].add(first * earlier)
         return _recur(jnp.where(jnp.arange(len(drive)) == 0, first, drive), self.beta)
 
+    def _moments(self, x: Array) -> tuple[Array, Array]:
+        """The outputs before the log, which a head that reads variances would only undo."""
+        variances = self._variances((as_floats(x) - self.mean) ** 2)
+        return jnp.full_like(variances, self.mean), variances
+
     def _outputs(self, variance: Array) -> Array:
         return jnp.stack([jnp.full_like(variance, self.mean), jnp.log(variance) / 2], -1)
 
     def __call__(self, x: Array) -> Float[Array, "rows 2"]:
         require_scalar_steps(self, x)
-        return self._outputs(self._variances((as_floats(x) - self.mean) ** 2))
+        return self._outputs(self._moments(x)[1])
 
     def prefill(self, prefix: Array, rows: int) -> tuple[Array, Array]:
         """The recent squared errors, and the variances from the coming row's backwards."""

@@ -17,6 +17,8 @@ from ._lags import Lagged, first_lags, lagged
 from ._linear import require_scalar_steps
 from ._protocol import Row, lookup
 
+_MAX_ENTRIES = 2**26
+
 
 def _flat_index(digits: Array, strides: Any, base: int) -> Array:
     """The sum of `digits * strides`, or -1 if a digit that counts is not in `0..base-1`."""
@@ -95,6 +97,12 @@ class Table(Parameterized):
         count = np.ndim(self.joint)
         if count == 0:
             raise ValueError(f"`joint` needs one axis per variable, but got the number {joint}.")
+        size = np.size(self.joint) // min(np.shape(self.joint)) * max(np.shape(self.joint))
+        if size > _MAX_ENTRIES:
+            raise ValueError(
+                f"A `joint` of shape {np.shape(self.joint)} has about {size:.2g} conditionals, and "
+                f"the limit is {_MAX_ENTRIES:.2g}. Use `Markov` or `MADE`."
+            )
         order = range(count) if order is None else order
         self.order = tuple(np.asarray(as_permutation("order", order, count)).tolist())
 

@@ -6,9 +6,10 @@ from typing import Any
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, PyTree
 
-from .._arrays import as_array, as_count
+from .._arrays import as_array, as_count, as_permutation
 from ._lags import Lagged, first_lags, lagged
 from ._protocol import Network, Row, inputs_at, is_incremental, rows_from, scan_rows
 
@@ -142,3 +143,30 @@ class Shifted(eqx.Module):
     def __call__(self, x: Array, **inputs: Array) -> PyTree:
         first = jnp.broadcast_to(self.start, (1, *x.shape[1:]))
         return self.fn(jnp.concatenate([first, x])[:-1], **inputs)
+
+
+class Reordered(eqx.Module):
+    """Wraps a network that takes and returns rows in stored position, and is causal under `order`.
+
+    Args:
+        fn: From `(rows, *step_shape)` values, the prefix and then the flat positions, to outputs
+            with as many rows.
+        order: `(positions,)`: the same as the distribution's `order`.
+    """
+
+    fn: Network
+    expected_order: tuple[int, ...] = eqx.field(static=True)
+
+    def __init__(self, fn: Network, order: Any) -> None:
+        self.fn = fn
+        self.expected_order = tuple(as_permutation("order", order, len(order)).tolist())
+
+    def __call__(self, x: Array, **inputs: Array) -> PyTree:
+        if (before := len(x) - len(self.expected_order)) < 0:
+            raise ValueError(
+                f"Reordered's `order` has {len(self.expected_order)} positions, but the event has "
+                f"{len(x)} rows."
+            )
+        rows = np.r_[:before, before + np.array(self.expected_order)]
+        outputs = self.fn(x[rows.argsort()], **inputs_at(inputs, rows.argsort()))
+        return jax.tree.map(lambda stored: stored[rows], outputs)

@@ -21,7 +21,7 @@ def normal(errors, scale):
 
 
 def lag_matrix(y, lags):
-    return np.stack([y[..., lags - k : y.shape[-1] - k] for k in range(1, lags + 1)], -1)
+    return np.stack([y[..., lags - k : y.shape[-1] - k] for k in range(1, lags + 1)])
 
 
 def ar(steps):
@@ -41,11 +41,11 @@ def ar(steps):
             numpyro.sample("y", dist.Normal(p[5] + p[:5] @ window, jnp.exp(p[6])), obs=value)
             return jnp.concatenate([value[None], window[:-1]]), None
 
-        scan(step, jnp.asarray(matrix[0]), jnp.asarray(y[5:]))
+        scan(step, jnp.asarray(matrix[:, 0]), jnp.asarray(y[5:]))
 
     return 7, {
         "ardist": ours,
-        "lag matrix": lambda p: normal(y[5:] - p[5] - matrix @ p[:5], jnp.exp(p[6])),
+        "lag matrix": lambda p: normal(y[5:] - p[5] - p[:5] @ matrix, jnp.exp(p[6])),
         "slices": by_slices,
         "NumPyro scan": lambda p: log_density(scan_model, (p,), {}, {})[0],
     }
@@ -65,7 +65,7 @@ def stationary_ar(steps):
         for t in range(5):
             total += normal(y[t] - p[5] - coef @ (y[:t][::-1] - p[5]), scales[t])
             coef = jnp.append(coef - p[t] * coef[::-1], p[t])
-        return total + normal(y[5:] - p[5] * (1 - coef.sum()) - matrix @ coef, jnp.exp(p[6]))
+        return total + normal(y[5:] - p[5] * (1 - coef.sum()) - coef @ matrix, jnp.exp(p[6]))
 
     return 7, {"ardist": ours, "lag matrix": by_hand}
 
@@ -136,7 +136,7 @@ def poisson_ar(steps):
         return d.log_prob(y[5:])
 
     def by_hand(p):
-        log_mean = p[5] + matrix @ p[:5]
+        log_mean = p[5] + p[:5] @ matrix
         return (y[5:] * log_mean - jnp.exp(log_mean)).sum() - constant
 
     return 6, {"ardist": ours, "lag matrix": by_hand}
@@ -157,7 +157,7 @@ def panel(steps, series=1000):
 
     def by_matrix(p):
         p = p.reshape(series, 4)
-        means = p[:, 2:3] + jnp.einsum("ntk,nk->nt", lag_matrix(y, 2), p[:, :2])
+        means = p[:, 2:3] + jnp.einsum("nkt,nk->nt", lag_matrix(y, 2).swapaxes(0, 1), p[:, :2])
         return normal(y[:, 2:] - means, jnp.exp(p[:, 3:]))
 
     return 4 * series, {"ardist": ours, "slices": by_slices, "lag matrix": by_matrix}

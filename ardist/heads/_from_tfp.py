@@ -1,0 +1,103 @@
+"""A TensorFlow Probability distribution as a NumPyro one.
+
+NumPyro's own bridge gives many of them the wrong support, or none.
+"""
+
+import warnings
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+from numpyro.distributions import Distribution, constraints
+
+from .._arrays import as_floats, is_concrete
+from .._supports import integers
+
+_COUNTS = ("Poisson", "NegativeBinomial", "Geometric", "ZeroInflatedNegativeBinomial")
+
+
+def is_tfp(distribution: Any) -> bool:
+    names = (f"{kind.__module__}.{kind.__name__}" for kind in type(distribution).__mro__)
+    return "tensorflow_probability.substrates.jax.distributions.distribution.Distribution" in names
+
+
+def _support(d: Any) -> constraints.Constraint:
+    name = type(d).__name__.lstrip("_")
+    if name in ("Independent", "Sample", "BatchBroadcast"):
+        inner = _support(d.distribution)
+        return constraints.independent(inner, len(d.event_shape) - inner.event_dim)
+    if name == "MixtureSameFamily":
+        inner = _support(d.components_distribution)
+        bounds = jax.tree.leaves(inner)
+        if all(np.ndim(bound) == 0 for bound in bounds):
+            return inner
+    elif name in ("Bernoulli", "ProbitBernoulli"):
+        return constraints.boolean
+    elif name == "Categorical":
+        return constraints.integer_interval(0, d.logits_parameter().shape[-1] - 1)
+    elif name == "OrderedLogistic":
+        return constraints.integer_interval(0, d.cutpoints.shape[-1])
+    elif name in ("Binomial", "BetaBinomial"):
+        return constraints.integer_interval(0, d.parameters["total_count"])
+    elif name in _COUNTS:
+        return constraints.nonnegative_integer
+    elif name == "Skellam":
+        return integers
+    elif name == "Dirichlet":
+        return constraints.simplex
+    elif name.startswith(("MultivariateNormal", "MultivariateStudentT")):
+        return constraints.real_vector
+    elif not d.event_shape and (bijector := d.experimental_default_event_space_bijector()):
+        return _image(bijector, d.dtype)
+    raise NotImplementedError(
+        f"The support of TFP's {name} is not known. Return a NumPyro distribution from the head."
+    )
+
+
+def _image(bijector: Any, dtype: Any) -> constraints.Constraint:
+    """The interval onto which a scalar bijector maps the real line."""
+    with jax.ensure_compile_time_eval():
+        ends = [bijector.forward(np.array(end, dtype)) for end in (-np.inf, np.inf)]
+    if not is_concrete(ends) or np.ndim(ends[0]):
+        return constraints.interval(jnp.minimum(*ends), jnp.maximum(*ends))
+    low, high = sorted(map(float, ends))
+    if np.isinf(low):
+        return constraints.real if np.isinf(high) else constraints.less_than_eq(high)
+    return constraints.greater_than_eq(low) if np.isinf(high) else constraints.interval(low, high)
+
+
+class FromTFP(Distribution):
+    """Discrete draws are integers, though TFP gives many of them as floats."""
+
+    pytree_data_fields = ("tfp", "_support")
+
+    def __init__(self, tfp: Any) -> None:
+        self.tfp, self._support = tfp, _support(tfp)
+        super().__init__(tuple(tfp.batch_shape), tuple(tfp.event_shape), validate_args=False)
+
+    @property
+    def has_rsample(self) -> bool:
+        return "FULLY" in repr(self.tfp.reparameterization_type)
+
+    @property
+    def mean(self) -> Array:
+        return self.tfp.mean()
+
+    @property
+    def variance(self) -> Array:
+        return self.tfp.variance()
+
+    def cdf(self, value: Any) -> Array:
+        return self.tfp.cdf(as_floats(value))
+
+    def sample(self, key: Any, sample_shape: tuple[int, ...] = ()) -> Array:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Explicitly requested dtype")
+            draws = self.tfp.sample(sample_shape, seed=key)
+        return draws.astype(int) if self._support.is_discrete else draws
+
+    def log_prob(self, value: Any, intermediates: Any = None) -> Array:
+        log_prob = self.tfp.log_prob(jnp.asarray(value).astype(self.tfp.dtype))
+        return jnp.where(self._support(value), log_prob, -jnp.inf)

@@ -1,0 +1,55 @@
+"""NumPyro's normal in three forms, each with the cheapest gradient for what it is given."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpyro.distributions as dist
+from jaxtyping import Array
+
+from .._arrays import as_floats
+from ._base import floored
+from ._special import LOG_ROOT_2PI
+
+
+@jax.custom_jvp
+def _log_density(value: Array, loc: Array, scale: Array) -> Array:
+    return -0.5 * ((value - loc) / scale) ** 2 - (jnp.log(scale) + LOG_ROOT_2PI)
+
+
+@_log_density.defjvp
+def _in_few_passes(primals: Any, tangents: Any) -> tuple[Array, Array]:
+    """On a large panel each intermediate array costs a pass over memory, and autodiff has many."""
+    value, loc, scale = primals
+    z = (value - loc) / scale
+    tangent = z * ((tangents[1] - tangents[0]) / scale) + (z**2 - 1) * (tangents[2] / scale)
+    return -0.5 * z**2 - (jnp.log(scale) + LOG_ROOT_2PI), tangent
+
+
+class ByScale(dist.Normal):
+    def log_prob(self, value: Any, intermediates: Any = None) -> Array:
+        return _log_density(as_floats(value), self.loc, self.scale)
+
+
+class ByLogScale(dist.Normal):
+    pytree_data_fields = ("loc", "scale", "log_scale")
+
+    def __init__(self, loc: Array, log_scale: Array) -> None:
+        self.log_scale = floored(log_scale)
+        super().__init__(loc, jnp.exp(self.log_scale), validate_args=False)
+
+    def log_prob(self, value: Any, intermediates: Any = None) -> Array:
+        z = (jnp.asarray(value) - self.loc) * jnp.exp(-self.log_scale)
+        return -0.5 * z**2 - self.log_scale - LOG_ROOT_2PI
+
+
+class ByVariance(dist.Normal):
+    pytree_data_fields = ("loc", "scale", "_variance")
+
+    def __init__(self, loc: Array, variance: Array) -> None:
+        self._variance = variance
+        super().__init__(loc, jnp.sqrt(variance), validate_args=False)
+
+    def log_prob(self, value: Any, intermediates: Any = None) -> Array:
+        squares = (value - self.loc) ** 2 / self._variance
+        return -0.5 * (squares + jnp.log(self._variance)) - LOG_ROOT_2PI

@@ -1,0 +1,125 @@
+"""A head for each column of a table."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array
+from numpyro.distributions import Distribution, constraints
+
+from .._arrays import as_floats
+from .._supports import OneOf, finite_range, select
+from ._base import Head, conditional
+from ._tempering import Greedy, Tempering, require_temper
+
+
+class Column(Distribution):
+    """`members[index]`, where the index is traced."""
+
+    pytree_data_fields = ("index", "members")
+
+    def __init__(self, index: Array, members: list[Distribution]) -> None:
+        self.index, self.members = index, members
+        super().__init__(validate_args=False)
+
+    def _own(self, fn: Callable[[Any], Any]) -> Array:
+        return select(self.index, [fn(member) for member in self.members])
+
+    @constraints.dependent_property(event_dim=0)
+    def support(self) -> constraints.Constraint:
+        supports = [member.support for member in self.members]
+        if all(support is supports[0] for support in supports):
+            return supports[0]
+        ranges = [bounds for support in supports if (bounds := finite_range(support))]
+        if len(ranges) == len(supports):
+            return constraints.integer_interval(*(select(self.index, b) for b in zip(*ranges)))
+        return OneOf(self.index, supports)
+
+    @property
+    def has_rsample(self) -> bool:
+        return all(m.has_rsample and not m.support.is_discrete for m in self.members)
+
+    @property
+    def mean(self) -> Array:
+        return self._own(lambda member: member.mean)
+
+    def sample(self, key: Any, sample_shape: tuple[int, ...] = ()) -> Array:
+        return self._own(lambda member: member.sample(key, sample_shape))
+
+    def log_prob(self, value: Any, intermediates: Any = None) -> Array:
+        value, log_probs = jnp.asarray(value), []
+        for i, member in enumerate(self.members):
+            # A value meant for another member could put NaN in the gradient.
+            fits = (self.index == i) & member.support(value)
+            own = jnp.where(fits, value, member.support.feasible_like(value))
+            own = own.astype(int) if member.support.is_discrete else as_floats(own)
+            log_probs.append(jnp.where(fits, member.log_prob(own), -jnp.inf))
+        return select(self.index, log_probs)
+
+
+class PerPosition(eqx.Module):
+    """One head for each stored position, for rows that mix real, count and categorical columns.
+
+    Outputs: as many as the widest head reads. Each head reads the first `num_params` of them,
+    and a plain function the first one. Values are floats unless every head is discrete.
+
+    Args:
+        heads: One head of scalar values per position.
+    """
+
+    heads: tuple[Head, ...]
+
+    def __init__(self, heads: Sequence[Head]) -> None:
+        if not (isinstance(heads, Sequence) and heads and all(map(callable, heads))):
+            raise TypeError(
+                f"`heads` must be a list of heads, one per position: got {heads!r:.80}."
+            )
+        self.heads = tuple(heads)
+
+    @property
+    def num_params(self) -> int:
+        return max(getattr(head, "num_params", 1) for head in self.heads)
+
+    @property
+    def num_positions(self) -> int:
+        return len(self.heads)
+
+    def _distinct(self) -> tuple[list[Head], list[int]]:
+        """Every member is computed at every position, so equal heads with no numbers share one."""
+        keys = [
+            head if all(map(callable, jax.tree.leaves(head))) else i
+            for i, head in enumerate(self.heads)
+        ]
+        distinct = dict(zip(keys, self.heads))
+        ranks = {key: rank for rank, key in enumerate(distinct)}
+        return list(distinct.values()), [ranks[key] for key in keys]
+
+    def __call__(self, outputs: Any, position: Any) -> Distribution:
+        outputs = jnp.hstack(jax.tree.leaves(outputs))
+        if outputs.shape != (self.num_params,):
+            raise ValueError(
+                f"PerPosition needs {self.num_params} output(s) per step, as its widest head "
+                f"does, but the network gives {outputs.shape}."
+            )
+        heads, by_position = self._distinct()
+        index, members = jnp.array(by_position)[position], []
+        for i, head in enumerate(heads):
+            own = jnp.where(index == i, outputs[: getattr(head, "num_params", 1)], 0)
+            members.append(conditional(head, own[0] if len(own) == 1 else own, position))
+            if members[-1].shape():
+                raise ValueError(
+                    f"PerPosition needs scalar heads, but one has {members[-1].shape()}."
+                )
+        return Column(index, members)
+
+    def temper(self, distribution: Any, settings: Tempering) -> Distribution:
+        heads: list[Any] = self._distinct()[0]
+        for head in heads:
+            require_temper(head)
+        members = [head.temper(old, settings) for head, old in zip(heads, distribution.members)]
+        column = Column(distribution.index, members)
+        if any(isinstance(member, Greedy) for member in members):
+            return Greedy(column.sample(jax.random.key(0)), distribution)
+        return column
