@@ -23,6 +23,7 @@ def to_arviz(mcmc: Any, *, key: PRNGKeyArray | None = None, **kwargs: Any) -> An
     gaps. The predictive draws are one step ahead, given the observed past. Dims are named after
     the plates, then `"time"`, unless `dims=` or the site's `infer={"event_dims": ...}` name them.
     In a ragged panel the scored steps share the dim `<site>_step`, and those dims are coordinates.
+    On ArviZ 1.x, which forbids it, a `/` in a name becomes a dot.
 
     LOO on one-step terms compares fits. It is not a test of forecasting, because the value left
     out still feeds the later terms.
@@ -41,11 +42,14 @@ def to_arviz(mcmc: Any, *, key: PRNGKeyArray | None = None, **kwargs: Any) -> An
             raise TypeError("For an `SVI`, pass what `svi.run` returned as `svi_result=`.")
         names = kwargs.keys() & {"svi_result", "model_args", "model_kwargs", "num_samples"}
         posterior = Posterior.of_svi(guide_key, mcmc, **{name: kwargs.pop(name) for name in names})
-        mcmc = posterior.as_sampler()
+        mcmc, stats = posterior.as_sampler({}), {}
     else:
-        posterior = Posterior.of_mcmc(mcmc)
+        posterior, stats = Posterior.of_mcmc(mcmc), mcmc.get_extra_fields(group_by_chain=True)
 
     trace = posterior.first_trace()
+    if any("/" in name for name in trace) and not az.__version__.startswith("0."):
+        posterior = posterior.with_arviz_names()
+        mcmc, trace = posterior.as_sampler(stats), posterior.first_trace()
     sites = {name: site for name, site in trace.items() if is_observed(site)}
     ours = observed_series(trace)
     if clash := sorted(ours.keys() & (kwargs.get("posterior_predictive") or {}).keys()):

@@ -71,7 +71,7 @@ def lfo(
             return fitted
 
         def log_likelihood__i(self, excluded: np.ndarray, data: Any) -> Any:
-            return data["log_likelihood"][refits.name].isel(time=excluded)
+            return data["log_likelihood"]["terms"].isel(time=excluded)
 
     with bar:
         result = az.lfo_cv(
@@ -170,8 +170,9 @@ class _Refits:
         terms = self.terms(
             draws, cutoff, jax.random.fold_in(self.keys[0], self.layout.steps + cutoff)
         )
-        groups = {"posterior": draws, "log_likelihood": {self.name: np.asarray(terms, float)}}
-        return az.from_dict(groups, coords={"time": self.times}, dims={self.name: ["time"]})
+        posterior = {f"latent_{i}": values for i, values in enumerate(draws.values())}
+        groups = {"posterior": posterior, "log_likelihood": {"terms": np.asarray(terms, float)}}
+        return az.from_dict(groups, coords={"time": self.times}, dims={"terms": ["time"]})
 
     def given_all(self) -> Any:
         draws = {name: np.asarray(self.posterior.draws[name]) for name in self.latent}

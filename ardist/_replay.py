@@ -1,7 +1,7 @@
 """Runs a fitted model again at each posterior draw."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from types import SimpleNamespace
 from typing import Any
 
@@ -23,6 +23,19 @@ class _WholePlates(Messenger):
         if msg["type"] == "plate":
             size = msg["args"][0]
             msg["args"], msg["value"] = (size, None), jnp.arange(size)
+
+
+def _arviz_name(name: str) -> str:
+    """ArviZ 1.x forbids "/", which NumPyro's module helpers and `scope` put in names."""
+    return name.replace("/", ".")
+
+
+class _ArvizNames(Messenger):
+    def process_message(self, msg: dict[str, Any]) -> None:
+        if msg["type"] in ("sample", "deterministic", "plate"):
+            msg["name"] = _arviz_name(msg["name"])
+            frames = msg.get("cond_indep_stack", [])
+            frames[:] = [frame._replace(name=_arviz_name(frame.name)) for frame in frames]
 
 
 @dataclass(frozen=True)
@@ -98,7 +111,11 @@ class Posterior:
         results = jax.lax.map(at_draw, (flat, jax.random.split(key, shape[0] * shape[1])))
         return jax.tree.map(lambda a: a.reshape(shape + a.shape[1:]), results)
 
-    def as_sampler(self) -> Any:
+    def with_arviz_names(self) -> "Posterior":
+        draws = {_arviz_name(name): values for name, values in self.draws.items()}
+        return replace(self, model=_ArvizNames(self.model), draws=draws)
+
+    def as_sampler(self, stats: dict[str, Any]) -> Any:
         """What `az.from_numpyro` reads from an `MCMC` (0.23), or from an adapter (1.x)."""
         chains, draws = self.sample_shape
         return SimpleNamespace(
@@ -109,6 +126,6 @@ class Posterior:
             num_samples=draws,
             thinning=1,
             get_samples=lambda **_: self.draws,
-            get_extra_fields=lambda **_: {},
-            get_sample_stats=dict,
+            get_extra_fields=lambda **_: stats,
+            get_sample_stats=lambda **_: stats,
         )

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
+from numpyro.infer import MCMC, NUTS
 
 from ardist import AutoregressiveDistribution, heads, networks
 
@@ -37,6 +38,7 @@ def seasonal(out, position):
     return dist.Normal(out + position % 2, 1 + position / 4)
 
 
+COLUMNS = heads.Gaussian(), heads.Poisson(), heads.Categorical(3), heads.Gaussian()
 HEADS = {
     "Gaussian": HeadCase(heads.Gaussian(), 2),
     "Gaussian(scale)": HeadCase(heads.Gaussian(0.7), 1),
@@ -45,6 +47,15 @@ HEADS = {
     "LogisticMixture": HeadCase(heads.DiscretizedLogisticMixture(2, 3), 6, classes=3),
     "Categorical": HeadCase(heads.Categorical(3), 3, classes=3),
     "Bernoulli": HeadCase(heads.Bernoulli(), 1, classes=2),
+    "StudentT": HeadCase(heads.StudentT(), 3),
+    "StudentT(df)": HeadCase(heads.StudentT(5.0, standardized=True), 2),
+    "Poisson": HeadCase(heads.Poisson(), 1),
+    "NegativeBinomial": HeadCase(heads.NegativeBinomial(), 2),
+    "MultivariateGaussian": HeadCase(heads.MultivariateGaussian(2), 5, (2,)),
+    "MultivariateGaussian(tril)": HeadCase(
+        heads.MultivariateGaussian(2, [[1, 0], [0.5, 2]]), 2, (2,)
+    ),
+    "PerPosition": HeadCase(heads.PerPosition(COLUMNS), 3),
     "lambda count": HeadCase(lambda out: dist.Poisson(jnp.exp(out)), 1),
     "lambda positive": HeadCase(lambda out: dist.LogNormal(out, 0.5), 1),
     "lambda moving support": HeadCase(lambda out: dist.Uniform(out - 1, out + 1), 1),
@@ -116,14 +127,28 @@ class NetworkCase(NamedTuple):
 
 NETWORKS = {
     "module": NetworkCase(lambda case, rows, **_: Dense(weights(case.outputs)), tuple(HEADS)),
-    "Window": NetworkCase(window, tuple(HEADS)),
+    "Window": NetworkCase(window, ("Gaussian", "Categorical", "lambda vector", "PerPosition")),
     "Recurrent": NetworkCase(recurrent),
     "Shifted": NetworkCase(shifted),
     "AR": NetworkCase(linear, ("Gaussian(scale)", "Bernoulli"), ("covariates",)),
     "Transformed": NetworkCase(
         lambda *a, **k: networks.Transformed(linear(*a, **k), jnp.log1p),
-        ("lambda count", "lambda positive"),
+        ("Poisson", "lambda positive"),
         ("covariates",),
+    ),
+    "StationaryAR": NetworkCase(
+        lambda *_: networks.StationaryAR([0.8, -0.4, 0.2], 0.5, 1.0), ("Gaussian",), ()
+    ),
+    "ARMA": NetworkCase(
+        lambda *_: networks.ARMA([0.5], [0.4, -0.2], 0.1), ("Gaussian(scale)", "Bernoulli"), ()
+    ),
+    "GARCH": NetworkCase(
+        lambda *_: networks.GARCH(0.2, [0.2, 0.1], [0.3, 0.2], 0.1),
+        ("Gaussian", "StudentT(df)"),
+        (),
+    ),
+    "VAR": NetworkCase(
+        lambda *_: networks.VAR(weights(2, 2, 2), [1, 2]), ("MultivariateGaussian(tril)",), ()
     ),
     "Markov": NetworkCase(lambda *_: networks.Markov(weights(3, 3, 3)), ("Categorical",), ()),
     "Table": NetworkCase(table, ("Categorical",), ()),
@@ -159,3 +184,9 @@ def build(network, head, steps, before=0, inputs=False, batch=(), **arguments):
         sizes["context_size"] = 3
     built = NETWORKS[network].build(case, before + steps, **sizes)
     return AutoregressiveDistribution(built, case.head, (steps, *case.step_shape), **arguments)
+
+
+def nuts(model, *args, draws=500, **options):
+    mcmc = MCMC(NUTS(model), num_warmup=300, num_samples=draws, progress_bar=False, **options)
+    mcmc.run(jax.random.key(0), *args)
+    return mcmc

@@ -121,3 +121,15 @@ def test_mistakes(mcmc):
         ardist.to_arviz(MCMC(NUTS(model), num_warmup=1, num_samples=1))
     with pytest.raises(ValueError, match="one-step"):
         ardist.to_arviz(mcmc, posterior_predictive={"y": np.zeros((600, 40))})
+
+
+def test_slashes_in_names_reach_arviz():
+    def scoped():
+        with numpyro.handlers.scope(prefix="a"), numpyro.plate("series", 3):
+            d = ar1(numpyro.sample("phi", dist.Normal()), 40, prefix=PANEL[:, :1])
+            numpyro.sample("y", d, obs=PANEL[:, 1:])
+
+    data, prefix = ardist.to_arviz(fit(scoped)), "a/" if az.__version__ < "1" else "a."
+    assert data["posterior"][f"{prefix}phi"].dims[2:] == (f"{prefix}series",)
+    assert data["log_likelihood"][f"{prefix}y"].dims[2:] == (f"{prefix}series", "time")
+    assert az.loo(data).n_data_points == 120 and data["sample_stats"]["diverging"].shape == (1, 300)

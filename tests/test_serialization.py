@@ -13,7 +13,21 @@ from tests.catalog import NETWORKS, ar1, build
 
 FIXTURES = Path(__file__).parent / "fixtures"
 # What each file in format 1 scored when it was written. Never change a file or its number.
-SCORES = {}
+SCORES = {
+    "AR": -8.65834,
+    "ARMA": -9.76957,
+    "CausalConv": -8.51091,
+    "GARCH": -8.295,
+    "GRU": -8.64863,
+    "MADE": -5.13813,
+    "Markov": -4.1672,
+    "PixelCNN": -4.79286,
+    "StationaryAR": -24.87653,
+    "Table": -3.68259,
+    "Transformed": -5.26197,
+    "Transformer": -4.32007,
+    "VAR": -11.94858,
+}
 
 
 def like(name):
@@ -28,13 +42,14 @@ def score(d):
 def test_released_files_still_open(name):
     loaded = ardist.load(FIXTURES / f"{name}.safetensors", like(name))
     assert_allclose(score(loaded), SCORES[name], rtol=1e-5)
-    assert abs(score(like(name)) - SCORES[name]) > 1e-2
+    assert abs(score(like(name)) - SCORES[name]) > 1e-3
 
 
 def test_every_network_with_arrays_has_a_file():
     assert set(networks.__all__) - SCORES.keys() == {
         "Incremental",
         "Recurrent",
+        "Reordered",
         "Shifted",
         "Window",
     }

@@ -49,7 +49,7 @@ def _support(d: Any) -> constraints.Constraint:
         return constraints.simplex
     elif name.startswith(("MultivariateNormal", "MultivariateStudentT")):
         return constraints.real_vector
-    elif not d.event_shape and (bijector := d.experimental_default_event_space_bijector()):
+    elif len(d.event_shape) == 0 and (bijector := d.experimental_default_event_space_bijector()):
         return _image(bijector, d.dtype)
     raise NotImplementedError(
         f"The support of TFP's {name} is not known. Return a NumPyro distribution from the head."

@@ -3,11 +3,10 @@
 import arviz as az
 import jax
 import jax.numpy as jnp
-import matplotlib.pyplot as plt
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
-from numpyro.infer import MCMC, NUTS
+from numpyro.infer import MCMC, NUTS, Predictive
 
 import ardist
 from ardist import AutoregressiveDistribution, heads, networks
@@ -56,28 +55,13 @@ def model(parts):
     numpyro.sample("y", likelihood(parts), obs=y[LAGS:])
 
 
-def at(draw, parts):
-    return numpyro.handlers.substitute(likelihood, draw)(parts)
-
-
-def plot_forecast(name, parts, draws, key):
-    def one_path(draw, key):
-        return at(draw, parts).forecast(y[LAGS:], HORIZON).sample(key)
-
-    paths = jax.vmap(one_path)(draws, jax.random.split(key, len(draws["sigma"])))
+def plot_forecast(name, draws, key):
+    paths = Predictive(ardist.forecast(model, HORIZON), draws)(key, models[name])["y_forecast"]
     paths = np.maximum(paths * roots.std() + roots.mean(), 0) ** 2
-    years = FIRST_YEAR + np.arange(len(y) + HORIZON)
-    figure, ax = plt.subplots(figsize=(9, 3.2), layout="constrained")
-    ax.plot(years[200 : len(y)], sunspots[200:], color="black", label="observed")
-    for mass in (0.9, 0.5):
-        band = np.quantile(paths, [0.5 - mass / 2, 0.5 + mass / 2], axis=0)
-        ax.fill_between(
-            years[len(y) :], *band, color="C0", alpha=0.7 - mass / 2, lw=0, label=f"{mass:.0%}"
-        )
-    ax.plot(years[len(y) :], np.median(paths, 0), color="C0", label="median")
+    years = FIRST_YEAR + np.arange(200, len(y) + HORIZON)
+    ax = ardist.plots.forecast(sunspots[200:], paths, time=years)
     ax.set(xlabel="year", ylabel="sunspot number", title=f"Forecast by the model '{name}'")
-    ax.legend(ncols=4, loc="upper left", frameon=False)
-    figure.savefig("sunspots.png", dpi=110)
+    ax.figure.savefig("sunspots.png", dpi=110)
 
 
 models = {"AR(2)": linear(2), "AR(9)": linear(9), "two regimes": two_regimes}
@@ -91,11 +75,12 @@ for name, parts in models.items():
     r_hat = max(float(r.max()) for r in az.rhat(data[name]).data_vars.values())
     divergences = int(mcmc.get_extra_fields()["diverging"].sum())
     print(f"largest R-hat {r_hat:.3f}, {divergences} divergences")
-    print(at({site: draws.mean(0) for site, draws in fits[name].items()}, parts).check(check_key))
+    means = {site: draws.mean(0) for site, draws in fits[name].items()}
+    print(numpyro.handlers.substitute(likelihood, means)(parts).check(check_key))
 
 table = az.compare(data)
 print("\nLOO on one-step terms, which compares fits and does not test forecasts:")
 print(table.to_string(float_format="%.2f"))
 best = table.index[0]
-plot_forecast(best, models[best], fits[best], forecast_key)
+plot_forecast(best, fits[best], forecast_key)
 print("\nThe forecast is in sunspots.png")

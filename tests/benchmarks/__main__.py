@@ -1,8 +1,17 @@
-"""Runs the benchmarks named on the command line, or all of them, each in a fresh process."""
+"""Runs benchmarks, each in a fresh process, and prints the tables of the performance page."""
 
+import argparse
+import os
 import subprocess
 import sys
 
-for name in sys.argv[1:] or ["gradients", "scaling"]:
+USUAL = ["neural", "peers", "gradients", "posteriordb", "startup", "scaling", "lfo", "memory"]
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("names", nargs="*", help=f"of {USUAL}, density, gpt2 and calibration")
+parser.add_argument("--data", default="", help="the folder of the public data sets")
+arguments = parser.parse_args()
+
+for name in arguments.names or USUAL:
     code = f"from tests.benchmarks.{name} import main; main()"
-    subprocess.run([sys.executable, "-c", code], check=True)
+    environment = os.environ | {"ARDIST_DATA": arguments.data}
+    subprocess.run([sys.executable, "-c", code], check=True, env=environment)

@@ -1,14 +1,10 @@
 """Test log-likelihood of `MADE` on binary density benchmarks.
 
-    python -m tests.benchmarks.density FOLDER
-
-FOLDER holds `nltcs.npz`, `mushrooms.npz` and `dna.npz`, each with the arrays `train`, `valid`
-and `test`. The validation split alone chooses the settings and stops the training.
+    Each file holds the arrays `train`, `valid` and `test`. The validation split alone chooses the
+settings and stops the training.
 """
 
 import itertools
-import sys
-from pathlib import Path
 
 import jax
 import numpy as np
@@ -16,7 +12,7 @@ from scipy.special import logsumexp
 
 import ardist
 from ardist import AutoregressiveDistribution, heads, networks, orderings
-from tests.benchmarks.timing import table
+from tests.benchmarks.timing import data_file, table
 
 WIDTHS, VOCAB_SIZES, ORDERS = (64, 256, 512), (None, 2), 8
 
@@ -40,7 +36,7 @@ def measure(path):
     return path.stem, *best, f"{scores[0].mean():.3f}", f"{mixture.mean():.3f}"
 
 
-if __name__ == "__main__":
-    paths = [Path(sys.argv[1], f"{name}.npz") for name in ("nltcs", "mushrooms", "dna")]
+def main():
+    paths = [data_file(f"{name}.npz") for name in ("nltcs", "mushrooms", "dna")]
     header = "data", "`width`", "`vocab_size`", "one order", f"mixture of {ORDERS} orders"
     table(header, map(measure, paths))

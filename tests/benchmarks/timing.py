@@ -1,6 +1,8 @@
 """Times rivals in turn in one process, after a warm-up."""
 
+import os
 import time
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -36,3 +38,12 @@ def table(header, rows):
     print("\n| " + " | ".join(header) + " |\n|" + "-|" * len(header), flush=True)
     for row in rows:
         print("| " + " | ".join(map(str, row)) + " |", flush=True)
+
+
+def data_file(name):
+    """A public data set, or the end of this benchmark if it is not at hand."""
+    path = Path(os.environ.get("ARDIST_DATA", ""), name)
+    if not path.exists():
+        print(f"\nNot run: needs `{name}` in the folder given as `DATA`.")
+        raise SystemExit
+    return path

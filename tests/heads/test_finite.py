@@ -1,6 +1,7 @@
 import jax.numpy as jnp
 import numpy as np
 from numpy.testing import assert_allclose
+from scipy import stats
 from scipy.special import logsumexp
 
 from ardist import heads
@@ -30,3 +31,9 @@ def test_draws_follow_the_mass(key):
 def test_no_index_wraps_or_clamps():
     for head in (heads.Categorical(3), heads.DiscretizedLogisticMixture(1, 3), heads.Bernoulli()):
         assert (head(jnp.zeros(head.num_params)).log_prob([-1, 3, 0.5]) == -np.inf).all()
+
+
+def test_draws_among_many_classes_follow_their_probabilities(key):
+    probs = np.random.default_rng(0).dirichlet(np.full(90, 5))
+    draws = heads.Categorical(90)(np.log(probs)).sample(key, (50_000,))
+    assert stats.chisquare(np.bincount(draws), 50_000 * probs).pvalue > 1e-3

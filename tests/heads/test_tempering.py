@@ -5,7 +5,7 @@ import pytest
 from numpy.testing import assert_allclose
 from scipy import stats
 
-from ardist import AutoregressiveDistribution, heads
+from ardist import AutoregressiveDistribution, heads, networks
 from tests.catalog import build
 
 PROBS = [0.40, 0.20, 0.12, 0.08, 0.06, 0.05, 0.04, 0.03, 0.01, 0.01]
@@ -117,3 +117,23 @@ def test_the_score_is_that_of_the_distribution_sampled(head, key):
     expected = np.exp(d.tempered(**settings).log_prob(list(np.ndindex(3, 3))))
     assert_allclose(np.bincount(draws @ [3, 1], minlength=9) / 20_000, expected, atol=0.012)
     assert np.abs(expected - np.exp(d.log_prob(list(np.ndindex(3, 3))))).max() > 0.03
+
+
+@pytest.mark.parametrize("temperature", [0.3, 2.5])
+@pytest.mark.parametrize(
+    ("name", "shape"), [("StudentT(df)", (1,)), ("MultivariateGaussian", (1, 2))]
+)
+def test_a_tempered_density_is_proportional_to_a_power(name, shape, temperature):
+    d, x = build("module", name, 1), 3 * np.random.default_rng(0).normal(size=(5, *shape))
+    differences = d.tempered(temperature).log_prob(x) - d.log_prob(x) / temperature
+    assert np.ptp(differences) < 1e-4
+
+
+def test_student_and_counts_refuse_what_has_no_form(key):
+    with pytest.raises(ValueError, match="infinite mass at `temperature` 6"):
+        build("module", "StudentT(df)", 1).tempered(6)
+    d = AutoregressiveDistribution(networks.AR([0.0], np.log(7.5)), heads.Poisson(), 2)
+    assert d.sample(key, temperature=0).tolist() == [7, 7]
+    assert d.replace(head=heads.NegativeBinomial(2.0)).sample(key, temperature=0).tolist() == [3, 3]
+    with pytest.raises(NotImplementedError, match=r"Poisson .*`temperature` other than 0 and 1"):
+        d.tempered(0.5)

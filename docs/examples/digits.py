@@ -1,0 +1,33 @@
+"""A PixelCNN of scikit-learn's 8 x 8 digits, sampled at several temperatures and top-p values."""
+
+import jax
+import matplotlib.pyplot as plt
+import numpy as np
+from sklearn.datasets import load_digits
+
+import ardist
+from ardist import AutoregressiveDistribution, heads, networks
+
+LEVELS, key = 17, jax.random.key(0)
+digits = load_digits()
+shuffled = np.random.default_rng(0).permutation(len(digits.images))
+images, labels = digits.images[shuffled].astype(int), np.eye(10)[digits.target[shuffled]]
+
+network = networks.PixelCNN(
+    (8, 8), LEVELS, width=24, depth=3, vocab_size=LEVELS, context_size=10, key=key
+)
+d = AutoregressiveDistribution(network, heads.Categorical(LEVELS), (8, 8), context=labels[200:])
+validation = d.replace(context=labels[:200]), images[:200]
+d, history = ardist.fit(key, d, images[200:], validation=validation, patience=8)
+print(f"{min(history['validation']) / 64 / np.log(2):.2f} bits per pixel on the validation images")
+
+d = d.replace(context=np.eye(10))
+rows = {"data": images[labels.argmax(0)]}
+rows |= {f"temperature {t}": d.sample(key, temperature=t) for t in (0, 0.5, 1, 1.5)}
+rows |= {f"top-p {p}": d.sample(key, top_p=p) for p in (0.5, 0.9)}
+figure, axes = plt.subplots(len(rows), figsize=(7, 4.4), layout="constrained")
+for ax, (name, row) in zip(axes, rows.items()):
+    ax.imshow(np.hstack(np.pad(row, [(0, 0), (0, 0), (1, 1)])), cmap="gray_r", vmax=LEVELS - 1)
+    ax.set_ylabel(name, rotation=0, ha="right", va="center")
+    ax.set(xticks=[], yticks=[], frame_on=False)
+figure.savefig("digits.png", dpi=100)

@@ -1,0 +1,135 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from arch import arch_model
+from numpy.testing import assert_allclose
+from scipy import signal, stats
+from statsmodels.tsa.api import ARIMA, VAR
+from statsmodels.tsa.arima_process import arma_pacf
+
+from ardist import AutoregressiveDistribution, heads, networks
+
+SERIES = np.random.default_rng(0).standard_t(5, 80)
+
+
+@pytest.mark.parametrize("steps", [2, 80])
+def test_stationary_ar_equals_statsmodels(steps, x64):
+    coef, y = np.array([0.9, -0.5, 0.2]), SERIES[:steps]
+    network = networks.StationaryAR(arma_pacf(np.r_[1, -coef], [1], 4)[1:], 0.7, 0.3)
+    expected = ARIMA(y, order=(3, 0, 0)).loglikeobs(np.r_[0.3, coef, 0.49])
+    d = AutoregressiveDistribution(network, heads.Gaussian(), steps)
+    assert_allclose(d.step_log_probs(y), expected, rtol=1e-9)
+
+
+def test_var_equals_statsmodels(x64):
+    y = np.random.default_rng(0).normal(size=(60, 3)).cumsum(0)
+    fitted = VAR(y).fit(2)
+    head = heads.MultivariateGaussian(3, np.linalg.cholesky(fitted.sigma_u_mle))
+    network = networks.VAR(fitted.coefs, fitted.intercept)
+    d = AutoregressiveDistribution(network, head, (58, 3), prefix=y[:2])
+    assert_allclose(d.log_prob(y[2:]), fitted.llf, rtol=1e-10)
+    assert_allclose(d.conditionals(y[2:]).mean, fitted.fittedvalues, rtol=1e-9)
+
+
+@pytest.mark.parametrize(("ar", "ma"), [([0.5, -0.2], [0.4, 0.3]), ([], [0.7]), ([0.5], [])])
+def test_arma_errors_equal_a_linear_filter(ar, ma, x64):
+    errors = signal.lfilter(np.r_[1, -np.array(ar)], np.r_[1, ma], SERIES)
+    errors -= signal.lfilter([1], np.r_[1, ma], np.full(80, 0.3))
+    d = AutoregressiveDistribution(networks.ARMA(ar, ma, 0.3), heads.Gaussian(2.0), 80)
+    assert_allclose(d.step_log_probs(SERIES), stats.norm(0, 2).logpdf(errors), rtol=1e-10)
+
+
+@pytest.mark.parametrize(
+    ("alpha", "beta"), [([0.2], [0.7]), ([0.1, 0.2], [0.3, 0.2, 0.1]), ([0.5], [])]
+)
+@pytest.mark.parametrize("df", [None, 6.0])
+def test_garch_equals_arch(alpha, beta, df, x64):
+    model = arch_model(SERIES, p=len(alpha), q=len(beta), dist="t" if df else "normal")
+    # arch's own start agrees with ours when it is the unconditional variance.
+    start = 0.1 / (1 - sum(alpha) - sum(beta))
+    model.volatility.backcast = lambda _: start
+    expected = model.fix([0.3, 0.1, *alpha, *beta, *[df] * bool(df)]).loglikelihood
+    head = heads.StudentT(df, standardized=True) if df else heads.Gaussian()
+    d = AutoregressiveDistribution(networks.GARCH(0.1, alpha, beta, 0.3), head, 80)
+    assert_allclose([d.log_prob(SERIES), d.step_log_probs(SERIES).sum()], expected, rtol=1e-10)
+
+
+def test_garch_carries_its_state_into_a_forecast(key):
+    network, y = networks.GARCH(0.1, 0.2, 0.7, initial_variance=1), [1, -2, 0.5]
+    d = AutoregressiveDistribution(network, heads.Gaussian(), 3)
+    assert_allclose(d.log_prob(y), -5.5699424, rtol=1e-6)
+    squares = d.forecast(y, 3).sample(key, (400_000,)) ** 2
+    assert_allclose(squares.mean(0), [1.27, 1.243, 1.2187], rtol=0.008)
+
+
+def test_a_subclass_of_garch_is_not_bypassed():
+    class Doubled(networks.GARCH):
+        def __call__(self, x):
+            return 2 * super().__call__(x)
+
+    d = AutoregressiveDistribution(Doubled(0.1, 0.2, 0.3), heads.Gaussian(), 80)
+    assert_allclose(d.log_prob(SERIES), d.step_log_probs(SERIES).sum(), rtol=1e-5)
+
+
+BATCHED = {
+    "AR": lambda p: (networks.AR(jnp.stack([p, -p / 2], -1), p), heads.StudentT(3 + p, 1 + p)),
+    "StationaryAR": lambda p: (networks.StationaryAR(p[..., None], 1 + p, p), heads.Gaussian()),
+    "ARMA": lambda p: (networks.ARMA(p[..., None], [0.3], p), heads.Gaussian(1 + p)),
+    "GARCH": lambda p: (networks.GARCH(p, p[..., None], [0.3], p), heads.Gaussian()),
+    "counts": lambda p: (
+        networks.Transformed(networks.AR(p[..., None]), jnp.log1p),
+        heads.NegativeBinomial(p),
+    ),
+    "VAR": lambda p: (
+        networks.VAR(p[..., None, None, None] * np.tri(3)),
+        heads.MultivariateGaussian(3, p[..., None, None] * np.tri(3)),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", BATCHED)
+def test_batched_parameters_give_one_series_each_with_right_gradients(name, x64):
+    shape = (3, 3) if name == "VAR" else (3,)
+    y, p = np.random.default_rng(0).poisson(2, (3, *shape)), jnp.array([0.2, 0.4, 0.6])
+
+    @jax.jit
+    def log_prob(p, y):
+        return AutoregressiveDistribution(*BATCHED[name](p), shape).log_prob(y)
+
+    assert_allclose(log_prob(p, y), [log_prob(*pair) for pair in zip(p, y)], rtol=1e-10)
+    differences = (log_prob(p + 1e-6, y) - log_prob(p - 1e-6, y)) / 2e-6
+    assert_allclose(jax.jit(jax.grad(lambda p: log_prob(p, y).sum()))(p), differences, rtol=1e-6)
+
+
+def test_seasonal_lags_cost_only_the_lags_used():
+    def flops(lags):
+        d = AutoregressiveDistribution(networks.AR(np.ones(4), lags=lags), heads.Gaussian(1.0), 999)
+        return jax.jit(d.log_prob).lower(np.ones(999)).cost_analysis()["flops"]
+
+    assert flops([1, 2, 24, 168]) <= flops([1, 2, 3, 4])
+
+
+@pytest.mark.parametrize(
+    ("build", "message"),
+    [
+        (lambda: networks.GARCH(0.1, 0.5, 0.5), "sum to 1 .*`initial_variance=`"),
+        (lambda: networks.GARCH(0.1, -0.1, 0.5), "`alpha` of GARCH"),
+        (lambda: networks.StationaryAR([1.0], 1.0), "`pacf` of StationaryAR"),
+        (lambda: networks.VAR(np.eye(2)), r"coef\[None\]"),
+        (lambda: networks.VAR(np.eye(2)[None], np.ones(3)), r"got \(1, 2, 2\) and \(3,\)"),
+        (lambda: heads.StudentT(2.0, standardized=True), "`df` of StudentT"),
+        (lambda: heads.MultivariateGaussian(2, np.ones((2, 2))), "`scale_tril`"),
+    ],
+)
+def test_bad_parameters(build, message):
+    with pytest.raises(ValueError, match=message):
+        build()
+
+
+def test_a_traced_garch_with_no_unconditional_variance_is_nan():
+    def log_prob(beta):
+        network = networks.GARCH(0.1, 0.5, beta)
+        return AutoregressiveDistribution(network, heads.Gaussian(), 80).log_prob(SERIES)
+
+    assert np.isnan(jax.jit(log_prob)(0.5))

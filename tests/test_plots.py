@@ -1,0 +1,47 @@
+import matplotlib.pyplot as plt
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+from ardist import heads, plots
+from tests.catalog import Y, ar1, build
+
+
+@pytest.fixture(autouse=True)
+def close_figures():
+    yield
+    plt.close("all")
+
+
+def heights(ax):
+    return np.array([bar.get_height() for bar in ax.containers[0]])
+
+
+def test_the_fan_follows_the_data():
+    _, ax = plt.subplots()
+    assert plots.forecast([1, np.nan, 3], np.arange(101)[:, None] * [1, 2], ax=ax) is ax
+    assert_array_equal(ax.lines[1].get_xydata(), [[3, 50], [4, 100]])
+    assert_allclose(np.unique(ax.collections[1].get_paths()[0].vertices[:, 1]), [5, 10, 95, 190])
+    with pytest.raises(ValueError, match="Pick one series"):
+        plots.forecast(np.ones((2, 3)), np.ones((5, 2)))
+
+
+def test_calibration_tells_a_right_model_from_a_wrong_one(key):
+    right = ar1(-0.5, 2000, lengths=[2000, 1000]).replace(head=heads.Bernoulli())
+    x = np.where(np.arange(2000) < right.lengths[:, None], right.sample(key), np.nan)
+    histogram, correlogram = plots.calibration(key, right, x)
+    assert abs(heights(histogram) - 1).max() < 0.2 and abs(heights(correlogram)).max() < 0.07
+    histogram, correlogram = plots.calibration(key, ar1(0.0, 2000), ar1(0.8, 2000).sample(key))
+    assert heights(histogram)[0] > 1.7 and heights(correlogram)[0] > 0.7
+
+
+def test_surprise_is_a_line_or_a_map():
+    line = plots.surprise(ar1(0.5), Y).lines[0].get_ydata()
+    assert_allclose(line, [1.4189385, 2.0439385, 1.0439385, 1.7001885], rtol=1e-6)
+    image = plots.surprise(ar1(0.5, (2, 2)), Y.reshape(2, 2)).images[0].get_array()
+    assert_allclose(image.ravel(), line)
+
+
+def test_dependencies_show_the_lags(key):
+    pixels = plots.dependencies(build("AR", "Bernoulli", 6).check(key)).images[0].get_array()
+    assert_array_equal(pixels[..., 0] != 255, np.eye(6, k=-1) + np.eye(6, k=-3))
