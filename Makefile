@@ -2,22 +2,34 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python
+EXAMPLES := $(filter-out %/distributed.py,$(wildcard docs/examples/*.py))
 
-.PHONY: demo test lint bench
+.PHONY: demo test test-slow lint docs examples bench peers
 
 demo: $(VENV)/.product
 	$(BIN)/python docs/examples/sunspots.py
 
 test: $(VENV)/.test
-	$(BIN)/pytest -n 2
+	$(BIN)/pytest -n 2 -m "not slow"
+
+test-slow: $(VENV)/.test
+	$(BIN)/pytest -n 2 -m slow
 
 lint: $(VENV)/.lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-bench: $(VENV)/.product
-	$(BIN)/python -m tests.benchmarks
+docs: $(VENV)/.docs
+	$(BIN)/mkdocs build --strict
+
+examples: $(VENV)/.examples
+	for example in $(EXAMPLES); do $(BIN)/python $$example || exit; done
+
+bench: $(VENV)/.examples
+	$(BIN)/python -m tests.benchmarks --data "$(DATA)" $(ONLY)
+
+peers: $(VENV)/.peers
 
 $(VENV)/.product: pyproject.toml
 	$(PYTHON) -m venv $(VENV)

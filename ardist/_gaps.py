@@ -1,5 +1,6 @@
 """Missing values as latent variables."""
 
+import copy
 import math
 from typing import Any
 
@@ -141,9 +142,14 @@ class Gaps(dist.Distribution):
     ) -> None:
         self.series, self.guess, self.gaps, self.steps = series, guess, gaps, steps
         self._support = constraints.independent(_support_of_gaps(series, guess, gaps), 1)
-        # If the series is scored only up to this step, later gaps need some proper density.
         self.cutoff: Any = None
         super().__init__((), steps.shape, validate_args=False)
+
+    def scored_before(self, cutoff: Array) -> "Gaps":
+        """If the series is scored only before a step, later gaps need a density of their own."""
+        gaps = copy.copy(self)
+        gaps.cutoff = cutoff
+        return gaps
 
     def log_prob(self, value: Any, intermediates: Any = None) -> Array:
         if self.cutoff is None:

@@ -1,6 +1,5 @@
 """Leave-future-out cross-validation, through `az.lfo_cv`."""
 
-import copy
 import math
 import warnings
 from dataclasses import replace
@@ -17,7 +16,6 @@ from tqdm.auto import tqdm
 from ._arrays import as_count
 from ._batching import keys_for
 from ._event import Event
-from ._gaps import Gaps
 from ._replay import Posterior, Trace
 from ._sampling import fill
 from ._sites import GAPS, gap_steps, observed_series, rewrap, scored_steps, unwrap
@@ -98,9 +96,8 @@ class _Before(Messenger):
     def process_message(self, msg: dict[str, Any]) -> None:
         if msg["type"] != "sample":
             return
-        if msg["name"] == f"{self.name}_missing" and isinstance(msg["fn"], Gaps):
-            msg["fn"] = copy.copy(msg["fn"])
-            msg["fn"].cutoff = self.cutoff
+        if msg["name"] == f"{self.name}_missing" and hasattr(msg["fn"], "scored_before"):
+            msg["fn"] = msg["fn"].scored_before(self.cutoff)
         elif msg["name"] == self.name and (d := unwrap(msg["fn"])[0]) is not None:
             lengths = self.cutoff if d.lengths is None else jnp.minimum(d.lengths, self.cutoff)
             msg["fn"] = rewrap(msg["fn"], d.replace(lengths=lengths))
@@ -114,10 +111,10 @@ class _Refits:
         self.keys = keys_for(key, (mcmc.num_chains,))[0]
         trace = self.posterior.first_trace()
         series = observed_series(trace)
-        self.name = next(iter(series)) if site is None and len(series) == 1 else site
-        if self.name not in series:
+        site = next(iter(series)) if site is None and len(series) == 1 else site
+        if site is None or site not in series:
             raise ValueError(f"`site` must be one of {list(series)}, but got {site!r}.")
-        d = series[self.name]
+        self.name, d = site, series[site]
         if d.order is not None and (np.diff(d.order) != 1).any():
             raise NotImplementedError("`lfo` needs the default `order`, which has a future.")
         self.layout, self.gaps = d._events.layout, gap_steps(trace[self.name])

@@ -77,6 +77,7 @@ def test_nuts_on_a_split_panel_finds_the_closed_form(mesh):
     assert_allclose(phi.std(), precision**-0.5, rtol=0.2)
 
 
+@pytest.mark.slow
 def test_two_processes_fit_what_one_does():
     script = Path(__file__).parents[1] / "docs/examples/distributed.py"
 

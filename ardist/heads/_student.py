@@ -69,7 +69,7 @@ class StudentT(AbstractHead):
         scale = positive(outputs[..., 1]) if self.scale is None else self.scale
         least = 2 if self.standardized else 0
         if self.df is None:
-            excess = positive(jnp.minimum(outputs[..., -1], _LARGEST_LOG_DF))
+            excess: Any = positive(jnp.minimum(outputs[..., -1], _LARGEST_LOG_DF))
         else:
             excess = self.df - least
         if self.standardized:

@@ -189,7 +189,7 @@ class MADE(eqx.Module):
             new = new if layer is self.layers[-1] else jax.nn.gelu(new)
         return new + self._direct_at(known[0], t), _Cache(cache.previous, known, sums)
 
-    def _direct_at(self, slots: Array, t: Row) -> Array:
+    def _direct_at(self, slots: Array, t: Row) -> Any:
         slots, weights = slots.reshape(self.size, -1), self.direct[:, :, t]
         # Before the start the index wraps to the last slots, which are still zero.
         return sum((slots[t - k, :, None] * weights[k]).sum(0) for k in range(len(weights)))

@@ -13,10 +13,13 @@ digits = load_digits()
 shuffled = np.random.default_rng(0).permutation(len(digits.images))
 images, labels = digits.images[shuffled].astype(int), np.eye(10)[digits.target[shuffled]]
 
-network = networks.PixelCNN(
-    (8, 8), LEVELS, width=24, depth=3, vocab_size=LEVELS, context_size=10, key=key
+# A convolution does not know where it is, so each pixel is told its line and column.
+places = np.hstack([np.eye(8)[index] for index in np.divmod(np.arange(64), 8)])
+sizes = {"vocab_size": LEVELS, "covariate_size": 16, "context_size": 10}
+network = networks.PixelCNN((8, 8), LEVELS, width=24, depth=3, **sizes, key=key)
+d = AutoregressiveDistribution(
+    network, heads.Categorical(LEVELS), (8, 8), covariates=places, context=labels[200:]
 )
-d = AutoregressiveDistribution(network, heads.Categorical(LEVELS), (8, 8), context=labels[200:])
 validation = d.replace(context=labels[:200]), images[:200]
 d, history = ardist.fit(key, d, images[200:], validation=validation, patience=8)
 print(f"{min(history['validation']) / 64 / np.log(2):.2f} bits per pixel on the validation images")

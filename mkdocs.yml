@@ -1,0 +1,53 @@
+site_name: ardist
+site_description: Any autoregressive model as a NumPyro distribution.
+use_directory_urls: false
+exclude_docs: __pycache__/
+theme:
+  name: material
+  font: false
+  features: [content.code.copy, navigation.sections, navigation.footer]
+validation:
+  omitted_files: warn
+  anchors: warn
+markdown_extensions:
+  - pymdownx.highlight
+  - pymdownx.superfences
+  - toc: {permalink: true}
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          options:
+            show_root_heading: true
+            show_root_full_path: false
+            show_source: false
+            show_bases: false
+            separate_signature: true
+            merge_init_into_class: true
+            members: false
+            heading_level: 3
+            docstring_section_style: list
+            docstring_options: {warn_missing_types: false, warn_unknown_params: false}
+nav:
+  - Start:
+      - Tutorial: index.md
+      - How it works: concepts.md
+      - Examples: examples.md
+  - Guides:
+      - Network, head and order: choosing.md
+      - Sampling and tempering: sampling.md
+      - NumPyro: numpyro.md
+      - Time series: time-series.md
+      - ArviZ: arviz.md
+      - Training and saving: training.md
+      - The checks: checks.md
+      - Your own network or head: extending.md
+      - Flax and TFP: other-libraries.md
+      - Many devices: devices.md
+  - Reference:
+      - API: api.md
+      - Performance: performance.md
+      - Accuracy: accuracy.md
+      - Limits: limits.md
+      - Architecture: architecture.md

@@ -1,0 +1,25 @@
+import re
+from pathlib import Path
+
+import arviz as az
+import pytest
+
+DOCS = Path(__file__).parents[1] / "docs"
+PAGES = {
+    page.name: blocks
+    for page in sorted(DOCS.glob("*.md"))
+    if (blocks := re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("page", PAGES)
+def test_the_code_of_a_page_runs_from_top_to_bottom(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    namespace = {"__name__": "__main__"}
+    for number, code in enumerate(PAGES[page], 1):
+        if "ardist.lfo(" in code and not hasattr(az, "lfo_cv"):
+            continue
+        if "from flax import nnx" in code:
+            pytest.importorskip("flax.nnx", exc_type=ImportError)
+        exec(compile(code, f"{page}, block {number}", "exec"), namespace)

@@ -1,0 +1,105 @@
+"""Laws that hold for any network, head, order, batch shape, prefix, lengths and tempering."""
+
+import itertools
+from dataclasses import dataclass
+
+import equinox as eqx
+import jax
+import numpy as np
+from hypothesis import example, given
+from hypothesis import strategies as st
+from numpy.testing import assert_allclose
+from scipy.special import logsumexp
+
+from tests.catalog import HEADS, NETWORKS, PAIRS, build
+
+KEY = jax.random.key(0)
+ANY_HEAD = ("MADE", "CausalConv", "PixelCNN", "Transformer", "GRU", "Recurrent", "Shifted")
+CHOICES = sorted({*PAIRS, *itertools.product(ANY_HEAD, HEADS)})
+
+
+@dataclass
+class Case:
+    network: str
+    head: str
+    steps: int
+    before: int
+    batch: tuple
+    arguments: dict
+    tempering: dict
+
+    def build(self):
+        d = build(
+            self.network, self.head, self.steps, self.before, True, self.batch, **self.arguments
+        )
+        return d.expand(self.batch).tempered(**self.tempering)
+
+
+@st.composite
+def cases(draw):
+    network = draw(st.sampled_from(sorted(NETWORKS)))
+    head = draw(st.sampled_from([head for name, head in CHOICES if name == network]))
+    least = int(network in ("MADE", "Table"))  # These need a size.
+    steps = 4 if head == "PerPosition" else draw(st.sampled_from([3, 2, 1, 0][: 4 - least]))
+    before, batch = draw(st.integers(0, 3)), draw(st.sampled_from([(), (3,), (1,), (3, 3), (0,)]))
+
+    def lengths(limit):
+        size = int(np.prod(batch))
+        return np.array(
+            draw(st.lists(st.integers(0, limit), min_size=size, max_size=size)), int
+        ).reshape(batch)
+
+    arguments, tempering = {}, {}
+    if draw(st.booleans()):
+        arguments["order"] = draw(st.permutations(range(steps)))
+    if draw(st.booleans()):
+        arguments["lengths"] = lengths(steps)
+    if before and draw(st.booleans()):
+        arguments["prefix_lengths"] = lengths(before)
+    if HEADS[head].classes or head == "Discretized":
+        tempering["top_k"] = draw(st.sampled_from([None, 1, 2]))
+        tempering["top_p"] = draw(st.sampled_from([None, 0.6]))
+    if not head.startswith(("lambda", "Poisson", "NegativeBinomial", "PerPosition", "StudentT")):
+        tempering["temperature"] = draw(st.sampled_from([1, 0.3, 1.5]))
+    return Case(network, head, steps, before, batch, arguments, tempering)
+
+
+def close(found, expected):
+    assert_allclose(found, expected, rtol=2e-4, atol=2e-4, equal_nan=False)
+
+
+@given(cases())
+@example(Case("GARCH", "Gaussian", 0, 1, (3,), {"lengths": [0, 0, 0]}, {}))
+@example(Case("MADE", "Categorical", 3, 3, (3, 3), {"order": [2, 0, 1]}, {"top_k": 2}))
+@example(Case("ARMA", "Bernoulli", 1, 0, (0,), {}, {"temperature": 0.3}))
+def test_the_laws(case):
+    d = case.build()
+    x = d.sample(KEY, (3,))
+    total = d.log_prob(x)
+    assert x.shape == (3, *case.batch, *d.event_shape) and total.shape == (3, *case.batch)
+    assert np.isfinite(total).all()
+
+    @eqx.filter_jit
+    def compiled(d, x):
+        bare = d.replace(network=lambda x, **inputs: d.network(x, **inputs))
+        gradient = eqx.filter_grad(lambda network: d.replace(network=network).log_prob(x).sum())
+        scores = jax.vmap(d.log_prob)(x), d.step_log_probs(x).sum(-1)
+        return d.support(x), bare.sample(KEY, (3,)), scores, gradient(d.network)
+
+    inside, without_cache, scores, gradient = compiled(d, x)
+    assert np.all(inside)
+    close(without_cache, x)
+    for score in scores:
+        close(score, total)
+    assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(gradient))
+
+    if classes := HEADS[case.head].classes:
+        outcomes = np.array(list(itertools.product(range(classes), repeat=case.steps)), int)
+        mass = logsumexp(
+            d.log_prob(np.expand_dims(outcomes, tuple(range(1, 1 + len(case.batch))))), 0
+        )
+        # Each filling of the padding counts the same series once more.
+        close(
+            mass,
+            (case.steps - np.array(case.arguments.get("lengths", case.steps))) * np.log(classes),
+        )
