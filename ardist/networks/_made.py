@@ -4,6 +4,7 @@
 slots and the units up to `m`, and so does row `m` of the outputs. Units are sorted by degree.
 """
 
+from functools import partial
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -20,7 +21,8 @@ from ._protocol import Row, lookup
 
 _EMBEDDING_SIZE = 16
 _DIRECT_LAGS = 4
-_BLOCK = 16
+_BLOCK = 64
+_MAX_BANDS = 6
 
 
 class _Cache(NamedTuple):
@@ -98,11 +100,22 @@ class MADE(eqx.Module):
             return units // (count // self.size)
         return units * self.size // count
 
+    def _below(self, count: int, t: Any) -> Any:
+        """How many of `count` units have a degree below `t`."""
+        whole, part = divmod(count, self.size)
+        return t * whole + (t * part + self.size - 1) // self.size if part else t * whole
+
+    @property
+    def _edges(self) -> list[int]:
+        """Cuts the rows into bands. Each skips the later bands' units, which it cannot read."""
+        blocks = -(-self.size // _BLOCK)
+        bands = min(max(blocks // 2, 1), _MAX_BANDS)
+        return [min(blocks * i // bands * _BLOCK, self.size) for i in range(bands + 1)]
+
     def _window(self, count: int, t: Any, rows: int) -> tuple[Any, int]:
         """The start and size of a slice of `count` units that covers `rows` degrees from `t`."""
         span = min(-(-rows * count // self.size), count)
-        whole, part = divmod(count, self.size)
-        return jnp.minimum(t * whole + (t * part + self.size - 1) // self.size, count - span), span
+        return jnp.minimum(self._below(count, t), count - span), span
 
     def _features(self, value: Array) -> Array:
         if self.embedding is None:
@@ -123,10 +136,21 @@ class MADE(eqx.Module):
         slots = slots if covariates is None else jnp.concatenate([slots, covariates], 1)
         found = [jnp.pad(slots, [(0, self.size - len(x)), (0, 0)]).ravel()]
         for layer, bias in zip(self.layers, self._biases(context)):
-            sources, units = (self._degrees(jnp.arange(n), n) for n in layer.weight.shape)
-            h = found[-1] @ jnp.where(sources[:, None] <= units, layer.weight, 0) + bias
+            bands = [self._band(found[-1], layer.weight, *rows) for rows in pairwise(self._edges)]
+            h = jnp.concatenate(bands) + bias
             found.append(h if layer is self.layers[-1] else jax.nn.gelu(h))
         return found
+
+    def _band(self, h: Array, weight: Array, first_row: int, end_row: int) -> Array:
+        sources, units = weight.shape
+        end, own = (
+            self._below(sources, end_row),
+            [self._below(units, r) for r in (first_row, end_row)],
+        )
+        visible = self._degrees(jnp.arange(end), sources)[:, None] <= self._degrees(
+            jnp.arange(*own), units
+        )
+        return h[:end] @ jnp.where(visible, weight[:end, slice(*own)], 0)
 
     def __call__(
         self, x: Array, covariates: Array | None = None, context: Array | None = None
@@ -137,13 +161,16 @@ class MADE(eqx.Module):
         direct = sum((recent[:, k].T[..., None] * w).sum(0) for k, w in enumerate(self.direct))
         return (outputs.reshape(self.size, -1) + direct)[: len(x)]
 
-    def _block_sums(self, known: list[Array], t: Any, context: Array | None) -> list[Array]:
+    def _block_sums(
+        self, known: list[Array], t: Any, context: Array | None, end_row: int
+    ) -> list[Array]:
         """One large product per block of rows leaves only small ones for each row."""
         sums = []
         for layer, bias, h in zip(self.layers, self._biases(context), known):
-            window = self._window(len(bias), t - t % _BLOCK, _BLOCK)
-            weight = lax.dynamic_slice_in_dim(layer.weight, *window, axis=1)
-            sums.append(h @ weight + lax.dynamic_slice_in_dim(bias, *window))
+            first, span = self._window(len(bias), t - t % _BLOCK, _BLOCK)
+            end = self._below(len(h), end_row)
+            weight = lax.dynamic_slice(layer.weight, (0, first), (end, span))
+            sums.append(h[:end] @ weight + lax.dynamic_slice_in_dim(bias, first, span))
         return sums
 
     def prefill(
@@ -162,15 +189,13 @@ class MADE(eqx.Module):
             for h in known
         ]
         previous = jax.vmap(self._features)(prefix)[-1:].sum(0)
-        return _Cache(previous, known, self._block_sums(known, len(prefix), context))
+        return _Cache(previous, known, self._block_sums(known, len(prefix), context, len(prefix)))
 
     def predict(
         self, cache: _Cache, t: Row, covariates: Array | None = None, context: Array | None = None
     ) -> tuple[Array, _Cache]:
-        sums = lax.cond(
-            t % _BLOCK == 0, lambda: self._block_sums(cache.known, t, context), lambda: cache.sums
-        )
         new = cache.previous if covariates is None else jnp.append(cache.previous, covariates)
+        sums = list(cache.sums)
         known = []
         for i, (layer, h) in enumerate(zip(self.layers, cache.known)):
             sources, units = layer.weight.shape
@@ -185,14 +210,18 @@ class MADE(eqx.Module):
             weight = lax.dynamic_slice(layer.weight, (first, block), (count, span))
             sums[i] = sums[i] + (new[:, None] * weight).sum(0)
             first, count = self._window(units, t, 1)
-            new = lax.dynamic_slice_in_dim(sums[i], first - block, count)
+            new = sums[i][first - block + jnp.arange(count)]
             new = new if layer is self.layers[-1] else jax.nn.gelu(new)
+        # Starting the next block after the writes, not before them, lets XLA write in place.
+        by_band = [partial(self._block_sums, known, t + 1, context, end) for end in self._edges[1:]]
+        band = sum(t >= edge for edge in self._edges[1:-1])
+        sums = lax.switch(jnp.where((t + 1) % _BLOCK, 0, 1 + band), [lambda: sums, *by_band])
         return new + self._direct_at(known[0], t), _Cache(cache.previous, known, sums)
 
-    def _direct_at(self, slots: Array, t: Row) -> Any:
+    def _direct_at(self, slots: Array, t: Row) -> Array:
         slots, weights = slots.reshape(self.size, -1), self.direct[:, :, t]
         # Before the start the index wraps to the last slots, which are still zero.
-        return sum((slots[t - k, :, None] * weights[k]).sum(0) for k in range(len(weights)))
+        return (slots[t - jnp.arange(len(weights)), :, None] * weights).sum((0, 1))
 
     def absorb(self, cache: _Cache, t: Row, value: Array, **inputs: Array) -> _Cache:
         return cache._replace(previous=self._features(value))

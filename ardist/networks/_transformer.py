@@ -16,6 +16,11 @@ def _normalize(norm: eqx.nn.LayerNorm, h: Array) -> Array:
     return norm(h) if h.ndim == 1 else jax.vmap(norm)(h)
 
 
+def _gelu(h: Array) -> Array:
+    # The `where` changes no value. Without it XLA's CPU backend fills an array with each constant.
+    return jnp.where(h < -10, 0, jax.nn.gelu(h))
+
+
 def _attend(
     queries: Float[Array, "n heads size"],
     keys: Float[Array, "heads rows size"],
@@ -63,7 +68,7 @@ class _Block(eqx.Module):
 
     def finish(self, h: Float[Array, "n width"], attended: Array) -> Float[Array, "n width"]:
         h = h + self.attention_out(attended.reshape(h.shape))
-        return h + self.mlp_out(jax.nn.gelu(self.mlp_in(_normalize(self.mlp_norm, h))))
+        return h + self.mlp_out(_gelu(self.mlp_in(_normalize(self.mlp_norm, h))))
 
 
 class Transformer(Sequential):

@@ -7,6 +7,7 @@ ESS over the seconds of warm-up and sampling, without compilation.
 import json
 import logging
 import os
+import re
 import tempfile
 from importlib.util import find_spec
 from pathlib import Path
@@ -107,7 +108,8 @@ def run_stan(program, data):
             {"sigma1": 1} | data, **sizes, parallel_chains=1, seed=1, show_progress=False
         )
         draws = dict(zip(fit.column_names, fit.draws().T))
-        return draws, sum(chain["total"] for chain in fit.time), compiling
+        outputs = "".join(Path(name).read_text() for name in fit.runset.csv_files)
+        return draws, sum(map(float, re.findall(r"(\S+) seconds \(Total\)", outputs))), compiling
 
 
 def measure(name, case):

@@ -61,12 +61,12 @@ def test_pixelcnn_has_no_blind_spot():
 
 
 LONG = {
-    "MADE, narrow": lambda: networks.MADE(150, 2, width=37, depth=2, key=KEY),
-    "MADE, wide": lambda: networks.MADE(150, 2, width=300, depth=1, key=KEY),
+    "MADE, narrow": lambda: networks.MADE(300, 2, width=37, depth=2, key=KEY),
+    "MADE, wide": lambda: networks.MADE(300, 2, width=600, depth=1, key=KEY),
     "CausalConv": BUILDERS["CausalConv"],
-    "PixelCNN": lambda: networks.PixelCNN((5, 10, 3), 2, width=4, depth=2, key=KEY),
+    "PixelCNN": lambda: networks.PixelCNN((10, 10, 3), 2, width=4, depth=2, key=KEY),
     "Transformer": lambda: networks.Transformer(
-        2, width=4, depth=2, num_heads=2, max_steps=150, key=KEY
+        2, width=4, depth=2, num_heads=2, max_steps=300, key=KEY
     ),
 }
 
@@ -74,9 +74,9 @@ LONG = {
 @pytest.mark.parametrize("name", LONG)
 def test_the_cache_holds_across_blocks_lines_and_stages(name, key):
     prefix = np.random.default_rng(0).normal(size=19)
-    d = AutoregressiveDistribution(LONG[name](), heads.Gaussian(), 131, prefix=prefix)
+    d = AutoregressiveDistribution(LONG[name](), heads.Gaussian(), 281, prefix=prefix)
     steps = d.conditionals(x := d.sample(key))
-    assert_allclose((x - steps.loc) / steps.scale, jax.random.normal(key, (131,)), atol=1e-4)
+    assert_allclose((x - steps.loc) / steps.scale, jax.random.normal(key, (281,)), atol=1e-4)
 
 
 @pytest.mark.parametrize(
