@@ -174,7 +174,7 @@ def is_clean(value: Array, events: Events, order: Any) -> bool:
     Left to the compiler, this test on a large constant takes it many seconds.
     """
     layout = events.layout
-    if layout.support is None or not is_concrete(value) or not layout.steps:
+    if layout.support is None or not is_concrete(value) or value.size == 0:
         return False
     values = np.asarray(value)
     with jax.ensure_compile_time_eval(), np.errstate(invalid="ignore"):
@@ -200,7 +200,8 @@ def refuse_gaps(name: str, value: Array, events: Events, order: Any) -> None:
             "NUTS cannot sample a gap in discrete data: fill gaps with `d.impute`, or split the "
             "series at them."
             if layout.is_discrete
-            else "To make gaps latent, write `ardist.observe(name, d, y)` in place of `obs=y`."
+            else "To make gaps latent, write `ardist.observe(name, d, y)` in place of `obs=y`; "
+            "outside a model, fill them with `d.impute`."
         )
         raise ValueError(
             f"`{name}` holds {count} NaN. {advice} For padding at the end, pass `lengths=`."

@@ -41,7 +41,8 @@ def as_array(name: str, value: Any) -> Array:
     try:
         array = np.asarray(value)
         if array.dtype == object and value is not None:
-            array = array.astype(float)
+            is_pandas = hasattr(value, "isna")  # whose NA is no float
+            array = value.to_numpy(float, na_value=np.nan) if is_pandas else array.astype(float)
     except (TypeError, ValueError) as error:
         raise TypeError(
             f"`{name}` must be a rectangular array of numbers, but got a {type(value).__name__} "

@@ -3,6 +3,7 @@
 import warnings
 from typing import Any
 
+import equinox as eqx
 import jax
 import numpy as np
 from jaxtyping import PRNGKeyArray
@@ -47,8 +48,11 @@ def to_arviz(mcmc: Any, *, key: PRNGKeyArray | None = None, **kwargs: Any) -> An
         posterior, stats = Posterior.of_mcmc(mcmc), mcmc.get_extra_fields(group_by_chain=True)
 
     trace = posterior.first_trace()
-    if any("/" in name for name in trace) and not az.__version__.startswith("0."):
-        posterior = posterior.with_arviz_names()
+    # NumPyro's module helpers and `scope` put slashes in names.
+    slash = "/" if az.__version__.startswith("0.") else "."
+    are_arrays = all(eqx.is_array(site["value"]) for site in trace.values() if is_observed(site))
+    if not are_arrays or any("/" in name for name in trace):
+        posterior = posterior.for_arviz(lambda name: name.replace("/", slash))
         mcmc, trace = posterior.as_sampler(stats), posterior.first_trace()
     sites = {name: site for name, site in trace.items() if is_observed(site)}
     ours = observed_series(trace)
@@ -125,7 +129,14 @@ def _by_step(
     name, point_dims = site["name"], dims[: terms.ndim - 2]
     keep = np.broadcast_to(scored_steps(site), terms.shape[2:])
     constant = keep & (terms == terms[:1, :1]).all((0, 1)) & (terms.shape[0] * terms.shape[1] > 1)
-    if constant.any():
+    if constant.any() and (constant == keep).all():
+        warnings.warn(
+            f"Every draw gives '{name}' the same likelihood, as a point estimate does, so `az.loo` "
+            "cannot use it.",
+            stacklevel=3,
+        )
+        constant[:] = False
+    elif constant.any():
         warnings.warn(
             f"{constant.sum()} step(s) of '{name}' do not depend on any parameter, which breaks "
             "`az.loo`, so they are left out. Models are comparable only on the same steps: move "
@@ -135,7 +146,9 @@ def _by_step(
     keep = keep & ~constant
     values = np.broadcast_to(np.asarray(site["value"]), draws.shape[2:])
     labels = {"chain": np.arange(terms.shape[0]), "draw": np.arange(terms.shape[1])}
-    labels |= {dim: coords.get(dim, np.arange(size)) for dim, size in zip(dims, values.shape)}
+    labels |= {
+        dim: np.asarray(coords.get(dim, range(size))) for dim, size in zip(dims, values.shape)
+    }
     used = [keep.any(tuple(set(range(keep.ndim)) - {axis})) for axis in range(keep.ndim)]
     if keep[np.ix_(*used)].all():
         selection = dict(zip(point_dims, used))

@@ -247,7 +247,8 @@ class AutoregressiveDistribution(Distribution):
     def beam_search(self, width: int) -> tuple[Shaped[Array, "..."], Float[Array, "..."]]:
         """The likeliest events found, `(width, ..., *event_shape)`, and their `log_prob`.
 
-        The best comes first. The head must be finite; `width` is cut to the number of outcomes.
+        The best comes first. The head must be finite. `width` is cut to `classes ** steps`, and
+        if fewer events than that are possible, the spare rows score -inf.
         """
         return _beam.beam_search(self._events, self._step_support, width)
 

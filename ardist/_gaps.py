@@ -58,14 +58,14 @@ def observe(name: str, d: AutoregressiveDistribution, y: Any) -> Shaped[Array, "
             "with `d.impute`, or split the series at them and use `lengths=`."
         )
     guess = _interpolate(np.where(counted, values, np.nan), layout.steps, layout.step_shape)
-    prior = Gaps(d, np.where(gaps, guess, values), gaps, steps[gaps])
+    prior = Gaps(d, np.where(gaps, guess, values).astype(layout.dtype), gaps, steps[gaps])
     missing = numpyro.sample(f"{name}_missing", prior, infer={"block_plates": _EveryPlate()})
     if jnp.shape(missing) != prior.event_shape:
         raise ValueError(
             f"'{name}_missing' must have shape {prior.event_shape}, one entry for each gap, but "
             f"has {jnp.shape(missing)}. Use the data that was fitted, and no per-series `mask`."
         )
-    filled = jnp.asarray(np.where(gaps, 0, values)).at[gaps.nonzero()].set(missing)
+    filled = jnp.asarray(np.where(gaps, 0, values), layout.dtype).at[gaps.nonzero()].set(missing)
     return numpyro.sample(name, d, obs=filled, infer={GAPS: gaps})
 
 

@@ -18,7 +18,7 @@ from ._event import Event, squeeze_single_output
 from ._packing import Packed, Skeleton
 from ._probe import trace_dependence
 from ._sampling import generate
-from ._sites import is_observed, rewrap, unwrap
+from ._sites import convert_data, is_observed, rewrap, unwrap
 from .heads._base import conditional
 
 
@@ -41,6 +41,9 @@ class forecast(Messenger):
     def __enter__(self) -> None:
         self._observed: dict[str, Any] = {}
         super().__enter__()
+
+    def process_message(self, msg: dict[str, Any]) -> None:
+        convert_data(msg)
 
     def postprocess_message(self, msg: dict[str, Any]) -> None:
         if is_observed(msg) and (d := unwrap(msg["fn"])[0]) is not None:
@@ -95,11 +98,6 @@ class InnovationReparam(Reparam):
                 f"{type(fn).__name__}."
             )
         layout, head = d._events.layout, d._events.aligned()["head"]
-        if not issubclass(layout.family, _LOCATION_SCALE):
-            raise NotImplementedError(
-                f"InnovationReparam needs a location-scale head, but '{name}' has "
-                f"{layout.family.__name__} steps. For a positive series, model its log."
-            )
         innovations = d._rebuild(
             network=Packed.of(_Blank(layout.outputs)),
             head=Packed.of(_Standardized(head.value), head.ranks),
@@ -126,11 +124,23 @@ class _Standardized(eqx.Module):
 
     def __call__(self, outputs: PyTree, position: Any) -> dist.Distribution:
         step = conditional(self.head, outputs, position)
-        if isinstance(step, dist.Normal | dist.MultivariateNormal):
+        inner = _location_scale(step)
+        if isinstance(inner, dist.Normal | dist.MultivariateNormal):
             return dist.Normal(jnp.zeros(step.event_shape)).to_event()
-        standard: Any = copy.copy(step)
-        standard.loc, standard.scale = jnp.zeros(()), jnp.ones(())
-        return standard
+        standard = copy.copy(inner)
+        standard.loc, standard.scale = jnp.zeros(step.event_shape), jnp.ones(step.event_shape)
+        return standard.to_event(step.event_dim)
+
+
+def _location_scale(step: Any) -> Any:
+    inner = step.base_dist if isinstance(step, dist.Independent) else step
+    if not isinstance(inner, _LOCATION_SCALE):
+        raise NotImplementedError(
+            "InnovationReparam needs a head that gives one of NumPyro's location-scale families "
+            f"({', '.join(family.__name__ for family in _LOCATION_SCALE)}), but got "
+            f"{type(inner).__name__}. For a positive series, model its log."
+        )
+    return inner
 
 
 def _from_innovations(event: Event, innovations: Array) -> Array:
@@ -144,6 +154,7 @@ def _from_innovations(event: Event, innovations: Array) -> Array:
         )
 
     def draw(step: Any, noise: Array) -> Array:
+        step = _location_scale(step)
         return step.loc + (step.scale_tril @ noise if step.event_shape else step.scale * noise)
 
     return event.to_stored(generate(event, draw, event.to_steps(innovations)))

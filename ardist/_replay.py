@@ -13,6 +13,8 @@ from numpyro import handlers
 from numpyro.infer import MCMC, SVI, Predictive
 from numpyro.primitives import Messenger
 
+from ._sites import convert_data
+
 Trace = dict[str, dict[str, Any]]
 
 
@@ -25,17 +27,17 @@ class _WholePlates(Messenger):
             msg["args"], msg["value"] = (size, None), jnp.arange(size)
 
 
-def _arviz_name(name: str) -> str:
-    """ArviZ 1.x forbids "/", which NumPyro's module helpers and `scope` put in names."""
-    return name.replace("/", ".")
+class _ForArviz(Messenger):
+    def __init__(self, model: Callable[..., Any], rename: Callable[[str], str]) -> None:
+        super().__init__(model)
+        self.rename = rename
 
-
-class _ArvizNames(Messenger):
     def process_message(self, msg: dict[str, Any]) -> None:
         if msg["type"] in ("sample", "deterministic", "plate"):
-            msg["name"] = _arviz_name(msg["name"])
+            convert_data(msg)
+            msg["name"] = self.rename(msg["name"])
             frames = msg.get("cond_indep_stack", [])
-            frames[:] = [frame._replace(name=_arviz_name(frame.name)) for frame in frames]
+            frames[:] = [frame._replace(name=self.rename(frame.name)) for frame in frames]
 
 
 @dataclass(frozen=True)
@@ -111,9 +113,10 @@ class Posterior:
         results = jax.lax.map(at_draw, (flat, jax.random.split(key, shape[0] * shape[1])))
         return jax.tree.map(lambda a: a.reshape(shape + a.shape[1:]), results)
 
-    def with_arviz_names(self) -> "Posterior":
-        draws = {_arviz_name(name): values for name, values in self.draws.items()}
-        return replace(self, model=_ArvizNames(self.model), draws=draws)
+    def for_arviz(self, rename: Callable[[str], str]) -> "Posterior":
+        """With its data as arrays, and its sites and plates renamed."""
+        draws = {rename(name): values for name, values in self.draws.items()}
+        return replace(self, model=_ForArviz(self.model, rename), draws=draws)
 
     def as_sampler(self, stats: dict[str, Any]) -> Any:
         """What `az.from_numpyro` reads from an `MCMC` (0.23), or from an adapter (1.x)."""

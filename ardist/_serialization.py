@@ -1,8 +1,8 @@
 """Saves and loads the arrays of a network and a head.
 
 Format 1 is a safetensors file with one tensor per array, named as in `weights_of`. Its metadata
-holds `ardist_format`, and `settings`: the constructor arguments, such as lags or bin edges, that
-change what the arrays mean without changing their shapes.
+holds `ardist_format`, and `settings`: the classes, and the constructor arguments such as lags or
+bin edges, that change what the arrays mean without changing their shapes.
 """
 
 import dataclasses
@@ -19,11 +19,13 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
+from . import heads, networks
 from ._arrays import is_float
 from ._distribution import AutoregressiveDistribution, require_distribution
 from ._weights import PARTS, weights_of, with_weights
 
 FORMAT = 1
+_PUBLIC = {getattr(module, name) for module in (heads, networks) for name in module.__all__}
 
 
 def save(path: str | os.PathLike[str], d: AutoregressiveDistribution) -> None:
@@ -111,7 +113,7 @@ def _restore(tensor: np.ndarray, like: Any) -> Any:
 
 
 def _settings(d: AutoregressiveDistribution) -> dict[str, str]:
-    """The public static fields of ardist's own modules."""
+    """The classes and public static fields of ardist's own modules."""
     found = {}
 
     def visit(prefix: str, tree: Any) -> None:
@@ -120,6 +122,8 @@ def _settings(d: AutoregressiveDistribution) -> dict[str, str]:
         ):
             if not isinstance(node, eqx.Module):
                 continue
+            if type(node) in _PUBLIC:
+                found[prefix + jax.tree_util.keystr(path)] = type(node).__name__
             for field in dataclasses.fields(node):
                 name, value = (
                     f"{prefix}{jax.tree_util.keystr(path)}.{field.name}",

@@ -6,6 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from numpyro.distributions import ExpandedDistribution, Independent, MaskedDistribution
 
+from ._arrays import as_array
 from ._distribution import AutoregressiveDistribution
 from ._event import Event
 
@@ -35,6 +36,12 @@ def rewrap(fn: Any, d: AutoregressiveDistribution) -> Any:
 
 def is_observed(site: dict[str, Any]) -> bool:
     return site["type"] == "sample" and site["is_observed"]
+
+
+def convert_data(site: dict[str, Any]) -> None:
+    """NumPyro keeps `obs=` as it came, and JAX cannot return a pandas or xarray object."""
+    if is_observed(site) and site["value"] is not None and unwrap(site["fn"])[0] is not None:
+        site["value"] = as_array("obs", site["value"])
 
 
 def observed_series(trace: dict[str, dict[str, Any]]) -> dict[str, AutoregressiveDistribution]:

@@ -43,6 +43,9 @@ def _adapter(tfd: Any, tfb: Any) -> type:
                 name=name,
             )
 
+        def __reduce__(self) -> tuple[Any, ...]:
+            return to_tfp, (self.distribution,)
+
         def _event_shape(self) -> tuple[int, ...]:
             return self.distribution.event_shape
 

@@ -32,7 +32,7 @@ def forecast(observed: Any, draws: Any, *, time: Any = None, ax: Any = None) -> 
     """The data, then the forecast's median with its central 50% and 90%.
 
     Args:
-        observed: `(steps,)` values. A NaN leaves a gap.
+        observed: `(steps,)` values. A NaN leaves a gap, so cut any padding off first.
         draws: `(draws, horizon)` paths that follow them.
         time: `(steps + horizon,)` labels of the horizontal axis, such as dates.
         ax: Where to draw.
@@ -44,15 +44,19 @@ def forecast(observed: Any, draws: Any, *, time: Any = None, ax: Any = None) -> 
             f"{observed.shape} and {draws.shape}. Pick one series."
         )
     total = len(observed) + draws.shape[1]
-    time = np.arange(total) if time is None else np.asarray(time)
+    time = np.arange(total) if time is None else time
+    time = np.asarray(time.to_timestamp() if hasattr(time, "to_timestamp") else time)
     if time.shape != (total,):
         raise ValueError(f"`time` must have shape ({total},), but has {time.shape}.")
     ax, (past, future) = _axes(ax), np.split(time, [len(observed)])
     ax.plot(past, observed, color="black", linewidth=1, label="observed")
-    ax.plot(future, np.median(draws, 0), color="C0", label="median")
+    is_point = len(future) == 1  # which a line or a filled band would not show
+    ax.plot(future, np.median(draws, 0), "o" if is_point else "-", color="C0", label="median")
     for mass, alpha in ((0.5, 0.45), (0.9, 0.25)):
         band = np.quantile(draws, [0.5 - mass / 2, 0.5 + mass / 2], axis=0)
-        ax.fill_between(future, *band, color="C0", alpha=alpha, linewidth=0, label=f"{mass:.0%}")
+        shade, width = (ax.vlines, 8) if is_point else (ax.fill_between, 0)
+        shade(future, *band, color="C0", alpha=alpha, linewidth=width, label=f"{mass:.0%}")
+    ax.margins(y=0.15)  # room for the legend
     ax.legend(ncols=4, frameon=False)
     return ax
 

@@ -84,7 +84,7 @@ TYPE_ERRORS = {
     r"`top_k` must be a concrete integer": lambda: tokens().tempered(top_k=1.5),
     r"`head` must be.*instance": lambda: with_parts(head=heads.Bernoulli),
     r"`network` must be": lambda: with_parts(Y),
-    r"must return a NumPyro distribution": lambda: with_parts(head=jnp.exp),
+    r"must return a NumPyro or TFP": lambda: with_parts(head=jnp.exp),
     r"keyword argument 'context'": lambda: ar1(0.5, context=[1.0]),
     r"`prefix` must be a rectangular": lambda: ar1(0.5, prefix=[[1], [1, 2]]),
     r"`value` must hold real numbers": lambda: ar1(0.5).log_prob("abcd"),

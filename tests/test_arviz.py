@@ -3,10 +3,11 @@ import jax
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
+import pandas as pd
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
-from numpyro.infer import MCMC, NUTS, SVI, Trace_ELBO
-from numpyro.infer.autoguide import AutoNormal
+from numpyro.infer import MCMC, NUTS, SVI, Predictive, Trace_ELBO
+from numpyro.infer.autoguide import AutoDelta, AutoNormal
 from scipy import stats
 
 import ardist
@@ -133,3 +134,27 @@ def test_slashes_in_names_reach_arviz():
     assert data["posterior"][f"{prefix}phi"].dims[2:] == (f"{prefix}series",)
     assert data["log_likelihood"][f"{prefix}y"].dims[2:] == (f"{prefix}series", "time")
     assert az.loo(data).n_data_points == 120 and data["sample_stats"]["diverging"].shape == (1, 300)
+
+
+def test_pandas_data_and_labels_reach_arviz_and_forecasts(key):
+    frame = pd.DataFrame(PANEL, columns=pd.date_range("2020", periods=41, name="day")).astype(
+        "Float64"
+    )
+    frame.iloc[0, -1] = pd.NA
+
+    def panel():
+        d = ar1(numpyro.sample("phi", dist.Normal()), 41, lengths=[40, 41, 41], prefix=[1])
+        numpyro.sample("y", d, obs=frame)
+
+    mcmc = fit(panel)
+    observed = ardist.to_arviz(mcmc, coords={"time": frame.columns})["observed_data"]["y"]
+    assert observed.size == 122 and observed["time"][-1] == frame.columns[-1]
+    draws = Predictive(ardist.forecast(panel, 2), mcmc.get_samples())(key)
+    assert draws["y_forecast"].shape == (300, 3, 2)
+
+
+def test_a_point_estimate_keeps_its_terms(key):
+    svi = SVI(model, AutoDelta(model), numpyro.optim.Adam(0.1), Trace_ELBO())
+    with pytest.warns(UserWarning, match="as a point estimate does"):
+        data = ardist.to_arviz(svi, svi_result=svi.run(key, 2, progress_bar=False), num_samples=5)
+    assert data["log_likelihood"]["y"].shape == (1, 5, 40)

@@ -3,6 +3,8 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from arch import arch_model
+from arch.data import sp500
 from numpy.testing import assert_allclose, assert_array_equal
 
 import ardist
@@ -145,3 +147,25 @@ def test_bad_options(options, message):
 def test_a_closure_has_nothing_to_train():
     with pytest.raises(ValueError, match="no float arrays to train"):
         fit(AutoregressiveDistribution(shift, heads.Gaussian(1.0), 4), np.zeros(4))
+
+
+def test_a_wide_statistical_panel_reaches_least_squares(key):
+    truth = networks.AR(np.full((100, 1), 0.6), np.linspace(-10, 10, 100))
+    y = np.asarray(AutoregressiveDistribution(truth, heads.Gaussian(1.0), 60).sample(key), float)
+    start = networks.AR(np.zeros((100, 1)), np.zeros(100)), heads.Gaussian(np.ones(100))
+    fitted, _ = fit(AutoregressiveDistribution(*start, 60), y)
+    slopes = [np.polyfit(np.r_[0, series[:-1]], series, 1)[0] for series in y]
+    assert_allclose(fitted.network.coef[:, 0], slopes, atol=0.02)
+
+
+def test_garch_leaves_a_start_on_the_boundary_and_reaches_arch():
+    returns = np.log(sp500.load()["Adj Close"]).diff()[1:]
+    theirs = arch_model(100 * returns).fit(disp="off").params
+    network = networks.GARCH(np.array(returns.var()), [0.0], [0.0], np.array(0.0))
+    fitted, _ = fit(AutoregressiveDistribution(network, heads.Gaussian(), len(returns)), returns)
+    assert_allclose(np.r_[fitted.network.alpha, fitted.network.beta], theirs[2:], atol=0.005)
+
+
+def test_running_out_of_the_default_epochs_warns():
+    with pytest.warns(UserWarning, match="still falling after 1000 epochs"):
+        fit(trainable_ar(4), np.arange(4), optimizer=optax.sgd(1e-5))

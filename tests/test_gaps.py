@@ -77,3 +77,8 @@ def test_gaps_that_cannot_be_latent_say_what_to_do():
         ardist.observe("y", ar1(0.1, 2).replace(head=heads.Poisson()), [1, NAN])
     with pytest.raises(TypeError, match="Keep them NumPy arrays"):
         jax.jit(lambda y: ardist.observe("y", ar1(0.1, 2), y))(np.ones(2))
+
+
+def test_gaps_in_float32_data_keep_float64_digits(x64):
+    model = numpyro.handlers.substitute(ardist.observe, {"y_missing": jnp.array([0.1])})
+    assert model("y", ar1(0.8, 2), np.array([1, NAN], np.float32))[1].item() == 0.1

@@ -58,7 +58,12 @@ def test_innovations_give_the_path():
 
 @pytest.mark.parametrize(
     ("network", "head"),
-    [("GARCH", "StudentT(df)"), ("module", "MultivariateGaussian"), ("StationaryAR", "Gaussian")],
+    [
+        ("GARCH", "StudentT(df)"),
+        ("module", "MultivariateGaussian"),
+        ("StationaryAR", "Gaussian"),
+        ("module", "lambda vector"),
+    ],
 )
 def test_non_centring_is_a_change_of_variables(network, head, key):
     d = build(network, head, 3, before=1, order=[2, 0, 1])

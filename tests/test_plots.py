@@ -1,5 +1,6 @@
 import matplotlib.pyplot as plt
 import numpy as np
+import pandas as pd
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
@@ -22,6 +23,10 @@ def test_the_fan_follows_the_data():
     assert plots.forecast([1, np.nan, 3], np.arange(101)[:, None] * [1, 2], ax=ax) is ax
     assert_array_equal(ax.lines[1].get_xydata(), [[3, 50], [4, 100]])
     assert_allclose(np.unique(ax.collections[1].get_paths()[0].vertices[:, 1]), [5, 10, 95, 190])
+    point = plots.forecast(
+        [1], np.arange(101)[:, None], time=pd.period_range("2020-01", periods=2, freq="M")
+    )
+    assert_allclose(point.collections[1].get_segments()[0][:, 1], [5, 95])
     with pytest.raises(ValueError, match="Pick one series"):
         plots.forecast(np.ones((2, 3)), np.ones((5, 2)))
 

@@ -84,7 +84,8 @@ def test_the_laws(case):
         bare = d.replace(network=lambda x, **inputs: d.network(x, **inputs))
         gradient = eqx.filter_grad(lambda network: d.replace(network=network).log_prob(x).sum())
         scores = jax.vmap(d.log_prob)(x), d.step_log_probs(x).sum(-1)
-        return d.support(x), bare.sample(KEY, (3,)), scores, gradient(d.network)
+        # NumPyro's own constraints fail on an empty batch.
+        return 0 in case.batch or d.support(x), bare.sample(KEY, (3,)), scores, gradient(d.network)
 
     inside, without_cache, scores, gradient = compiled(d, x)
     assert np.all(inside)

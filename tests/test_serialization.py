@@ -91,6 +91,8 @@ def test_files_that_do_not_fit_are_refused(tmp_path):
         ardist.load(path, d.replace(network=networks.AR([0, 0])))
     with pytest.raises(ValueError, match=r"network.lags: \(1,\) in the file, \(7,\) in `like`"):
         ardist.load(path, d.replace(network=networks.AR([0], lags=[7])))
+    with pytest.raises(ValueError, match="head: Gaussian in the file, NegativeBinomial in `like`"):
+        ardist.load(path, d.replace(head=heads.NegativeBinomial(1.0)))
     path.write_bytes(path.read_bytes()[:-3])
     with pytest.raises(ValueError, match="truncated"):
         ardist.load(path, d)

@@ -1,3 +1,4 @@
+import pickle
 import sys
 
 import jax
@@ -88,7 +89,7 @@ def test_as_a_positive_latent(key):
 
 
 def test_as_a_pytree_with_batch_axes(key):
-    d = jax.jit(lambda d: d)(ardist.to_tfp(ar1([0.1, 0.5])))
+    d = jax.jit(lambda d: d)(pickle.loads(pickle.dumps(ardist.to_tfp(ar1([0.1, 0.5])))))
     assert d.sample((5, 3), seed=key).shape == (5, 3, 2, 4)
     assert_allclose(d.log_prob(Y), ar1([0.1, 0.5]).log_prob(Y))
     assert_allclose(

@@ -15,12 +15,13 @@ from tqdm.auto import trange
 from .._arrays import as_count
 from .._batching import keys_for
 from .._distribution import AutoregressiveDistribution, require_distribution
-from .._weights import PARTS
+from .._weights import PARTS, weights_of
 from ._problem import Dataset, free_weights, with_free_weights
 
 _BATCH_SIZE = 64
 _FEW_WEIGHTS = 200
-_LBFGS = optax.lbfgs()
+_EPOCHS, _LBFGS_EPOCHS = 1000, 10_000
+_LBFGS = optax.lbfgs(memory_size=30)
 _ADAM = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(3e-3, weight_decay=0.01))
 
 
@@ -33,7 +34,7 @@ def fit(
     trainable: str | Sequence[str] | None = None,
     optimizer: optax.GradientTransformation | None = None,
     batch_size: int | None = None,
-    max_epochs: int = 1000,
+    max_epochs: int | None = None,
     patience: int = 20,
     scheduled_sampling: float = 0.0,
     progress: bool = True,
@@ -53,11 +54,13 @@ def fit(
             covariates or lengths. Its loss picks the best weights; without it, the training
             loss does.
         trainable: Names such as `"head"` or `"network.layers[0]"`: only these are trained.
-        optimizer: Any Optax optimiser. By default, up to 200 weights are fitted by L-BFGS on all
-            the data at once. More weights, mini-batches or scheduled sampling get AdamW at 0.003,
-            halved whenever a quarter of `patience` passes without a better loss.
+        optimizer: Any Optax optimiser. By default, a statistical model or one of up to 200
+            weights is fitted by L-BFGS on all the data at once. Larger networks, mini-batches and
+            scheduled sampling get AdamW at 0.003, halved whenever a quarter of `patience` passes
+            without a better loss.
         batch_size: Events per mini-batch; 64 unless L-BFGS is used.
-        max_epochs: The most passes over the data.
+        max_epochs: The most passes over the data. By default 1,000, or 10,000 for L-BFGS, with a
+            warning if the loss is still falling then.
         patience: Stops after this many epochs without a better loss.
         scheduled_sampling: The probability that the network reads its own one-step draw in
             place of a value. Above 0, this is no longer maximum likelihood.
@@ -69,28 +72,26 @@ def fit(
     """
     require_distribution("d", d)
     keys_for(key, ())
-    max_epochs, patience = as_count("max_epochs", max_epochs), as_count("patience", patience)
+    patience = as_count("patience", patience)
     if not 0 <= scheduled_sampling <= 1:
         raise ValueError(f"`scheduled_sampling` must be from 0 to 1, but got {scheduled_sampling}.")
     free = free_weights(d._events, trainable)
     is_small = sum(array.size for array in free.values()) <= _FEW_WEIGHTS
-    at_once = is_small and optimizer is None and not scheduled_sampling
-    size = (
-        as_count("batch_size", batch_size)
-        if batch_size is not None
-        else math.inf
-        if at_once
-        else _BATCH_SIZE
-    )
+    is_statistical = all(weights_of(d._events)[name].constraint is not None for name in free)
+    at_once = (is_small or is_statistical) and optimizer is None and not scheduled_sampling
+    size = math.inf if at_once else _BATCH_SIZE
+    size = size if batch_size is None else as_count("batch_size", batch_size)
     train = _dataset("data", d, data, size, scheduled_sampling or None)
     held_out = None if validation is None else _validation_set(d, validation, size)
     if optimizer is None:
         optimizer = _LBFGS if at_once and train.batches == 1 else _ADAM
+    epochs = _LBFGS_EPOCHS if optimizer is _LBFGS else _EPOCHS
+    epochs = epochs if max_epochs is None else as_count("max_epochs", max_epochs)
 
     history: dict[str, list[float]] = {"train": [], "validation": []}
     state, best, best_loss, stale, rate = optimizer.init(free), None, math.inf, 0, 1.0
     try:
-        for epoch in (bar := trange(max_epochs, disable=not progress, desc="fit", unit="epoch")):
+        for epoch in (bar := trange(epochs, disable=not progress, desc="fit", unit="epoch")):
             free, state, losses = _epoch(optimizer, free, state, train, held_out, rate, key, epoch)
             losses = {name: float(loss) for name, loss in losses.items()}
             for name, loss in losses.items():
@@ -110,6 +111,9 @@ def fit(
                 break
             if optimizer is _ADAM and stale and stale % max(patience // 4, 1) == 0:
                 rate /= 2
+        else:
+            if max_epochs is None:
+                _warn(f"The loss was still falling after {epochs} epochs: raise `max_epochs`", best)
     except KeyboardInterrupt:
         _warn(f"Training was interrupted after {len(history['train'])} epochs", best)
     return d if best is None else d._with(with_free_weights(d._events, best)), history

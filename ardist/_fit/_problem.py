@@ -20,8 +20,9 @@ from .._sampling import redraw
 from .._sharding import with_layout
 from .._weights import PARTS, Weight, weights_of, with_weights
 
-# The unconstrained stand-in for a value on its constraint's boundary.
-_FAR = 10.0
+# The unconstrained stand-in for a value on its constraint's boundary. Any further out, its
+# gradient would be too flat to bring it back.
+_FAR = 4.0
 
 
 def _is_under(name: str, prefix: str) -> bool:

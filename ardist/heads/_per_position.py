@@ -45,6 +45,10 @@ class Column(Distribution):
     def mean(self) -> Array:
         return self._own(lambda member: member.mean)
 
+    @property
+    def variance(self) -> Array:
+        return self._own(lambda member: member.variance)
+
     def sample(self, key: Any, sample_shape: tuple[int, ...] = ()) -> Array:
         return self._own(lambda member: member.sample(key, sample_shape))
 

@@ -41,7 +41,7 @@ def dependence(fn, x):
 @each_network
 def test_a_row_reads_every_earlier_value_and_the_context_and_nothing_later(name):
     network = scrambled(BUILDERS[name](in_size=2, covariate_size=1, context_size=1))
-    x, covariates, context = np.split(np.random.default_rng(1).normal(size=(12, 4)), [2, 3], 1)
+    x, covariates, context = jnp.split(jax.random.normal(KEY, (12, 4)), [2, 3], 1)
     context = context[0]
     assert_array_equal(dependence(lambda x: network(x, covariates, context), x), np.tri(12, k=-1))
     by_covariates = dependence(lambda c: network(x, c, context), covariates)
