@@ -151,15 +151,12 @@ class StationaryAR(Parameterized):
     def __call__(self, x: Array) -> Float[Array, "rows 2"]:
         require_scalar_steps(self, x)
         (coefs, log_scales), early = self._by_history(), min(len(self.pacf), len(x))
-        lags, centred = first_lags(len(self.pacf)), x - self.mean
-        loc = jnp.concatenate(
-            [
-                (lagged(centred[:early], lags) * coefs[:early]).sum(1),
-                weighted_lags(centred, coefs[-1], lags, early),
-            ]
-        )
+        lags = first_lags(len(self.pacf))
+        first = self.mean + (lagged(x[:early] - self.mean, lags) * coefs[:early]).sum(1)
+        # Lags of `x` itself are constants under NUTS, where those of `x - mean` would not be.
+        later = self.mean * jnp.prod(1 - self.pacf) + weighted_lags(x, coefs[-1], lags, early)
         log_scale = jnp.append(log_scales[:early], jnp.full(len(x) - early, log_scales[-1]))
-        return jnp.stack([self.mean + loc, log_scale], 1)
+        return jnp.stack([jnp.append(first, later), log_scale], 1)
 
     def prefill(self, prefix: Array, rows: int) -> tuple[Array, Array, Array]:
         return ring_of(prefix - self.mean, len(self.pacf)), *self._by_history()

@@ -136,21 +136,19 @@ class MADE(eqx.Module):
         slots = slots if covariates is None else jnp.concatenate([slots, covariates], 1)
         found = [jnp.pad(slots, [(0, self.size - len(x)), (0, 0)]).ravel()]
         for layer, bias in zip(self.layers, self._biases(context)):
-            bands = [self._band(found[-1], layer.weight, *rows) for rows in pairwise(self._edges)]
-            h = jnp.concatenate(bands) + bias
+            h = self._masked_product(found[-1], layer.weight) + bias
             found.append(h if layer is self.layers[-1] else jax.nn.gelu(h))
         return found
 
-    def _band(self, h: Array, weight: Array, first_row: int, end_row: int) -> Array:
-        sources, units = weight.shape
-        end, own = (
-            self._below(sources, end_row),
-            [self._below(units, r) for r in (first_row, end_row)],
-        )
-        visible = self._degrees(jnp.arange(end), sources)[:, None] <= self._degrees(
-            jnp.arange(*own), units
-        )
-        return h[:end] @ jnp.where(visible, weight[:end, slice(*own)], 0)
+    def _masked_product(self, h: Array, weight: Array) -> Array:
+        sources, units = (self._degrees(jnp.arange(n), n) for n in weight.shape)
+        cuts, products = [self._below(len(units), row) for row in self._edges[1:-1]], []
+        for row, own, band in zip(
+            self._edges[1:], jnp.split(units, cuts), jnp.split(weight, cuts, 1)
+        ):
+            end = self._below(len(sources), row)
+            products.append(h[:end] @ jnp.where(sources[:end, None] <= own, band[:end], 0))
+        return jnp.concatenate(products)
 
     def __call__(
         self, x: Array, covariates: Array | None = None, context: Array | None = None

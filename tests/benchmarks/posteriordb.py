@@ -105,10 +105,15 @@ def run_stan(program, data):
         compiling = seconds(lambda: models.append(cmdstanpy.CmdStanModel(stan_file=path)))
         sizes = {"chains": CHAINS, "iter_warmup": WARMUP, "iter_sampling": DRAWS}
         fit = models[0].sample(
-            {"sigma1": 1} | data, **sizes, parallel_chains=1, seed=1, show_progress=False
+            {"sigma1": 1} | data,
+            **sizes,
+            parallel_chains=1,
+            seed=1,
+            output_dir=folder,
+            show_progress=False,
         )
         draws = dict(zip(fit.column_names, fit.draws().T))
-        outputs = "".join(Path(name).read_text() for name in fit.runset.csv_files)
+        outputs = "".join(file.read_text() for file in Path(folder).glob("*.csv"))
         return draws, sum(map(float, re.findall(r"(\S+) seconds \(Total\)", outputs))), compiling
 
 
