@@ -21,7 +21,7 @@ from ._protocol import Row, lookup
 
 _EMBEDDING_SIZE = 16
 _DIRECT_LAGS = 4
-_BLOCK = 64
+_BLOCK = 48
 _MAX_BANDS = 6
 
 

@@ -1,7 +1,7 @@
 """Three posteriordb models: accuracy against the reference draws, and speed against Stan.
 
-Both sides run four chains in turn, in float64, with NUTS's defaults. Speed is the smallest bulk
-ESS over the seconds of warm-up and sampling, without compilation.
+Both sides run four chains in turn, in float64, with NUTS's default tuning. Speed is the smallest
+bulk ESS over the seconds of warm-up and sampling, without compilation.
 """
 
 import json
@@ -18,12 +18,14 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
-from numpyro.infer import MCMC, NUTS
+from numpyro.infer import MCMC, NUTS, init_to_uniform
 
 from ardist import AutoregressiveDistribution, heads, networks
 from tests.benchmarks.timing import data_file, seconds, show, table
 
 CHAINS, WARMUP, DRAWS = 4, 1000, 2500
+# From the usual radius of 2, a chain can start and stay where ARMA's errors explode.
+RADIUS = 0.5
 
 
 def ar5(y, **_):
@@ -82,7 +84,12 @@ STAN = {
 
 def run_ours(model, data):
     def chain(key):
-        mcmc = MCMC(NUTS(model), num_warmup=WARMUP, num_samples=DRAWS, progress_bar=False)
+        mcmc = MCMC(
+            NUTS(model, init_strategy=init_to_uniform(radius=RADIUS)),
+            num_warmup=WARMUP,
+            num_samples=DRAWS,
+            progress_bar=False,
+        )
         mcmc.run(key, **data)
         return mcmc.get_samples()
 
@@ -109,6 +116,7 @@ def run_stan(program, data):
             **sizes,
             parallel_chains=1,
             seed=1,
+            inits=RADIUS,
             output_dir=folder,
             show_progress=False,
         )
