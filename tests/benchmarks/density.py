@@ -1,6 +1,6 @@
 """Test log-likelihood of `MADE` on binary density benchmarks.
 
-    Each file holds the arrays `train`, `valid` and `test`. The validation split alone chooses the
+Each file holds the arrays `train`, `valid` and `test`. The validation split alone chooses the
 settings and stops the training.
 """
 
