@@ -217,20 +217,21 @@ class Event:
             return result
         return jnp.where(jnp.stack(valid).all(), result, jnp.nan if is_float(result) else -1)
 
-    def _by_moments(self) -> "Event":
-        """The same event, faster: the network hands the head a variance, if both are able."""
+    def _scored_by_network(self) -> "Event":
+        """The same terms, faster: a network that can works out a normal head's terms itself."""
         network: Any = self.network
         head: Any = self.head
         # A subclass may have changed what the part computes, so it does not inherit this.
-        if self.steps and "_moments" in vars(type(network)) and "_from_moments" in vars(type(head)):
-            return replace(self, network=network._moments, head=head._from_moments)
+        able = "_normal_terms" in vars(type(network)) and "_from_normal_term" in vars(type(head))
+        if self.steps and able:
+            return replace(self, network=network._normal_terms, head=head._from_normal_term)
         return self
 
     def log_prob(
         self, value: Array, reads: Array | None = None, is_clean: bool = False
     ) -> Float[Array, ""]:
         """The network reads `value` too, unless it is given something else."""
-        event = replace(self._by_moments(), is_clean=is_clean)
+        event = replace(self._scored_by_network() if reads is None else self, is_clean=is_clean)
         terms, inside = event._terms_and_support(self.to_steps(value), reads)
         # Selecting once, after the sum, keeps a mask out of every step's gradient.
         return self.unless_invalid(jnp.where(is_clean or inside.all(), terms.sum(), -jnp.inf))

@@ -104,6 +104,18 @@ def test_scheduled_sampling_is_not_maximum_likelihood(key):
     assert abs(exact.head.scale - 1) < 0.05 and scheduled.head.scale > 1.3
 
 
+def test_scheduled_sampling_scores_the_data_where_a_network_could_score_what_it_reads(key):
+    class Plain(networks.StationaryAR):
+        """A subclass leaves the scoring to the head."""
+
+    def losses(network):
+        d = AutoregressiveDistribution(network([0.5], 1.0), heads.Gaussian(), 50)
+        options = {"optimizer": optax.sgd(1e-3), "max_epochs": 2, "scheduled_sampling": 0.5}
+        return fit(d, ar1(0.9, 50).sample(key), **options)[1]["train"]
+
+    assert_allclose(losses(networks.StationaryAR), losses(Plain), rtol=1e-5)
+
+
 def test_a_non_finite_loss_returns_the_best_weights_so_far(key):
     y = ar1(0.9, 50).sample(key)
     rate = lambda count: jnp.where(count < 3, 0.01, jnp.nan)  # noqa: E731

@@ -1,4 +1,4 @@
-"""NumPyro's normal in three forms, each with the cheapest gradient for what it is given."""
+"""Forms of the normal distribution, each with the cheapest gradient for what it is given."""
 
 from typing import Any
 
@@ -43,13 +43,14 @@ class ByLogScale(dist.Normal):
         return -0.5 * z**2 - self.log_scale - LOG_ROOT_2PI
 
 
-class ByVariance(dist.Normal):
-    pytree_data_fields = ("loc", "scale", "_variance")
+class Scored(dist.Distribution):
+    """Stands for a normal whose log density at the step's value the network has worked out."""
 
-    def __init__(self, loc: Array, variance: Array) -> None:
-        self._variance = variance
-        super().__init__(loc, jnp.sqrt(variance), validate_args=False)
+    pytree_data_fields = ("term",)
+
+    def __init__(self, term: Array) -> None:
+        self.term = term
+        super().__init__(validate_args=False)
 
     def log_prob(self, value: Any, intermediates: Any = None) -> Array:
-        squares = (value - self.loc) ** 2 / self._variance
-        return -0.5 * (squares + jnp.log(self._variance)) - LOG_ROOT_2PI
+        return self.term

@@ -12,7 +12,7 @@ from numpyro.distributions import constraints
 
 from .._arrays import as_count
 from .._parameters import Parameterized, as_parameter
-from ._lags import Lagged, first_lags, lagged, ring_of, ring_read, ring_write, weighted_lags
+from ._lags import Lagged, delay, first_lags, lagged, ring_of, ring_read, ring_write, weighted_lags
 from ._protocol import Row
 
 
@@ -136,27 +136,46 @@ class StationaryAR(Parameterized):
 
     def _by_history(self) -> tuple[Float[Array, "lags+1 lags"], Float[Array, " lags+1"]]:
         """The coefficients and the log scale after 0, 1, ..., p values (Durbin-Levinson)."""
-        lags = jnp.arange(len(self.pacf))
 
-        def add_lag(coef: Array, given: tuple[Array, Array]) -> tuple[Array, Array]:
-            k, partial = given
-            mirrored = jnp.where(lags < k, coef[k - 1 - lags], 0)
-            return jnp.where(lags == k, partial, coef - partial * mirrored), coef
+        def add_lag(filters: tuple[Array, Array], partial: Array) -> Any:
+            # Carrying the mirrored coefficients along saves a gather, and its slow gradient.
+            coef, mirrored = filters
+            return (coef - partial * mirrored, delay(mirrored - partial * coef, 1, partial)), coef
 
-        last, coefs = jax.lax.scan(add_lag, jnp.zeros_like(self.pacf), (lags, self.pacf))
+        zeros = jnp.zeros_like(self.pacf)
+        (last, _), coefs = jax.lax.scan(add_lag, (zeros, delay(zeros, 1, -1)), self.pacf, unroll=8)
         shrinkage = jnp.append(jnp.log((1 - self.pacf) * (1 + self.pacf)), 0) / 2
         log_scales = jnp.log(self.scale) - jax.lax.cumsum(shrinkage, reverse=True)
         return jnp.vstack([coefs, last]), log_scales
 
-    def __call__(self, x: Array) -> Float[Array, "rows 2"]:
-        require_scalar_steps(self, x)
-        (coefs, log_scales), early = self._by_history(), min(len(self.pacf), len(x))
+    def _locs(self, x: Array, coefs: Array) -> tuple[Array, Array]:
+        """Of the first `p` rows, and of the later ones."""
+        early = min(len(self.pacf), len(x))
         lags = first_lags(len(self.pacf))
         first = self.mean + (lagged(x[:early] - self.mean, lags) * coefs[:early]).sum(1)
         # Lags of `x` itself are constants under NUTS, where those of `x - mean` would not be.
         later = self.mean * jnp.prod(1 - self.pacf) + weighted_lags(x, coefs[-1], lags, early)
-        log_scale = jnp.append(log_scales[:early], jnp.full(len(x) - early, log_scales[-1]))
+        return first, later
+
+    def __call__(self, x: Array) -> Float[Array, "rows 2"]:
+        require_scalar_steps(self, x)
+        coefs, log_scales = self._by_history()
+        first, later = self._locs(x, coefs)
+        log_scale = jnp.append(log_scales[: len(first)], jnp.full(len(later), log_scales[-1]))
         return jnp.stack([jnp.append(first, later), log_scale], 1)
+
+    def _normal_terms(self, x: Array) -> Float[Array, " rows"]:
+        """The later rows share one scale, which outputs by row would hide."""
+        coefs, log_scales = self._by_history()
+        first, later = self._locs(x, coefs)
+
+        def terms(errors: Array, log_scale: Array) -> Array:
+            return -0.5 * (errors * jnp.exp(-log_scale)) ** 2 - (log_scale + np.log(2 * np.pi) / 2)
+
+        early = len(first)
+        return jnp.append(
+            terms(x[:early] - first, log_scales[:early]), terms(x[early:] - later, log_scales[-1])
+        )
 
     def prefill(self, prefix: Array, rows: int) -> tuple[Array, Array, Array]:
         return ring_of(prefix - self.mean, len(self.pacf)), *self._by_history()

@@ -153,17 +153,18 @@ class GARCH(Parameterized):
             drive = drive.at[: len(earlier)].add(first * earlier)
         return _recur(jnp.where(jnp.arange(len(drive)) == 0, first, drive), self.beta)
 
-    def _moments(self, x: Array) -> tuple[Array, Array]:
-        """The outputs before the log, which a head that reads variances would only undo."""
-        variances = self._variances((as_floats(x) - self.mean) ** 2)
-        return jnp.full_like(variances, self.mean), variances
+    def _normal_terms(self, x: Array) -> Float[Array, " rows"]:
+        """Straight from the variances, whose log a head would only undo."""
+        squares = (x - self.mean) ** 2
+        variances = self._variances(squares)
+        return -0.5 * (squares / variances + jnp.log(variances) + np.log(2 * np.pi))
 
     def _outputs(self, variance: Array) -> Array:
         return jnp.stack([jnp.full_like(variance, self.mean), jnp.log(variance) / 2], -1)
 
     def __call__(self, x: Array) -> Float[Array, "rows 2"]:
         require_scalar_steps(self, x)
-        return self._outputs(self._moments(x)[1])
+        return self._outputs(self._variances((as_floats(x) - self.mean) ** 2))
 
     def prefill(self, prefix: Array, rows: int) -> tuple[Array, Array]:
         """The recent squared errors, and the variances from the coming row's backwards."""

@@ -20,6 +20,7 @@ def test_stationary_ar_equals_statsmodels(steps, x64):
     expected = ARIMA(y, order=(3, 0, 0)).loglikeobs(np.r_[0.3, coef, 0.49])
     d = AutoregressiveDistribution(network, heads.Gaussian(), steps)
     assert_allclose(d.step_log_probs(y), expected, rtol=1e-9)
+    assert_allclose(d.log_prob(y), expected.sum(), rtol=1e-9)
 
 
 def test_var_equals_statsmodels(x64):
