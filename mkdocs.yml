@@ -2,6 +2,7 @@ site_name: ardist
 site_description: Any autoregressive model as a NumPyro distribution.
 use_directory_urls: false
 exclude_docs: __pycache__/
+extra_css: [wide.css]
 theme:
   name: material
   font: false
