@@ -11,7 +11,7 @@ import numpy as np
 import numpyro
 import numpyro.distributions as dist
 from numpyro.contrib.module import random_eqx_module
-from numpyro.infer import MCMC, NUTS
+from numpyro.infer import MCMC, NUTS, init_to_median
 
 import ardist
 from ardist import AutoregressiveDistribution, heads, networks
@@ -51,7 +51,9 @@ def neural_posterior_draws_in_to_arviz(size):
         d = AutoregressiveDistribution(network, heads.Gaussian(), 1000)
         numpyro.sample("y", d, obs=np.sin(np.arange(1000)))
 
-    mcmc = MCMC(NUTS(model, max_tree_depth=1), num_warmup=50, num_samples=size, progress_bar=False)
+    # Only the conversion is measured, so the chain need move but not mix.
+    kernel = NUTS(model, step_size=1e-3, max_tree_depth=1, init_strategy=init_to_median)
+    mcmc = MCMC(kernel, num_warmup=0, num_samples=size, progress_bar=False)
     mcmc.run(KEY)
     jax.block_until_ready(mcmc.get_samples())
     return lambda: ardist.to_arviz(mcmc)

@@ -95,7 +95,7 @@ def chart(rows):
     bars = ax.barh(labels, [ratio - 1 for ratio in ratios], left=1, log=True)
     ax.bar_label(bars, [f"{ratio:.3g}" for ratio in ratios], padding=3)
     ax.axvline(1, color="black", linewidth=1)
-    ax.set(xlabel="the peer's time over ardist's", xlim=(0.4, 2 * max(ratios, default=1)))
+    ax.set(xlabel="the peer's time over ardist's", xlim=(0.3, 2 * max(ratios, default=1)))
     figure.savefig("speed.png", dpi=100)
 
 
