@@ -18,18 +18,26 @@ ADAM = optax.adam(1e-3)
 
 
 @eqx.filter_jit
-def train_step(d, state, x):
-    grads = eqx.filter_grad(lambda d: -d.log_prob(x).mean())(d)
-    updates, state = ADAM.update(grads, state)
-    return eqx.apply_updates(d, updates), state
+def train(d, state, batches):
+    """Steps in a compiled loop, as in `fit`. A lone step's time swings with its page faults."""
+    weights, rest = eqx.partition(d, eqx.is_inexact_array)
+
+    def step(carry, x):
+        weights, state = carry
+        grads = jax.grad(lambda w: -eqx.combine(w, rest).log_prob(x).mean())(weights)
+        updates, state = ADAM.update(grads, state)
+        return (eqx.apply_updates(weights, updates), state), None
+
+    return jax.lax.scan(step, (weights, state), batches)[0]
 
 
 def jobs_of(d, draws):
     x, state = sample(d, draws), ADAM.init(eqx.filter(d, eqx.is_inexact_array))
+    batches = jnp.stack([x] * 20)
     return {
         "`sample`": lambda: sample(d, draws),
         "`log_prob`": lambda: log_prob(d, x),
-        "training step": lambda: train_step(d, state, x),
+        "20 training steps": lambda: train(d, state, batches),
     }
 
 
