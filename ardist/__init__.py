@@ -1,5 +1,9 @@
 """Any autoregressive model as a NumPyro distribution."""
 
+# ArviZ 1.x registers NumPyro lazily. Importing a subpackage first would then load it twice and
+# leave it broken, so the top package goes first.
+from numpyro import distributions as _distributions  # noqa: F401
+
 from . import datasets, heads, networks, orderings, plots
 from ._arviz import to_arviz
 from ._distribution import AutoregressiveDistribution

@@ -6,6 +6,7 @@ os.environ["MPLBACKEND"] = "agg"
 os.environ["JAX_NUM_CPU_DEVICES"] = "4"
 
 import jax
+import numpyro  # noqa: F401  (before any test file imports ArviZ: see docs/arviz.md)
 import pytest
 from hypothesis import HealthCheck, Phase, settings
 

@@ -1,3 +1,6 @@
+import subprocess
+import sys
+
 import arviz as az
 import jax
 import numpy as np
@@ -158,3 +161,14 @@ def test_a_point_estimate_keeps_its_terms(key):
     with pytest.warns(UserWarning, match="as a point estimate does"):
         data = ardist.to_arviz(svi, svi_result=svi.run(key, 2, progress_bar=False), num_samples=5)
     assert data["log_likelihood"]["y"].shape == (1, 5, 40)
+
+
+def test_importing_arviz_first_leaves_numpyro_and_jax_whole():
+    code = """
+import sys, arviz, ardist
+for name in list(sys.modules):
+    parent, _, child = name.rpartition(".")
+    if parent in ("numpyro.distributions", "numpyro.infer", "jax.numpy", "jax.scipy"):
+        assert hasattr(sys.modules[parent], child), name
+"""
+    subprocess.run([sys.executable, "-c", code], check=True)
