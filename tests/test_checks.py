@@ -45,6 +45,7 @@ RIGHT = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", RIGHT)
 def test_right_models_pass(name, key):
     report = RIGHT[name]().check(key)
@@ -129,6 +130,7 @@ FAULTS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", FAULTS)
 def test_a_planted_fault_is_caught_and_named(fault, key):
     check, message, make = FAULTS[fault]

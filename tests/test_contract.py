@@ -62,13 +62,14 @@ def test_mass_is_one(network, head):
 
 
 @pytest.mark.parametrize(("network", "head"), FIRST_PAIRS)
-@pytest.mark.parametrize("before", [0, 3])
+@pytest.mark.parametrize("before", [pytest.param(0, marks=pytest.mark.slow), 3])
 def test_the_cache_draws_what_the_bare_function_draws(network, head, before, key):
     d = build(network, head, 5, before=before, inputs=bool(before))
     bare = d.replace(network=lambda x, **inputs: d.network(x, **inputs))
     assert_allclose(d.sample(key, (3,)), bare.sample(key, (3,)), rtol=1e-4, atol=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("network", "head"), FIRST_PAIRS)
 def test_ragged_series_equal_the_short_series(network, head, key):
     full = build(network, head, 4, before=3, inputs=True)

@@ -44,6 +44,7 @@ def test_a_partly_missing_vector_step_uses_its_other_components():
     assert_allclose([draws.mean(), draws.std()], [1.6, 0.6], atol=0.06)
 
 
+@pytest.mark.slow
 def test_a_ragged_panel_with_gaps_goes_through_arviz_and_forecasts(key):
     y = np.array(ar1(0.8, 13).sample(key, (2,)))
     y[0, 4] = y[1, 8:] = NAN

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import equinox as eqx
 import jax
 import numpy as np
+import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose
@@ -68,6 +69,7 @@ def close(found, expected):
     assert_allclose(found, expected, rtol=2e-4, atol=2e-4, equal_nan=False)
 
 
+@pytest.mark.slow
 @given(cases())
 @example(Case("GARCH", "Gaussian", 0, 1, (3,), {"lengths": [0, 0, 0]}, {}))
 @example(Case("MADE", "Categorical", 3, 3, (3, 3), {"order": [2, 0, 1]}, {"top_k": 2}))

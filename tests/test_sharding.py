@@ -52,6 +52,7 @@ def test_scores_and_draws_stay_on_their_devices(mesh, key):
         assert_allclose(split, whole, rtol=1e-5, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_fit_sums_gradients_and_moves_no_rows(mesh, key, monkeypatch):
     options, calls = {"batch_size": 16, "max_epochs": 3, "progress": False}, []
     expected = ardist.fit(key, *panel(), **options)[1]["train"]
@@ -66,6 +67,7 @@ def model(prefix, y):
         numpyro.sample("y", ar1(phi, 20, prefix=prefix), obs=y)
 
 
+@pytest.mark.slow
 def test_nuts_on_a_split_panel_finds_the_closed_form(mesh):
     data = [splitter(mesh)(part) for part in np.split(Y, [1], 1)]
     gradient = jax.jit(jax.grad(lambda phi, data: log_density(model, data, {}, {"phi": phi})[0]))

@@ -33,6 +33,7 @@ HEADS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", HEADS)
 def test_a_tfp_head_has_the_right_support_and_dtype(name, key):
     head, first, outside = HEADS[name]

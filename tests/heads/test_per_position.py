@@ -31,6 +31,7 @@ def test_each_stored_column_has_its_own_head_and_support():
     assert np.isfinite(d.log_prob(rows)).tolist() == d.support(rows).tolist() == [1, 0, 0, 0]
 
 
+@pytest.mark.slow
 def test_a_mixed_table_passes_its_checks_and_has_finite_gradients(key):
     d = build("module", "PerPosition", 4)
     report = d.check(key)

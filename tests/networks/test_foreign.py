@@ -55,6 +55,7 @@ def assert_is_the_fitted_ar1(d, draws):
     assert abs(errors.std() - 1) < 0.03
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "build", [nnx_network, lambda: Partial(Linen().apply, Linen().init(KEY, DATA))]
 )
@@ -75,6 +76,7 @@ HELPERS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", HELPERS)
 def test_through_numpyros_module_helpers(name):
     def build():

@@ -99,6 +99,7 @@ def test_inputs_must_match_the_sizes(name):
         AutoregressiveDistribution(BUILDERS[name](vocab_size=2), heads.Gaussian(), 4)
 
 
+@pytest.mark.slow
 @each_network
 def test_numpyros_module_helpers_take_the_network_as_it_is(name):
     network, y = BUILDERS[name](), np.linspace(-1, 1, 12)
