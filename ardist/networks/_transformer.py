@@ -11,6 +11,12 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from .._arrays import as_count
 from ._neural import Dense, Inputs, Sequential, require_rows
 
+Keys = Float[Array, "heads size rows"]
+Values = Float[Array, "heads rows size"]
+
+# The weights in a layer from which a second core saves more time than waking it costs.
+_WORTH_TWO_CORES = 40_000
+
 
 def _normalize(norm: eqx.nn.LayerNorm, h: Array) -> Array:
     return norm(h) if h.ndim == 1 else jax.vmap(norm)(h)
@@ -21,26 +27,41 @@ def _gelu(h: Array) -> Array:
     return jnp.where(h < -10, 0, jax.nn.gelu(h))
 
 
-def _attend(
-    queries: Float[Array, "n heads size"],
-    keys: Float[Array, "heads rows size"],
-    values: Float[Array, "heads size rows"],
-    rows: Array,
-) -> Float[Array, "n heads size"]:
-    """Query `i` attends to the keys up to and including `rows[i]`.
+def _softmax_terms(scores: Float[Array, "*queries rows"], last: Array) -> Array:
+    """The weights of the rows up to and including `last`, before they are divided by their sum."""
+    scores = jnp.where(jnp.arange(scores.shape[-1]) <= last, scores, -jnp.inf)
+    return jnp.exp(scores - lax.stop_gradient(scores.max(-1, keepdims=True, initial=-jnp.inf)))
 
-    Both products sum over the last axis of the cache, which a CPU reads fastest.
-    """
-    scores = jnp.einsum("nhs,hrs->hnr", queries * queries.shape[-1] ** -0.5, keys)
-    scores = jnp.where(jnp.arange(keys.shape[1]) <= rows[:, None], scores, -jnp.inf)
-    weights = jnp.exp(scores - lax.stop_gradient(scores.max(-1, keepdims=True, initial=-jnp.inf)))
-    mixed = jnp.einsum("hnr,hsr->hns", weights, values) / weights.sum(-1, keepdims=True)
-    return mixed.swapaxes(0, 1)
+
+def _attend_all(
+    queries: Float[Array, "rows heads size"], keys: Keys, values: Values
+) -> Float[Array, "rows heads size"]:
+    scores = queries.swapaxes(0, 1) @ keys
+    weights = _softmax_terms(scores, jnp.arange(len(queries))[:, None])
+    return (weights @ values / weights.sum(-1, keepdims=True)).swapaxes(0, 1)
+
+
+def _attend_one(
+    query: Float[Array, "heads size"], keys: Keys, values: Values, t: Array
+) -> Float[Array, "heads size"]:
+    # XLA shares a sum over the cache's middle axis between CPU cores. An `einsum` keeps to one.
+    weights = _softmax_terms((query[..., None] * keys).sum(1), t)
+    return (weights[..., None] * values).sum(1) / weights.sum(-1, keepdims=True)
+
+
+def _apply(layer: Dense, h: Float[Array, "n inputs"]) -> Float[Array, "n outputs"]:
+    """`layer(h)`. A lone row becomes two half products, since XLA gives each a CPU core."""
+    inputs, outputs = layer.weight.shape
+    if len(h) != 1 or inputs % 2 or layer.weight.size < _WORTH_TWO_CORES:
+        return layer(h)
+    # Not `.sum(0)`, with which the gain is lost.
+    first, second = h.reshape(2, 1, -1) @ layer.weight.reshape(2, -1, outputs)
+    return first + second + layer.bias
 
 
 def _with_room(memory: Any, rows: int) -> Any:
-    none, more = (0, 0), (0, rows - memory[0][0].shape[1])
-    return [(jnp.pad(k, [none, more, none]), jnp.pad(v, [none, none, more])) for k, v in memory]
+    none, more = (0, 0), (0, rows - memory[0][1].shape[1])
+    return [(jnp.pad(k, [none, none, more]), jnp.pad(v, [none, more, none])) for k, v in memory]
 
 
 class _Block(eqx.Module):
@@ -61,14 +82,16 @@ class _Block(eqx.Module):
         self.mlp_out = Dense(4 * width, width, key=keys[3])
         self.num_heads = num_heads
 
-    def project(self, h: Float[Array, "n width"]) -> tuple[Array, Array, Array]:
-        projected = self.attention_in(_normalize(self.attention_norm, h))
-        parts = projected.reshape(len(h), 3, self.num_heads, h.shape[1] // self.num_heads)
-        return parts[:, 0], parts[:, 1].swapaxes(0, 1), parts[:, 2].transpose(1, 2, 0)
+    def project(self, h: Float[Array, "n width"]) -> tuple[Array, Keys, Values]:
+        size = h.shape[1] // self.num_heads
+        projected = _apply(self.attention_in, _normalize(self.attention_norm, h))
+        parts = projected.reshape(len(h), 3, self.num_heads, size)
+        queries, keys, values = jnp.unstack(parts, axis=1)
+        return queries * size**-0.5, keys.transpose(1, 2, 0), values.swapaxes(0, 1)
 
     def finish(self, h: Float[Array, "n width"], attended: Array) -> Float[Array, "n width"]:
-        h = h + self.attention_out(attended.reshape(h.shape))
-        return h + self.mlp_out(_gelu(self.mlp_in(_normalize(self.mlp_norm, h))))
+        h = h + _apply(self.attention_out, attended.reshape(h.shape))
+        return h + _apply(self.mlp_out, _gelu(_apply(self.mlp_in, _normalize(self.mlp_norm, h))))
 
 
 class Transformer(Sequential):
@@ -125,17 +148,17 @@ class Transformer(Sequential):
         for block in self.blocks:
             queries, keys, values = block.project(h)
             memory.append((keys, values))
-            h = block.finish(h, _attend(queries, keys, values, jnp.arange(len(h))))
+            h = block.finish(h, _attend_all(queries, keys, values))
         return _normalize(self.norm, h), _with_room(memory, rows)
 
     def _one_row(self, memory: Any, t: Array, h: Array) -> tuple[Array, Any]:
         h, updated = (h + self.positions[t])[None], []
         for block, (keys, values) in zip(self.blocks, memory):
             query, key, value = block.project(h)
-            keys = lax.dynamic_update_slice_in_dim(keys, key, t, 1)
-            values = lax.dynamic_update_slice_in_dim(values, value, t, 2)
+            keys = lax.dynamic_update_slice_in_dim(keys, key, t, 2)
+            values = lax.dynamic_update_slice_in_dim(values, value, t, 1)
             updated.append((keys, values))
-            h = block.finish(h, _attend(query, keys, values, jnp.asarray(t)[None]))
+            h = block.finish(h, _attend_one(query[0], keys, values, t))
         return self.norm(h[0]), updated
 
     def reserve(self, cache: Any, rows: int) -> Any:

@@ -68,6 +68,10 @@ LONG = {
     "Transformer": lambda: networks.Transformer(
         2, width=4, depth=2, num_heads=2, max_steps=300, key=KEY
     ),
+    # Wide enough that a step splits its products, except those with an odd number of inputs.
+    "Transformer, wide": lambda: networks.Transformer(
+        2, width=117, depth=1, num_heads=3, max_steps=300, key=KEY
+    ),
 }
 
 
