@@ -2,12 +2,13 @@
 
 import math
 
+import jax
 import jax.numpy as jnp
-from jax.scipy.special import gammaln
 from jaxtyping import Array
 
 LOG_ROOT_2PI = math.log(2 * math.pi) / 2
 _STIRLING = (-691 / 360360, 1 / 1188, -1 / 1680, 1 / 1260, -1 / 360, 1 / 12)
+_SHIFT = 10
 
 
 def _polynomial(coefficients: tuple[float, ...], x: Array) -> Array:
@@ -17,13 +18,30 @@ def _polynomial(coefficients: tuple[float, ...], x: Array) -> Array:
     return total
 
 
-def stirling_error(log_x: Array) -> Array:
-    """`log(x!)` minus Stirling's formula for it. It takes the log, since `x` may overflow."""
-    is_large = log_x > math.log(10)
-    inverse, log_small = jnp.exp(-jnp.where(is_large, log_x, 0)), jnp.where(is_large, 0, log_x)
+def _stirling_error(log_x: Array) -> Array:
+    """`log(x!)` minus Stirling's formula for it. It takes the log, since `x` may overflow.
+
+    A small `x` is shifted up to where the series holds. `gammaln` would be shorter, but on a CPU
+    XLA recomputes it for a short series' counts at every gradient.
+    """
+    is_large = log_x > math.log(_SHIFT)
+    log_small = jnp.where(is_large, 0, log_x)
     small = jnp.exp(log_small)
-    direct = gammaln(small + 1) - (small + 0.5) * log_small + small - LOG_ROOT_2PI
-    return jnp.where(is_large, inverse * _polynomial(_STIRLING, inverse**2), direct)
+    inverse = jnp.where(is_large, jnp.exp(-jnp.where(is_large, log_x, 0)), 1 / (small + _SHIFT))
+    factors = math.prod(small + i for i in range(1, _SHIFT)) / (small + _SHIFT) ** (_SHIFT - 1)
+    log_growth = jnp.log(small + _SHIFT) - log_small
+    shift_back = (small + 0.5) * log_growth - jnp.log(factors * math.exp(_SHIFT))
+    return inverse * _polynomial(_STIRLING, inverse**2) + jnp.where(is_large, 0, shift_back)
+
+
+stirling_error = jax.custom_jvp(_stirling_error)
+
+
+@stirling_error.defjvp
+def _by_one_slope(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    """Reverse mode would store an array for each term of the series, and this stores one."""
+    error, slope = jax.jvp(_stirling_error, primals, (jnp.ones_like(primals[0]),))
+    return error, slope * tangents[0]
 
 
 def deviance(x: Array, excess: Array, log_ratio: Array) -> Array:
