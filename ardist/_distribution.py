@@ -19,6 +19,7 @@ from ._misuse import SeriesMask, warn_if_time_is_a_batch_axis
 from ._packing import Packed
 from ._supports import PaddedSupport
 from .heads._base import Head
+from .heads._counts import count_bound
 from .heads._tempering import Tempered
 from .networks._protocol import Network
 
@@ -131,7 +132,10 @@ class AutoregressiveDistribution(Distribution):
         value = self._value("value", value)
         warn_if_time_is_a_batch_axis(self._events, leading(*value))
         log_prob = self._events.map(
-            Event.log_prob, value, is_clean=is_clean(value[0], self._events, self.order)
+            Event.log_prob,
+            value,
+            is_clean=is_clean(value[0], self._events, self.order),
+            count_bound=count_bound(self._events.layout.family, value[0]),
         )
         if self._validate_args and is_concrete(log_prob) and np.isneginf(log_prob).any():
             self._validate_sample(value[0])

@@ -17,6 +17,12 @@ from ._packing import Skeleton
 from .heads._base import Head, conditional
 from .networks._protocol import Network, rows_from
 
+# A network's method that stands in for its call, and the head's that reads those rows.
+_SHORTCUTS = (
+    ("_normal_terms", "_from_normal_term"),
+    ("_squares_and_variances", "_from_square_and_variance"),
+)
+
 
 @jax.tree_util.register_static
 @dataclass(frozen=True)
@@ -63,6 +69,7 @@ class Event:
     lengths: Int[Array, ""] | None = None
     prefix_lengths: Int[Array, ""] | None = None
     is_clean: bool = False  # whether the counted values are known to be in the support
+    count_bound: int | None = None  # known to hold for every value; only count heads have one
 
     @property
     def steps(self) -> int:
@@ -196,6 +203,8 @@ class Event:
         return jnp.where(counted, self.each_step(self.score, outputs, x), 0.0), inside | ~counted
 
     def score(self, distribution: Any, value: Array) -> Array:
+        if self.count_bound is not None:
+            return distribution.log_prob_up_to(self.count_bound, value)
         log_prob = distribution.log_prob(value)
         if self.layout.support_moves:
             return jnp.where(distribution.support(value), log_prob, -jnp.inf)
@@ -217,24 +226,24 @@ class Event:
             return result
         return jnp.where(jnp.stack(valid).all(), result, jnp.nan if is_float(result) else -1)
 
-    def _scored_by_network(self) -> "Event":
-        """The same terms, faster: a network that can works out a normal head's terms itself."""
-        network: Any = self.network
-        head: Any = self.head
-        # A subclass may have changed what the part computes, so it does not inherit this.
-        able = "_normal_terms" in vars(type(network)) and "_from_normal_term" in vars(type(head))
-        if self.steps and able:
-            return replace(self, network=network._normal_terms, head=head._from_normal_term)
+    def _by_shortcut(self) -> "Event":
+        """The same terms, faster, if the network and the head have a shortcut in common."""
+        for gives, takes in _SHORTCUTS if self.steps else ():
+            # A subclass may have changed what the part computes, so it does not inherit this.
+            able = gives in vars(type(self.network)) and takes in vars(type(self.head))
+            if able and (head := getattr(self.head, takes)) is not None:
+                return replace(self, network=getattr(self.network, gives), head=head)
         return self
 
-    def log_prob(
-        self, value: Array, reads: Array | None = None, is_clean: bool = False
-    ) -> Float[Array, ""]:
-        """The network reads `value` too, unless it is given something else."""
-        event = replace(self._scored_by_network() if reads is None else self, is_clean=is_clean)
+    def log_prob(self, value: Array, reads: Array | None = None, **known: Any) -> Float[Array, ""]:
+        """The network reads `value` too, unless it is given something else.
+
+        `known` sets the fields that say what is known of `value`.
+        """
+        event = replace(self._by_shortcut() if reads is None else self, **known)
         terms, inside = event._terms_and_support(self.to_steps(value), reads)
         # Selecting once, after the sum, keeps a mask out of every step's gradient.
-        return self.unless_invalid(jnp.where(is_clean or inside.all(), terms.sum(), -jnp.inf))
+        return self.unless_invalid(jnp.where(event.is_clean or inside.all(), terms.sum(), -jnp.inf))
 
     def step_log_probs(self, value: Array) -> Float[Array, "*positions"]:
         return self.to_stored(self.terms(self.to_steps(value)))

@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 import numpyro.distributions as dist
 from jax.nn import sigmoid, softplus
 from jax.scipy.special import betainc, gammaincc
@@ -13,6 +14,7 @@ from jaxtyping import Array, Float
 from numpyro.distributions import Distribution, constraints
 from numpyro.distributions.util import promote_shapes
 
+from .._arrays import is_concrete
 from .._parameters import as_parameter
 from ._base import AbstractHead, name_of
 from ._finite import inside
@@ -22,6 +24,8 @@ from ._tempering import Tempering
 # Past this, JAX's samplers lose digits in float32, and a normal expansion is the more exact.
 _LARGE = 1000.0
 _LARGEST_LOG = 80.0
+# By the bits of a float, the largest count at which a formula with no series keeps its digits.
+_PLAIN_UP_TO = {32: 64, 64: 10_000}
 
 
 def _draw_poisson(key: Any, rate: Array) -> Array:
@@ -50,7 +54,33 @@ def _poisson_log_prob(count: Array, log_mean: Array) -> Array:
     return jnp.where(count == 0, -mean, jnp.where(mean == jnp.inf, -mean, log_prob))
 
 
-_poisson_log_prob.defjvps(None, lambda tangent, _, count, at: tangent * (count - jnp.exp(at)))
+@jax.custom_jvp
+def _plain_poisson_log_prob(count: Array, log_mean: Array) -> Array:
+    log_count, shortfall = jnp.log(jnp.maximum(count, 1)), count - jnp.exp(log_mean)
+    log_ratio = count * (log_mean - log_count) + shortfall
+    # An infinite log mean gives NaN, and its limit is the shortfall.
+    log_ratio = jnp.where(jnp.isnan(log_ratio), shortfall, log_ratio)
+    return jnp.where(count == 0, 0, _log_peak(log_count)) + log_ratio
+
+
+def _poisson_slope(tangent: Array, _: Array, count: Array, log_mean: Array) -> Array:
+    return tangent * (count - jnp.exp(log_mean))
+
+
+_poisson_log_prob.defjvps(None, _poisson_slope)
+_plain_poisson_log_prob.defjvps(None, _poisson_slope)
+
+
+def _is_plain(bound: int, log_mean: Array) -> bool:
+    return bound <= _PLAIN_UP_TO[jnp.finfo(log_mean.dtype).bits]
+
+
+def count_bound(family: type, values: Array) -> int | None:
+    """A round bound on concrete counts, if they are small enough for `log_prob_up_to`."""
+    if family not in (PoissonCounts, NegativeBinomialCounts) or not is_concrete(values):
+        return None
+    bounds = (bound for bound in _PLAIN_UP_TO.values() if not (np.asarray(values) > bound).any())
+    return min(bounds, default=None)
 
 
 class PoissonCounts(Distribution):
@@ -77,6 +107,12 @@ class PoissonCounts(Distribution):
         value = jnp.asarray(value)
         log_prob = _poisson_log_prob(value.astype(self.log_mean.dtype), self.log_mean)
         return inside(self.support, value, log_prob)
+
+    def log_prob_up_to(self, bound: int, value: Array) -> Array:
+        """`log_prob` of counts in `0..bound`. Small ones need no series, which slows a gradient."""
+        if not _is_plain(bound, self.log_mean):
+            return self.log_prob(value)
+        return _plain_poisson_log_prob(value.astype(self.log_mean.dtype), self.log_mean)
 
     def cdf(self, value: Any) -> Array:
         return jnp.where(value < 0, 0, gammaincc(jnp.floor(value) + 1, self.mean))
@@ -130,6 +166,23 @@ class NegativeBinomialCounts(Distribution):
             - deviance(k, -excess, softplus(log_r - log_k) - softplus(log_r - self.log_mean))
         )
         return inside(self.support, value, jnp.where(value == 0, -r * by_mean, log_prob))
+
+    def log_prob_up_to(self, bound: int, value: Array) -> Array:
+        if not _is_plain(bound, self.log_mean):
+            return self.log_prob(value)
+        k = jnp.maximum(value.astype(self.log_mean.dtype), 1)
+        log_k, log_r = jnp.log(k), jnp.minimum(self.log_concentration, _LARGEST_LOG)
+        # Every term reads these two as they were rounded, so that their errors cancel.
+        count_odds, mean_odds = log_k - log_r, self.log_mean - log_r
+        r, by_count, by_mean = jnp.exp(log_r), softplus(count_odds), softplus(mean_odds)
+        positive = (
+            _log_peak(log_k)
+            + stirling_error(log_r + by_count)
+            - stirling_error(log_r)
+            + (r - 0.5) * by_count
+            + k * ((mean_odds - count_odds) - (by_mean - by_count))
+        )
+        return jnp.where((value == 0) | (by_mean == jnp.inf), 0, positive) - r * by_mean
 
     def cdf(self, value: Any) -> Array:
         share = sigmoid(self.log_concentration - self.log_mean)

@@ -44,7 +44,7 @@ class ByLogScale(dist.Normal):
 
 
 class Scored(dist.Distribution):
-    """Stands for a normal whose log density at the step's value the network has worked out."""
+    """Stands for a distribution whose log density at the step's value is already worked out."""
 
     pytree_data_fields = ("term",)
 

@@ -12,11 +12,19 @@ from numpyro.distributions import Distribution, constraints
 from .._arrays import is_concrete
 from .._parameters import as_parameter
 from ._base import AbstractHead, positive
+from ._normals import Scored
 from ._special import LOG_ROOT_2PI, stirling_error
 from ._tempering import Greedy, Tempering
 
 # A t with more degrees of freedom than this is a normal to the last digit.
 _LARGEST_LOG_DF = 40.0
+
+
+def _log_peak(df: Any) -> Array:
+    """The log density at the centre of a t with scale 1."""
+    half = jnp.asarray(df) / 2
+    above, at = stirling_error(jnp.log(jnp.stack([half + 0.5, half])))
+    return above - at + (half * jnp.log1p(0.5 / half) - 0.5) - LOG_ROOT_2PI
 
 
 class Student(dist.StudentT):
@@ -26,13 +34,10 @@ class Student(dist.StudentT):
         super().__init__(df, loc, scale, validate_args=False)
 
     def log_prob(self, value: Any, intermediates: Any = None) -> Array:
-        half = jnp.asarray(self.df) / 2
-        peak = stirling_error(jnp.log(half + 0.5)) - stirling_error(jnp.log(half))
-        peak += half * jnp.log1p(0.5 / half) - 0.5 - LOG_ROOT_2PI - jnp.log(self.scale)
         distance = jnp.abs(value - self.loc) / (self.scale * jnp.sqrt(self.df))
         is_far = distance > 1 / jnp.finfo(distance.dtype).eps  # where its square could overflow
         decay = jnp.log1p(distance * jnp.where(is_far, 1, distance)) * jnp.where(is_far, 2, 1)
-        return peak - (half + 0.5) * decay
+        return _log_peak(self.df) - jnp.log(self.scale) - (self.df + 1) / 2 * decay
 
 
 class StudentT(AbstractHead):
@@ -75,6 +80,20 @@ class StudentT(AbstractHead):
         if self.standardized:
             scale = scale * jnp.sqrt(excess / (excess + 2))
         return Student(excess + least, outputs[..., 0], scale)
+
+    @property
+    def _from_square_and_variance(self) -> Any:
+        if self.df is None or self.scale is not None:
+            return None
+        df = self.df
+
+        def scored(outputs: tuple[Array, Array]) -> Distribution:
+            square, variance = outputs
+            spread = variance * (df - 2 if self.standardized else df)
+            peak = _log_peak(df) + jnp.log(df) / 2
+            return Scored(peak - (jnp.log(spread) + (df + 1) * jnp.log1p(square / spread)) / 2)
+
+        return scored
 
     def check_temperature(self, temperature: Any) -> None:
         if self.df is None or not is_concrete(self.df, temperature):

@@ -153,10 +153,13 @@ class GARCH(Parameterized):
             drive = drive.at[: len(earlier)].add(first * earlier)
         return _recur(jnp.where(jnp.arange(len(drive)) == 0, first, drive), self.beta)
 
-    def _normal_terms(self, x: Array) -> Float[Array, " rows"]:
-        """Straight from the variances, whose log a head would only undo."""
+    def _squares_and_variances(self, x: Array) -> tuple[Array, Array]:
+        """What a density needs, without the log that a head would only undo."""
         squares = (x - self.mean) ** 2
-        variances = self._variances(squares)
+        return squares, self._variances(squares)
+
+    def _normal_terms(self, x: Array) -> Float[Array, " rows"]:
+        squares, variances = self._squares_and_variances(x)
         return -0.5 * (squares / variances + jnp.log(variances) + np.log(2 * np.pi))
 
     def _outputs(self, variance: Array) -> Array:

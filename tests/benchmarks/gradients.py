@@ -101,6 +101,26 @@ def garch(steps):
     return 4, {"ardist": ours, "`lax.scan`": by_scan}
 
 
+def student_garch(steps):
+    y = np.random.default_rng(0).standard_t(5, steps)
+
+    def ours(p):
+        network = networks.GARCH(p[0], p[1:2], p[2:3], p[3], initial_variance=1.0)
+        head = heads.StudentT(4 + p[4], standardized=True)
+        return AutoregressiveDistribution(network, head, steps).log_prob(y)
+
+    def by_scan(p):
+        squares, df = (y - p[3]) ** 2, 4 + p[4]
+        step = lambda variance, drive: (drive + p[2] * variance, variance)  # noqa: E731
+        spreads = (df - 2) * lax.scan(step, 1.0, p[0] + p[1] * squares)[1]
+        peak = lax.lgamma((df + 1) / 2) - lax.lgamma(df / 2) - np.log(np.pi) / 2
+        return (
+            steps * peak - 0.5 * (jnp.log(spreads) + (df + 1) * jnp.log1p(squares / spreads)).sum()
+        )
+
+    return 5, {"ardist": ours, "`lax.scan`": by_scan}
+
+
 def var(steps):
     y = np.random.default_rng(0).normal(size=(steps + 2, 3))
     matrix = np.hstack([y[1:-1], y[:-2]])
@@ -142,6 +162,24 @@ def poisson_ar(steps):
     return 6, {"ardist": ours, "lag matrix": by_hand}
 
 
+def negative_binomial_ar(steps):
+    y = np.random.default_rng(0).negative_binomial(3, 0.5, steps + 5)
+    matrix, constant = lag_matrix(np.log1p(y), 5), gammaln(y[5:] + 1).sum()
+
+    def ours(p):
+        network = networks.Transformed(networks.AR(p[:5], p[5]), jnp.log1p)
+        head = heads.NegativeBinomial(jnp.exp(p[6]))
+        return AutoregressiveDistribution(network, head, steps, prefix=y[:5]).log_prob(y[5:])
+
+    def by_hand(p):
+        log_mean, r = p[5] + p[:5] @ matrix, jnp.exp(p[6])
+        terms = lax.lgamma(y[5:] + r) + y[5:] * log_mean
+        terms -= (y[5:] + r) * jnp.log(r + jnp.exp(log_mean))
+        return terms.sum() + steps * (r * p[6] - lax.lgamma(r)) - constant
+
+    return 7, {"ardist": ours, "lag matrix": by_hand}
+
+
 def panel(steps, series=1000):
     y = np.random.default_rng(0).normal(size=(series, steps + 2))
 
@@ -168,8 +206,10 @@ MODELS = {
     "stationary AR(5)": stationary_ar,
     "ARMA(1, 1)": arma,
     "GARCH(1, 1)": garch,
+    "Student-t GARCH(1, 1)": student_garch,
     "VAR(2) of 3": var,
     "Poisson AR(5)": poisson_ar,
+    "negative binomial AR(5)": negative_binomial_ar,
     "1,000 AR(2) series": panel,
 }
 

@@ -176,6 +176,51 @@ def test_values_and_gradients(name, dtype):
             assert_allclose(gradient, slopes, 0, 10 * tolerance * size, err_msg=message)
 
 
+def one_count(head, outputs):
+    """A batch of one-step events, whose `log_prob` picks its formula by the largest count."""
+    return AutoregressiveDistribution(lambda x, context: context[None], head, 1, context=outputs)
+
+
+@pytest.mark.parametrize("name", ["Poisson", "NegativeBinomial"])
+@pytest.mark.parametrize(
+    ("dtype", "largest"),
+    [(np.float32, 64), (np.float32, 10_000), (np.float64, 10_000), (np.float64, 10**6)],
+)
+def test_counts_are_accurate_whichever_formula_their_size_picks(name, dtype, largest):
+    head, exact, _ = CASES[name]
+    log_rs = [[]] if name == "Poisson" else [[r] for r in (-100, -5, 0, 2.2, 4, 9, 18, 70)]
+    points = [
+        (k, log_mean, *log_r)
+        for k in (0, 1, 9, 11, largest - 9, largest)
+        for log_mean in (-100, 20, *np.log(k + 0.5) + np.array([-0.3, 0, 0.01, 1]))
+        for log_r in log_rs
+    ]
+    counts, outputs = np.hsplit(np.array(points, dtype), [1])
+    tolerance = 2e-5 if dtype is np.float32 else 1e-11
+    with mp.workdps(120), jax.enable_x64(dtype is np.float64):
+        values, pull = jax.vjp(lambda at: one_count(head, at).log_prob(counts), outputs)
+        (gradients,) = pull(jnp.ones_like(values))
+        for k, given, value, gradient in zip(counts, outputs.tolist(), values, gradients):
+            at, given = partial(exact, mp.mpf(k.item())), list(map(mp.mpf, given))
+            slopes = [float(mp.diff(at, given, n)) for n in np.eye(len(given), dtype=int).tolist()]
+            message, size = f"at {k} given {given}", max(1, *np.abs(slopes))
+            assert_allclose(value, float(at(*given)), tolerance, tolerance, err_msg=message)
+            assert_allclose(gradient, slopes, 0, 10 * tolerance * size, err_msg=message)
+
+
+@pytest.mark.parametrize("head", [heads.Poisson(), heads.NegativeBinomial(2.0)])
+def test_counts_at_a_mean_that_is_zero_infinite_or_nan(head):
+    log_means = np.array([-np.inf, np.inf, np.nan])[:, None]
+    counts = np.array([0, 3])[:, None, None]
+    expected = [[0, -np.inf, np.nan], [-np.inf, -np.inf, np.nan]]
+
+    def log_prob(log_means, counts):
+        return one_count(head, log_means).log_prob(counts)
+
+    assert_allclose(jax.jit(partial(log_prob, counts=counts))(log_means), expected)
+    assert_allclose(jax.jit(log_prob)(log_means, counts), expected)
+
+
 def test_the_extremes_of_counts_in_float32():
     found = [
         heads.NegativeBinomial(1e8)(np.log(4)).log_prob(3),

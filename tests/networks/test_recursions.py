@@ -56,6 +56,18 @@ def test_garch_equals_arch(alpha, beta, df, x64):
     assert_allclose([d.log_prob(SERIES), d.step_log_probs(SERIES).sum()], expected, rtol=1e-10)
 
 
+@pytest.mark.parametrize(
+    "head",
+    [heads.StudentT([0.5, 5]), heads.StudentT(1e9, standardized=True), heads.StudentT(scale=2)],
+)
+def test_garch_under_any_t_is_scipys_t_at_each_step(head):
+    network = networks.GARCH(0.1, 0.2, 0.7, 0.3)
+    d = AutoregressiveDistribution(network, head, 70, prefix=SERIES[:10], lengths=60)
+    steps = d.conditionals(SERIES[10:])
+    terms = stats.t.logpdf(SERIES[10:], *np.float64([steps.df, steps.loc, steps.scale]))
+    assert_allclose(d.log_prob(SERIES[10:]), terms[..., :60].sum(-1), rtol=1e-5)
+
+
 def test_garch_carries_its_state_into_a_forecast(key):
     network, y = networks.GARCH(0.1, 0.2, 0.7, initial_variance=1), [1, -2, 0.5]
     d = AutoregressiveDistribution(network, heads.Gaussian(), 3)
