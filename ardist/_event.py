@@ -14,14 +14,9 @@ from numpyro.distributions.constraints import Constraint
 
 from ._arrays import Shape, is_float, per_row
 from ._packing import Skeleton
+from ._shortcuts import by_shortcut
 from .heads._base import Head, conditional
 from .networks._protocol import Network, rows_from
-
-# A network's method that stands in for its call, and the head's that reads those rows.
-_SHORTCUTS = (
-    ("_normal_terms", "_from_normal_term"),
-    ("_squares_and_variances", "_from_square_and_variance"),
-)
 
 
 @jax.tree_util.register_static
@@ -226,21 +221,15 @@ class Event:
             return result
         return jnp.where(jnp.stack(valid).all(), result, jnp.nan if is_float(result) else -1)
 
-    def _by_shortcut(self) -> "Event":
-        """The same terms, faster, if the network and the head have a shortcut in common."""
-        for gives, takes in _SHORTCUTS if self.steps else ():
-            # A subclass may have changed what the part computes, so it does not inherit this.
-            able = gives in vars(type(self.network)) and takes in vars(type(self.head))
-            if able and (head := getattr(self.head, takes)) is not None:
-                return replace(self, network=getattr(self.network, gives), head=head)
-        return self
-
     def log_prob(self, value: Array, reads: Array | None = None, **known: Any) -> Float[Array, ""]:
         """The network reads `value` too, unless it is given something else.
 
         `known` sets the fields that say what is known of `value`.
         """
-        event = replace(self._by_shortcut() if reads is None else self, **known)
+        event = replace(self, **known)
+        if reads is None and self.steps:
+            network, head = by_shortcut(self.network, self.head, self.steps)
+            event = replace(event, network=network, head=head)
         terms, inside = event._terms_and_support(self.to_steps(value), reads)
         # Selecting once, after the sum, keeps a mask out of every step's gradient.
         return self.unless_invalid(jnp.where(event.is_clean or inside.all(), terms.sum(), -jnp.inf))

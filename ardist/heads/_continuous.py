@@ -15,7 +15,7 @@ from .._arrays import as_count
 from .._parameters import as_parameter
 from ._base import AbstractHead, positive
 from ._finite import Classes, pick
-from ._normals import ByLogScale, ByScale, Scored
+from ._normals import ByLogScale, ByScale
 from ._tempering import Greedy, Tempering, temper_logits
 
 
@@ -40,9 +40,6 @@ class Gaussian(AbstractHead):
         if self.scale is None:
             return ByLogScale(outputs[..., 0], outputs[..., 1])
         return ByScale(outputs[..., 0], self.scale, validate_args=False)
-
-    def _from_normal_term(self, term: Array) -> Distribution:
-        return Scored(term)
 
     def temper(self, distribution: Any, settings: Tempering) -> Distribution:
         settings.refuse_truncation(self)

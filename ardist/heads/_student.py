@@ -81,19 +81,12 @@ class StudentT(AbstractHead):
             scale = scale * jnp.sqrt(excess / (excess + 2))
         return Student(excess + least, outputs[..., 0], scale)
 
-    @property
-    def _from_square_and_variance(self) -> Any:
-        if self.df is None or self.scale is not None:
-            return None
-        df = self.df
-
-        def scored(outputs: tuple[Array, Array]) -> Distribution:
-            square, variance = outputs
-            spread = variance * (df - 2 if self.standardized else df)
-            peak = _log_peak(df) + jnp.log(df) / 2
-            return Scored(peak - (jnp.log(spread) + (df + 1) * jnp.log1p(square / spread)) / 2)
-
-        return scored
+    def _from_square_and_variance(self, outputs: tuple[Array, Array]) -> Distribution:
+        square, variance = outputs
+        df: Any = self.df
+        spread = variance * (df - 2 if self.standardized else df)
+        peak = _log_peak(df) + jnp.log(df) / 2
+        return Scored(peak - (jnp.log(spread) + (df + 1) * jnp.log1p(square / spread)) / 2)
 
     def check_temperature(self, temperature: Any) -> None:
         if self.df is None or not is_concrete(self.df, temperature):

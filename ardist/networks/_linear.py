@@ -7,6 +7,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.scipy.linalg import solve_triangular
 from jaxtyping import Array, Float
 from numpyro.distributions import constraints
 
@@ -14,6 +15,9 @@ from .._arrays import as_count
 from .._parameters import Parameterized, as_parameter
 from ._lags import Lagged, delay, first_lags, lagged, ring_of, ring_read, ring_write, weighted_lags
 from ._protocol import Row
+
+# Up to here, calling LAPACK and a matrix product costs more than the arithmetic that they do.
+_FEW_VARIABLES = 5
 
 
 def as_coefficients(name: str, value: Any) -> Float[Array, "*batch lags"]:
@@ -189,6 +193,15 @@ class StationaryAR(Parameterized):
         return ring_write(cache[0], t, value - self.mean), *cache[1:]
 
 
+def _substitute(factor: Float[Array, "size size"], rows: Float[Array, "size n"]) -> list[Array]:
+    """The rows of `solve_triangular(factor, rows, lower=True)`."""
+    solved: list[Array] = []
+    for k, row in enumerate(rows):
+        known = sum(factor[k, j] * earlier for j, earlier in enumerate(solved))
+        solved.append((row - known) / factor[k, k])
+    return solved
+
+
 class VAR(Lagged, Parameterized):
     """`intercept + sum_k coef[..., k, :, :] @ x[t-1-k]`.
 
@@ -231,3 +244,21 @@ class VAR(Lagged, Parameterized):
 
     def _from_lags(self, window: Array, **_: Any) -> Array:
         return self.intercept + jnp.einsum("...kj,kij->...i", window, self.coef)
+
+    def _normal_terms(
+        self, x: Array, *, scale_tril: Array, from_row: int = 0
+    ) -> Float[Array, " rows"]:
+        """Whitens the coefficients once, in place of every row's error."""
+        size = len(scale_tril)
+        centre = jax.lax.stop_gradient(x.mean(0))  # or data far from zero would lose digits
+        by_lag = [(delay(x, lag)[from_row:] - centre).T for lag in (0, *self._lags())]
+        data = jnp.vstack([*by_lag, jnp.ones(len(x) - from_row, x.dtype)])
+        identity = jnp.eye(size, dtype=x.dtype)
+        error_at_centre = (identity - self.coef.sum(0)) @ centre - self.intercept
+        to_errors = jnp.hstack([identity, *-self.coef, error_at_centre[:, None]])
+        squares: Any
+        if size > _FEW_VARIABLES:
+            squares = ((solve_triangular(scale_tril, to_errors, lower=True) @ data) ** 2).sum(0)
+        else:
+            squares = sum((row @ data) ** 2 for row in _substitute(scale_tril, to_errors))
+        return -0.5 * squares - (jnp.log(scale_tril.diagonal()) + np.log(2 * np.pi) / 2).sum()

@@ -1,7 +1,5 @@
 """The gradient that NUTS needs, against hand-written JAX: float64, inside a compiled loop."""
 
-from functools import partial
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -123,7 +121,7 @@ def student_garch(steps):
 
 def var(steps):
     y = np.random.default_rng(0).normal(size=(steps + 2, 3))
-    matrix = np.hstack([y[1:-1], y[:-2]])
+    data = np.vstack([y[2:].T, y[1:-1].T, y[:-2].T, np.ones(steps)])
 
     def unpack(p):
         return p[:18].reshape(2, 3, 3), p[18:21], jnp.tril(p[21:].reshape(3, 3)) + jnp.eye(3)
@@ -133,16 +131,35 @@ def var(steps):
         network, head = networks.VAR(coef, intercept), heads.MultivariateGaussian(3, factor)
         return AutoregressiveDistribution(network, head, (steps, 3), prefix=y[:2]).log_prob(y[2:])
 
-    def by_hand(p, whiten):
+    def by_inverse(p):
         coef, intercept, factor = unpack(p)
-        errors = y[2:] - intercept - matrix @ coef.swapaxes(1, 2).reshape(6, 3)
-        return normal(whiten(factor, errors), 1.0) - steps * jnp.log(factor.diagonal()).sum()
+        inverse = jax.scipy.linalg.solve_triangular(factor, jnp.eye(3), lower=True)
+        errors = y[2:].T - intercept[:, None] - jnp.hstack(coef) @ data[3:9]
+        return score([inverse @ errors], factor)
 
-    solve = partial(jax.scipy.linalg.solve_triangular, lower=True)
+    def by_variable(p):
+        coef, intercept, factor = unpack(p)
+        errors = [data[k] - intercept[k] - coef[:, k].ravel() @ data[3:9] for k in range(3)]
+        return score(whiten(factor, *errors), factor)
+
+    def by_whitened_coefficients(p):
+        coef, intercept, factor = unpack(p)
+        rows = whiten(factor, *jnp.hstack([jnp.eye(3), *-coef, -intercept[:, None]]))
+        return score([row @ data for row in rows], factor)
+
+    def whiten(factor, a, b, c):
+        a = a / factor[0, 0]
+        b = (b - factor[1, 0] * a) / factor[1, 1]
+        return a, b, (c - factor[2, 0] * a - factor[2, 1] * b) / factor[2, 2]
+
+    def score(whitened, factor):
+        return sum(normal(z, 1.0) for z in whitened) - steps * jnp.log(factor.diagonal()).sum()
+
     return 30, {
         "ardist": ours,
-        "solve": partial(by_hand, whiten=lambda factor, e: solve(factor, e.T)),
-        "inverse": partial(by_hand, whiten=lambda factor, e: e @ solve(factor, jnp.eye(3)).T),
+        "inverse": by_inverse,
+        "by variable": by_variable,
+        "whitened coefficients": by_whitened_coefficients,
     }
 
 

@@ -3,6 +3,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from arch import arch_model
+from jax.flatten_util import ravel_pytree
 from numpy.testing import assert_allclose
 from scipy import signal, stats
 from statsmodels.tsa.api import ARIMA, VAR
@@ -31,6 +32,56 @@ def test_var_equals_statsmodels(x64):
     d = AutoregressiveDistribution(network, head, (58, 3), prefix=y[:2])
     assert_allclose(d.log_prob(y[2:]), fitted.llf, rtol=1e-10)
     assert_allclose(d.conditionals(y[2:]).mean, fitted.fittedvalues, rtol=1e-9)
+
+
+def normal_var(coef, intercept, factor, steps, **arguments):
+    head = heads.MultivariateGaussian(len(factor), factor)
+    network = networks.VAR(coef, intercept)
+    return AutoregressiveDistribution(network, head, (steps, len(factor)), **arguments)
+
+
+def var_by_scipy(coef, intercept, factor, y):
+    """The term of each row of `y`, with zeros before the start."""
+    rows = np.vstack([np.zeros((len(coef), len(factor))), y])
+    means = [
+        intercept + sum(matrix @ rows[t - 1 - k] for k, matrix in enumerate(coef))
+        for t in range(len(coef), len(rows))
+    ]
+    errors = y - np.reshape(means, (len(y), -1))
+    return stats.multivariate_normal(cov=factor @ factor.T).logpdf(errors)
+
+
+@pytest.mark.parametrize(("size", "lags"), [(1, 1), (2, 0), (3, 14), (7, 2)])
+def test_a_ragged_var_of_any_size_equals_scipy_with_the_gradient_of_its_steps(size, lags, x64):
+    rng = np.random.default_rng(0)
+    factor = np.tril(rng.normal(size=(size, size)), -1) + np.diag(rng.uniform(0.5, 2, size))
+    parameters = rng.normal(size=(lags, size, size)) / 4, 0.3, factor
+    prefix, y = rng.normal(size=(3, 2, size)), rng.normal(size=(3, 9, size))
+    known, lengths, expected = [2, 0, 1], [9, 4, 0], []
+    for before, series, start, end in zip(prefix, y, known, lengths):
+        before[start:], series[end:] = np.nan, np.nan
+        whole = np.vstack([before[:start], series[:end]])
+        expected.append(np.atleast_1d(var_by_scipy(*parameters, whole))[start:].sum())
+
+    def build(parameters):
+        return normal_var(*parameters, 9, prefix=prefix, prefix_lengths=known, lengths=lengths)
+
+    def gradients(method):
+        total = lambda parameters, y: getattr(build(parameters), method)(y).sum()  # noqa: E731
+        return ravel_pytree(jax.jit(jax.grad(total, (0, 1)))(parameters, y))[0]
+
+    assert_allclose(build(parameters).log_prob(y), expected, rtol=1e-10)
+    by_steps = gradients("step_log_probs")
+    assert_allclose(gradients("log_prob"), by_steps, rtol=1e-8, atol=1e-10, equal_nan=False)
+
+
+def test_a_random_walk_far_from_zero_keeps_its_digits_in_float32():
+    factor = np.float32([[1, 0], [0.9, 0.3]])
+    walk = (np.random.default_rng(0).normal(size=(500, 2)) @ factor.T).cumsum(0)
+    y = np.float32(1e5 + walk)
+    expected = var_by_scipy(np.eye(2)[None], 0, np.float64(factor), np.float64(y))[1:].sum()
+    d = normal_var(np.eye(2)[None], 0.0, factor, 499, prefix=y[:1])
+    assert_allclose(d.log_prob(y[1:]), expected, atol=2e-3, rtol=0)
 
 
 @pytest.mark.parametrize(("ar", "ma"), [([0.5, -0.2], [0.4, 0.3]), ([], [0.7]), ([0.5], [])])
