@@ -14,7 +14,7 @@ from numpyro.distributions.constraints import Constraint
 
 from ._arrays import Shape, is_float, per_row
 from ._packing import Skeleton
-from ._shortcuts import by_shortcut
+from ._shortcuts import Shortcut, shortcut
 from .heads._base import Head, conditional
 from .networks._protocol import Network, rows_from
 
@@ -226,13 +226,15 @@ class Event:
 
         `known` sets the fields that say what is known of `value`.
         """
-        event = replace(self, **known)
+        parts = Shortcut(self.network, self.head)
         if reads is None and self.steps:
-            network, head = by_shortcut(self.network, self.head, self.steps)
-            event = replace(event, network=network, head=head)
+            count = self.steps if self.lengths is None else self.lengths
+            parts = shortcut(self.network, self.head, self.steps, self.first_row, count)
+        event = replace(self, network=parts.network, head=parts.head, **known)
         terms, inside = event._terms_and_support(self.to_steps(value), reads)
         # Selecting once, after the sum, keeps a mask out of every step's gradient.
-        return self.unless_invalid(jnp.where(event.is_clean or inside.all(), terms.sum(), -jnp.inf))
+        total = jnp.where(event.is_clean or inside.all(), parts.total(terms), -jnp.inf)
+        return self.unless_invalid(total)
 
     def step_log_probs(self, value: Array) -> Float[Array, "*positions"]:
         return self.to_stored(self.terms(self.to_steps(value)))

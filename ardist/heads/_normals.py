@@ -5,7 +5,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpyro.distributions as dist
-from jaxtyping import Array
+from jaxtyping import Array, Float
 
 from .._arrays import as_floats
 from ._base import floored
@@ -54,3 +54,32 @@ class Scored(dist.Distribution):
 
     def log_prob(self, value: Any, intermediates: Any = None) -> Array:
         return self.term
+
+
+class Errors(dist.Distribution):
+    """Stands for a normal, and gives a value's error in place of its log density."""
+
+    pytree_data_fields = ("loc",)
+
+    def __init__(self, loc: Array) -> None:
+        self.loc = loc
+        super().__init__(validate_args=False)
+
+    def log_prob(self, value: Any, intermediates: Any = None) -> Array:
+        return self.loc - value
+
+
+@jax.custom_jvp
+def joint_log_density(errors: Float[Array, " steps"], scale: Any, count: Any) -> Float[Array, ""]:
+    """Of `count` normal errors with one scale. The other entries of `errors` are 0."""
+    return -0.5 * ((errors / scale) ** 2).sum() - count * (jnp.log(scale) + LOG_ROOT_2PI)
+
+
+@joint_log_density.defjvp
+def _from_one_sum(primals: Any, tangents: Any) -> tuple[Array, Array]:
+    """The sum of squares serves the value and the scale's gradient."""
+    errors, scale, count = primals
+    z = jax.lax.optimization_barrier(errors * (1 / scale))  # or XLA works it out twice
+    squares = (z**2).sum()
+    tangent = ((squares - count) * tangents[1] - (z * tangents[0]).sum()) / scale
+    return -0.5 * squares - count * (jnp.log(scale) + LOG_ROOT_2PI), tangent

@@ -20,7 +20,7 @@ def first_lags(count: int) -> tuple[int, ...]:
 def delay(x: Shaped[Array, "rows *step"], lag: int, fill: Any = 0) -> Shaped[Array, "rows *step"]:
     """Row `t` is `x[t - lag]`, or `fill` before the start."""
     lag = min(lag, len(x))
-    return lax.pad(x, jnp.asarray(fill, x.dtype), [(lag, -lag, 0)] + [(0, 0, 0)] * (x.ndim - 1))
+    return jnp.concatenate([jnp.full((lag, *x.shape[1:]), fill, x.dtype), x[: len(x) - lag]])
 
 
 def lagged(
@@ -35,20 +35,23 @@ def lagged(
 def weighted_lags(
     x: Float[Array, " rows"],
     coef: Float[Array, " lags"],
+    intercept: Any,
     lags: Sequence[int],
     from_row: int = 0,
     fill: Any = 0,
     by_slices: bool = False,
 ) -> Float[Array, " _"]:
-    """`lagged(x, lags, from_row, fill) @ coef`, in the form whose gradient is fastest.
+    """`intercept + lagged(x, lags, from_row, fill) @ coef`, with the fastest gradient.
 
     For one series that is a product with one matrix row per lag. In a panel it is `by_slices`.
     """
     columns = [delay(x, lag, fill)[from_row:] for lag in lags]
     if len(lags) <= (_FEW_LAGS if by_slices else 1):
+        if by_slices:  # XLA would cut the slices anew for each gradient
+            columns = [lax.optimization_barrier(column) for column in columns]
         zeros = jnp.zeros(len(x) - from_row, coef.dtype)
-        return sum((weight * column for weight, column in zip(coef, columns)), zeros)
-    return coef @ jnp.stack(columns)
+        return intercept + sum((weight * column for weight, column in zip(coef, columns)), zeros)
+    return jnp.append(coef, intercept) @ jnp.stack([*columns, jnp.ones_like(columns[0])])
 
 
 def ring_of(

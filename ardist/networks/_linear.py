@@ -87,17 +87,18 @@ class AR(Lagged, Parameterized):
     ) -> Float[Array, " rows"]:
         require_scalar_steps(self, x)
         covariates = None if covariates is None else covariates[from_row:]
-        by_lags = weighted_lags(x, self.coef, self.lags, from_row, by_slices=self._is_panel)
-        return self._mean(by_lags, covariates)
+        mean = weighted_lags(
+            x, self.coef, self.intercept, self.lags, from_row, by_slices=self._is_panel
+        )
+        return self._with_covariates(mean, covariates)
 
     def _lags(self) -> Sequence[int]:
         return self.lags
 
     def _from_lags(self, window: Array, covariates: Array | None = None, **_: Any) -> Array:
-        return self._mean(window @ self.coef, covariates)
+        return self._with_covariates(self.intercept + window @ self.coef, covariates)
 
-    def _mean(self, by_lags: Array, covariates: Array | None) -> Array:
-        mean = self.intercept + by_lags
+    def _with_covariates(self, mean: Array, covariates: Array | None) -> Array:
         if covariates is None and self.covariate_coef is None:
             return mean
         if covariates is None:
@@ -148,9 +149,12 @@ class StationaryAR(Parameterized):
 
         zeros = jnp.zeros_like(self.pacf)
         (last, _), coefs = jax.lax.scan(add_lag, (zeros, delay(zeros, 1, -1)), self.pacf, unroll=8)
+        return jnp.vstack([coefs, last]), jnp.log(self.scale) + self._log_widths()
+
+    def _log_widths(self) -> Float[Array, " lags+1"]:
+        """The log of the sd after 0, 1, ..., p values, in units of `scale`."""
         shrinkage = jnp.append(jnp.log((1 - self.pacf) * (1 + self.pacf)), 0) / 2
-        log_scales = jnp.log(self.scale) - jax.lax.cumsum(shrinkage, reverse=True)
-        return jnp.vstack([coefs, last]), log_scales
+        return -jax.lax.cumsum(shrinkage, reverse=True)
 
     def _locs(self, x: Array, coefs: Array) -> tuple[Array, Array]:
         """Of the first `p` rows, and of the later ones."""
@@ -158,8 +162,8 @@ class StationaryAR(Parameterized):
         lags = first_lags(len(self.pacf))
         first = self.mean + (lagged(x[:early] - self.mean, lags) * coefs[:early]).sum(1)
         # Lags of `x` itself are constants under NUTS, where those of `x - mean` would not be.
-        later = self.mean * jnp.prod(1 - self.pacf) + weighted_lags(x, coefs[-1], lags, early)
-        return first, later
+        intercept = self.mean * jnp.prod(1 - self.pacf)
+        return first, weighted_lags(x, coefs[-1], intercept, lags, early)
 
     def __call__(self, x: Array) -> Float[Array, "rows 2"]:
         require_scalar_steps(self, x)
@@ -168,18 +172,17 @@ class StationaryAR(Parameterized):
         log_scale = jnp.append(log_scales[: len(first)], jnp.full(len(later), log_scales[-1]))
         return jnp.stack([jnp.append(first, later), log_scale], 1)
 
-    def _normal_terms(self, x: Array) -> Float[Array, " rows"]:
-        """The later rows share one scale, which outputs by row would hide."""
-        coefs, log_scales = self._by_history()
-        first, later = self._locs(x, coefs)
-
-        def terms(errors: Array, log_scale: Array) -> Array:
-            return -0.5 * (errors * jnp.exp(-log_scale)) ** 2 - (log_scale + np.log(2 * np.pi) / 2)
-
+    def _innovations(self, x: Array) -> Float[Array, " rows"]:
+        """The errors, with those of the first rows narrowed to the sd of the later ones."""
+        first, later = self._locs(x, self._by_history()[0])
         early = len(first)
-        return jnp.append(
-            terms(x[:early] - first, log_scales[:early]), terms(x[early:] - later, log_scales[-1])
-        )
+        narrowed = (x[:early] - first) * jnp.exp(-self._log_widths()[:early])
+        return jnp.append(narrowed, x[early:] - later)
+
+    def _log_widening(self, first_row: Any, count: Any) -> Float[Array, ""]:
+        """The log of that narrowing's factor, summed over some rows."""
+        rows = np.arange(len(self.pacf) + 1)
+        return self._log_widths().sum(where=(rows >= first_row) & (rows < first_row + count))
 
     def prefill(self, prefix: Array, rows: int) -> tuple[Array, Array, Array]:
         return ring_of(prefix - self.mean, len(self.pacf)), *self._by_history()

@@ -4,42 +4,16 @@ from typing import Any, ClassVar
 
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jaxtyping import Array, Float
 from numpyro.distributions import constraints
 
 from .._arrays import as_floats, is_concrete
 from .._parameters import Parameterized, as_parameter
-from ._lags import first_lags, weighted_lags
+from ._filters import convolve, recur
 from ._linear import as_coefficients, require_scalar_steps
 from ._protocol import Row
 
 _NONNEGATIVE = constraints.independent(constraints.nonnegative, 1)
-
-
-def _convolve(x: Float[Array, " rows"], coef: Array, fill: Any = 0) -> Float[Array, " rows"]:
-    """`sum_k coef[k] * x[t-1-k]`."""
-    return weighted_lags(x, coef, first_lags(len(coef)), fill=fill)
-
-
-def _recur(drive: Float[Array, " rows"], coef: Array) -> Float[Array, " rows"]:
-    """Solves `y[t] = drive[t] + sum_k coef[k] * y[t-1-k]`, with zeros before the start."""
-    if not (len(coef) and len(drive)):
-        return drive
-
-    def step(recent: list[Array], value: Array) -> tuple[list[Array], Array]:
-        y = value + sum(weight * earlier for weight, earlier in zip(weights, recent))
-        return [y, *recent[:-1]], y
-
-    weights = list(coef)
-    start = [jnp.zeros((), drive.dtype)] * len(coef)
-    # The gradient of a linear solve is one more solve, which is cheaper than a scan's.
-    return lax.custom_linear_solve(
-        lambda y: y - _convolve(y, coef),
-        drive,
-        lambda _, b: lax.scan(step, start, b)[1],
-        lambda _, b: lax.scan(step, start, b, reverse=True)[1],
-    )
 
 
 def _recent(x: Float[Array, " rows"], count: int, fill: Any = 0) -> Float[Array, " count"]:
@@ -79,8 +53,11 @@ class ARMA(Parameterized):
 
     def __call__(self, x: Array) -> Float[Array, " rows"]:
         require_scalar_steps(self, x)
-        by_values = self.intercept + _convolve(x, self.ar)
-        return by_values + _recur(_convolve(x - by_values, self.ma), -self.ma)
+        by_values = convolve(x, self.ar, self.intercept)
+        return by_values + recur(convolve(x - by_values, self.ma), -self.ma)
+
+    def _errors(self, x: Array) -> Float[Array, " rows"]:
+        return recur(convolve(x, self.ar, self.intercept) - x, -self.ma)
 
     def prefill(self, prefix: Array, rows: int) -> tuple[Array, Array]:
         return _recent(prefix, len(self.ar)), _recent(prefix - self(prefix), len(self.ma))
@@ -147,11 +124,11 @@ class GARCH(Parameterized):
 
     def _variances(self, squares: Array) -> Array:
         first = self._first
-        drive = self.omega + _convolve(squares, self.alpha, first)
+        drive = convolve(squares, self.alpha, self.omega, first)
         if len(self.beta) > 1:
             earlier = jnp.cumsum(self.beta[::-1])[::-1][: len(drive)]
             drive = drive.at[: len(earlier)].add(first * earlier)
-        return _recur(jnp.where(jnp.arange(len(drive)) == 0, first, drive), self.beta)
+        return recur(jnp.where(jnp.arange(len(drive)) == 0, first, drive), self.beta)
 
     def _squares_and_variances(self, x: Array) -> tuple[Array, Array]:
         """What a density needs, without the log that a head would only undo."""

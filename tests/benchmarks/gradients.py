@@ -1,5 +1,7 @@
 """The gradient that NUTS needs, against hand-written JAX: float64, inside a compiled loop."""
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -15,11 +17,20 @@ from tests.benchmarks.timing import race, show, table
 
 
 def normal(errors, scale):
-    return (-0.5 * (errors / scale) ** 2 - jnp.log(scale) - 0.5 * np.log(2 * np.pi)).sum()
+    """With one scale for the last axis, which is applied once, to the sum of squares."""
+    log_constant = errors.shape[-1] * (jnp.log(scale) + 0.5 * np.log(2 * np.pi))
+    return (-0.5 * (errors**2).sum(-1) / scale**2 - log_constant).sum()
 
 
 def lag_matrix(y, lags):
-    return np.stack([y[..., lags - k : y.shape[-1] - k] for k in range(1, lags + 1)])
+    """A row for each lag, and one of ones for the intercept."""
+    rows = [y[..., lags - k : y.shape[-1] - k] for k in range(1, lags + 1)]
+    return np.stack([*rows, np.ones_like(rows[0])])
+
+
+def scans(log_prob):
+    """The rivals that `log_prob(p, unroll)` gives."""
+    return {"`lax.scan`": partial(log_prob, unroll=1), "unrolled": partial(log_prob, unroll=4)}
 
 
 def ar(steps):
@@ -39,11 +50,11 @@ def ar(steps):
             numpyro.sample("y", dist.Normal(p[5] + p[:5] @ window, jnp.exp(p[6])), obs=value)
             return jnp.concatenate([value[None], window[:-1]]), None
 
-        scan(step, jnp.asarray(matrix[:, 0]), jnp.asarray(y[5:]))
+        scan(step, jnp.asarray(matrix[:5, 0]), jnp.asarray(y[5:]))
 
     return 7, {
         "ardist": ours,
-        "lag matrix": lambda p: normal(y[5:] - p[5] - p[:5] @ matrix, jnp.exp(p[6])),
+        "lag matrix": lambda p: normal(y[5:] - p[:6] @ matrix, jnp.exp(p[6])),
         "slices": by_slices,
         "NumPyro scan": lambda p: log_density(scan_model, (p,), {}, {})[0],
     }
@@ -61,9 +72,10 @@ def stationary_ar(steps):
         coef, total = jnp.zeros(0), 0
         scales = jnp.exp(p[6]) / jnp.sqrt(jnp.cumprod(1 - p[4::-1] ** 2)[::-1])
         for t in range(5):
-            total += normal(y[t] - p[5] - coef @ (y[:t][::-1] - p[5]), scales[t])
+            total += normal(y[t : t + 1] - p[5] - coef @ (y[:t][::-1] - p[5]), scales[t])
             coef = jnp.append(coef - p[t] * coef[::-1], p[t])
-        return total + normal(y[5:] - p[5] * (1 - coef.sum()) - coef @ matrix, jnp.exp(p[6]))
+        means = jnp.append(coef, p[5] * (1 - coef.sum())) @ matrix
+        return total + normal(y[5:] - means, jnp.exp(p[6]))
 
     return 7, {"ardist": ours, "lag matrix": by_hand}
 
@@ -75,12 +87,20 @@ def arma(steps):
         network, head = networks.ARMA(p[:1], p[1:2], p[2]), heads.Gaussian(jnp.exp(p[3]))
         return AutoregressiveDistribution(network, head, steps).log_prob(y)
 
-    def by_scan(p):
+    def by_scan(p, unroll):
         step = lambda error, residual: (residual - p[1] * error,) * 2  # noqa: E731
-        errors = lax.scan(step, 0.0, y - p[2] - p[0] * np.r_[0, y[:-1]])[1]
+        errors = lax.scan(step, 0.0, y - p[2] - p[0] * np.r_[0, y[:-1]], unroll=unroll)[1]
         return normal(errors, jnp.exp(p[3]))
 
-    return 4, {"ardist": ours, "`lax.scan`": by_scan}
+    def by_running_sum(p):
+        def step(carry, values):
+            error = values[0] - p[2] - p[0] * values[1] - p[1] * carry[0]
+            return (error, carry[1] + error**2), None
+
+        (_, squares), _ = lax.scan(step, (0.0, 0.0), (y, np.r_[0, y[:-1]]), unroll=4)
+        return -0.5 * squares * jnp.exp(-2 * p[3]) - steps * (p[3] + 0.5 * np.log(2 * np.pi))
+
+    return 4, {"ardist": ours, "running sum": by_running_sum} | scans(by_scan)
 
 
 def garch(steps):
@@ -90,13 +110,13 @@ def garch(steps):
         network = networks.GARCH(p[0], p[1:2], p[2:3], p[3], initial_variance=1.0)
         return AutoregressiveDistribution(network, heads.Gaussian(), steps).log_prob(y)
 
-    def by_scan(p):
+    def by_scan(p, unroll):
         squares = (y - p[3]) ** 2
         step = lambda variance, drive: (drive + p[2] * variance, variance)  # noqa: E731
-        variances = lax.scan(step, 1.0, p[0] + p[1] * squares)[1]
+        variances = lax.scan(step, 1.0, p[0] + p[1] * squares, unroll=unroll)[1]
         return -0.5 * (squares / variances + jnp.log(variances) + np.log(2 * np.pi)).sum()
 
-    return 4, {"ardist": ours, "`lax.scan`": by_scan}
+    return 4, {"ardist": ours} | scans(by_scan)
 
 
 def student_garch(steps):
@@ -107,16 +127,16 @@ def student_garch(steps):
         head = heads.StudentT(4 + p[4], standardized=True)
         return AutoregressiveDistribution(network, head, steps).log_prob(y)
 
-    def by_scan(p):
+    def by_scan(p, unroll):
         squares, df = (y - p[3]) ** 2, 4 + p[4]
         step = lambda variance, drive: (drive + p[2] * variance, variance)  # noqa: E731
-        spreads = (df - 2) * lax.scan(step, 1.0, p[0] + p[1] * squares)[1]
+        spreads = (df - 2) * lax.scan(step, 1.0, p[0] + p[1] * squares, unroll=unroll)[1]
         peak = lax.lgamma((df + 1) / 2) - lax.lgamma(df / 2) - np.log(np.pi) / 2
         return (
             steps * peak - 0.5 * (jnp.log(spreads) + (df + 1) * jnp.log1p(squares / spreads)).sum()
         )
 
-    return 5, {"ardist": ours, "`lax.scan`": by_scan}
+    return 5, {"ardist": ours} | scans(by_scan)
 
 
 def var(steps):
@@ -173,7 +193,7 @@ def poisson_ar(steps):
         return d.log_prob(y[5:])
 
     def by_hand(p):
-        log_mean = p[5] + p[:5] @ matrix
+        log_mean = p[:6] @ matrix
         return (y[5:] * log_mean - jnp.exp(log_mean)).sum() - constant
 
     return 6, {"ardist": ours, "lag matrix": by_hand}
@@ -189,7 +209,7 @@ def negative_binomial_ar(steps):
         return AutoregressiveDistribution(network, head, steps, prefix=y[:5]).log_prob(y[5:])
 
     def by_hand(p):
-        log_mean, r = p[5] + p[:5] @ matrix, jnp.exp(p[6])
+        log_mean, r = p[:6] @ matrix, jnp.exp(p[6])
         terms = lax.lgamma(y[5:] + r) + y[5:] * log_mean
         terms -= (y[5:] + r) * jnp.log(r + jnp.exp(log_mean))
         return terms.sum() + steps * (r * p[6] - lax.lgamma(r)) - constant
@@ -208,12 +228,13 @@ def panel(steps, series=1000):
 
     def by_slices(p):
         a, b, intercept, log_scale = p.reshape(series, 4).T[..., None]
-        return normal(y[:, 2:] - intercept - a * y[:, 1:-1] - b * y[:, :-2], jnp.exp(log_scale))
+        means = intercept + a * y[:, 1:-1] + b * y[:, :-2]
+        return normal(y[:, 2:] - means, jnp.exp(log_scale[:, 0]))
 
     def by_matrix(p):
         p = p.reshape(series, 4)
-        means = p[:, 2:3] + jnp.einsum("nkt,nk->nt", lag_matrix(y, 2).swapaxes(0, 1), p[:, :2])
-        return normal(y[:, 2:] - means, jnp.exp(p[:, 3:]))
+        means = jnp.einsum("nkt,nk->nt", lag_matrix(y, 2).swapaxes(0, 1), p[:, :3])
+        return normal(y[:, 2:] - means, jnp.exp(p[:, 3]))
 
     return 4 * series, {"ardist": ours, "slices": by_slices, "lag matrix": by_matrix}
 

@@ -1,0 +1,85 @@
+"""`log_prob` takes shortcuts that `step_log_probs` does not."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.flatten_util import ravel_pytree
+from numpy.testing import assert_allclose
+from scipy import signal, stats
+
+from ardist import AutoregressiveDistribution, heads, networks
+
+PAIRS = {
+    "AR": lambda p, scale: (networks.AR(p[:2], p[2] * scale), heads.Gaussian(scale)),
+    "ARMA(1, 1)": lambda p, scale: (networks.ARMA(p[0], p[1], p[2] * scale), heads.Gaussian(scale)),
+    "MA(2)": lambda p, scale: (networks.ARMA(p[:0], p[1:]), heads.Gaussian(scale)),
+    "StationaryAR": lambda p, scale: (networks.StationaryAR(p, scale), heads.Gaussian()),
+    "GARCH": lambda p, scale: (networks.GARCH(scale, p[0], p[1], p[2]), heads.Gaussian()),
+    "t GARCH": lambda p, scale: (networks.GARCH(p[2], p[0], p[1]), heads.StudentT(scale)),
+}
+ONE_SCALE = ["AR", "ARMA(1, 1)", "StationaryAR"]
+POINT = np.array([0.3, 0.5, 0.2])
+SERIES = np.random.default_rng(0).normal(size=(4, 9))
+
+
+def both(build):
+    by_steps = lambda *p: build(*p[:-1]).step_log_probs(p[-1]).sum()  # noqa: E731
+    return lambda *p: build(*p[:-1]).log_prob(p[-1]).sum(), by_steps
+
+
+@pytest.mark.parametrize("name", PAIRS)
+def test_a_ragged_panel_has_the_value_and_gradient_of_its_steps(name, x64):
+    ragged = {"lengths": [7, 1, 0, 3], "prefix_lengths": [2, 0, 1, 1], "prefix": SERIES[:, :2]}
+    y = np.where(np.arange(7) < np.c_[ragged["lengths"]], SERIES[:, 2:], np.nan)
+    build = lambda *p: AutoregressiveDistribution(*PAIRS[name](*p), 7, **ragged)  # noqa: E731
+    ours, by_steps = (
+        ravel_pytree(jax.jit(jax.value_and_grad(f, (0, 1, 2)))(POINT, 1.5, y))[0]
+        for f in both(build)
+    )
+    assert_allclose(ours, by_steps, rtol=1e-9, atol=1e-12, equal_nan=False)
+
+
+@pytest.mark.parametrize("name", ONE_SCALE)
+def test_second_derivatives_are_those_of_the_steps(name, x64):
+    build = lambda p: AutoregressiveDistribution(*PAIRS[name](p[:3], p[3]), 9)  # noqa: E731
+    point = np.append(POINT, 1.5)
+    ours, by_steps = (jax.jit(jax.hessian(f))(point, SERIES[0]) for f in both(build))
+    assert_allclose(ours, by_steps, rtol=1e-9, atol=1e-12)
+
+
+@pytest.mark.parametrize("name", ONE_SCALE)
+def test_units_whose_squares_are_beyond_float32_only_shift_the_density(name):
+    @jax.jit
+    @jax.value_and_grad
+    def log_prob(p, unit):
+        d = AutoregressiveDistribution(*PAIRS[name](p[:3], p[3] * unit), 9)
+        return d.log_prob(SERIES[0] * unit)
+
+    point = np.append(POINT, 1.5)
+    value, gradient = log_prob(point, 1.0)
+    for unit in (1e-25, 1e25):
+        shifted, same = log_prob(point, unit)
+        assert_allclose(shifted, value - 9 * np.log(unit), rtol=1e-6)
+        assert_allclose(same, gradient, rtol=1e-4)
+
+
+def test_float32_weights_have_a_gradient_under_x64(x64):
+    def log_prob(coef):
+        d = AutoregressiveDistribution(networks.AR(coef), heads.Gaussian(2.0), 2)
+        return d.log_prob(np.float32([1, 3]))
+
+    assert_allclose(jax.grad(log_prob)(np.float32([0.5])), (3 - 0.5) / 4)
+
+
+@pytest.mark.parametrize("steps", [1, 3, 4, 9])
+def test_an_ma_of_any_length_equals_a_linear_filter(steps, x64):
+    y = SERIES[0, :steps]
+    expected = lambda ma: stats.norm(0, 2).logpdf(signal.lfilter([1], [1, ma], y)).sum()  # noqa: E731
+
+    def log_prob(ma):
+        network = networks.ARMA(jnp.zeros(0), ma)
+        return AutoregressiveDistribution(network, heads.Gaussian(2.0), steps).log_prob(y)
+
+    slope = (expected(-0.9 + 1e-6) - expected(-0.9 - 1e-6)) / 2e-6
+    assert_allclose(jax.jit(jax.value_and_grad(log_prob))(-0.9), [expected(-0.9), slope], 1e-6)
