@@ -83,3 +83,20 @@ def test_an_ma_of_any_length_equals_a_linear_filter(steps, x64):
 
     slope = (expected(-0.9 + 1e-6) - expected(-0.9 - 1e-6)) / 2e-6
     assert_allclose(jax.jit(jax.value_and_grad(log_prob))(-0.9), [expected(-0.9), slope], 1e-6)
+
+
+@pytest.mark.parametrize("name", PAIRS)
+def test_the_gradient_of_one_fixed_series_equals_finite_differences(name, x64):
+    log_prob = lambda p: AutoregressiveDistribution(*PAIRS[name](p[:3], p[3]), 9).log_prob(y)  # noqa: E731
+    y, point = SERIES[0], np.append(POINT, 1.5)
+    slopes = [(log_prob(point + step) - log_prob(point - step)) / 2e-6 for step in 1e-6 * np.eye(4)]
+    assert_allclose(jax.jit(jax.grad(log_prob))(point), slopes, rtol=1e-6, atol=1e-8)
+
+
+def test_a_half_precision_scale_costs_no_digits():
+    scale, y = jnp.bfloat16(1.5), SERIES[0]
+    expected = stats.norm(0, 1.5).logpdf(y).sum()
+    scalar = AutoregressiveDistribution(networks.AR(0.0), heads.Gaussian(scale), 9)
+    head = heads.MultivariateGaussian(1, scale.reshape(1, 1))
+    vector = AutoregressiveDistribution(networks.VAR([[[0]]]), head, (9, 1))
+    assert_allclose([scalar.log_prob(y), vector.log_prob(y[:, None])], expected, rtol=1e-6)

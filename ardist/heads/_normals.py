@@ -69,13 +69,17 @@ class Errors(dist.Distribution):
         return self.loc - value
 
 
-@jax.custom_jvp
 def joint_log_density(errors: Float[Array, " steps"], scale: Any, count: Any) -> Float[Array, ""]:
     """Of `count` normal errors with one scale. The other entries of `errors` are 0."""
+    return _joint(errors, jnp.asarray(scale, jnp.result_type(errors, scale)), count)
+
+
+@jax.custom_jvp
+def _joint(errors: Array, scale: Array, count: Any) -> Array:
     return -0.5 * ((errors / scale) ** 2).sum() - count * (jnp.log(scale) + LOG_ROOT_2PI)
 
 
-@joint_log_density.defjvp
+@_joint.defjvp
 def _from_one_sum(primals: Any, tangents: Any) -> tuple[Array, Array]:
     """The sum of squares serves the value and the scale's gradient."""
     errors, scale, count = primals

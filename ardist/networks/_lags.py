@@ -20,6 +20,7 @@ def first_lags(count: int) -> tuple[int, ...]:
 def delay(x: Shaped[Array, "rows *step"], lag: int, fill: Any = 0) -> Shaped[Array, "rows *step"]:
     """Row `t` is `x[t - lag]`, or `fill` before the start."""
     lag = min(lag, len(x))
+    # Not `lax.pad`, whose gradient for `fill` alone fails on JAX 0.10.
     return jnp.concatenate([jnp.full((lag, *x.shape[1:]), fill, x.dtype), x[: len(x) - lag]])
 
 

@@ -252,13 +252,14 @@ class VAR(Lagged, Parameterized):
         self, x: Array, *, scale_tril: Array, from_row: int = 0
     ) -> Float[Array, " rows"]:
         """Whitens the coefficients once, in place of every row's error."""
-        size = len(scale_tril)
+        size, dtype = len(scale_tril), jnp.result_type(x, self.coef, scale_tril)
+        coef, scale_tril = self.coef.astype(dtype), scale_tril.astype(dtype)
         centre = jax.lax.stop_gradient(x.mean(0))  # or data far from zero would lose digits
         by_lag = [(delay(x, lag)[from_row:] - centre).T for lag in (0, *self._lags())]
         data = jnp.vstack([*by_lag, jnp.ones(len(x) - from_row, x.dtype)])
         identity = jnp.eye(size, dtype=x.dtype)
-        error_at_centre = (identity - self.coef.sum(0)) @ centre - self.intercept
-        to_errors = jnp.hstack([identity, *-self.coef, error_at_centre[:, None]])
+        error_at_centre = (identity - coef.sum(0)) @ centre - self.intercept
+        to_errors = jnp.hstack([identity, *-coef, error_at_centre[:, None]])
         squares: Any
         if size > _FEW_VARIABLES:
             squares = ((solve_triangular(scale_tril, to_errors, lower=True) @ data) ** 2).sum(0)
