@@ -10,12 +10,10 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from .._arrays import as_count
 from ._neural import Dense, Inputs, Sequential, require_rows
+from ._products import step_product
 
 Keys = Float[Array, "heads size rows"]
 Values = Float[Array, "heads rows size"]
-
-# The weights in a layer from which a second core saves more time than waking it costs.
-_WORTH_TWO_CORES = 40_000
 
 
 def _normalize(norm: eqx.nn.LayerNorm, h: Array) -> Array:
@@ -50,13 +48,9 @@ def _attend_one(
 
 
 def _apply(layer: Dense, h: Float[Array, "n inputs"]) -> Float[Array, "n outputs"]:
-    """`layer(h)`. A lone row becomes two half products, since XLA gives each a CPU core."""
-    inputs, outputs = layer.weight.shape
-    if len(h) != 1 or inputs % 2 or layer.weight.size < _WORTH_TWO_CORES:
+    if len(h) != 1 or layer.bias is None:
         return layer(h)
-    # Not `.sum(0)`, with which the gain is lost.
-    first, second = h.reshape(2, 1, -1) @ layer.weight.reshape(2, -1, outputs)
-    return first + second + layer.bias
+    return step_product(h, layer.weight) + layer.bias
 
 
 def _with_room(memory: Any, rows: int) -> Any:

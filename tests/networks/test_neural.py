@@ -70,7 +70,7 @@ LONG = {
     ),
     # Wide enough that a step splits its products, except those with an odd number of inputs.
     "Transformer, wide": lambda: networks.Transformer(
-        2, width=117, depth=1, num_heads=3, max_steps=300, key=KEY
+        2, width=301, depth=1, num_heads=7, max_steps=300, key=KEY
     ),
 }
 
