@@ -229,7 +229,8 @@ class Event:
         parts = Shortcut(self.network, self.head)
         if reads is None and self.steps:
             count = self.steps if self.lengths is None else self.lengths
-            parts = shortcut(self.network, self.head, self.steps, self.first_row, count)
+            rows = self.history, self.steps, self.first_row, count
+            parts = shortcut(self.network, self.head, *rows)
         event = replace(self, network=parts.network, head=parts.head, **known)
         terms, inside = event._terms_and_support(self.to_steps(value), reads)
         # Selecting once, after the sum, keeps a mask out of every step's gradient.

@@ -7,9 +7,10 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jaxtyping import Array
 
+from ._arma_density import arma_log_density, suits_one_pass
 from .heads import Gaussian, MultivariateGaussian, StudentT
 from .heads._base import Head
-from .heads._normals import Errors, Scored, joint_log_density
+from .heads._normals import Errors, Scored, Values, joint_log_density
 from .networks import ARMA, GARCH, VAR, StationaryAR
 from .networks._protocol import Network
 
@@ -22,7 +23,9 @@ class Shortcut(NamedTuple):
     total: Callable[[Array], Array] = jnp.sum
 
 
-def shortcut(network: Any, head: Any, steps: int, first_row: Any, count: Any) -> Shortcut:
+def shortcut(
+    network: Any, head: Any, prefix: Array, steps: int, first_row: Any, count: Any
+) -> Shortcut:
     """For scoring the first `count` of the `steps` rows that start at `first_row`."""
     # Exact types, since a subclass may have changed what the part computes.
     kinds = type(network), type(head)
@@ -39,6 +42,10 @@ def shortcut(network: Any, head: Any, steps: int, first_row: Any, count: Any) ->
     if type(head) is Gaussian and head.scale is not None:
         total = partial(joint_log_density, scale=head.scale, count=count)
         if type(network) is ARMA:
+            is_padded = not (isinstance(first_row, int) and isinstance(count, int))
+            if not is_padded and suits_one_pass(network, steps, prefix.dtype):
+                of_values = partial(arma_log_density, network, head.scale, prefix)
+                return Shortcut(jnp.zeros_like, lambda _: Values(), of_values)
             return Shortcut(network._errors, Scored, total)
         return Shortcut(network, lambda outputs: Errors(head(outputs).loc), total)
     return Shortcut(network, head)

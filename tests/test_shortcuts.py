@@ -1,5 +1,7 @@
 """`log_prob` takes shortcuts that `step_log_probs` does not."""
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -100,3 +102,49 @@ def test_a_half_precision_scale_costs_no_digits():
     head = heads.MultivariateGaussian(1, scale.reshape(1, 1))
     vector = AutoregressiveDistribution(networks.VAR([[[0]]]), head, (9, 1))
     assert_allclose([scalar.log_prob(y), vector.log_prob(y[:, None])], expected, rtol=1e-6)
+
+
+def filtered_log_prob(p, y, start, lags):
+    ar, ma, intercept, scale = p
+    residuals = signal.lfilter([1, -ar * lags], [1], y) - intercept
+    return stats.norm(0, scale).logpdf(signal.lfilter([1], [1, ma], residuals)[..., start:]).sum()
+
+
+def arma_log_prob(p, y, start=0, lags=1):
+    network, prefix = networks.ARMA(p[:lags], p[1], p[2]), y[..., :start]
+    steps = y.shape[-1] - start
+    d = AutoregressiveDistribution(network, heads.Gaussian(p[3]), steps, prefix=prefix)
+    return d.log_prob(y[..., start:]).sum()
+
+
+def central_differences(f, point):
+    return [(f(point + step) - f(point - step)) / 2e-6 for step in 1e-6 * np.eye(len(point))]
+
+
+@pytest.mark.parametrize(
+    ("y", "start", "lags"),
+    [(SERIES[0], 0, 0), (SERIES[0], 3, 1), (SERIES[0], 8, 1), (SERIES, 2, 1)],
+    ids=["MA(1)", "prefix", "one step", "panel"],
+)
+def test_the_one_pass_gradient_is_that_of_a_linear_filter(y, start, lags, x64):
+    point, exact = np.append(POINT, 1.5), partial(filtered_log_prob, y=y, start=start, lags=lags)
+    ours = jax.value_and_grad(partial(arma_log_prob, y=y, start=start, lags=lags))
+    value, gradient = jax.jit(ours)(point)
+    assert_allclose(value, exact(point), rtol=1e-12)
+    assert_allclose(gradient, central_differences(exact, point), rtol=1e-6, atol=1e-8)
+
+
+def test_an_arma_has_gradients_for_its_values_and_in_reverse_mode_twice(x64):
+    point, y = np.append(POINT, 1.5), SERIES[0]
+    slopes = central_differences(lambda y: filtered_log_prob(point, y, 2, 1), y)
+    assert_allclose(jax.jit(jax.grad(partial(arma_log_prob, start=2), 1))(point, y), slopes, 1e-6)
+    gradient = jax.jit(jax.grad(arma_log_prob))
+    mixed = central_differences(lambda y: gradient(point, y), y)
+    assert_allclose(jax.jit(jax.jacrev(gradient, 1))(point, y).T, mixed, rtol=1e-6, atol=1e-8)
+
+
+@pytest.mark.parametrize("steps", [1024, 1_000_000])
+def test_a_long_arma_keeps_its_digits_in_float32(steps):
+    point, y = np.append(POINT, 1.5), np.random.default_rng(0).normal(size=steps)
+    value, _ = jax.jit(jax.value_and_grad(arma_log_prob))(point, y)
+    assert_allclose(value, filtered_log_prob(point, y, 0, 1), rtol=2e-6)

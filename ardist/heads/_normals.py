@@ -69,6 +69,13 @@ class Errors(dist.Distribution):
         return self.loc - value
 
 
+class Values(dist.Distribution):
+    """Gives the value itself in place of its log density, for a series that is scored whole."""
+
+    def log_prob(self, value: Any, intermediates: Any = None) -> Array:
+        return value
+
+
 def joint_log_density(errors: Float[Array, " steps"], scale: Any, count: Any) -> Float[Array, ""]:
     """Of `count` normal errors with one scale. The other entries of `errors` are 0."""
     return _joint(errors, jnp.asarray(scale, jnp.result_type(errors, scale)), count)
