@@ -52,6 +52,18 @@ def test_scores_and_draws_stay_on_their_devices(mesh, key):
         assert_allclose(split, whole, rtol=1e-5, atol=1e-5)
 
 
+def test_each_device_draws_for_its_own_keys(mesh, key):
+    # Wide enough that a step's products are split in halves.
+    sizes = {"width": 128, "depth": 1, "num_heads": 2, "max_steps": 6}
+    d = AutoregressiveDistribution(networks.Transformer(2, **sizes, key=key), heads.Gaussian(), 6)
+    keys = jax.random.split(key, 16)
+    sample = jax.jit(lambda d, keys: jax.vmap(d.sample)(keys))
+    assert collectives(sample.lower(d, splitter(mesh)(keys))) == set()
+    split = sample(d, splitter(mesh)(keys))
+    assert [len(shard.data) for shard in split.addressable_shards] == [4] * 4
+    assert_allclose(split, [d.sample(key) for key in keys], rtol=1e-5, atol=1e-5)
+
+
 @pytest.mark.slow
 def test_fit_sums_gradients_and_moves_no_rows(mesh, key, monkeypatch):
     options, calls = {"batch_size": 16, "max_epochs": 3, "progress": False}, []
