@@ -4,14 +4,22 @@
 # leave it broken, so the top package goes first.
 from numpyro import distributions as _distributions  # noqa: F401
 
-from . import datasets, heads, networks, orderings, plots
-from ._arviz import to_arviz
+from . import (
+    _fused,  # noqa: F401  (which registers its densities)
+    datasets,
+    heads,
+    networks,
+    orderings,
+    plots,
+)
+from ._arviz.convert import to_arviz
+from ._arviz.lfo import lfo
 from ._distribution import AutoregressiveDistribution
 from ._fit import fit
-from ._gaps import observe
-from ._handlers import InnovationReparam, forecast
-from ._lfo import lfo
-from ._serialization import load, save
+from ._io.files import load, save
+from ._numpyro.forecasts import forecast
+from ._numpyro.gaps import observe
+from ._numpyro.reparam import InnovationReparam
 from ._tfp import to_tfp
 
 __all__ = [

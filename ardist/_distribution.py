@@ -3,25 +3,38 @@
 import copy
 from typing import Any, Self
 
+import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, PRNGKeyArray, Shaped
-from numpyro.distributions import Distribution, constraints
+from jaxtyping import Array, Float, Int, PRNGKeyArray, Shaped
+from numpyro.distributions import Distribution, MaskedDistribution, constraints
 from numpyro.distributions.batch_util import promote_batch_shape, vmap_over
 
-from . import _beam, _imputation, _sampling
-from ._arguments import ARRAYS, as_value, build_events, is_clean, refuse_gaps
-from ._arrays import Shape, as_array, as_count, as_shape, broadcast_batch_shapes, is_concrete
-from ._batching import Events, keys_for, leading
+from ._algorithms import beam, imputation, sampling
+from ._base.arrays import (
+    Data,
+    Mask,
+    Shape,
+    as_array,
+    as_count,
+    as_shape,
+    broadcast_batch_shapes,
+    is_concrete,
+    leading,
+)
+from ._base.packing import Packed
+from ._base.supports import PaddedSupport
 from ._checks import Report, run_checks
-from ._conditionals import unstack
-from ._event import Event
-from ._misuse import SeriesMask, warn_if_time_is_a_batch_axis
-from ._packing import Packed
-from ._supports import PaddedSupport
-from .heads._base import Head
-from .heads._counts import count_bound
+from ._core.arguments import ARRAYS, build_events
+from ._core.batching import Events, Ranked, keys_for
+from ._core.conditionals import unstack
+from ._core.event import Event
+from ._core.fused import find_fused
+from ._core.misuse import warn_if_time_is_a_batch_axis
+from ._core.series import decode_order
+from ._core.values import as_value, is_clean, refuse_gaps
+from .heads._interface import Head
 from .heads._tempering import Tempered
-from .networks._protocol import Network
+from .networks._interface import Network
 
 
 def _argument(name: str) -> Any:
@@ -44,7 +57,7 @@ class AutoregressiveDistribution(Distribution):
             the prefix first. Row `t` of its result may depend on `x[:t]` alone.
         head: A function from one row of outputs to that step's distribution.
         event_shape: The positions' shape, then the head's own event shape.
-        order: `(positions,)`. `order[t]` is the flat position generated at step `t`. Values go
+        order: `(..., positions)`. `order[t]` is the flat position generated at step `t`. Values go
             in and come out in stored position.
         prefix: `(..., n, *step_shape)` values before step 0, which are read but not scored.
         covariates: `(..., n + positions, C)`: a row for each prefix value, then one for each flat
@@ -67,17 +80,18 @@ class AutoregressiveDistribution(Distribution):
         head: Head,
         event_shape: int | Shape,
         *,
-        order: Any = None,
-        prefix: Any = None,
-        covariates: Any = None,
-        context: Any = None,
-        lengths: Any = None,
-        prefix_lengths: Any = None,
+        order: Data | None = None,
+        prefix: Data | None = None,
+        covariates: Data | None = None,
+        context: Data | None = None,
+        lengths: Data | None = None,
+        prefix_lengths: Data | None = None,
         validate_args: bool | None = None,
     ) -> None:
         arrays = dict(zip(ARRAYS, (prefix, covariates, context, lengths, prefix_lengths)))
-        parts = Packed.of(network), Packed.of(head)
-        self._events = build_events(*parts, event_shape, order, (), **arrays)
+        self._events = build_events(
+            Packed.of(network), Packed.of(head), event_shape, order, (), **arrays
+        )
         super().__init__(validate_args=validate_args)
 
     def _with(self, events: Events) -> Self:
@@ -86,11 +100,9 @@ class AutoregressiveDistribution(Distribution):
         return new
 
     @property
-    def order(self) -> Any:
-        if (order := self._events.layout.order) is not None:
-            return np.frombuffer(order, np.int32)
-        traced = self._events.parts.get("traced_order")
-        return None if traced is None else traced.value
+    def order(self) -> Int[Array, "*batch positions"] | None:
+        code = self._events.parts.get("order")
+        return None if code is None else decode_order(code.value)
 
     @property
     def batch_shape(self) -> Shape:
@@ -99,6 +111,16 @@ class AutoregressiveDistribution(Distribution):
     @property
     def event_shape(self) -> Shape:
         return self._events.layout.event_shape
+
+    @property
+    def step_shape(self) -> Shape:
+        """The head's own event shape, which ends `event_shape`. Before it are the positions."""
+        return self._events.layout.step_shape
+
+    @property
+    def counted(self) -> Mask:
+        """Which positions `log_prob` scores. It broadcasts against `(..., *positions)`."""
+        return self._events.counted
 
     @property
     def dtype(self) -> np.dtype:
@@ -119,37 +141,35 @@ class AutoregressiveDistribution(Distribution):
         ndim = len(self._events.layout.position_shape)
         if self.lengths is None:
             return constraints.independent(self._step_support, ndim)
-        return PaddedSupport(self._step_support, self._events.map(Event.scored), ndim)
+        return PaddedSupport(self._step_support, jnp.asarray(self.counted), ndim)
 
-    def _value(self, name: str, value: Any) -> tuple[Array, int]:
+    def _value(self, name: str, value: Data) -> Ranked:
         value = as_value(name, value, self._events)
         if self._validate_args:
-            refuse_gaps(name, value, self._events, self.order)
+            refuse_gaps(name, value, self._events)
         return value, self.event_dim
 
-    def log_prob(self, value: Any, intermediates: Any = None) -> Float[Array, "*batch"]:
+    def log_prob(self, value: Data, intermediates: None = None) -> Float[Array, "*batch"]:
         """The exact log density of `(..., *event_shape)` values, from one parallel pass."""
-        value = self._value("value", value)
-        warn_if_time_is_a_batch_axis(self._events, leading(*value))
+        x, rank = self._value("value", value)
+        warn_if_time_is_a_batch_axis(self._events, leading(x, rank))
+        fused = find_fused(self.network, self.head, x)
         log_prob = self._events.map(
-            Event.log_prob,
-            value,
-            is_clean=is_clean(value[0], self._events, self.order),
-            count_bound=count_bound(self._events.layout.family, value[0]),
+            Event.log_prob, (x, rank), fused=fused, is_clean=is_clean(x, self._events)
         )
         if self._validate_args and is_concrete(log_prob) and np.isneginf(log_prob).any():
-            self._validate_sample(value[0])
+            self._validate_sample(x)
         return log_prob
 
-    def step_log_probs(self, x: Any) -> Float[Array, "..."]:
+    def step_log_probs(self, x: Data) -> Float[Array, "..."]:
         """The chain rule's terms, `(..., *positions)`, in stored position. Padding scores 0."""
         return self._events.map(Event.step_log_probs, self._value("x", x))
 
-    def conditionals(self, x: Any) -> Distribution:
+    def conditionals(self, x: Data) -> Distribution:
         """Each step's distribution given the earlier ones, with batch shape `(..., *positions)`."""
-        x = self._value("x", x)
-        shape = np.broadcast_shapes(self.batch_shape, leading(*x))
-        stacked = self._events.map(Event.conditionals, x)
+        given = self._value("x", x)
+        shape = np.broadcast_shapes(self.batch_shape, leading(*given))
+        stacked = self._events.map(Event.conditionals, given)
         return unstack(stacked, shape + self._events.layout.position_shape, self._step_support)
 
     def sample(
@@ -157,17 +177,17 @@ class AutoregressiveDistribution(Distribution):
         key: PRNGKeyArray | None,
         sample_shape: Shape = (),
         *,
-        temperature: Any = 1.0,
+        temperature: Data = 1.0,
         top_k: int | None = None,
-        top_p: Any = None,
+        top_p: Data | None = None,
     ) -> Shaped[Array, "..."]:
         """Ancestral draws, `(*sample_shape, *batch_shape, *event_shape)`, from `tempered(...)`."""
         events = self.tempered(temperature, top_k=top_k, top_p=top_p)._events
         shape = as_shape("sample_shape", sample_shape) + events.shape
-        return events.map(_sampling.sample, keys_for(key, shape))
+        return events.map(sampling.sample, keys_for(key, shape))
 
     def tempered(
-        self, temperature: Any = 1.0, *, top_k: int | None = None, top_p: Any = None
+        self, temperature: Data = 1.0, *, top_k: int | None = None, top_p: Data | None = None
     ) -> Self:
         """The distribution that these settings sample from, with its own exact `log_prob`.
 
@@ -177,24 +197,26 @@ class AutoregressiveDistribution(Distribution):
         is_one = is_concrete(temperature) and np.ndim(temperature) == 0 and temperature == 1
         if is_one and top_k is None and top_p is None:
             return self
-        head = self._events.aligned()["head"]
-        tempered = Tempered(head.value, temperature, top_k, top_p)
-        return self._rebuild(head=Packed.of(tempered, head.ranks))
+        return self.replace(head=Tempered(self.head, temperature, top_k, top_p))
 
-    def forecast(self, x: Any, horizon: int, *, covariates: Any = None) -> Self:
+    def forecast(self, x: Data, horizon: int, *, covariates: Data | None = None) -> Self:
         """The distribution of the `horizon` steps after `x`, from each series' own end.
 
         `x` is `(..., *event_shape)`, and `covariates` holds the new rows, `(..., horizon, C)`.
         """
         horizon, layout = as_count("horizon", horizon, minimum=0), self._events.layout
-        order = self.order
-        if order is not None and not (is_concrete(order) and (np.diff(order) == 1).all()):
-            raise NotImplementedError("`forecast` needs the default `order`, which has a future.")
+        events, order = self._events, self.order
+        if order is not None and is_concrete(order):
+            if (np.diff(order) != 1).any():
+                raise NotImplementedError(
+                    f"`forecast` needs the default `order`, which has a future, but got {order}."
+                )
+            events = events.expand(self.batch_shape).without("order")
         if layout.uses_position:
             raise NotImplementedError(
                 "`forecast` cannot extend a head that reads `position=`. Use `covariates=`."
             )
-        x = self._value("x", x)
+        given = self._value("x", x)
         covariates = None if covariates is None else as_array("covariates", covariates)
         expected = None if self.covariates is None else (horizon, self.covariates.shape[-1])
         if expected != (None if covariates is None else covariates.shape[-2:]):
@@ -203,50 +225,47 @@ class AutoregressiveDistribution(Distribution):
                 f"The forecast's `covariates` must {wanted}, to match the distribution's, but "
                 f"got {getattr(covariates, 'shape', None)}."
             )
-        shapes = {"the distribution": self.batch_shape, "x": leading(*x)}
+        shapes = {"the distribution": self.batch_shape, "x": leading(*given)}
         broadcast_batch_shapes(shapes | {"covariates": leading(covariates, 2)})
-        arguments = self._events.map(Event.continued, x, (covariates, 2))
+        arguments = events.map(Event.continued, given, (covariates, 2))
         shape = (horizon, *layout.step_shape)
-        return self._rebuild(event_shape=shape, order=None, lengths=None, **arguments)
+        return self.replace(event_shape=shape, order=None, lengths=None, **arguments)
 
     def replace(self, **arguments: Any) -> Self:
         """A copy with other constructor arguments: how a fitted model moves to a new series."""
         known = ("network", "head", "event_shape", "order", *ARRAYS, "validate_args")
         if unknown := sorted(arguments.keys() - known):
             raise TypeError(f"`replace` takes the arguments {known}, but got {unknown}.")
-        validate = arguments.pop("validate_args", None)
-        parts = {name: Packed.of(arguments[name]) for name in known[:2] if name in arguments}
-        new = self._rebuild(**arguments | parts)
+        validate, parts = arguments.pop("validate_args", None), dict(self._events.parts)
+        for name in arguments.keys() & {"network", "head"}:
+            parts[name] = parts[name].holding(arguments.pop(name))
+        # The new distribution is packed afresh, and would forget which axes `vmap` had stacked
+        # on this one. So they become ordinary batch axes first.
+        parts = Events(parts, self._events.layout).aligned()
+        current = {name: parts[name].value if name in parts else None for name in ARRAYS}
+        current["order"] = decode_order(parts["order"].value) if "order" in parts else None
+        current |= {"event_shape": self.event_shape, "expanded": leading(parts["marker"].value, 1)}
+        new = self._with(build_events(parts["network"], parts["head"], **current | arguments))  # type: ignore[arg-type]
         if validate is not None:
             new._validate_args = validate
         return new
 
-    def _rebuild(self, **changes: Any) -> Self:
-        parts = self._events.aligned()
-        current: dict[str, Any] = {
-            name: parts[name].value if name in parts else None for name in ARRAYS
-        }
-        current |= {"network": parts["network"], "head": parts["head"], "order": self.order}
-        expanded = np.broadcast_shapes(self._events.expanded, np.shape(parts["marker"].value))
-        current |= {"event_shape": self.event_shape, "expanded": expanded}
-        return self._with(build_events(**current | changes))
-
     def impute(
         self,
         key: PRNGKeyArray,
-        x: Any,
-        observed: Any,
+        x: Data,
+        observed: Data,
         num_draws: int,
         *,
         num_particles: int | None = None,
-    ) -> _imputation.Imputation:
+    ) -> imputation.Imputation:
         """Draws of `x`, `(..., *event_shape)`, given its `observed` positions, `(..., *positions)`.
 
         They are exact if the observed values come first in the order. Otherwise they come from
         sequential Monte Carlo, by default with `max(num_draws, 1024)` particles, and a warning
         says if those collapse.
         """
-        return _imputation.impute(self._events, key, x, observed, num_draws, num_particles)
+        return imputation.impute(self._events, key, x, observed, num_draws, num_particles)
 
     def beam_search(self, width: int) -> tuple[Shaped[Array, "..."], Float[Array, "..."]]:
         """The likeliest events found, `(width, ..., *event_shape)`, and their `log_prob`.
@@ -254,13 +273,13 @@ class AutoregressiveDistribution(Distribution):
         The best comes first. The head must be finite. `width` is cut to `classes ** steps`, and
         if fewer events than that are possible, the spare rows score -inf.
         """
-        return _beam.beam_search(self._events, self._step_support, width)
+        return beam.beam_search(self._events, self._step_support, width)
 
     def check(self, key: PRNGKeyArray) -> Report:
         """Tests causality, normalization, the chain rule, the sampler and the cache."""
         return run_checks(key, self._events, self._with)
 
-    def expand(self, batch_shape: Any) -> Self:
+    def expand(self, batch_shape: int | Shape) -> Self:
         """The same class, with independent copies along new batch axes."""
         old, new = self.batch_shape, as_shape("batch_shape", batch_shape)
         if len(new) < len(old) or any(
@@ -271,14 +290,35 @@ class AutoregressiveDistribution(Distribution):
             self if new == old else self._with(self._events.expand(np.broadcast_shapes(old, new)))
         )
 
-    def mask(self, mask: Any) -> Distribution:
+    def mask(self, mask: Data) -> Distribution:
         """Masks whole series, never steps: see `lengths` and `ardist.observe` for those."""
         if isinstance(mask, bool):
             return super().mask(mask)
-        return SeriesMask(self, as_array("mask", mask))
+        return _SeriesMask(self, as_array("mask", mask))
 
 
-def require_distribution(name: str, d: Any) -> None:
+class _SeriesMask(MaskedDistribution):
+    """NumPyro's mask, which checks the value before broadcasting hides its shape."""
+
+    def log_prob(self, value: Data, intermediates: None = None) -> Array:
+        events = self.base_dist._events
+        value = as_value("value", value, events)
+        warn_if_time_is_a_batch_axis(events, leading(value, self.event_dim))
+        return super().log_prob(value)
+
+
+def position_shape(d: AutoregressiveDistribution) -> Shape:
+    return d.event_shape[: d.event_dim - len(d.step_shape)]
+
+
+def as_events(
+    name: str, d: AutoregressiveDistribution, value: Data, with_gaps: bool = False
+) -> Array:
+    """`value` as `d.log_prob` would accept it, with errors that call it `name`."""
+    return as_value(name, value, d._events) if with_gaps else d._value(name, value)[0]
+
+
+def require_distribution(name: str, d: object) -> None:
     if not isinstance(d, AutoregressiveDistribution):
         raise TypeError(f"`{name}` must be an AutoregressiveDistribution, but got {d!r:.80}.")
 
@@ -293,4 +333,4 @@ def _axes_by_argument(d: AutoregressiveDistribution, **axes: Any) -> Autoregress
     if unknown := sorted(axes.keys() - {"network", "head", *ARRAYS}):
         raise TypeError(f"`vmap_over` maps the network, the head and {ARRAYS}, but got {unknown}.")
     parts: dict[str, Any] = {name: axes.get(name) for name in d._events.parts}
-    return d._with(Events(parts, d._events.layout, d._events.expanded))
+    return d._with(Events(parts, d._events.layout))

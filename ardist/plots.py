@@ -1,17 +1,24 @@
 """Pictures of forecasts and of a model's fit. Each takes and returns Matplotlib axes."""
 
-from typing import Any
+import math
+from typing import TYPE_CHECKING, Any
 
 import jax
 import numpy as np
 from jaxtyping import Array, PRNGKeyArray
 from scipy.special import ndtri
 
-from ._arrays import as_array
-from ._batching import keys_for, leading
+from ._base.arrays import Data, as_array, as_key
 from ._checks import Report
-from ._distribution import AutoregressiveDistribution, require_distribution
-from ._event import Event
+from ._distribution import (
+    AutoregressiveDistribution,
+    as_events,
+    position_shape,
+    require_distribution,
+)
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
 
 __all__ = ["calibration", "dependencies", "forecast", "surprise"]
 
@@ -28,7 +35,7 @@ def _axes(given: Any, columns: int = 1, size: tuple[float, float] = (9, 3.2)) ->
     )
 
 
-def forecast(observed: Any, draws: Any, *, time: Any = None, ax: Any = None) -> Any:
+def forecast(observed: Data, draws: Data, *, time: Any = None, ax: "Axes | None" = None) -> "Axes":
     """The data, then the forecast's median with its central 50% and 90%.
 
     Args:
@@ -61,25 +68,28 @@ def forecast(observed: Any, draws: Any, *, time: Any = None, ax: Any = None) -> 
     return ax
 
 
-def _pit(event: Event, value: Array, key: PRNGKeyArray) -> tuple[Array, Array]:
+@jax.jit
+def _pit(key: PRNGKeyArray, d: AutoregressiveDistribution, x: Array) -> Array:
     """Each value's rank among draws from its conditional, with ties broken at random.
 
     Under the model that is exactly uniform, for any head.
     """
+    rivals_key, tie_key = jax.random.split(key)
+    rivals = d.conditionals(x).sample(rivals_key, (_RIVALS,))
+    ties = (1 + (rivals == x).sum(0)) * jax.random.uniform(tie_key, rivals.shape[1:])
+    return ((rivals < x).sum(0) + ties) / (_RIVALS + 1)
 
-    def rank(distribution: Any, value: Array, key: PRNGKeyArray) -> Array:
-        rivals_key, tie_key = jax.random.split(key)
-        rivals = distribution.sample(rivals_key, (_RIVALS,))
-        ties = (1 + (rivals == value).sum(0)) * jax.random.uniform(tie_key, value.shape)
-        return (((rivals < value).sum(0) + ties) / (_RIVALS + 1)).ravel()
 
-    x = event.to_steps(value)
-    outputs = event.outputs(event.clean(x)[0])
-    return event.each_step(rank, outputs, x, jax.random.split(key, event.steps)), event.counted
+def _in_order(d: AutoregressiveDistribution, values: np.ndarray) -> np.ndarray:
+    """From `(..., *event_shape)` to `(..., steps, components)`, in the order of generation."""
+    steps = math.prod(position_shape(d))
+    values = values.reshape(*values.shape[: -d.event_dim], steps, math.prod(d.step_shape))
+    order = np.broadcast_to(np.arange(steps) if d.order is None else d.order, values.shape[:-1])
+    return np.take_along_axis(values, order[..., None], -2)
 
 
 def calibration(
-    key: PRNGKeyArray, d: AutoregressiveDistribution, x: Any, *, axes: Any = None
+    key: PRNGKeyArray, d: AutoregressiveDistribution, x: Data, *, axes: Any = None
 ) -> Any:
     """The histogram of the one-step PIT values, and the autocorrelation of their normal scores.
 
@@ -93,10 +103,9 @@ def calibration(
         axes: Two axes to draw in.
     """
     require_distribution("d", d)
-    value = d._value("x", x)
-    keys = keys_for(key, np.broadcast_shapes(d.batch_shape, leading(*value)))
-    pit, counted = jax.device_get(d._events.map(_pit, value, keys))
-    counted = np.broadcast_to(counted[..., None], pit.shape)
+    pit = np.asarray(_pit(as_key(key), d, as_events("x", d, x)))
+    counted = np.broadcast_to(d.counted[(..., *[None] * len(d.step_shape))], pit.shape)
+    pit, counted = _in_order(d, pit), _in_order(d, counted)
     axes, count = _axes(axes, 2), counted.sum()
     histogram, correlogram = axes
     margin = 1.96 * np.sqrt((_BINS - 1) / count)
@@ -114,7 +123,7 @@ def calibration(
     return axes
 
 
-def surprise(d: AutoregressiveDistribution, x: Any, *, ax: Any = None) -> Any:
+def surprise(d: AutoregressiveDistribution, x: Data, *, ax: "Axes | None" = None) -> "Axes":
     """Minus each step's log probability: a line for a series, and a map for an image.
 
     Args:
@@ -123,8 +132,8 @@ def surprise(d: AutoregressiveDistribution, x: Any, *, ax: Any = None) -> Any:
         ax: Where to draw.
     """
     require_distribution("d", d)
-    positions, terms = d._events.layout.position_shape, np.asarray(d.step_log_probs(x))
-    padding = ~np.broadcast_to(d._events.map(Event.scored), terms.shape)
+    positions, terms = position_shape(d), np.asarray(d.step_log_probs(x))
+    padding = ~np.broadcast_to(d.counted, terms.shape)
     nats = np.ma.array(-terms, mask=padding).reshape(-1, *positions).mean(0)
     label = "surprise (nats)"
     if nats.ndim == 1:
@@ -137,7 +146,7 @@ def surprise(d: AutoregressiveDistribution, x: Any, *, ax: Any = None) -> Any:
     return ax
 
 
-def dependencies(report: Report, *, ax: Any = None) -> Any:
+def dependencies(report: Report, *, ax: "Axes | None" = None) -> "Axes":
     """Which steps' outputs moved with which values in the causality check. Leaks are red.
 
     Args:

@@ -1,5 +1,6 @@
 """Every network and head. An entry here earns the whole contract suite."""
 
+from functools import cache
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -169,6 +170,13 @@ NETWORKS = {
 PAIRS = [(network, head) for network, case in NETWORKS.items() for head in case.heads]
 
 
+@cache
+def network_of(network, head, rows, x64, **sizes):
+    """Built once, so that tests share its functions, and so their compiled code."""
+    with jax.ensure_compile_time_eval():
+        return NETWORKS[network].build(HEADS[head], rows, **sizes)
+
+
 def build(network, head, steps, before=0, inputs=False, batch=(), **arguments):
     """A distribution with `before` prefix values, and with all the inputs that it can take."""
     case, rng, sizes = HEADS[head], np.random.default_rng(1), {}
@@ -182,7 +190,7 @@ def build(network, head, steps, before=0, inputs=False, batch=(), **arguments):
     if inputs and "context" in NETWORKS[network].inputs:
         arguments["context"] = rng.normal(size=(*batch, 3)) / 2
         sizes["context_size"] = 3
-    built = NETWORKS[network].build(case, before + steps, **sizes)
+    built = network_of(network, head, before + steps, jax.config.jax_enable_x64, **sizes)
     return AutoregressiveDistribution(built, case.head, (steps, *case.step_shape), **arguments)
 
 

@@ -1,9 +1,13 @@
 import os
 
 # Nearly all of the suite's time is spent compiling small programs that run once.
-os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0"
+# `test_as_users_run.py` runs a few tests again with the optimiser on.
+os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
+# Many of those recur, within a run and in the next one.
+os.environ["JAX_COMPILATION_CACHE_DIR"] = os.path.dirname(__file__) + "/../.jax_cache"
+os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
 os.environ["MPLBACKEND"] = "agg"
-os.environ["JAX_NUM_CPU_DEVICES"] = "4"
+os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")
 
 import jax
 import numpyro  # noqa: F401  (before any test file imports ArviZ: see docs/arviz.md)

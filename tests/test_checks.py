@@ -130,8 +130,12 @@ FAULTS = {
 }
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("fault", FAULTS)
+QUICK = ("one later value", "unnormalised head", "stale cache", "inverted order")
+
+
+@pytest.mark.parametrize(
+    "fault", [pytest.param(f, marks=() if f in QUICK else pytest.mark.slow) for f in FAULTS]
+)
 def test_a_planted_fault_is_caught_and_named(fault, key):
     check, message, make = FAULTS[fault]
     report = make().check(key)

@@ -66,7 +66,9 @@ def test_mass_is_one(network, head):
 def test_the_cache_draws_what_the_bare_function_draws(network, head, before, key):
     d = build(network, head, 5, before=before, inputs=bool(before))
     bare = d.replace(network=lambda x, **inputs: d.network(x, **inputs))
-    assert_allclose(d.sample(key, (3,)), bare.sample(key, (3,)), rtol=1e-4, atol=1e-5)
+    draws = d.sample(key, (3,))
+    assert np.all(d.support(draws))  # or NaN and -1 would agree with themselves
+    assert_allclose(draws, bare.sample(key, (3,)), rtol=1e-4, atol=1e-5)
 
 
 @pytest.mark.slow

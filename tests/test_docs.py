@@ -12,8 +12,11 @@ PAGES = {
 }
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("page", PAGES)
+# NNX imports only on the older Python of CI, which leaves out the slow tests.
+MARKS = {page: () if "import nnx" in "".join(PAGES[page]) else pytest.mark.slow for page in PAGES}
+
+
+@pytest.mark.parametrize("page", [pytest.param(page, marks=MARKS[page]) for page in PAGES])
 def test_the_code_of_a_page_runs_from_top_to_bottom(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     namespace = {"__name__": "__main__"}

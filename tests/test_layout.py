@@ -1,38 +1,100 @@
+"""The layers of docs/architecture.md, held against the source."""
+
 import ast
+import inspect
 from pathlib import Path
 
 import pytest
 
 import ardist
+from ardist import heads, networks
 
 ROOT = Path(ardist.__file__).parent
-BASE = {"_arrays", "_parameters", "_packing", "_supports", "_sharding"}
-PARTS = {"networks", "heads", "orderings", "datasets"}
-SHARED = {"_sites", "_replay", "_weights"}
-TOOLS = {"plots", "_arviz", "_lfo", "_gaps", "_handlers", "_tfp", "_fit", "_serialization"}
+# Each may import from the layers before it.
+LAYERS = [
+    {"_base"},
+    {"networks", "heads", "orderings", "datasets"},
+    {"_core"},
+    {"_algorithms", "_fused"},
+    {"_checks"},
+    {"_distribution"},
+    {"_numpyro", "_fit", "_io", "_tfp", "plots"},
+    {"_arviz"},
+]
+DEPTH = {name: depth for depth, layer in enumerate(LAYERS) for name in layer}
+CORE = {"_core", "_algorithms", "_checks"}
+WAYS = {name for name in DEPTH if DEPTH[name] > DEPTH["_distribution"]}
+INTERFACES = {"AbstractNetwork", "AbstractHead", "Traits", "Incremental"}
+PUBLIC = ["", "networks", "heads", "orderings", "plots", "datasets"]
+FILES = {
+    path.relative_to(ROOT): list(ast.walk(ast.parse(path.read_text())))
+    for path in ROOT.rglob("*.py")
+    if path != ROOT / "__init__.py"
+}
+
+
+def package(path):
+    return path.parts[0].removesuffix(".py")
 
 
 def imports(path):
-    """The top-level modules of the package that a file imports."""
-    package = path.relative_to(ROOT).parts[:-1]
-    for node in ast.walk(ast.parse(path.read_text())):
-        if isinstance(node, ast.ImportFrom) and node.level > len(package):
-            yield from [node.module.split(".")[0]] if node.module else (n.name for n in node.names)
+    """The modules of other packages that a file imports, as lists of names."""
+    for node in FILES[path]:
+        if isinstance(node, ast.ImportFrom) and node.level == len(path.parts):
+            yield from [node.module.split(".")] if node.module else ([n.name] for n in node.names)
 
 
 def test_imports_run_one_way():
-    for path in set(ROOT.rglob("*.py")) - {ROOT / "__init__.py"}:
-        name, used = path.relative_to(ROOT).parts[0].removesuffix(".py"), set(imports(path))
-        assert not used & TOOLS, path
-        if name in BASE | PARTS:
-            assert used <= BASE, path
-        elif name not in TOOLS | SHARED:
-            assert not used & {"_distribution", *SHARED}, path
+    edges = {(package(path), module[0]) for path in FILES for module in imports(path)}
+    assert ("_core", "_base") in edges
+    assert [(a, b) for a, b in edges if DEPTH[a] <= DEPTH[b] or b == "_fused"] == []
 
 
-@pytest.mark.parametrize("module", ["", "networks", "heads", "orderings", "plots", "datasets"])
+def test_the_core_names_no_concrete_part():
+    concrete = {*networks.__all__, *heads.__all__} - INTERFACES
+    for path in (path for path in FILES if package(path) in CORE):
+        assert not concrete & {node.id for node in FILES[path] if isinstance(node, ast.Name)}, path
+        for module in imports(path):
+            is_part = DEPTH["_base"] < DEPTH[module[0]] < DEPTH["_core"]
+            assert not is_part or module[1:] in (["_interface"], ["_adapter"]), (path, module)
+
+
+def private_attributes(path):
+    """Those that a file reads from an object other than its own."""
+    return {
+        node.attr
+        for node in FILES[path]
+        if isinstance(node, ast.Attribute)
+        and node.attr.startswith("_")
+        and not node.attr.endswith("__")
+        and ast.unparse(node.value) not in ("self", "other")
+    }
+
+
+def test_the_ways_in_and_out_use_public_methods_only():
+    for path in (path for path in FILES if package(path) in WAYS):
+        assert not {"_core", "_algorithms"} & {module[0] for module in imports(path)}, path
+
+
+def test_private_names_of_others_are_read_in_one_module():
+    for path, nodes in FILES.items():
+        own = {node.name for node in nodes if isinstance(node, ast.FunctionDef)} | {"_replace"}
+        if path not in (Path("_base/private_names.py"), Path("_distribution.py")):
+            assert private_attributes(path) <= own, path
+
+
+def test_only_the_adapters_inspect_a_part():
+    for path, nodes in FILES.items():
+        if package(path) in CORE | {"networks", "heads", "_fused"} and path.name != "_adapter.py":
+            names = {node.id for node in nodes if isinstance(node, ast.Name)}
+            assert not names & {"hasattr", "inspect"}, path
+
+
+@pytest.mark.parametrize("module", PUBLIC)
 def test_every_public_name_is_documented(module):
     owner, reference = getattr(ardist, module, ardist), (ROOT.parent / "docs/api.md").read_text()
-    for name in set(owner.__all__) - PARTS - {"plots"}:
-        assert getattr(owner, name).__doc__
+    for name in set(owner.__all__) - set(PUBLIC):
+        # Not `__doc__`, which a dataclass fills in with its signature.
+        (definition,) = ast.parse(inspect.getsource(getattr(owner, name))).body
+        assert ast.get_docstring(definition), name
         assert f"::: {owner.__name__}.{name}\n" in reference

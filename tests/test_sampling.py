@@ -102,6 +102,8 @@ def test_a_users_cache_is_used_and_agrees_with_the_full_pass(key):
         def __call__(self, x):
             return jnp.full_like(x, jnp.nan)
 
+        predict = RunningMean.predict  # which says that the cache is still this class's
+
     d = ar1(0.0).replace(network=RunningMean())
     assert_allclose(d.log_prob([1, 2, 3, 4]), -7.8007541, rtol=1e-6)
     means = [d.replace(prefix=[1, 2, 3, 4][:t]).sample(key, temperature=0)[0] for t in range(4)]

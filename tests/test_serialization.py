@@ -47,6 +47,8 @@ def test_released_files_still_open(name):
 
 def test_every_network_with_arrays_has_a_file():
     assert set(networks.__all__) - SCORES.keys() == {
+        "AbstractNetwork",
+        "Traits",
         "Incremental",
         "Recurrent",
         "Reordered",

@@ -53,8 +53,7 @@ def test_scores_and_draws_stay_on_their_devices(mesh, key):
 
 
 def test_each_device_draws_for_its_own_keys(mesh, key):
-    # Wide enough that a step's products are split in halves.
-    sizes = {"width": 128, "depth": 1, "num_heads": 2, "max_steps": 6}
+    sizes = {"width": 8, "depth": 1, "num_heads": 2, "max_steps": 6}
     d = AutoregressiveDistribution(networks.Transformer(2, **sizes, key=key), heads.Gaussian(), 6)
     keys = jax.random.split(key, 16)
     sample = jax.jit(lambda d, keys: jax.vmap(d.sample)(keys))

@@ -4,28 +4,28 @@ import math
 import warnings
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import PRNGKeyArray
+from numpyro.distributions import Distribution
 
-from .._arrays import is_concrete
-from .._batching import Events, keys_for
-from ._causality import check_causality, find_randomness
-from ._consistency import check_chain_rule, check_incremental
-from ._quadrature import integrate
-from ._report import Report, Result, skip
-from ._statistics import FALSE_ALARM_RATE, check_normalization, check_sampling
-from ._subject import Subject
+from .._base.arrays import as_key, is_concrete
+from .._core.batching import Events
+from .causality import check_causality, find_randomness
+from .consistency import check_chain_rule, check_incremental
+from .quadrature import integrate
+from .report import Report, Result, skip
+from .statistics import FALSE_ALARM_RATE, check_normalization, check_sampling
+from .subject import Subject
 
 NAMES = ("causality", "normalization", "chain_rule", "sampling", "incremental")
 MAX_MEMBERS = 8
 
 
 def run_checks(
-    key: PRNGKeyArray, events: Events, as_distribution: Callable[[Events], Any]
+    key: PRNGKeyArray, events: Events, as_distribution: Callable[[Events], Distribution]
 ) -> Report:
     if not is_concrete(key, events, jnp.zeros(1)):
         raise TypeError("`check` needs concrete numbers. Call it outside `jit`, `vmap` and `grad`.")
@@ -34,7 +34,7 @@ def run_checks(
         return Report(dict.fromkeys(NAMES, skip("there are no steps")))
     chosen = np.linspace(0, size - 1, min(size, MAX_MEMBERS)).astype(int)
     results: dict[str, Result] = {}
-    rng = np.random.default_rng(np.asarray(jax.random.key_data(keys_for(key, ())[0])))
+    rng = np.random.default_rng(np.asarray(jax.random.key_data(as_key(key))))
     for flat in chosen:
         index = tuple(int(i) for i in np.unravel_index(flat, shape))
         member = _unpadded(events.member(index))
@@ -68,7 +68,7 @@ def _check_one(subject: Subject, members: int) -> dict[str, Result]:
         return dict.fromkeys(NAMES, skip("the network is random")) | {"causality": random}
     results = dict.fromkeys(NAMES, skip("at temperature 0 a continuous head has no density"))
     results |= {"causality": check_causality(subject), "incremental": check_incremental(subject)}
-    if subject.has_density:
+    if subject.events.layout.has_density:
         integrals = integrate(subject)
         results["normalization"] = check_normalization(subject, integrals)
         results["chain_rule"] = check_chain_rule(subject)

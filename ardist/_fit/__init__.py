@@ -3,20 +3,22 @@
 import math
 import warnings
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jaxtyping import Array, PRNGKeyArray
+from optax.contrib import reduce_on_plateau
 from tqdm.auto import trange
 
-from .._arrays import as_count
-from .._batching import keys_for
-from .._distribution import AutoregressiveDistribution, require_distribution
-from .._weights import PARTS, weights_of
-from ._problem import Dataset, free_weights, with_free_weights
+from .._base.arrays import Data, as_count, as_key, leading
+from .._base.weights import weights_of
+from .._distribution import AutoregressiveDistribution, as_events, require_distribution
+from .problem import Dataset, free_weights, with_free_weights
 
 _BATCH_SIZE = 64
 _FEW_WEIGHTS = 200
@@ -28,9 +30,9 @@ _ADAM = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(3e-3, weight_dec
 def fit(
     key: PRNGKeyArray,
     d: AutoregressiveDistribution,
-    data: Any,
+    data: Data,
     *,
-    validation: Any = None,
+    validation: Data | tuple[AutoregressiveDistribution, Data] | None = None,
     trainable: str | Sequence[str] | None = None,
     optimizer: optax.GradientTransformation | None = None,
     batch_size: int | None = None,
@@ -71,13 +73,14 @@ def fit(
         each epoch: minus the mean `log_prob` of an event.
     """
     require_distribution("d", d)
-    keys_for(key, ())
+    as_key(key)
     patience = as_count("patience", patience)
     if not 0 <= scheduled_sampling <= 1:
         raise ValueError(f"`scheduled_sampling` must be from 0 to 1, but got {scheduled_sampling}.")
-    free = free_weights(d._events, trainable)
+    free = free_weights(d, trainable)
     is_small = sum(array.size for array in free.values()) <= _FEW_WEIGHTS
-    is_statistical = all(weights_of(d._events)[name].constraint is not None for name in free)
+    weights = weights_of(network=d.network, head=d.head)
+    is_statistical = all(weights[name].constraint is not None for name in free)
     at_once = (is_small or is_statistical) and optimizer is None and not scheduled_sampling
     size = math.inf if at_once else _BATCH_SIZE
     size = size if batch_size is None else as_count("batch_size", batch_size)
@@ -89,9 +92,12 @@ def fit(
     epochs = epochs if max_epochs is None else as_count("max_epochs", max_epochs)
 
     history: dict[str, list[float]] = {"train": [], "validation": []}
-    state, best, best_loss, stale, rate = optimizer.init(free), None, math.inf, 0, 1.0
+    state, best, best_loss, stale = optimizer.init(free), None, math.inf, 0
+    plateau = reduce_on_plateau(0.5, max(patience // 4, 1), rtol=0, atol=np.finfo(float).tiny)
+    schedule, lower_rate = plateau.init(jnp.zeros(())), jax.jit(plateau.update)
     try:
         for epoch in (bar := trange(epochs, disable=not progress, desc="fit", unit="epoch")):
+            rate = schedule.scale
             free, state, losses = _epoch(optimizer, free, state, train, held_out, rate, key, epoch)
             losses = {name: float(loss) for name, loss in losses.items()}
             for name, loss in losses.items():
@@ -109,37 +115,41 @@ def fit(
                 best, best_loss, stale = free, loss, 0
             if stale >= patience:
                 break
-            if optimizer is _ADAM and stale and stale % max(patience // 4, 1) == 0:
-                rate /= 2
+            if optimizer is _ADAM:
+                _, schedule = lower_rate({}, schedule, value=loss)
         else:
             if max_epochs is None:
                 _warn(f"The loss was still falling after {epochs} epochs: raise `max_epochs`", best)
     except KeyboardInterrupt:
         _warn(f"Training was interrupted after {len(history['train'])} epochs", best)
-    return d if best is None else d._with(with_free_weights(d._events, best)), history
+    return d if best is None else with_free_weights(d, best), history
 
 
-def _warn(what: str, best: Any) -> None:
+def _warn(what: str, best: dict[str, Array] | None) -> None:
     weights = "starting weights" if best is None else "best weights so far"
     warnings.warn(f"{what}. `fit` returns the {weights}.", stacklevel=3)
 
 
-def _dataset(name: str, d: Any, data: Any, size: Any, scheduled_sampling: Any = None) -> Dataset:
-    whole = Dataset(d._events, d._value(name, data)[0], scheduled_sampling, 1)
-    if math.prod(whole.shape) * d._events.layout.steps == 0:
+def _dataset(
+    name: str,
+    d: AutoregressiveDistribution,
+    data: Data,
+    size: float,
+    scheduled_sampling: float | None = None,
+) -> Dataset:
+    whole = Dataset(d, as_events(name, d, data), scheduled_sampling, 1)
+    if math.prod(whole.shape) * whole.steps == 0:
         raise ValueError(f"`{name}` is empty: it has shape {whole.values.shape}.")
-    return Dataset(whole.events, whole.values, scheduled_sampling, min(size, whole.rows))
+    return replace(whole, batch_size=int(min(size, whole.rows)))
 
 
-def _validation_set(d: AutoregressiveDistribution, validation: Any, size: Any) -> Dataset:
+def _validation_set(d: AutoregressiveDistribution, validation: Any, size: float) -> Dataset:
+    ranks = {"prefix": 1 + len(d.step_shape), "covariates": 2, "context": 1, "order": 1}
+    ranks |= {"lengths": 0, "prefix_lengths": 0}
     if isinstance(validation, tuple) and isinstance(validation[0], AutoregressiveDistribution):
         own, validation = validation
-        d = own._rebuild(**{name: d._events.parts[name] for name in PARTS})
-    elif any(
-        part.arrays[0].ndim > part.ranks[0]
-        for name, part in d._events.parts.items()
-        if name not in PARTS
-    ):
+        d = own.replace(network=d.network, head=d.head)
+    elif any(leading(getattr(d, name), rank) for name, rank in ranks.items()):
         raise ValueError(
             "`d` has a prefix, covariates, context or lengths for each training series, which do "
             "not belong to the `validation` data. Pass `validation=(d.replace(...), data)`."
@@ -149,23 +159,26 @@ def _validation_set(d: AutoregressiveDistribution, validation: Any, size: Any) -
 
 @partial(jax.jit, static_argnums=0)
 def _epoch(
-    optimizer: Any,
+    optimizer: optax.GradientTransformation,
     free: dict[str, Array],
-    state: Any,
+    state: optax.OptState,
     train: Dataset,
     held_out: Dataset | None,
-    rate: float,
+    rate: Array,
     key: PRNGKeyArray,
     epoch: int,
-) -> tuple[dict[str, Array], Any, dict[str, Array]]:
-    def step(carry: tuple[Any, Any], batch: tuple[Array, PRNGKeyArray]) -> tuple[Any, Array]:
+) -> tuple[dict[str, Array], optax.OptState, dict[str, Array]]:
+    def step(carry: tuple, batch: tuple[Array, PRNGKeyArray]) -> tuple[tuple, Array]:
         free, state = carry
         loss_of = lambda free: train.loss(free, *batch)  # noqa: E731
         loss, grad = jax.value_and_grad(loss_of)(free)
         updates, state = optax.with_extra_args_support(optimizer).update(
             grad, state, free, value=loss, grad=grad, value_fn=loss_of
         )
-        return (optax.apply_updates(free, optax.tree.scale(rate, updates)), state), loss
+        return (
+            optax.apply_updates(free, jax.tree.map(lambda u: rate.astype(u.dtype) * u, updates)),
+            state,
+        ), loss
 
     order_key, noise_key = jax.random.split(jax.random.fold_in(key, epoch))
     in_order = jnp.tile(jnp.arange(train.batches)[:, None], train.batch_size)
@@ -174,5 +187,5 @@ def _epoch(
     (free, state), losses = jax.lax.scan(step, (free, state), batches)
     if held_out is None:
         return free, state, {"train": train.mean_loss(free, key)}
-    running = losses.mean() * train.events.layout.steps
+    running = losses.mean() * train.steps
     return free, state, {"train": running, "validation": held_out.mean_loss(free, key)}

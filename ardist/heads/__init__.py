@@ -4,10 +4,12 @@ from ._continuous import Gaussian, GaussianMixture, MultivariateGaussian
 from ._counts import NegativeBinomial, Poisson
 from ._discretized import Discretized
 from ._finite import Bernoulli, Categorical, DiscretizedLogisticMixture
+from ._interface import AbstractHead, Traits
 from ._per_position import PerPosition
 from ._student import StudentT
 
 __all__ = [
+    "AbstractHead",
     "Bernoulli",
     "Categorical",
     "Discretized",
@@ -19,4 +21,5 @@ __all__ = [
     "PerPosition",
     "Poisson",
     "StudentT",
+    "Traits",
 ]

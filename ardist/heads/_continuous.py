@@ -1,7 +1,7 @@
 """Heads with smooth densities."""
 
 from functools import partial
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import equinox as eqx
 import jax.numpy as jnp
@@ -11,12 +11,14 @@ from jaxtyping import Array, Float
 from numpyro.distributions import Distribution, constraints
 from numpyro.distributions.util import add_diag, vec_to_tril_matrix
 
-from .._arrays import as_count
-from .._parameters import as_parameter
-from ._base import AbstractHead, positive
+from .._base.arrays import Data, as_count
+from .._base.parameters import as_parameter
+from . import _noise
 from ._finite import Classes, pick
+from ._interface import AbstractHead, Greedy, Noise, Tempering, Traits, require_family
+from ._logits import temper_logits
 from ._normals import ByLogScale, ByScale
-from ._tempering import Greedy, Tempering, temper_logits
+from ._special import positive
 
 
 class Gaussian(AbstractHead):
@@ -32,21 +34,27 @@ class Gaussian(AbstractHead):
 
     arg_constraints: ClassVar = {"scale": constraints.positive}
 
+    traits = Traits(tempers=True)
+
     @property
     def num_params(self) -> int:
         return 1 + (self.scale is None)
 
-    def _distribution(self, outputs: Array) -> Distribution:
+    def distribution(self, outputs: Array) -> Distribution:
         if self.scale is None:
             return ByLogScale(outputs[..., 0], outputs[..., 1])
         return ByScale(outputs[..., 0], self.scale, validate_args=False)
 
-    def temper(self, distribution: Any, settings: Tempering) -> Distribution:
+    def temper(self, distribution: Distribution, settings: Tempering) -> Distribution:
+        require_family(self, distribution, dist.Normal)
         settings.refuse_truncation(self)
         if settings.greedy:
             return Greedy(distribution.loc, distribution)
         scale = distribution.scale * jnp.sqrt(settings.temperature)
         return dist.Normal(distribution.loc, scale, validate_args=False)
+
+    def noise(self, distribution: Distribution) -> Noise:
+        return _noise.NORMAL
 
 
 def _mixture(logits: Array, locs: Array, scales: Array) -> Distribution:
@@ -62,15 +70,18 @@ class GaussianMixture(AbstractHead):
 
     components: int = eqx.field(static=True, converter=partial(as_count, "components"))
 
+    traits = Traits(tempers=True)
+
     @property
     def num_params(self) -> int:
         return 3 * self.components
 
-    def _distribution(self, outputs: Array) -> Distribution:
+    def distribution(self, outputs: Array) -> Distribution:
         logits, locs, log_scales = jnp.split(outputs, 3, -1)
         return _mixture(logits, locs, positive(log_scales))
 
-    def temper(self, distribution: Any, settings: Tempering) -> Distribution:
+    def temper(self, distribution: Distribution, settings: Tempering) -> Distribution:
+        require_family(self, distribution.component_distribution, dist.Normal)
         settings.refuse_truncation(self)
         logits, normals = (
             distribution.mixing_distribution.logits,
@@ -98,7 +109,7 @@ class MultivariateGaussian(AbstractHead):
 
     arg_constraints: ClassVar = {"scale_tril": constraints.lower_cholesky}
 
-    def __init__(self, size: int, scale_tril: Any = None) -> None:
+    def __init__(self, size: int, scale_tril: Data | None = None) -> None:
         self.size, self.scale_tril = as_count("size", size), as_parameter("scale_tril", scale_tril)
         if scale_tril is not None and np.shape(self.scale_tril)[-2:] != (size, size):
             raise ValueError(
@@ -106,20 +117,26 @@ class MultivariateGaussian(AbstractHead):
                 f"{np.shape(self.scale_tril)}."
             )
 
+    traits = Traits(tempers=True)
+
     @property
     def num_params(self) -> int:
         return self.size * (self.size + 3) // 2 if self.scale_tril is None else self.size
 
-    def _distribution(self, outputs: Array) -> Distribution:
+    def distribution(self, outputs: Array) -> Distribution:
         loc, factor = outputs[..., : self.size], self.scale_tril
         if factor is None:
             below = vec_to_tril_matrix(outputs[..., self.size : -self.size], diagonal=-1)
             factor = add_diag(below, positive(outputs[..., -self.size :]))
         return dist.MultivariateNormal(loc, scale_tril=factor, validate_args=False)
 
-    def temper(self, distribution: Any, settings: Tempering) -> Distribution:
+    def temper(self, distribution: Distribution, settings: Tempering) -> Distribution:
+        require_family(self, distribution, dist.MultivariateNormal)
         settings.refuse_truncation(self)
         if settings.greedy:
             return Greedy(distribution.loc, distribution)
         factor = distribution.scale_tril * jnp.sqrt(settings.temperature)
         return dist.MultivariateNormal(distribution.loc, scale_tril=factor, validate_args=False)
+
+    def noise(self, distribution: Distribution) -> Noise:
+        return _noise.MULTIVARIATE_NORMAL

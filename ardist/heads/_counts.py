@@ -1,34 +1,31 @@
 """Heads for counts, written in logs so that float32 holds from tiny means to huge ones."""
 
 from functools import partial
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-import numpy as np
 import numpyro.distributions as dist
 from jax.nn import sigmoid, softplus
 from jax.scipy.special import betainc, gammaincc
-from jaxtyping import Array, Float
+from jax.typing import ArrayLike
+from jaxtyping import Array, Float, PRNGKeyArray
 from numpyro.distributions import Distribution, constraints
 from numpyro.distributions.util import promote_shapes
 
-from .._arrays import is_concrete
-from .._parameters import as_parameter
-from ._base import AbstractHead, name_of
+from .._base.arrays import Shape
+from .._base.parameters import as_parameter
 from ._finite import inside
+from ._interface import AbstractHead, Tempering, Traits, name_of
 from ._special import LOG_ROOT_2PI, deviance, stirling_error
-from ._tempering import Tempering
 
 # Past this, JAX's samplers lose digits in float32, and a normal expansion is the more exact.
 _LARGE = 1000.0
-_LARGEST_LOG = 80.0
-# By the bits of a float, the largest count at which a formula with no series keeps its digits.
-_PLAIN_UP_TO = {32: 64, 64: 10_000}
+LARGEST_LOG = 80.0
 
 
-def _draw_poisson(key: Any, rate: Array) -> Array:
+def _draw_poisson(key: PRNGKeyArray, rate: Array) -> Array:
     """-1 stands for a count that is NaN, or that the integers cannot hold."""
     small_key, large_key = jax.random.split(key)
     is_large = rate > _LARGE
@@ -41,7 +38,7 @@ def _draw_poisson(key: Any, rate: Array) -> Array:
     return jnp.where(fits, jnp.where(is_large, large, small), -1)
 
 
-def _log_peak(log_count: Array) -> Array:
+def log_peak(log_count: Array) -> Array:
     """The Poisson log probability of a count that equals the mean."""
     return -stirling_error(log_count) - log_count / 2 - LOG_ROOT_2PI
 
@@ -50,37 +47,15 @@ def _log_peak(log_count: Array) -> Array:
 def _poisson_log_prob(count: Array, log_mean: Array) -> Array:
     mean, positive = jnp.exp(log_mean), jnp.maximum(count, 1)
     log_count = jnp.log(positive)
-    log_prob = _log_peak(log_count) - deviance(positive, mean - positive, log_mean - log_count)
+    log_prob = log_peak(log_count) - deviance(positive, mean - positive, log_mean - log_count)
     return jnp.where(count == 0, -mean, jnp.where(mean == jnp.inf, -mean, log_prob))
 
 
-@jax.custom_jvp
-def _plain_poisson_log_prob(count: Array, log_mean: Array) -> Array:
-    log_count, shortfall = jnp.log(jnp.maximum(count, 1)), count - jnp.exp(log_mean)
-    log_ratio = count * (log_mean - log_count) + shortfall
-    # An infinite log mean gives NaN, and its limit is the shortfall.
-    log_ratio = jnp.where(jnp.isnan(log_ratio), shortfall, log_ratio)
-    return jnp.where(count == 0, 0, _log_peak(log_count)) + log_ratio
-
-
-def _poisson_slope(tangent: Array, _: Array, count: Array, log_mean: Array) -> Array:
+def poisson_slope(tangent: Array, _: Array, count: Array, log_mean: Array) -> Array:
     return tangent * (count - jnp.exp(log_mean))
 
 
-_poisson_log_prob.defjvps(None, _poisson_slope)
-_plain_poisson_log_prob.defjvps(None, _poisson_slope)
-
-
-def _is_plain(bound: int, log_mean: Array) -> bool:
-    return bound <= _PLAIN_UP_TO[jnp.finfo(log_mean.dtype).bits]
-
-
-def count_bound(family: type, values: Array) -> int | None:
-    """A round bound on concrete counts, if they are small enough for `log_prob_up_to`."""
-    if family not in (PoissonCounts, NegativeBinomialCounts) or not is_concrete(values):
-        return None
-    bounds = (bound for bound in _PLAIN_UP_TO.values() if not (np.asarray(values) > bound).any())
-    return min(bounds, default=None)
+_poisson_log_prob.defjvps(None, poisson_slope)
 
 
 class PoissonCounts(Distribution):
@@ -103,21 +78,15 @@ class PoissonCounts(Distribution):
     def mode(self) -> Array:
         return jnp.maximum(jnp.ceil(self.mean) - 1, 0)
 
-    def log_prob(self, value: Any, intermediates: Any = None) -> Array:
+    def log_prob(self, value: ArrayLike, intermediates: None = None) -> Array:
         value = jnp.asarray(value)
         log_prob = _poisson_log_prob(value.astype(self.log_mean.dtype), self.log_mean)
         return inside(self.support, value, log_prob)
 
-    def log_prob_up_to(self, bound: int, value: Array) -> Array:
-        """`log_prob` of counts in `0..bound`. Small ones need no series, which slows a gradient."""
-        if not _is_plain(bound, self.log_mean):
-            return self.log_prob(value)
-        return _plain_poisson_log_prob(value.astype(self.log_mean.dtype), self.log_mean)
-
-    def cdf(self, value: Any) -> Array:
+    def cdf(self, value: Array) -> Array:
         return jnp.where(value < 0, 0, gammaincc(jnp.floor(value) + 1, self.mean))
 
-    def sample(self, key: Any, sample_shape: tuple[int, ...] = ()) -> Array:
+    def sample(self, key: PRNGKeyArray, sample_shape: Shape = ()) -> Array:
         return _draw_poisson(key, jnp.broadcast_to(self.mean, self.shape(sample_shape)))
 
 
@@ -149,16 +118,16 @@ class NegativeBinomialCounts(Distribution):
     def mode(self) -> Array:
         return jnp.maximum(jnp.ceil(self.mean * (1 - 1 / self.concentration)) - 1, 0)
 
-    def log_prob(self, value: Any, intermediates: Any = None) -> Array:
+    def log_prob(self, value: ArrayLike, intermediates: None = None) -> Array:
         value = jnp.asarray(value)
         k = jnp.maximum(value.astype(self.log_mean.dtype), 1)
-        log_k, log_r = jnp.log(k), jnp.minimum(self.log_concentration, _LARGEST_LOG)
-        r, capped = jnp.exp(log_r), jnp.minimum(self.log_mean, _LARGEST_LOG)
+        log_k, log_r = jnp.log(k), jnp.minimum(self.log_concentration, LARGEST_LOG)
+        r, capped = jnp.exp(log_r), jnp.minimum(self.log_mean, LARGEST_LOG)
         # The logs of (r + k) / r and (r + mean) / r. The deviances are a binomial's: r of r + k.
         by_count, by_mean = softplus(log_k - log_r), softplus(self.log_mean - log_r)
         excess = (k - jnp.exp(capped)) * sigmoid(log_r - capped)
         log_prob = (
-            _log_peak(log_k)
+            log_peak(log_k)
             + stirling_error(log_r + by_count)
             - stirling_error(log_r)
             - by_count / 2
@@ -167,28 +136,11 @@ class NegativeBinomialCounts(Distribution):
         )
         return inside(self.support, value, jnp.where(value == 0, -r * by_mean, log_prob))
 
-    def log_prob_up_to(self, bound: int, value: Array) -> Array:
-        if not _is_plain(bound, self.log_mean):
-            return self.log_prob(value)
-        k = jnp.maximum(value.astype(self.log_mean.dtype), 1)
-        log_k, log_r = jnp.log(k), jnp.minimum(self.log_concentration, _LARGEST_LOG)
-        # Every term reads these two as they were rounded, so that their errors cancel.
-        count_odds, mean_odds = log_k - log_r, self.log_mean - log_r
-        r, by_count, by_mean = jnp.exp(log_r), softplus(count_odds), softplus(mean_odds)
-        positive = (
-            _log_peak(log_k)
-            + stirling_error(log_r + by_count)
-            - stirling_error(log_r)
-            + (r - 0.5) * by_count
-            + k * ((mean_odds - count_odds) - (by_mean - by_count))
-        )
-        return jnp.where((value == 0) | (by_mean == jnp.inf), 0, positive) - r * by_mean
-
-    def cdf(self, value: Any) -> Array:
+    def cdf(self, value: Array) -> Array:
         share = sigmoid(self.log_concentration - self.log_mean)
         return jnp.where(value < 0, 0, betainc(self.concentration, jnp.floor(value) + 1, share))
 
-    def sample(self, key: Any, sample_shape: tuple[int, ...] = ()) -> Array:
+    def sample(self, key: PRNGKeyArray, sample_shape: Shape = ()) -> Array:
         keys, shape, r = jax.random.split(key, 3), self.shape(sample_shape), self.concentration
         small = jax.random.loggamma(keys[0], jnp.minimum(r, _LARGE), shape) - self.log_concentration
         # A gamma's cube root is nearly normal (Wilson and Hilferty, 1931).
@@ -197,7 +149,9 @@ class NegativeBinomialCounts(Distribution):
 
 
 class _CountHead(AbstractHead):
-    def temper(self, distribution: Any, settings: Tempering) -> Distribution:
+    traits = Traits(tempers=True)
+
+    def temper(self, distribution: Distribution, settings: Tempering) -> Distribution:
         if not settings.greedy:
             raise NotImplementedError(
                 f"{name_of(self)} has infinitely many values and no tempered form, so it cannot do "
@@ -216,7 +170,7 @@ class Poisson(_CountHead):
     def num_params(self) -> int:
         return 1
 
-    def _distribution(self, outputs: Array) -> Distribution:
+    def distribution(self, outputs: Array) -> Distribution:
         return PoissonCounts(outputs[..., 0])
 
 
@@ -237,7 +191,7 @@ class NegativeBinomial(_CountHead):
     def num_params(self) -> int:
         return 1 + (self.concentration is None)
 
-    def _distribution(self, outputs: Array) -> Distribution:
+    def distribution(self, outputs: Array) -> Distribution:
         fixed = self.concentration
         log_concentration = outputs[..., 1] if fixed is None else jnp.log(fixed)
         return NegativeBinomialCounts(outputs[..., 0], log_concentration)

@@ -1,19 +1,21 @@
 """A piecewise-constant density on real values."""
 
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.nn import log_softmax, softmax
-from jaxtyping import Array
+from jax.typing import ArrayLike
+from jaxtyping import Array, PRNGKeyArray
 from numpyro.distributions import Distribution, constraints
 
-from .._arrays import as_array, is_concrete
-from ._base import AbstractHead
+from .._base.arrays import Data, Shape, as_array, is_concrete
+from .._base.parameters import Scalar
 from ._finite import Classes, inside, pick
-from ._tempering import Greedy, Tempering, temper_logits
+from ._interface import AbstractHead, Greedy, Tempering, Traits
+from ._logits import temper_logits
 
 
 class Histogram(Distribution):
@@ -26,7 +28,7 @@ class Histogram(Distribution):
     arg_constraints: ClassVar = {"logits": constraints.real_vector, "stretch": constraints.positive}
     pytree_aux_fields = ("edges",)
 
-    def __init__(self, logits: Array, stretch: Any, edges: tuple[float, ...]) -> None:
+    def __init__(self, logits: Array, stretch: Scalar, edges: tuple[float, ...]) -> None:
         self.logits, self.stretch, self.edges = logits, jnp.asarray(stretch, logits.dtype), edges
         super().__init__(logits.shape[:-1], validate_args=False)
 
@@ -69,21 +71,21 @@ class Histogram(Distribution):
         index = jnp.searchsorted(jnp.asarray(self.edges[1:-1]), value, side="right")
         return index, jnp.abs(value - self.anchors[index]) / pick(self.extents, index)
 
-    def log_prob(self, value: Any, intermediates: Any = None) -> Array:
+    def log_prob(self, value: ArrayLike, intermediates: None = None) -> Array:
         value = jnp.asarray(value)
         index, depth = self._locate(value)
         peak = pick(log_softmax(self.logits) - jnp.log(self.extents), index)
         peak = jnp.where(self.stretch == 0, jnp.nan, peak)
         return inside(self.support, value, peak - jnp.where(self.is_tail[index], depth, 0.0))
 
-    def cdf(self, value: Any) -> Array:
+    def cdf(self, value: ArrayLike) -> Array:
         index, depth = self._locate(jnp.clip(jnp.asarray(value), self.edges[0], self.edges[-1]))
         tail = jnp.where(self.directions[index] < 0, jnp.exp(-depth), -jnp.expm1(-depth))
         probs = softmax(self.logits)
         share = jnp.where(self.is_tail[index], tail, depth)
         return pick(jnp.cumsum(probs, -1) - probs, index) + share * pick(probs, index)
 
-    def sample(self, key: Any, sample_shape: tuple[int, ...] = ()) -> Array:
+    def sample(self, key: PRNGKeyArray, sample_shape: Shape = ()) -> Array:
         bin_key, depth_key = jax.random.split(key)
         index = Classes(self.logits).sample(bin_key, sample_shape)
         uniform = jnp.where(self.stretch == 0, 0.5, jax.random.uniform(depth_key, index.shape))
@@ -112,7 +114,7 @@ class Discretized(AbstractHead):
 
     edges: tuple[float, ...] = eqx.field(static=True)
 
-    def __init__(self, edges: Any) -> None:
+    def __init__(self, edges: Data) -> None:
         if not is_concrete(edges):
             raise TypeError(
                 "`edges` must be concrete, but it is traced. Compute it with NumPy, or outside "
@@ -125,14 +127,16 @@ class Discretized(AbstractHead):
             raise ValueError(f"`edges` must be sorted, strictly increasing, but got {values}.")
         self.edges = tuple(values.tolist())
 
+    traits = Traits(tempers=True)
+
     @property
     def num_params(self) -> int:
         return len(self.edges) - 1
 
-    def _distribution(self, outputs: Array) -> Distribution:
+    def distribution(self, outputs: Array) -> Distribution:
         return Histogram(outputs, 1.0, self.edges)
 
-    def temper(self, distribution: Any, settings: Tempering) -> Distribution:
+    def temper(self, distribution: Distribution, settings: Tempering) -> Distribution:
         log_densities = distribution.logits - jnp.log(distribution.extents)
         if settings.greedy:
             index = log_densities.argmax(-1)

@@ -9,17 +9,20 @@ import jax
 import jax.numpy as jnp
 import numpyro.distributions as dist
 from jax.nn import log_sigmoid, log_softmax, logsumexp
-from jaxtyping import Array, Float
+from jax.typing import ArrayLike
+from jaxtyping import Array, Float, PRNGKeyArray
 from numpyro.distributions import Distribution, constraints
 
-from .._arrays import as_count
-from ._base import AbstractHead, positive
-from ._tempering import Tempering, temper_logits
+from .._base.arrays import Shape, as_count
+from . import _noise
+from ._interface import AbstractHead, Noise, Tempering, Traits
+from ._logits import temper_logits
+from ._special import positive
 
 _FEW_CLASSES = 64
 
 
-def inside(support: Any, value: Any, log_prob: Array) -> Array:
+def inside(support: constraints.Constraint, value: Any, log_prob: Array) -> Array:
     """-inf outside the support, whether or not NumPyro's validation is on."""
     return jnp.where(support(value), log_prob, -jnp.inf)
 
@@ -38,7 +41,7 @@ class Classes(dist.CategoricalLogits):
     def __init__(self, logits: Array) -> None:
         super().__init__(logits, validate_args=False)
 
-    def sample(self, key: Any, sample_shape: tuple[int, ...] = ()) -> Array:
+    def sample(self, key: PRNGKeyArray, sample_shape: Shape = ()) -> Array:
         if self.logits.shape[-1] <= _FEW_CLASSES:
             drawn = super().sample(key, sample_shape)
         else:
@@ -46,7 +49,7 @@ class Classes(dist.CategoricalLogits):
         # An integer cannot be NaN, so NaN logits give a value outside the support.
         return jnp.where(jnp.isfinite(jnp.max(self.logits, -1)), drawn, -1)
 
-    def _sample_by_groups(self, key: Any, sample_shape: tuple[int, ...]) -> Array:
+    def _sample_by_groups(self, key: PRNGKeyArray, sample_shape: Shape) -> Array:
         """A group and then a class in it: K classes need 2 sqrt(K) random numbers, not K."""
         size = math.isqrt(self.logits.shape[-1] - 1) + 1
         padding = [(0, 0)] * len(self.batch_shape) + [(0, size**2 - self.logits.shape[-1])]
@@ -57,7 +60,7 @@ class Classes(dist.CategoricalLogits):
         members = pick(groups.swapaxes(-1, -2), group[..., None])
         return group * size + (members + noise[1]).argmax(-1)
 
-    def log_prob(self, value: Any, intermediates: Any = None) -> Array:
+    def log_prob(self, value: ArrayLike, intermediates: None = None) -> Array:
         value = jnp.asarray(value)
         return inside(self.support, value, pick(log_softmax(self.logits), value))
 
@@ -68,7 +71,7 @@ class Bit(dist.BernoulliLogits):
     def __init__(self, logits: Array) -> None:
         super().__init__(logits, validate_args=False)
 
-    def log_prob(self, value: Any, intermediates: Any = None) -> Array:
+    def log_prob(self, value: ArrayLike, intermediates: None = None) -> Array:
         value = jnp.asarray(value)
         logits = jnp.where(value == 1, self.logits, -self.logits)
         return inside(self.support, value, log_sigmoid(logits))
@@ -79,32 +82,39 @@ class Categorical(AbstractHead):
 
     num_classes: int = eqx.field(static=True, converter=partial(as_count, "num_classes"))
 
+    traits = Traits(tempers=True)
+
     @property
     def num_params(self) -> int:
         return self.num_classes
 
-    def _distribution(self, outputs: Array) -> Distribution:
+    def distribution(self, outputs: Array) -> Distribution:
         return Classes(outputs)
 
-    def temper(self, distribution: Any, settings: Tempering) -> Distribution:
+    def temper(self, distribution: Distribution, settings: Tempering) -> Distribution:
         return Classes(temper_logits(distribution.logits, settings))
 
 
 class Bernoulli(AbstractHead):
     """0 or 1. Output: the logit of 1."""
 
+    traits = Traits(tempers=True)
+
     @property
     def num_params(self) -> int:
         return 1
 
-    def _distribution(self, outputs: Array) -> Distribution:
+    def distribution(self, outputs: Array) -> Distribution:
         return Bit(outputs[..., 0])
 
-    def temper(self, distribution: Any, settings: Tempering) -> Distribution:
+    def temper(self, distribution: Distribution, settings: Tempering) -> Distribution:
         logit = distribution.logits
         both = jnp.stack([jnp.where(logit > 0, -logit, 0), jnp.where(logit > 0, 0, logit)], -1)
         both = temper_logits(both, settings)
         return Bit(both[..., 1] - both[..., 0])
+
+    def noise(self, distribution: Distribution) -> Noise:
+        return _noise.BERNOULLI
 
 
 class LogisticLevels(Distribution):
@@ -133,7 +143,7 @@ class LogisticLevels(Distribution):
     def mean(self) -> Array:
         return jnp.exp(self.logits) @ jnp.arange(self.levels)
 
-    def log_prob(self, value: Any, intermediates: Any = None) -> Array:
+    def log_prob(self, value: ArrayLike, intermediates: None = None) -> Array:
         value = jnp.asarray(value)
         level, last = value[..., None].astype(self.locs.dtype), self.levels - 1
         # In units of half a level the bin edges are whole numbers, and so free of rounding.
@@ -146,7 +156,7 @@ class LogisticLevels(Distribution):
         )
         return inside(self.support, value, logsumexp(self.log_weights + terms, -1))
 
-    def sample(self, key: Any, sample_shape: tuple[int, ...] = ()) -> Array:
+    def sample(self, key: PRNGKeyArray, sample_shape: Shape = ()) -> Array:
         choice_key, noise_key = jax.random.split(key)
         choice = Classes(self.log_weights).sample(choice_key, sample_shape)
         noise = jax.random.logistic(noise_key, choice.shape, self.locs.dtype)
@@ -165,13 +175,15 @@ class DiscretizedLogisticMixture(AbstractHead):
     components: int = eqx.field(static=True, converter=partial(as_count, "components"))
     levels: int = eqx.field(static=True, converter=partial(as_count, "levels", minimum=2))
 
+    traits = Traits(tempers=True)
+
     @property
     def num_params(self) -> int:
         return 3 * self.components
 
-    def _distribution(self, outputs: Array) -> Distribution:
+    def distribution(self, outputs: Array) -> Distribution:
         logits, locs, log_scales = jnp.split(outputs, 3, -1)
         return LogisticLevels(log_softmax(logits), locs, positive(log_scales), self.levels)
 
-    def temper(self, distribution: Any, settings: Tempering) -> Distribution:
+    def temper(self, distribution: Distribution, settings: Tempering) -> Distribution:
         return Classes(temper_logits(distribution.logits, settings))

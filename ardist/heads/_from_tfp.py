@@ -9,16 +9,17 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array
+from jax.typing import ArrayLike
+from jaxtyping import Array, PRNGKeyArray
 from numpyro.distributions import Distribution, constraints
 
-from .._arrays import as_floats, is_concrete
-from .._supports import integers
+from .._base.arrays import Shape, as_floats, is_concrete
+from .._base.supports import integers
 
 _COUNTS = ("Poisson", "NegativeBinomial", "Geometric", "ZeroInflatedNegativeBinomial")
 
 
-def is_tfp(distribution: Any) -> bool:
+def is_tfp(distribution: Distribution) -> bool:
     names = (f"{kind.__module__}.{kind.__name__}" for kind in type(distribution).__mro__)
     return "tensorflow_probability.substrates.jax.distributions.distribution.Distribution" in names
 
@@ -89,15 +90,15 @@ class FromTFP(Distribution):
     def variance(self) -> Array:
         return self.tfp.variance()
 
-    def cdf(self, value: Any) -> Array:
+    def cdf(self, value: ArrayLike) -> Array:
         return self.tfp.cdf(as_floats(value))
 
-    def sample(self, key: Any, sample_shape: tuple[int, ...] = ()) -> Array:
+    def sample(self, key: PRNGKeyArray, sample_shape: Shape = ()) -> Array:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Explicitly requested dtype")
             draws = self.tfp.sample(sample_shape, seed=key)
         return draws.astype(int) if self._support.is_discrete else draws
 
-    def log_prob(self, value: Any, intermediates: Any = None) -> Array:
+    def log_prob(self, value: ArrayLike, intermediates: None = None) -> Array:
         log_prob = self.tfp.log_prob(jnp.asarray(value).astype(self.tfp.dtype))
         return jnp.where(self._support(value), log_prob, -jnp.inf)

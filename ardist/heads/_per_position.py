@@ -3,16 +3,18 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array
+from jax.typing import ArrayLike
+from jaxtyping import Array, PRNGKeyArray, PyTree
 from numpyro.distributions import Distribution, constraints
 
-from .._arrays import as_floats
-from .._supports import OneOf, finite_range, select
-from ._base import Head, conditional
-from ._tempering import Greedy, Tempering, require_temper
+from .._base.arrays import Shape, as_floats
+from .._base.parameters import Scalar
+from .._base.supports import OneOf, finite_range, select
+from ._adapter import as_head
+from ._interface import AbstractHead, Greedy, Head, Position, Tempering, Traits
+from ._tempering import require_temper
 
 
 class Column(Distribution):
@@ -49,10 +51,10 @@ class Column(Distribution):
     def variance(self) -> Array:
         return self._own(lambda member: member.variance)
 
-    def sample(self, key: Any, sample_shape: tuple[int, ...] = ()) -> Array:
+    def sample(self, key: PRNGKeyArray, sample_shape: Shape = ()) -> Array:
         return self._own(lambda member: member.sample(key, sample_shape))
 
-    def log_prob(self, value: Any, intermediates: Any = None) -> Array:
+    def log_prob(self, value: ArrayLike, intermediates: None = None) -> Array:
         value, log_probs = jnp.asarray(value), []
         for i, member in enumerate(self.members):
             # A value meant for another member could put NaN in the gradient.
@@ -63,7 +65,7 @@ class Column(Distribution):
         return select(self.index, log_probs)
 
 
-class PerPosition(eqx.Module):
+class PerPosition(AbstractHead):
     """One head for each stored position, for rows that mix real, count and categorical columns.
 
     Outputs: as many as the widest head reads. Each head reads the first `num_params` of them,
@@ -84,11 +86,15 @@ class PerPosition(eqx.Module):
 
     @property
     def num_params(self) -> int:
-        return max(getattr(head, "num_params", 1) for head in self.heads)
+        return max(as_head(head).num_params or 1 for head in self.heads)
 
     @property
     def num_positions(self) -> int:
         return len(self.heads)
+
+    @property
+    def traits(self) -> Traits:
+        return Traits(tempers=True, reads_position=True, num_positions=self.num_positions)
 
     def _distinct(self) -> tuple[list[Head], list[int]]:
         """Every member is computed at every position, so equal heads with no numbers share one."""
@@ -100,8 +106,12 @@ class PerPosition(eqx.Module):
         ranks = {key: rank for rank, key in enumerate(distinct)}
         return list(distinct.values()), [ranks[key] for key in keys]
 
-    def __call__(self, outputs: Any, position: Any) -> Distribution:
-        outputs = jnp.hstack(jax.tree.leaves(outputs))
+    def __call__(self, outputs: PyTree, position: Position | None = None) -> Distribution:
+        return self.distribution(jnp.hstack(jax.tree.leaves(outputs)), position)
+
+    def distribution(self, outputs: Array, position: Position | None) -> Distribution:
+        if position is None:
+            raise TypeError("PerPosition needs the step's `position`, but got None.")
         if outputs.shape != (self.num_params,):
             raise ValueError(
                 f"PerPosition needs {self.num_params} output(s) per step, as its widest head "
@@ -109,19 +119,22 @@ class PerPosition(eqx.Module):
             )
         heads, by_position = self._distinct()
         index, members = jnp.array(by_position)[position], []
-        for i, head in enumerate(heads):
-            own = jnp.where(index == i, outputs[: getattr(head, "num_params", 1)], 0)
-            members.append(conditional(head, own[0] if len(own) == 1 else own, position))
+        for i, head in enumerate(map(as_head, heads)):
+            own = jnp.where(index == i, outputs[: head.num_params or 1], 0)
+            members.append(head(own[0] if len(own) == 1 else own, position))
             if members[-1].shape():
                 raise ValueError(
                     f"PerPosition needs scalar heads, but one has {members[-1].shape()}."
                 )
         return Column(index, members)
 
-    def temper(self, distribution: Any, settings: Tempering) -> Distribution:
-        heads: list[Any] = self._distinct()[0]
-        for head in heads:
+    def check_temperature(self, temperature: Scalar) -> None:
+        for head in self._distinct()[0]:
             require_temper(head)
+            as_head(head).check_temperature(temperature)
+
+    def temper(self, distribution: Column, settings: Tempering) -> Distribution:
+        heads = map(as_head, self._distinct()[0])
         members = [head.temper(old, settings) for head, old in zip(heads, distribution.members)]
         column = Column(distribution.index, members)
         if any(isinstance(member, Greedy) for member in members):

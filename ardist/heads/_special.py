@@ -1,4 +1,4 @@
-"""The pieces of a log-gamma function that do not cancel (Loader, 2000)."""
+"""Functions that keep their digits: a safe `exp`, and the pieces of log-gamma (Loader, 2000)."""
 
 import math
 
@@ -11,11 +11,18 @@ _STIRLING = (-691 / 360360, 1 / 1188, -1 / 1680, 1 / 1260, -1 / 360, 1 / 12)
 _SHIFT = 10
 
 
+def floored(log_value: Array) -> Array:
+    """A log whose `exp` is not zero, so that a density is never 0 / 0."""
+    floor = math.log(jnp.finfo(log_value.dtype).tiny) + 1
+    return jnp.where(log_value < floor, floor, log_value)
+
+
+def positive(log_value: Array) -> Array:
+    return jnp.exp(floored(log_value))
+
+
 def _polynomial(coefficients: tuple[float, ...], x: Array) -> Array:
-    total = jnp.zeros_like(x)
-    for coefficient in coefficients:
-        total = total * x + coefficient
-    return total
+    return jnp.polyval(jnp.array(coefficients, x.dtype), x)
 
 
 def _stirling_error(log_x: Array) -> Array:

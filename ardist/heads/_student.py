@@ -6,21 +6,20 @@ import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
+from jax.typing import ArrayLike
 from jaxtyping import Array, Float
 from numpyro.distributions import Distribution, constraints
 
-from .._arrays import is_concrete
-from .._parameters import as_parameter
-from ._base import AbstractHead, positive
-from ._normals import Scored
-from ._special import LOG_ROOT_2PI, stirling_error
-from ._tempering import Greedy, Tempering
+from .._base.arrays import Data, is_concrete
+from .._base.parameters import Scalar, as_parameter
+from ._interface import AbstractHead, Greedy, Tempering, Traits, require_family
+from ._special import LOG_ROOT_2PI, positive, stirling_error
 
 # A t with more degrees of freedom than this is a normal to the last digit.
 _LARGEST_LOG_DF = 40.0
 
 
-def _log_peak(df: Any) -> Array:
+def log_peak(df: Scalar) -> Array:
     """The log density at the centre of a t with scale 1."""
     half = jnp.asarray(df) / 2
     above, at = stirling_error(jnp.log(jnp.stack([half + 0.5, half])))
@@ -30,14 +29,14 @@ def _log_peak(df: Any) -> Array:
 class Student(dist.StudentT):
     """NumPyro's t, with a density that holds for any `df` and far into the tails."""
 
-    def __init__(self, df: Any, loc: Array, scale: Any) -> None:
+    def __init__(self, df: Scalar, loc: Array, scale: Scalar) -> None:
         super().__init__(df, loc, scale, validate_args=False)
 
-    def log_prob(self, value: Any, intermediates: Any = None) -> Array:
+    def log_prob(self, value: ArrayLike, intermediates: None = None) -> Array:
         distance = jnp.abs(value - self.loc) / (self.scale * jnp.sqrt(self.df))
         is_far = distance > 1 / jnp.finfo(distance.dtype).eps  # where its square could overflow
         decay = jnp.log1p(distance * jnp.where(is_far, 1, distance)) * jnp.where(is_far, 2, 1)
-        return _log_peak(self.df) - jnp.log(self.scale) - (self.df + 1) / 2 * decay
+        return log_peak(self.df) - jnp.log(self.scale) - (self.df + 1) / 2 * decay
 
 
 class StudentT(AbstractHead):
@@ -57,7 +56,9 @@ class StudentT(AbstractHead):
     scale: Float[Array, "*batch"] | float | None
     standardized: bool = eqx.field(static=True)
 
-    def __init__(self, df: Any = None, scale: Any = None, *, standardized: bool = False) -> None:
+    def __init__(
+        self, df: Data | None = None, scale: Data | None = None, *, standardized: bool = False
+    ) -> None:
         self.df, self.scale = as_parameter("df", df), as_parameter("scale", scale)
         self.standardized = bool(standardized)
 
@@ -66,11 +67,13 @@ class StudentT(AbstractHead):
         df = constraints.greater_than(2.0) if self.standardized else constraints.positive
         return {"df": df, "scale": constraints.positive}
 
+    traits = Traits(tempers=True)
+
     @property
     def num_params(self) -> int:
         return 1 + (self.scale is None) + (self.df is None)
 
-    def _distribution(self, outputs: Array) -> Distribution:
+    def distribution(self, outputs: Array) -> Distribution:
         scale = positive(outputs[..., 1]) if self.scale is None else self.scale
         least = 2 if self.standardized else 0
         if self.df is None:
@@ -81,14 +84,7 @@ class StudentT(AbstractHead):
             scale = scale * jnp.sqrt(excess / (excess + 2))
         return Student(excess + least, outputs[..., 0], scale)
 
-    def _from_square_and_variance(self, outputs: tuple[Array, Array]) -> Distribution:
-        square, variance = outputs
-        df: Any = self.df
-        spread = variance * (df - 2 if self.standardized else df)
-        peak = _log_peak(df) + jnp.log(df) / 2
-        return Scored(peak - (jnp.log(spread) + (df + 1) * jnp.log1p(square / spread)) / 2)
-
-    def check_temperature(self, temperature: Any) -> None:
+    def check_temperature(self, temperature: Scalar) -> None:
         if self.df is None or not is_concrete(self.df, temperature):
             return
         if np.any(np.asarray(temperature) >= np.asarray(self.df) + 1):
@@ -97,7 +93,8 @@ class StudentT(AbstractHead):
                 f"{temperature}. Keep the temperature below df + 1."
             )
 
-    def temper(self, distribution: Any, settings: Tempering) -> Distribution:
+    def temper(self, distribution: Distribution, settings: Tempering) -> Distribution:
+        require_family(self, distribution, dist.StudentT)
         settings.refuse_truncation(self)
         if settings.greedy:
             return Greedy(distribution.loc, distribution)

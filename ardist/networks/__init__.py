@@ -2,10 +2,10 @@
 
 from ._conv import CausalConv
 from ._gru import GRU
+from ._interface import AbstractNetwork, Incremental, Traits
 from ._linear import AR, VAR, StationaryAR
 from ._made import MADE
 from ._pixelcnn import PixelCNN
-from ._protocol import Incremental
 from ._recursions import ARMA, GARCH
 from ._tables import Markov, Table
 from ._transformer import Transformer
@@ -18,6 +18,7 @@ __all__ = [
     "GRU",
     "MADE",
     "VAR",
+    "AbstractNetwork",
     "CausalConv",
     "Incremental",
     "Markov",
@@ -27,6 +28,7 @@ __all__ = [
     "Shifted",
     "StationaryAR",
     "Table",
+    "Traits",
     "Transformed",
     "Transformer",
     "Window",

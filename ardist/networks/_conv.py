@@ -1,7 +1,6 @@
 """A dilated causal convolution."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import equinox as eqx
 import jax
@@ -9,9 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PRNGKeyArray
 
-from .._arrays import as_count
+from .._base.arrays import as_count
+from ._interface import Cache
 from ._lags import lagged, ring_of, ring_write
-from ._neural import Dense, Inputs, Sequential, gate
+from ._neural import Dense, Sequential, Sizes, gate
 
 
 class _Layer(eqx.Module):
@@ -68,7 +68,7 @@ class CausalConv(Sequential):
                 f"`dilations` must list one per layer, as in (1, 2, 4): got {dilations}."
             )
         key, *keys = jax.random.split(key, 1 + len(dilations))
-        inputs = Inputs(vocab_size, in_size, covariate_size, context_size)
+        inputs = Sizes(vocab_size, in_size, covariate_size, context_size)
         self._build_ends(inputs, width, out_size, key)
         kernel_size = as_count("kernel_size", kernel_size)
         self.layers = [
@@ -76,14 +76,14 @@ class CausalConv(Sequential):
             for dilation, key in zip(dilations, keys)
         ]
 
-    def _all_rows(self, h: Array, rows: int) -> tuple[Array, Any]:
+    def _all_rows(self, h: Array, rows: int) -> tuple[Array, Cache]:
         size, rings = max(layer.lags[-1] for layer in self.layers), []
         for layer in self.layers:
             rings.append(ring_of(h, size))
             h = layer(h, lagged(h, layer.lags))
         return h, jnp.stack(rings, 1)
 
-    def _one_row(self, memory: Any, t: Array, h: Array) -> tuple[Array, Any]:
+    def _one_row(self, memory: Cache, t: Array, h: Array) -> tuple[Array, Cache]:
         # A step costs what its count of operations does, so all layers share one read and write.
         lags = np.array([layer.lags[1:] for layer in self.layers], int)
         delayed = memory[(t - lags) % len(memory), np.arange(len(lags))[:, None]]

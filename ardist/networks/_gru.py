@@ -1,14 +1,13 @@
 """A recurrent neural network."""
 
-from typing import Any
-
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, PRNGKeyArray
 
-from .._arrays import as_count
-from ._neural import Dense, Inputs, Sequential
+from .._base.arrays import as_count
+from ._interface import Cache, Row
+from ._neural import Dense, Sequential, Sizes
 
 
 class _Cell(eqx.Module):
@@ -55,16 +54,16 @@ class GRU(Sequential):
         key: PRNGKeyArray,
     ) -> None:
         key, *keys = jax.random.split(key, 1 + as_count("depth", depth))
-        inputs = Inputs(vocab_size, in_size, covariate_size, context_size)
+        inputs = Sizes(vocab_size, in_size, covariate_size, context_size)
         self._build_ends(inputs, width, out_size, key)
         self.cells = [_Cell(width, key) for key in keys]
 
-    def _all_rows(self, h: Array, rows: int) -> tuple[Array, Any]:
+    def _all_rows(self, h: Array, rows: int) -> tuple[Array, Cache]:
         first = [jnp.zeros(h.shape[1], h.dtype)] * len(self.cells)
-        states, h = jax.lax.scan(lambda states, h: self._one_row(states, None, h)[::-1], first, h)
+        states, h = jax.lax.scan(lambda states, h: self._one_row(states, 0, h)[::-1], first, h)
         return h, states
 
-    def _one_row(self, memory: Any, t: Any, h: Array) -> tuple[Array, Any]:
+    def _one_row(self, memory: Cache, t: Row | int, h: Array) -> tuple[Array, Cache]:
         states = []
         for cell, state in zip(self.cells, memory):
             states.append(h := cell(state, h))

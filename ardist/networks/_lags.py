@@ -1,14 +1,16 @@
 """Reading earlier values: all rows at once, or one row at a time from a ring buffer."""
 
+import abc
 from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Float, Shaped
+from jaxtyping import Array, Float, PyTree, Shaped
 
-from ._protocol import Row
+from .._base.parameters import Scalar
+from ._interface import AbstractNetwork, Row, Traits
 
 _FEW_LAGS = 12
 
@@ -17,7 +19,9 @@ def first_lags(count: int) -> tuple[int, ...]:
     return tuple(range(1, count + 1))
 
 
-def delay(x: Shaped[Array, "rows *step"], lag: int, fill: Any = 0) -> Shaped[Array, "rows *step"]:
+def delay(
+    x: Shaped[Array, "rows *step"], lag: int, fill: Scalar = 0
+) -> Shaped[Array, "rows *step"]:
     """Row `t` is `x[t - lag]`, or `fill` before the start."""
     lag = min(lag, len(x))
     # Not `lax.pad`, whose gradient for `fill` alone fails on JAX 0.10.
@@ -25,7 +29,7 @@ def delay(x: Shaped[Array, "rows *step"], lag: int, fill: Any = 0) -> Shaped[Arr
 
 
 def lagged(
-    x: Shaped[Array, "rows *step"], lags: Sequence[int], from_row: int = 0, fill: Any = 0
+    x: Shaped[Array, "rows *step"], lags: Sequence[int], from_row: int = 0, fill: Scalar = 0
 ) -> Shaped[Array, "_ lags *step"]:
     """Entry `[t, k]` is `x[from_row + t - lags[k]]`, or `fill` before the start."""
     if not lags:
@@ -36,15 +40,16 @@ def lagged(
 def weighted_lags(
     x: Float[Array, " rows"],
     coef: Float[Array, " lags"],
-    intercept: Any,
+    intercept: Scalar,
     lags: Sequence[int],
     from_row: int = 0,
-    fill: Any = 0,
+    fill: Scalar = 0,
     by_slices: bool = False,
 ) -> Float[Array, " _"]:
     """`intercept + lagged(x, lags, from_row, fill) @ coef`, with the fastest gradient.
 
     For one series that is a product with one matrix row per lag. In a panel it is `by_slices`.
+    Each takes up to twice as long in the other's place.
     """
     columns = [delay(x, lag, fill)[from_row:] for lag in lags]
     if len(lags) <= (_FEW_LAGS if by_slices else 1):
@@ -56,7 +61,7 @@ def weighted_lags(
 
 
 def ring_of(
-    prefix: Shaped[Array, "n *step"], size: int, fill: Any = 0
+    prefix: Shaped[Array, "n *step"], size: int, fill: Scalar = 0
 ) -> Shaped[Array, "size *step"]:
     """A buffer of the last `size` values, in which `x[t]` sits at `t % size`."""
     size = max(size, 1)
@@ -72,19 +77,23 @@ def ring_write(ring: Array, t: Row, value: Array) -> Array:
     return lax.dynamic_update_index_in_dim(ring, value.astype(ring.dtype), t % len(ring), 0)
 
 
-class Lagged:
-    """The incremental protocol for networks whose row is `_from_lags(lagged values)`."""
+class Lagged(AbstractNetwork):
+    """A network whose row is `_from_lags(lagged values)`, with a ring buffer as its cache."""
 
-    def _lags(self) -> Sequence[int]:
-        raise NotImplementedError
+    @property
+    def traits(self) -> Traits:
+        return Traits(has_cache=True, skips_rows=True)
 
-    def _from_lags(self, window: Array, **inputs: Array) -> Any:
-        raise NotImplementedError
+    @abc.abstractmethod
+    def _lags(self) -> Sequence[int]: ...
+
+    @abc.abstractmethod
+    def _from_lags(self, window: Array, *args: Any, **inputs: Any) -> PyTree: ...
 
     def prefill(self, prefix: Array, rows: int, **inputs: Array) -> Array:
         return ring_of(prefix, max(self._lags(), default=0))
 
-    def predict(self, cache: Array, t: Row, **inputs: Array) -> tuple[Any, Array]:
+    def predict(self, cache: Array, t: Row, **inputs: Array) -> tuple[PyTree, Array]:
         return self._from_lags(ring_read(cache, t, self._lags()), **inputs), cache
 
     def absorb(self, cache: Array, t: Row, value: Array, **inputs: Array) -> Array:

@@ -14,10 +14,10 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from .._arrays import as_count
+from .._base.arrays import as_count, lookup
+from ._interface import AbstractNetwork, Row, Traits
 from ._lags import lagged
-from ._neural import Dense, Inputs, require_rows
-from ._protocol import Row, lookup
+from ._neural import Dense, Sizes, require_rows
 
 _EMBEDDING_SIZE = 16
 _DIRECT_LAGS = 4
@@ -31,7 +31,7 @@ class _Cache(NamedTuple):
     sums: list[Array]  # what each layer's units in this block of rows have received so far
 
 
-class MADE(eqx.Module):
+class MADE(AbstractNetwork):
     """A masked perceptron over a fixed number of rows, with other weights for each.
 
     Maps `(rows, *step_shape)` values to `(rows, out_size)` outputs. The last few values also
@@ -53,7 +53,7 @@ class MADE(eqx.Module):
     direct: Float[Array, "lags features size out_size"]
     embedding: Float[Array, "vocab_size embedding"] | None
     context: list[Dense] | None  # into the first layer, and into the last
-    inputs: Inputs
+    inputs: Sizes
     size: int = eqx.field(static=True)
 
     def __init__(
@@ -71,7 +71,7 @@ class MADE(eqx.Module):
     ) -> None:
         self.size, out_size = as_count("size", size), as_count("out_size", out_size)
         width, depth = as_count("width", width), as_count("depth", depth)
-        self.inputs = Inputs(vocab_size, in_size, covariate_size, context_size)
+        self.inputs = Sizes(vocab_size, in_size, covariate_size, context_size)
         keys = iter(jax.random.split(key, depth + 5))
         per_value = min(vocab_size or 1, _EMBEDDING_SIZE)
         self.embedding = (
@@ -91,6 +91,10 @@ class MADE(eqx.Module):
             ]
 
     @property
+    def traits(self) -> Traits:
+        return Traits(has_cache=True, vocab_size=self.vocab_size)
+
+    @property
     def vocab_size(self) -> int | None:
         return self.inputs.vocab_size
 
@@ -100,7 +104,7 @@ class MADE(eqx.Module):
             return units // (count // self.size)
         return units * self.size // count
 
-    def _below(self, count: int, t: Any) -> Any:
+    def _below(self, count: int, t: Row | int) -> Any:
         """How many of `count` units have a degree below `t`."""
         whole, part = divmod(count, self.size)
         return t * whole + (t * part + self.size - 1) // self.size if part else t * whole
@@ -112,7 +116,7 @@ class MADE(eqx.Module):
         bands = min(max(blocks // 2, 1), _MAX_BANDS)
         return [min(blocks * i // bands * _BLOCK, self.size) for i in range(bands + 1)]
 
-    def _window(self, count: int, t: Any, rows: int) -> tuple[Any, int]:
+    def _window(self, count: int, t: Row | int, rows: int) -> tuple[Any, int]:
         """The start and size of a slice of `count` units that covers `rows` degrees from `t`."""
         span = min(-(-rows * count // self.size), count)
         return jnp.minimum(self._below(count, t), count - span), span
@@ -160,7 +164,7 @@ class MADE(eqx.Module):
         return (outputs.reshape(self.size, -1) + direct)[: len(x)]
 
     def _block_sums(
-        self, known: list[Array], t: Any, context: Array | None, end_row: int
+        self, known: list[Array], t: Row | int, context: Array | None, end_row: int
     ) -> list[Array]:
         """One large product per block of rows leaves only small ones for each row."""
         sums = []
@@ -177,6 +181,7 @@ class MADE(eqx.Module):
         rows: int,
         covariates: Array | None = None,
         context: Array | None = None,
+        **_: Array,
     ) -> _Cache:
         require_rows(self, "size", self.size, rows)
         known = self._pass(prefix, covariates, context)[:-1]
@@ -190,7 +195,12 @@ class MADE(eqx.Module):
         return _Cache(previous, known, self._block_sums(known, len(prefix), context, len(prefix)))
 
     def predict(
-        self, cache: _Cache, t: Row, covariates: Array | None = None, context: Array | None = None
+        self,
+        cache: _Cache,
+        t: Row,
+        covariates: Array | None = None,
+        context: Array | None = None,
+        **_: Array,
     ) -> tuple[Array, _Cache]:
         new = cache.previous if covariates is None else jnp.append(cache.previous, covariates)
         sums = list(cache.sums)

@@ -1,5 +1,6 @@
 """What the neural networks share: how they read values, covariates and context."""
 
+import abc
 import math
 from typing import Any
 
@@ -8,8 +9,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from .._arrays import as_count
-from ._protocol import lookup
+from .._base.arrays import as_count, lookup
+from ._interface import AbstractNetwork, Cache, Row, Traits
 
 
 class Dense(eqx.Module):
@@ -40,7 +41,7 @@ def gate(x: Float[Array, "*rows double"]) -> Float[Array, "*rows width"]:
     return jnp.tanh(value) * jax.nn.sigmoid(opening)
 
 
-def require_rows(network: Any, name: str, limit: int, rows: int) -> None:
+def require_rows(network: AbstractNetwork, name: str, limit: int, rows: int) -> None:
     if rows > limit:
         raise ValueError(
             f"{type(network).__name__} has room for {limit} rows, set by `{name}`, but the prefix "
@@ -48,7 +49,7 @@ def require_rows(network: Any, name: str, limit: int, rows: int) -> None:
         )
 
 
-class Inputs(eqx.Module):
+class Sizes(eqx.Module):
     """The sizes of what a network reads. Each is None if the network does not take it."""
 
     vocab_size: int | None = eqx.field(static=True)
@@ -89,9 +90,9 @@ class Encoder(eqx.Module):
     values: Float[Array, "channels components tokens width"]
     covariates: Dense | None
     context: Dense | None
-    inputs: Inputs
+    inputs: Sizes
 
-    def __init__(self, inputs: Inputs, width: int, key: PRNGKeyArray, channels: int = 1) -> None:
+    def __init__(self, inputs: Sizes, width: int, key: PRNGKeyArray, channels: int = 1) -> None:
         keys = jax.random.split(key, 3)
         shape = channels, inputs.components, inputs.vocab_size or 1, width
         self.values = jax.random.normal(keys[0], shape) / math.sqrt(4 * inputs.components)
@@ -112,7 +113,7 @@ class Encoder(eqx.Module):
         return sum(layer(x) for layer, x in pairs if layer is not None and x is not None)
 
 
-class Sequential(eqx.Module):
+class Sequential(AbstractNetwork):
     """A network whose row `t` starts from `x[t-1]`, or at row 0 from a learnt vector.
 
     A subclass says how its layers act on all rows at once, and on one row with their memory.
@@ -122,18 +123,22 @@ class Sequential(eqx.Module):
     start: Float[Array, " width"]
     output: Dense
 
-    def _build_ends(self, inputs: Inputs, width: int, out_size: int, key: PRNGKeyArray) -> None:
+    def _build_ends(self, inputs: Sizes, width: int, out_size: int, key: PRNGKeyArray) -> None:
         keys = jax.random.split(key, 3)
         self.encoder = Encoder(inputs, as_count("width", width), keys[0])
         self.start = jax.random.normal(keys[1], (width,)) / 2
         self.output = output_layer(width, as_count("out_size", out_size), keys[2])
 
-    def _all_rows(self, h: Float[Array, "n width"], rows: int) -> tuple[Array, Any]:
+    @abc.abstractmethod
+    def _all_rows(self, h: Float[Array, "n width"], rows: int) -> tuple[Array, Cache]:
         """The last layer's rows, and the memory after them for a run of `rows` in all."""
-        raise NotImplementedError
 
-    def _one_row(self, memory: Any, t: Array, h: Float[Array, " width"]) -> tuple[Array, Any]:
-        raise NotImplementedError
+    @abc.abstractmethod
+    def _one_row(self, memory: Cache, t: Row, h: Float[Array, " width"]) -> tuple[Array, Cache]: ...
+
+    @property
+    def traits(self) -> Traits:
+        return Traits(has_cache=True, skips_rows=True, vocab_size=self.vocab_size)
 
     @property
     def vocab_size(self) -> int | None:
@@ -156,14 +161,14 @@ class Sequential(eqx.Module):
         h, _ = self._shifted(x, covariates=covariates, context=context)
         return self.output(self._all_rows(h, len(x))[0][from_row:])
 
-    def prefill(self, prefix: Array, rows: int, **inputs: Array) -> Any:
+    def prefill(self, prefix: Array, rows: int, **inputs: Array) -> Cache:
         h, previous = self._shifted(prefix, **inputs)
         return previous, self._all_rows(h, rows)[1]
 
-    def predict(self, cache: Any, t: Array, **inputs: Array) -> tuple[Array, Any]:
+    def predict(self, cache: Cache, t: Array, **inputs: Array) -> tuple[Array, Cache]:
         previous, memory = cache
         h, memory = self._one_row(memory, t, previous + self.encoder.condition(**inputs))
         return self.output(h), (previous, memory)
 
-    def absorb(self, cache: Any, t: Array, value: Array, **inputs: Array) -> Any:
+    def absorb(self, cache: Cache, t: Array, value: Array, **inputs: Array) -> Cache:
         return self.encoder.embed(value), cache[1]

@@ -13,10 +13,10 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from .._arrays import as_count, as_shape
+from .._base.arrays import as_count, as_shape
+from ._interface import AbstractNetwork, Row, Traits
 from ._lags import delay
-from ._neural import Dense, Encoder, Inputs, gate, output_layer, require_rows
-from ._protocol import Row
+from ._neural import Dense, Encoder, Sizes, gate, output_layer, require_rows
 
 
 def _to_the_right(x: Float[Array, "*lines columns width"], by: int) -> Array:
@@ -52,7 +52,7 @@ class _Cache(NamedTuple):
     horizontal: list[Array]  # the same for the horizontal stack, at this pixel
 
 
-class PixelCNN(eqx.Module):
+class PixelCNN(AbstractNetwork):
     """Gated convolutions over an image in raster order. Under another order it is still exact.
 
     Maps `(rows, *step_shape)` values to `(rows, out_size)` outputs. A pixel sees `depth + 1`
@@ -93,11 +93,15 @@ class PixelCNN(eqx.Module):
         if len(self.image_shape) not in (2, 3) or 0 in self.image_shape:
             raise ValueError(f"`image_shape` must be (H, W) or (H, W, C), but got {image_shape}.")
         keys, channels = jax.random.split(key, 3 + as_count("depth", depth)), self._grid[2]
-        inputs = Inputs(vocab_size, in_size, covariate_size, context_size)
+        inputs = Sizes(vocab_size, in_size, covariate_size, context_size)
         self.encoder = Encoder(inputs, as_count("width", width), keys[0], channels)
         self.hidden = Dense(width, width, key=keys[1])
         self.output = output_layer(width, channels * as_count("out_size", out_size), keys[2])
         self.layers = [_Layer(width, key) for key in keys[3:]]
+
+    @property
+    def traits(self) -> Traits:
+        return Traits(has_cache=True, vocab_size=self.vocab_size)
 
     @property
     def vocab_size(self) -> int | None:
@@ -150,6 +154,7 @@ class PixelCNN(eqx.Module):
         rows: int,
         covariates: Array | None = None,
         context: Array | None = None,
+        **_: Array,
     ) -> _Cache:
         require_rows(self, "image_shape", math.prod(self._grid), rows)
         pixels = self._embed(prefix, covariates, context).sum(2)

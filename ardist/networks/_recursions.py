@@ -1,22 +1,22 @@
 """Linear recursions with state: moving-average errors, and conditional variances."""
 
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 from numpyro.distributions import constraints
 
-from .._arrays import as_floats, is_concrete
-from .._parameters import Parameterized, as_parameter
-from ._filters import convolve, recur
+from .._base.arrays import Data, as_floats, is_concrete
+from .._base.parameters import Scalar, as_parameter
+from ._interface import AbstractNetwork, Cache, Row, Traits
+from ._lfilter import convolve, recur
 from ._linear import as_coefficients, require_scalar_steps
-from ._protocol import Row
 
 _NONNEGATIVE = constraints.independent(constraints.nonnegative, 1)
 
 
-def _recent(x: Float[Array, " rows"], count: int, fill: Any = 0) -> Float[Array, " count"]:
+def _recent(x: Float[Array, " rows"], count: int, fill: Scalar = 0) -> Float[Array, " count"]:
     """The last `count` values, latest first."""
     return jnp.concatenate([x[::-1], jnp.full(count, fill, x.dtype)])[:count]
 
@@ -25,7 +25,7 @@ def _pushed(recent: Array, value: Array) -> Array:
     return jnp.concatenate([value[None].astype(recent.dtype), recent])[:-1]
 
 
-class ARMA(Parameterized):
+class ARMA(AbstractNetwork):
     """The mean `intercept + sum_k ar[k] * x[t-1-k] + sum_k ma[k] * error[t-1-k]`.
 
     Maps `(rows,)` values to `(rows,)` outputs. An error is a value minus its mean. Values and
@@ -46,8 +46,9 @@ class ARMA(Parameterized):
         "ma": constraints.real_vector,
         "intercept": constraints.real,
     }
+    traits = Traits(has_cache=True)
 
-    def __init__(self, ar: Any, ma: Any, intercept: Any = 0.0) -> None:
+    def __init__(self, ar: Data, ma: Data, intercept: Data = 0.0) -> None:
         self.ar, self.ma = as_coefficients("ar", ar), as_coefficients("ma", ma)
         self.intercept = as_parameter("intercept", intercept)
 
@@ -56,20 +57,17 @@ class ARMA(Parameterized):
         by_values = convolve(x, self.ar, self.intercept)
         return by_values + recur(convolve(x - by_values, self.ma), -self.ma)
 
-    def _errors(self, x: Array) -> Float[Array, " rows"]:
-        return recur(convolve(x, self.ar, self.intercept) - x, -self.ma)
-
-    def prefill(self, prefix: Array, rows: int) -> tuple[Array, Array]:
+    def prefill(self, prefix: Array, rows: int, **inputs: Array) -> tuple[Array, Array]:
         return _recent(prefix, len(self.ar)), _recent(prefix - self(prefix), len(self.ma))
 
-    def predict(self, cache: tuple[Array, Array], t: Row) -> tuple[Array, Any]:
+    def predict(self, cache: tuple[Array, Array], t: Row, **inputs: Array) -> tuple[Array, Cache]:
         return self.intercept + (self.ar * cache[0]).sum() + (self.ma * cache[1]).sum(), cache
 
-    def absorb(self, cache: tuple[Array, Array], t: Row, value: Array) -> Any:
+    def absorb(self, cache: tuple[Array, Array], t: Row, value: Array, **inputs: Array) -> Cache:
         return _pushed(cache[0], value), _pushed(cache[1], value - self.predict(cache, t)[0])
 
 
-class GARCH(Parameterized):
+class GARCH(AbstractNetwork):
     """`variance[t] = omega + sum_k alpha[k] * error[t-1-k]**2 + sum_k beta[k] * variance[t-1-k]`.
 
     Maps `(rows,)` values to `(rows, 2)` outputs: `mean`, and the log of the sd. An error is a
@@ -98,9 +96,16 @@ class GARCH(Parameterized):
         "mean": constraints.real,
         "initial_variance": constraints.positive,
     }
+    traits = Traits(has_cache=True)
 
     def __init__(
-        self, omega: Any, alpha: Any, beta: Any, mean: Any = 0.0, *, initial_variance: Any = None
+        self,
+        omega: Data,
+        alpha: Data,
+        beta: Data,
+        mean: Data = 0.0,
+        *,
+        initial_variance: Data | None = None,
     ) -> None:
         self.omega, self.mean = as_parameter("omega", omega), as_parameter("mean", mean)
         self.alpha, self.beta = as_coefficients("alpha", alpha), as_coefficients("beta", beta)
@@ -115,50 +120,43 @@ class GARCH(Parameterized):
                     "no unconditional variance. Keep the sum below 1, or pass `initial_variance=`."
                 )
 
-    @property
-    def _first(self) -> Any:
-        if self.initial_variance is not None:
-            return self.initial_variance
-        slack = 1 - self.alpha.sum() - self.beta.sum()
-        return self.omega / jnp.where(slack > 0, slack, jnp.nan)
-
-    def _variances(self, squares: Array) -> Array:
-        first = self._first
-        drive = convolve(squares, self.alpha, self.omega, first)
-        if len(self.beta) > 1:
-            earlier = jnp.cumsum(self.beta[::-1])[::-1][: len(drive)]
-            drive = drive.at[: len(earlier)].add(first * earlier)
-        return recur(jnp.where(jnp.arange(len(drive)) == 0, first, drive), self.beta)
-
-    def _squares_and_variances(self, x: Array) -> tuple[Array, Array]:
-        """What a density needs, without the log that a head would only undo."""
-        squares = (x - self.mean) ** 2
-        return squares, self._variances(squares)
-
-    def _normal_terms(self, x: Array) -> Float[Array, " rows"]:
-        squares, variances = self._squares_and_variances(x)
-        return -0.5 * (squares / variances + jnp.log(variances) + np.log(2 * np.pi))
-
     def _outputs(self, variance: Array) -> Array:
         return jnp.stack([jnp.full_like(variance, self.mean), jnp.log(variance) / 2], -1)
 
     def __call__(self, x: Array) -> Float[Array, "rows 2"]:
         require_scalar_steps(self, x)
-        return self._outputs(self._variances((as_floats(x) - self.mean) ** 2))
+        return self._outputs(garch_variances(self, (as_floats(x) - self.mean) ** 2))
 
-    def prefill(self, prefix: Array, rows: int) -> tuple[Array, Array]:
+    def prefill(self, prefix: Array, rows: int, **inputs: Array) -> tuple[Array, Array]:
         """The recent squared errors, and the variances from the coming row's backwards."""
         squares = (as_floats(prefix) - self.mean) ** 2
-        variances = self._variances(jnp.append(squares, 0))
+        variances = garch_variances(self, jnp.append(squares, 0))
         return (
-            _recent(squares.astype(variances.dtype), len(self.alpha), self._first),
-            _recent(variances, max(len(self.beta), 1), self._first),
+            _recent(squares.astype(variances.dtype), len(self.alpha), _first_variance(self)),
+            _recent(variances, max(len(self.beta), 1), _first_variance(self)),
         )
 
-    def predict(self, cache: tuple[Array, Array], t: Row) -> tuple[Array, Any]:
+    def predict(self, cache: tuple[Array, Array], t: Row, **inputs: Array) -> tuple[Array, Cache]:
         return self._outputs(cache[1][0]), cache
 
-    def absorb(self, cache: tuple[Array, Array], t: Row, value: Array) -> Any:
+    def absorb(self, cache: tuple[Array, Array], t: Row, value: Array, **inputs: Array) -> Cache:
         squares, variances = _pushed(cache[0], (value - self.mean) ** 2), cache[1]
         carried = (self.beta * variances[: len(self.beta)]).sum()
         return squares, _pushed(variances, self.omega + (self.alpha * squares).sum() + carried)
+
+
+def _first_variance(network: GARCH) -> Scalar:
+    if network.initial_variance is not None:
+        return network.initial_variance
+    slack = 1 - network.alpha.sum() - network.beta.sum()
+    return network.omega / jnp.where(slack > 0, slack, jnp.nan)
+
+
+def garch_variances(network: GARCH, squares: Float[Array, " rows"]) -> Float[Array, " rows"]:
+    """Each row's variance, from the squared errors."""
+    first, beta = _first_variance(network), network.beta
+    drive = convolve(squares, network.alpha, network.omega, first)
+    if len(beta) > 1:  # `recur` takes the variances before the start for 0, so they are added here
+        earlier = jnp.cumsum(beta[::-1])[::-1][: len(drive)]
+        drive = drive.at[: len(earlier)].add(first * earlier)
+    return recur(jnp.where(jnp.arange(len(drive)) == 0, first, drive), beta)

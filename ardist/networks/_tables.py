@@ -11,11 +11,11 @@ import numpy as np
 from jaxtyping import Array, Float
 from numpyro.distributions import biject_to, constraints, transforms
 
-from .._arrays import as_permutation
-from .._parameters import Parameterized, as_parameter
+from .._base.arrays import Data, as_static_permutation, lookup
+from .._base.parameters import as_parameter
+from ._interface import AbstractNetwork, Row, Traits
 from ._lags import Lagged, first_lags, lagged
 from ._linear import require_scalar_steps
-from ._protocol import Row, lookup
 
 _MAX_ENTRIES = 2**26
 
@@ -26,7 +26,7 @@ def _flat_index(digits: Array, strides: Any, base: int) -> Array:
     return jnp.where(valid.all(-1), (digits.astype(int) * strides).sum(-1), -1)
 
 
-class Markov(Lagged, eqx.Module):
+class Markov(Lagged):
     """An n-gram table: `logits[x[t-k], ..., x[t-1], :]`. Values before the start are 0.
 
     Maps `(rows,)` integers to `(rows, K)` logits.
@@ -37,13 +37,17 @@ class Markov(Lagged, eqx.Module):
 
     logits: Float[Array, "..."]
 
-    def __init__(self, logits: Any) -> None:
+    def __init__(self, logits: Data) -> None:
         self.logits = as_parameter("logits", logits)
         if len(set(np.shape(self.logits))) != 1:
             raise ValueError(
                 "Markov's `logits` must have one axis for each lag and one for the next value, "
                 f"all of one size, but has shape {np.shape(self.logits)}."
             )
+
+    @property
+    def traits(self) -> Traits:
+        return Traits(has_cache=True, vocab_size=self.vocab_size)
 
     @property
     def vocab_size(self) -> int:
@@ -56,7 +60,7 @@ class Markov(Lagged, eqx.Module):
     def _lags(self) -> Sequence[int]:
         return first_lags(self.logits.ndim - 1)
 
-    def _from_lags(self, window: Array, **_: Any) -> Array:
+    def _from_lags(self, window: Array, **_: Array) -> Array:
         strides = self.vocab_size ** np.arange(self.logits.ndim - 1)
         index = _flat_index(window, strides, self.vocab_size)
         return lookup(self.logits.reshape(-1, self.vocab_size), index)
@@ -66,7 +70,7 @@ class _Probabilities(constraints.Constraint):
     def __init__(self, shape: tuple[int, ...]) -> None:
         self.shape, self.event_dim = shape, len(shape)
 
-    def __call__(self, x: Any) -> Any:
+    def __call__(self, x: Array) -> Array:
         return (x >= 0).all() & (abs(x.sum() - 1) < 1e-3)
 
     def __repr__(self) -> str:
@@ -79,20 +83,22 @@ def _from_unconstrained(table: _Probabilities) -> transforms.Transform:
     return transforms.ComposeTransform([transforms.StickBreakingTransform(), reshape])
 
 
-class Table(Parameterized):
+class Table(AbstractNetwork):
     """Logits of the exact conditionals of a joint probability table.
 
     Maps `(rows,)` integers to `(rows, K)` logits, where `K` is the size of the longest axis.
 
     Args:
         joint: Probabilities that sum to 1, with one axis per variable. It has no batch axes.
-        order: The axis visited at each step. Give the distribution the same `order`.
+        order: The axis visited at each step. The distribution must have the same `order`. Without
+            it the axes are the steps, in whatever order the distribution takes them.
     """
 
     joint: Float[Array, "..."]
     order: tuple[int, ...] = eqx.field(static=True)
+    _axes_are_positions: bool = eqx.field(static=True, repr=False)
 
-    def __init__(self, joint: Any, order: Any = None) -> None:
+    def __init__(self, joint: Data, order: Data | None = None) -> None:
         self.joint = as_parameter("joint", joint)
         count = np.ndim(self.joint)
         if count == 0:
@@ -103,12 +109,16 @@ class Table(Parameterized):
                 f"A `joint` of shape {np.shape(self.joint)} has about {size:.2g} conditionals, and "
                 f"the limit is {_MAX_ENTRIES:.2g}. Use `Markov` or `MADE`."
             )
-        order = range(count) if order is None else order
-        self.order = tuple(np.asarray(as_permutation("order", order, count)).tolist())
+        self.order = as_static_permutation("order", range(count) if order is None else order, count)
+        self._axes_are_positions = order is not None
 
     @property
     def arg_constraints(self) -> dict[str, constraints.Constraint]:
         return {"joint": _Probabilities(self.joint.shape[-len(self.order) :])}
+
+    @property
+    def traits(self) -> Traits:
+        return Traits(has_cache=True, vocab_size=self.vocab_size)
 
     @property
     def vocab_size(self) -> int:
@@ -123,6 +133,10 @@ class Table(Parameterized):
         return jax.vmap(self._logits, in_axes=(None, None, 0))(
             self._conditionals(), self._history(x), jnp.arange(len(x))
         )
+
+    def required_order(self, before: int, steps: int) -> tuple[int, ...] | None:
+        axes = self.order[before : before + steps]
+        return tuple(map(sorted(axes).index, axes)) if self._axes_are_positions else None
 
     def _history(self, x: Array) -> Array:
         return jnp.pad(x, (0, len(self.order) - len(x)))
@@ -149,11 +163,11 @@ class Table(Parameterized):
         index = _flat_index(history, jnp.asarray(strides)[t], self.vocab_size)
         return lookup(conditionals, jnp.where(index < 0, -1, jnp.asarray(first_row)[t] + index))
 
-    def prefill(self, prefix: Array, rows: int) -> Array:
+    def prefill(self, prefix: Array, rows: int, **inputs: Array) -> Array:
         return self._history(prefix)
 
-    def predict(self, cache: Array, t: Row) -> tuple[Array, Array]:
+    def predict(self, cache: Array, t: Row, **inputs: Array) -> tuple[Array, Array]:
         return self._logits(self._conditionals(), cache, t), cache
 
-    def absorb(self, cache: Array, t: Row, value: Array) -> Array:
+    def absorb(self, cache: Array, t: Row, value: Array, **inputs: Array) -> Array:
         return cache.at[t].set(value)

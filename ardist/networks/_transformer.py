@@ -1,6 +1,6 @@
 """A pre-norm decoder, laid out as GPT-2 is."""
 
-from typing import Any
+from dataclasses import replace
 
 import equinox as eqx
 import jax
@@ -8,9 +8,9 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from .._arrays import as_count
-from ._neural import Dense, Inputs, Sequential, require_rows
-from ._products import step_product
+from .._base.arrays import as_count
+from ._interface import Cache, Traits
+from ._neural import Dense, Sequential, Sizes, require_rows
 
 Keys = Float[Array, "heads size rows"]
 Values = Float[Array, "heads rows size"]
@@ -34,6 +34,7 @@ def _softmax_terms(scores: Float[Array, "*queries rows"], last: Array) -> Array:
 def _attend_all(
     queries: Float[Array, "rows heads size"], keys: Keys, values: Values
 ) -> Float[Array, "rows heads size"]:
+    # With `jax.nn.dot_product_attention`, `log_prob` takes 1.4 times as long on a CPU.
     scores = queries.swapaxes(0, 1) @ keys
     weights = _softmax_terms(scores, jnp.arange(len(queries))[:, None])
     return (weights @ values / weights.sum(-1, keepdims=True)).swapaxes(0, 1)
@@ -47,13 +48,7 @@ def _attend_one(
     return (weights[..., None] * values).sum(1) / weights.sum(-1, keepdims=True)
 
 
-def _apply(layer: Dense, h: Float[Array, "n inputs"]) -> Float[Array, "n outputs"]:
-    if len(h) != 1 or layer.bias is None:
-        return layer(h)
-    return step_product(h, layer.weight) + layer.bias
-
-
-def _with_room(memory: Any, rows: int) -> Any:
+def _with_room(memory: Cache, rows: int) -> Cache:
     none, more = (0, 0), (0, rows - memory[0][1].shape[1])
     return [(jnp.pad(k, [none, none, more]), jnp.pad(v, [none, more, none])) for k, v in memory]
 
@@ -78,14 +73,14 @@ class _Block(eqx.Module):
 
     def project(self, h: Float[Array, "n width"]) -> tuple[Array, Keys, Values]:
         size = h.shape[1] // self.num_heads
-        projected = _apply(self.attention_in, _normalize(self.attention_norm, h))
+        projected = self.attention_in(_normalize(self.attention_norm, h))
         parts = projected.reshape(len(h), 3, self.num_heads, size)
         queries, keys, values = jnp.unstack(parts, axis=1)
         return queries * size**-0.5, keys.transpose(1, 2, 0), values.swapaxes(0, 1)
 
     def finish(self, h: Float[Array, "n width"], attended: Array) -> Float[Array, "n width"]:
-        h = h + _apply(self.attention_out, attended.reshape(h.shape))
-        return h + _apply(self.mlp_out, _gelu(_apply(self.mlp_in, _normalize(self.mlp_norm, h))))
+        h = h + self.attention_out(attended.reshape(h.shape))
+        return h + self.mlp_out(_gelu(self.mlp_in(_normalize(self.mlp_norm, h))))
 
 
 class Transformer(Sequential):
@@ -129,14 +124,18 @@ class Transformer(Sequential):
                 f"`width` must be a multiple of `num_heads`: got {width}, {num_heads}."
             )
         key, position_key, *keys = jax.random.split(key, 2 + as_count("depth", depth))
-        inputs = Inputs(vocab_size, in_size, covariate_size, context_size)
+        inputs = Sizes(vocab_size, in_size, covariate_size, context_size)
         self._build_ends(inputs, width, out_size, key)
         shape = as_count("max_steps", max_steps), width
         self.positions = jax.random.normal(position_key, shape) / 2
         self.blocks = [_Block(width, num_heads, key) for key in keys]
         self.norm = eqx.nn.LayerNorm(width)
 
-    def _all_rows(self, h: Array, rows: int) -> tuple[Array, Any]:
+    @property
+    def traits(self) -> Traits:
+        return replace(super().traits, cache_grows=True)
+
+    def _all_rows(self, h: Array, rows: int) -> tuple[Array, Cache]:
         require_rows(self, "max_steps", len(self.positions), rows)
         h, memory = h + self.positions[: len(h)], []
         for block in self.blocks:
@@ -145,7 +144,7 @@ class Transformer(Sequential):
             h = block.finish(h, _attend_all(queries, keys, values))
         return _normalize(self.norm, h), _with_room(memory, rows)
 
-    def _one_row(self, memory: Any, t: Array, h: Array) -> tuple[Array, Any]:
+    def _one_row(self, memory: Cache, t: Array, h: Array) -> tuple[Array, Cache]:
         h, updated = (h + self.positions[t])[None], []
         for block, (keys, values) in zip(self.blocks, memory):
             query, key, value = block.project(h)
@@ -155,5 +154,5 @@ class Transformer(Sequential):
             h = block.finish(h, _attend_one(query[0], keys, values, t))
         return self.norm(h[0]), updated
 
-    def reserve(self, cache: Any, rows: int) -> Any:
+    def reserve(self, cache: Cache, rows: int) -> Cache:
         return cache[0], _with_room(cache[1], rows)

@@ -1,6 +1,7 @@
 """Networks built from a user's own functions."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import equinox as eqx
@@ -9,12 +10,27 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PyTree
 
-from .._arrays import as_array, as_count, as_permutation
+from .._base.arrays import (
+    Data,
+    as_array,
+    as_count,
+    as_static_permutation,
+)
+from ._adapter import Wrapper, as_network
+from ._interface import (
+    ROW_INPUTS,
+    AbstractNetwork,
+    Inputs,
+    Network,
+    Row,
+    Traits,
+    inputs_at,
+    scan_rows,
+)
 from ._lags import Lagged, first_lags, lagged
-from ._protocol import Network, Row, inputs_at, is_incremental, rows_from, scan_rows
 
 
-class Window(Lagged, eqx.Module):
+class Window(Lagged):
     """`fn(window)` at each row, with `window[k] = x[t-1-k]`. Causal by construction.
 
     Args:
@@ -31,7 +47,7 @@ class Window(Lagged, eqx.Module):
         self.lags = as_count("lags", lags, minimum=0)
 
     def __call__(self, x: Array, *, from_row: int = 0, **inputs: Array) -> PyTree:
-        axes = {name: 0 if name == "covariates" else None for name in inputs}
+        axes = {name: 0 if name in ROW_INPUTS else None for name in inputs}
         each_row = jax.vmap(lambda window, row: self.fn(window, **row), in_axes=(0, axes))
         return each_row(lagged(x, self._lags(), from_row), inputs_at(inputs, slice(from_row, None)))
 
@@ -42,7 +58,7 @@ class Window(Lagged, eqx.Module):
         return self.fn(window, **inputs)
 
 
-class Recurrent(eqx.Module):
+class Recurrent(AbstractNetwork):
     """`emit(state)` at each row, then `state = update(state, x[t])`. Causal by construction.
 
     Both functions are passed the row's `covariates=` and the `context=` when the distribution
@@ -58,17 +74,19 @@ class Recurrent(eqx.Module):
     update: Callable[..., PyTree]
     state: PyTree
 
+    traits = Traits(has_cache=True)
+
     def __call__(self, x: Array, **inputs: Array) -> PyTree:
         def step(state: PyTree, value: Array, **row: Array) -> tuple[PyTree, PyTree]:
             return self.update(state, value, **row), self.emit(state, **row)
 
         return scan_rows(step, self._first_state(x, inputs), x, inputs)[1]
 
-    def _first_state(self, x: Array, inputs: dict[str, Array]) -> PyTree:
+    def _first_state(self, x: Array, inputs: Inputs) -> PyTree:
         """`state` in the dtypes that `update` returns: a scan cannot turn 0 into 0.5."""
         state = jax.tree.map(jnp.asarray, self.state)
         row = {
-            name: value.sum(0) if name == "covariates" else value for name, value in inputs.items()
+            name: value.sum(0) if name in ROW_INPUTS else value for name, value in inputs.items()
         }
         value = jnp.zeros(x.shape[1:], x.dtype)
         updated = jax.eval_shape(lambda: self.update(state, value, **row))
@@ -93,39 +111,38 @@ class Recurrent(eqx.Module):
         return self.update(cache, value, **inputs)
 
 
-class Transformed(eqx.Module):
-    """`network` on `fn(x)`, with its batch axes and its cache.
+class Transformed(Wrapper):
+    """`network` on `fn(x)`, with its batch axes and all else that it declares.
 
     Count models need it, with `jnp.log1p`: a log mean that is linear in raw counts explodes.
     Lags before the start are zero after the transform.
 
     Args:
-        network: Any network.
+        network: AbstractNetwork network.
         fn: An elementwise function.
     """
 
-    network: Any
+    network: Network
     fn: Callable[[Array], Array]
 
-    def __call__(self, x: Array, *, from_row: int = 0, **inputs: Array) -> PyTree:
-        # Row by row, so that `fn` cannot leak later values into earlier rows.
-        return rows_from(self.network, jax.vmap(self.fn)(x), from_row, inputs)
+    @property
+    def _inner(self) -> AbstractNetwork:
+        return as_network(self.network)
+
+    def _read(self, x: Array) -> Array:
+        return jax.vmap(self.fn)(x)  # Row by row, so that `fn` cannot leak later values.
 
     @property
-    def prefill(self) -> Callable[..., PyTree] | None:
-        def prefill(prefix: Array, rows: int, **inputs: Array) -> PyTree:
-            return self.network.prefill(jax.vmap(self.fn)(prefix), rows, **inputs)
-
-        return prefill if is_incremental(self.network) else None
-
-    def predict(self, cache: PyTree, t: Row, **inputs: Array) -> tuple[PyTree, PyTree]:
-        return self.network.predict(cache, t, **inputs)
-
-    def absorb(self, cache: PyTree, t: Row, value: Array, **inputs: Array) -> PyTree:
-        return self.network.absorb(cache, t, self.fn(value), **inputs)
+    def traits(self) -> Traits:
+        return replace(super().traits, vocab_size=None)  # That bounds `fn(x)`, and not `x`.
 
 
-class Shifted(eqx.Module):
+def _requirements(fn: Network) -> Traits:
+    """What holds of `fn` when its rows are moved: its offers are for rows where they stand."""
+    return Traits(vocab_size=as_network(fn).traits.vocab_size)
+
+
+class Shifted(AbstractNetwork):
     """Wraps a GPT-style function, whose row `t` reads `x[:t+1]`.
 
     Args:
@@ -136,16 +153,20 @@ class Shifted(eqx.Module):
     fn: Network
     start: Any
 
-    def __init__(self, fn: Network, start: Any) -> None:
+    def __init__(self, fn: Network, start: Data) -> None:
         self.fn = fn
         self.start = start if type(start) in (int, float) else as_array("start", start)
+
+    @property
+    def traits(self) -> Traits:
+        return _requirements(self.fn)
 
     def __call__(self, x: Array, **inputs: Array) -> PyTree:
         first = jnp.broadcast_to(self.start, (1, *x.shape[1:]))
         return self.fn(jnp.concatenate([first, x])[:-1], **inputs)
 
 
-class Reordered(eqx.Module):
+class Reordered(AbstractNetwork):
     """Wraps a network that takes and returns rows in stored position, and is causal under `order`.
 
     Args:
@@ -157,9 +178,16 @@ class Reordered(eqx.Module):
     fn: Network
     expected_order: tuple[int, ...] = eqx.field(static=True)
 
-    def __init__(self, fn: Network, order: Any) -> None:
+    def __init__(self, fn: Network, order: Data) -> None:
         self.fn = fn
-        self.expected_order = tuple(as_permutation("order", order, len(order)).tolist())
+        self.expected_order = as_static_permutation("order", order, np.size(order))
+
+    @property
+    def traits(self) -> Traits:
+        return _requirements(self.fn)
+
+    def required_order(self, before: int, steps: int) -> tuple[int, ...]:
+        return self.expected_order
 
     def __call__(self, x: Array, **inputs: Array) -> PyTree:
         if (before := len(x) - len(self.expected_order)) < 0:

@@ -7,7 +7,9 @@ import sys
 
 USUAL = ["neural", "peers", "gradients", "posteriordb", "startup", "scaling", "lfo", "memory"]
 parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("names", nargs="*", help=f"of {USUAL}, split, density, gpt2 and calibration")
+parser.add_argument(
+    "names", nargs="*", help=f"of {USUAL}, fused, split, density, gpt2 and calibration"
+)
 parser.add_argument("--data", default="", help="the folder of the public data sets")
 arguments = parser.parse_args()
 

@@ -262,12 +262,16 @@ def looped(log_prob, size, repeats):
     return lambda: run(start)
 
 
+def repeats_for(steps, size):
+    return max(2_000_000 // (steps * max(size // 10, 1)), 10)
+
+
 def measure(name, steps):
     size, rivals = MODELS[name](steps)
     point = jnp.full(size, 0.1)
     values = [jax.jit(log_prob)(point) for log_prob in rivals.values()]
     np.testing.assert_allclose(values, values[0], rtol=1e-9)
-    repeats = max(2_000_000 // (steps * max(size // 10, 1)), 10)
+    repeats = repeats_for(steps, size)
     times = race({k: looped(log_prob, size, repeats) for k, log_prob in rivals.items()})
     ours, by_scan = times.pop("ardist"), times.pop("NumPyro scan", None)
     best = min(times, key=times.get)

@@ -55,7 +55,6 @@ def assert_is_the_fitted_ar1(d, draws):
     assert abs(errors.std() - 1) < 0.03
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     "build", [nnx_network, lambda: Partial(Linen().apply, Linen().init(KEY, DATA))]
 )
@@ -76,8 +75,11 @@ HELPERS = {
 }
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("name", HELPERS)
+# NNX imports only on the older Python of CI, which leaves out the slow tests.
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(name, marks=() if "nnx" in name else pytest.mark.slow) for name in HELPERS],
+)
 def test_through_numpyros_module_helpers(name):
     def build():
         return AutoregressiveDistribution(HELPERS[name](), heads.Gaussian(1.0), 200)

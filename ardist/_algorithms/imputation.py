@@ -1,0 +1,159 @@
+"""Draws the unobserved steps of an event given the observed ones."""
+
+import warnings
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.nn import logsumexp
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, PyTree, Shaped
+from numpyro.util import find_stack_level
+
+from .._base.arrays import (
+    Data,
+    as_array,
+    as_count,
+    broadcast_batch_shapes,
+    is_concrete,
+    leading,
+    per_row,
+)
+from .._core.batching import Events, keys_for
+from .._core.event import Event
+from .._core.values import as_value
+from ..networks._interface import Cache
+from .sampling import fill, trace_back
+from .stepper import Stepper
+
+PARTICLES = 1024
+_FEWEST_EFFECTIVE = 32
+
+
+class Imputation(NamedTuple):
+    """What `impute` returns.
+
+    Attributes:
+        draws: `(num_draws, ..., *event_shape)`, equal to `x` where that is observed.
+        log_marginal: `(...)`: the log density of the observed values.
+        effective_draws: `(...)`: how many independent draws the first gap's particles are worth.
+    """
+
+    draws: Shaped[Array, "draws ..."]
+    log_marginal: Float[Array, "*batch"]
+    effective_draws: Float[Array, "*batch"]
+
+
+def impute(
+    events: Events,
+    key: PRNGKeyArray,
+    x: Data,
+    observed: Data,
+    num_draws: int,
+    num_particles: int | None = None,
+) -> Imputation:
+    layout, num_draws = events.layout, as_count("num_draws", num_draws)
+    particles = max(num_draws, PARTICLES)
+    if num_particles is not None:
+        particles = as_count("num_particles", num_particles)
+    x, observed = as_value("x", x, events), _as_observed(observed, layout.position_shape)
+    given = (x, len(layout.event_shape)), (observed, len(layout.position_shape))
+    shapes = {"x": leading(*given[0]), "observed": leading(*given[1])}
+    shape = broadcast_batch_shapes({"the distribution": events.shape} | shapes)
+    holds_nan, comes_first = events.map(_inspect, *given)
+    if is_concrete(holds_nan) and np.any(holds_nan):
+        raise ValueError("`x` holds NaN where `observed` is true. Pass `observed=~np.isnan(x)`.")
+    if is_concrete(comes_first) and np.all(comes_first):
+        log_marginal = events.map(_log_prob_of_observed, *given)
+        draws = events.map(fill, *given, keys_for(key, (num_draws, *shape)))
+        return Imputation(draws, log_marginal, jnp.full(shape, float(num_draws)))
+    options = {"particles": particles, "draws": num_draws}
+    draws, log_marginal, effective = events.map(_filter, *given, keys_for(key, shape), **options)
+    if is_concrete(effective):
+        _warn_of_collapse(np.min(effective), particles, num_draws)
+    return Imputation(jnp.moveaxis(draws, len(shape), 0), log_marginal, effective)
+
+
+def _as_observed(observed: Data, positions: tuple[int, ...]) -> Bool[Array, "..."]:
+    observed = as_array("observed", observed)
+    if observed.dtype != bool:
+        raise TypeError(f"`observed` must be boolean, but is {observed.dtype}.")
+    if observed.shape[observed.ndim - len(positions) :] != positions:
+        raise ValueError(
+            f"`observed` must end in the positions' shape {positions}, but has shape "
+            f"{observed.shape}. For partly missing vector steps, use `ardist.observe`."
+        )
+    return observed
+
+
+def _warn_of_collapse(effective: float, particles: int, num_draws: int) -> None:
+    if not effective >= max(_FEWEST_EFFECTIVE, num_draws / 100):
+        warnings.warn(
+            f"The {particles} particles collapsed: at the first gap they are worth "
+            f"{effective:.1f} independent draws, so `draws` and `log_marginal` are unreliable. "
+            "Raise `num_particles`, or make continuous gaps latent with `ardist.observe`.",
+            stacklevel=find_stack_level(),
+        )
+
+
+def _inspect(event: Event, value: Array, observed: Array) -> tuple[Array, Array]:
+    x, fixed = event.to_steps(value), event.to_steps(observed) & event.counted
+    return (jnp.isnan(x) & per_row(fixed, x)).any(), (fixed[:-1] | ~fixed[1:]).all()
+
+
+def _log_prob_of_observed(event: Event, value: Array, observed: Array) -> Array:
+    x, fixed = event.to_steps(value), event.to_steps(observed)
+    return event.terms(jnp.where(per_row(fixed, x), x, event.filler())).sum(where=fixed)
+
+
+def _resample(key: PRNGKeyArray, log_weights: Array, count: int) -> Int[Array, " count"]:
+    """Systematic resampling, which adds the least noise."""
+    totals = jnp.cumsum(jnp.exp(log_weights))
+    points = (jnp.arange(count) + jax.random.uniform(key)) / count * totals[-1]
+    last_possible = jnp.argmax(totals == totals[-1])
+    return jnp.minimum(jnp.searchsorted(totals, points, side="right"), last_possible).astype(int)
+
+
+def _filter(
+    event: Event, value: Array, observed: Array, key: PRNGKeyArray, particles: int, draws: int
+) -> tuple[Array, Array, Array]:
+    """Sequential Monte Carlo: gaps are drawn from the model, and observed steps weigh them."""
+    stepper, everyone = Stepper(event), jnp.arange(particles)
+    x, inside = event.clean(event.to_steps(value))
+    fixed, even = event.to_steps(observed) & event.counted, jnp.full(particles, -jnp.log(particles))
+
+    def advance(cache: Cache, t: Array, key: PRNGKeyArray) -> tuple[Cache, Array, Array]:
+        outputs, cache = stepper.predict(cache, t)
+        distribution = stepper.conditional(outputs, t)
+        value = jnp.where(fixed[t], x[t], distribution.sample(key).astype(x.dtype))
+        score = jnp.where(inside[t], event.score(distribution, x[t]), -jnp.inf)
+        return stepper.absorb(cache, t, value), value, jnp.where(fixed[t], score, 0)
+
+    def step(carry: tuple[Cache, Array], given: tuple[Array, PRNGKeyArray]) -> PyTree:
+        (caches, log_weights), (t, key) = carry, given
+        keys = jax.random.split(key, particles + 1)
+
+        def resample() -> tuple[Cache, Array, Array]:
+            parents = _resample(keys[-1], log_weights, particles)
+            return jax.tree.map(lambda a: a[parents], caches), even, parents
+
+        # Copies of a particle part ways only in a gap, so resampling waits for one.
+        is_due = ~fixed[t] & (jnp.exp(2 * log_weights).sum() > 2 / particles)
+        caches, log_weights, parents = lax.cond(is_due, resample, lambda: (*carry, everyone))
+        caches, values, scores = jax.vmap(advance, (0, None, 0))(caches, t, keys[:-1])
+        log_weights += jnp.where(log_weights == -jnp.inf, 0, scores)
+        gain = jnp.where(fixed[t], logsumexp(log_weights), 0)
+        return (caches, log_weights - jnp.where(gain == -jnp.inf, 0, gain)), (values, parents, gain)
+
+    keys = jax.random.split(key, event.steps + 2)
+    caches = jax.vmap(lambda: stepper.start(event.steps), axis_size=particles)()
+    (_, log_weights), (values, parents, gains) = lax.scan(
+        step, (caches, even), (jnp.arange(event.steps), keys[2:])
+    )
+    paths, roots = trace_back(values, parents)
+    chosen = jax.random.permutation(keys[0], _resample(keys[1], log_weights, draws))
+    shares = jnp.bincount(roots, jnp.exp(log_weights), length=particles)
+    effective = jnp.nan_to_num(shares.sum() ** 2 / (shares**2).sum())
+    stored = jax.vmap(event.to_stored)(paths[chosen])
+    return event.unless_invalid(stored), event.unless_invalid(gains.sum()), effective

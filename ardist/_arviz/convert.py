@@ -1,0 +1,195 @@
+"""Conversion to ArviZ, with one log-likelihood for each scored step."""
+
+import warnings
+from typing import Any
+
+import equinox as eqx
+import jax
+import numpy as np
+from jaxtyping import PRNGKeyArray
+from numpyro.infer import SVI
+
+from .._base.arrays import as_key
+from .._distribution import AutoregressiveDistribution, position_shape
+from .._numpyro.replay import Posterior
+from .._numpyro.sites import Site, Trace, is_observed, observed_series, scored_steps, unwrap
+
+
+def to_arviz(mcmc: Any, *, key: PRNGKeyArray | None = None, **kwargs: Any) -> Any:
+    """ArviZ data for `az.loo`, `az.compare` and `az.loo_pit`.
+
+    For each observed autoregressive site, `log_likelihood`, `observed_data` and
+    `posterior_predictive` hold one entry per scored step, and none for the prefix, padding or
+    gaps. The predictive draws are one step ahead, given the observed past. Dims are named after
+    the plates, then `"time"`, unless `dims=` or the site's `infer={"event_dims": ...}` name them.
+    In a ragged panel the scored steps share the dim `<site>_step`, and those dims are coordinates.
+    On ArviZ 1.x, which forbids it, a `/` in a name becomes a dot.
+
+    LOO on one-step terms compares fits. It is not a test of forecasting, because the value left
+    out still feeds the later terms.
+
+    Args:
+        mcmc: An `MCMC` that has run. Or an `SVI`, with the keywords `svi_result` and, as needed,
+            `model_args`, `model_kwargs` and `num_samples` (1,000 by default).
+        key: Seeds the draws. Without it the seed is fixed.
+        **kwargs: Passed to `az.from_numpyro`.
+    """
+    import arviz as az
+
+    guide_key, key = jax.random.split(jax.random.key(0) if key is None else as_key(key))
+    if isinstance(mcmc, SVI):
+        if "svi_result" not in kwargs:
+            raise TypeError("For an `SVI`, pass what `svi.run` returned as `svi_result=`.")
+        names = kwargs.keys() & {"svi_result", "model_args", "model_kwargs", "num_samples"}
+        posterior = Posterior.of_svi(guide_key, mcmc, **{name: kwargs.pop(name) for name in names})
+        mcmc, stats = posterior.as_sampler({}), {}
+    else:
+        posterior, stats = Posterior.of_mcmc(mcmc), mcmc.get_extra_fields(group_by_chain=True)
+
+    trace = posterior.first_trace()
+    # NumPyro's module helpers and `scope` put slashes in names.
+    slash = "/" if az.__version__.startswith("0.") else "."
+    are_arrays = all(eqx.is_array(site["value"]) for site in trace.values() if is_observed(site))
+    if not are_arrays or any("/" in name for name in trace):
+        posterior = posterior.for_arviz(lambda name: name.replace("/", slash))
+        mcmc, trace = posterior.as_sampler(stats), posterior.first_trace()
+    sites = {name: site for name, site in trace.items() if is_observed(site)}
+    ours = observed_series(trace)
+    if clash := sorted(ours.keys() & (kwargs.get("posterior_predictive") or {}).keys()):
+        raise ValueError(
+            f"`posterior_predictive` has draws of {clash}, where `az.loo_pit` needs the one-step "
+            "draws that `to_arviz` makes. Pass whole series as `predictions=`."
+        )
+    with_log_likelihood = kwargs.pop("log_likelihood", True)
+    data = az.from_numpyro(mcmc, log_likelihood=False, **kwargs)
+    terms, predictive = jax.device_get(posterior.map(_terms_and_draws, key))
+
+    groups: dict[str, dict[str, Any]] = {"log_likelihood": {}, "posterior_predictive": {}}
+    groups["observed_data"] = dict(data["observed_data"].data_vars)
+    if "posterior_predictive" in data:
+        groups["posterior_predictive"] = dict(data["posterior_predictive"].data_vars)
+    for name, site in sites.items():
+        observed = groups["observed_data"][name]
+        if name in ours:
+            dims = _name_dims(site, ours[name], terms[name].ndim - 2, kwargs)
+            found = _by_step(site, terms[name], predictive[name], dims, kwargs.get("coords") or {})
+            for group, array in zip(groups.values(), found):
+                group[name] = array
+        else:
+            groups["log_likelihood"][name] = _like(observed, terms[name])
+    if not with_log_likelihood:
+        del groups["log_likelihood"]
+    for group_name, arrays in groups.items():
+        data[group_name] = _dataset(arrays, ours, data["posterior"].attrs)
+    return data
+
+
+def _terms_and_draws(trace: Trace, key: PRNGKeyArray) -> tuple[dict[str, Any], dict[str, Any]]:
+    terms, draws = {}, {}
+    for i, (name, site) in enumerate(trace.items()):
+        if not is_observed(site):
+            continue
+        d, _ = unwrap(site["fn"])
+        if d is None:
+            terms[name] = site["fn"].log_prob(site["value"])
+            continue
+        terms[name] = d.step_log_probs(site["value"])
+        one_step = d.conditionals(site["value"])
+        draws[name] = one_step.sample(jax.random.fold_in(key, i)).astype(d.dtype)
+    return terms, draws
+
+
+def _name_dims(
+    site: Site, d: AutoregressiveDistribution, rank: int, kwargs: dict[str, Any]
+) -> list[str]:
+    """A name for each axis of the value: the batch's, the positions' and the step's."""
+    name, positions = site["name"], len(position_shape(d))
+    dims = [f"{name}_dim_{i}" for i in range(rank + len(d.step_shape))]
+    if positions == 1:
+        dims[rank - 1] = "time"
+    absorbed = site["fn"].event_dim - d.event_dim
+    for frame in site["cond_indep_stack"]:
+        dims[rank - positions - absorbed + frame.dim] = frame.name
+    event_dims = (kwargs.get("extra_event_dims") or {}).get(name) or site["infer"].get(
+        "event_dims", []
+    )
+    first = rank - positions - absorbed
+    dims[first : first + len(event_dims)] = event_dims
+    given = list((kwargs.get("dims") or {}).get(name, []))
+    return given + dims[len(given) :]
+
+
+def _by_step(
+    site: Site, terms: np.ndarray, draws: np.ndarray, dims: list[str], coords: dict[str, Any]
+) -> list[Any]:
+    """The log-likelihood, the draws and the data, at the scored steps alone."""
+    import xarray as xr
+
+    name, point_dims = site["name"], dims[: terms.ndim - 2]
+    keep = np.broadcast_to(scored_steps(site), terms.shape[2:])
+    constant = keep & (terms == terms[:1, :1]).all((0, 1)) & (terms.shape[0] * terms.shape[1] > 1)
+    if constant.any() and (constant == keep).all():
+        warnings.warn(
+            f"Every draw gives '{name}' the same likelihood, as a point estimate does, so `az.loo` "
+            "cannot use it.",
+            stacklevel=3,
+        )
+        constant[:] = False
+    elif constant.any():
+        warnings.warn(
+            f"{constant.sum()} step(s) of '{name}' do not depend on any parameter, which breaks "
+            "`az.loo`, so they are left out. Models are comparable only on the same steps: move "
+            "the first values into `prefix=` in each of them.",
+            stacklevel=3,
+        )
+    keep = keep & ~constant
+    values = np.broadcast_to(np.asarray(site["value"]), draws.shape[2:])
+    labels = {"chain": np.arange(terms.shape[0]), "draw": np.arange(terms.shape[1])}
+    labels |= {
+        dim: np.asarray(coords.get(dim, range(size))) for dim, size in zip(dims, values.shape)
+    }
+    used = [keep.any(tuple(set(range(keep.ndim)) - {axis})) for axis in range(keep.ndim)]
+    if keep[np.ix_(*used)].all():
+        selection = dict(zip(point_dims, used))
+    else:
+        selection = {
+            dim: xr.Variable(f"{name}_step", i) for dim, i in zip(point_dims, keep.nonzero())
+        }
+    arrays = []
+    for array, names in zip(
+        (terms, draws, values), (["chain", "draw", *point_dims], ["chain", "draw", *dims], dims)
+    ):
+        labelled = xr.DataArray(array, {dim: labels[dim] for dim in names}, names).isel(selection)
+        if (stacked := f"{name}_step") in labelled.dims:
+            labelled = labelled.assign_coords({stacked: np.arange(keep.sum())})
+        arrays.append(labelled)
+    return arrays
+
+
+def _like(observed: Any, terms: np.ndarray) -> Any:
+    """Another site's log-likelihood, with the dims that ArviZ gave its data."""
+    import xarray as xr
+
+    shape = terms.shape[2:]
+    matches = observed.shape[: len(shape)] == shape
+    dims = (
+        observed.dims[: len(shape)]
+        if matches
+        else [f"{observed.name}_term_{i}" for i in range(len(shape))]
+    )
+    labels = {"chain": np.arange(terms.shape[0]), "draw": np.arange(terms.shape[1])}
+    labels |= {dim: observed[dim].values for dim in dims if matches}
+    return xr.DataArray(terms, labels, ["chain", "draw", *dims])
+
+
+def _dataset(arrays: dict[str, Any], ours: dict[str, Any], attrs: dict[str, Any]) -> Any:
+    """A coordinate that two sites fill differently gets the site's name: xarray would pad it."""
+    import xarray as xr
+
+    dataset = xr.Dataset({name: a for name, a in arrays.items() if name not in ours}, attrs=attrs)
+    for name in ours:
+        array = arrays[name]
+        shared = [c for c in array.coords if c in dataset.coords]
+        clashes = [c for c in shared if not array[c].variable.equals(dataset[c].variable)]
+        dataset[name] = array.rename({c: f"{name}_{c}" for c in clashes})
+    return dataset

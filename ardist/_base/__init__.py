@@ -1,0 +1,1 @@
+"""Arrays, parameters and pytrees: what every other layer builds on."""

@@ -1,0 +1,93 @@
+"""Declared parameters of networks and heads.
+
+A class declares them as NumPyro's distributions do, in `arg_constraints`. A constraint gives
+the valid values, the unconstrained form that `fit` trains, and, through its `event_dim`, how
+many trailing axes belong to one event. The axes before those are batch axes.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+import equinox as eqx
+import jax
+import numpy as np
+from jaxtyping import Array, Float, PyTree
+from numpyro.distributions.constraints import Constraint
+
+from .arrays import Data, as_array, as_floats, broadcast_batch_shapes, is_concrete
+
+# A Python number is one that `fit` leaves fixed.
+Scalar = Float[Array, "*batch"] | float
+
+
+def definers(part: object, method: str) -> list[type]:
+    """The classes of `part` that define `method`, the one that counts first."""
+    return [kind for kind in type(part).__mro__ if method in vars(kind)]
+
+
+def declared_constraints(tree: PyTree) -> list[Constraint | None]:
+    """For each leaf of `tree`, the constraint that its owner declares, if any."""
+
+    def declares(node: object) -> bool:
+        return isinstance(node, eqx.Module) and hasattr(node, "arg_constraints")
+
+    found: list[Constraint | None] = []
+    for node in jax.tree.leaves(tree, is_leaf=declares):
+        if not declares(node):
+            found.append(None)
+            continue
+        fields = jax.tree.leaves_with_path(node, is_leaf=lambda child, node=node: child is not node)
+        for (field,), child in fields:
+            constraint = node.arg_constraints.get(field.name)
+            if constraint is None:
+                found += declared_constraints(child)
+            else:
+                found += [constraint] * len(jax.tree.leaves(child))
+    return found
+
+
+def as_parameter(name: str, value: Data | None) -> Any:
+    """A float array. Python numbers stay so, because `fit` leaves those fixed."""
+    if value is None:
+        return None
+    if type(value) in (int, float):
+        return float(value)  # type: ignore[arg-type]
+    with jax.ensure_compile_time_eval():
+        return as_floats(as_array(name, value))
+
+
+class Parameterized(eqx.Module):
+    """Checks the parameters in `arg_constraints` when an instance is built."""
+
+    @property
+    def arg_constraints(self) -> Mapping[str, Constraint]:
+        """The constraint of each parameter that has bounds or batch axes, by its field's name."""
+        return {}
+
+    def __check_init__(self) -> None:
+        batch_shapes = {}
+        for name, constraint in self.arg_constraints.items():
+            value = getattr(self, name)
+            if value is None:
+                continue
+            label, shape = f"`{name}` of {type(self).__name__}", np.shape(value)
+            if isinstance(value, float):  # A plain number stands for every entry.
+                constraint = getattr(constraint, "base_constraint", constraint)
+            if len(shape) < constraint.event_dim:
+                raise ValueError(
+                    f"{label} needs at least {constraint.event_dim} axes, but has shape {shape}."
+                )
+            batch_shapes[name] = shape[: len(shape) - constraint.event_dim]
+            if is_concrete(value) and np.size(value):
+                _check_values(label, np.asarray(value), constraint)
+        broadcast_batch_shapes(batch_shapes)
+
+
+def _check_values(label: str, value: np.ndarray, constraint: Constraint) -> None:
+    with jax.ensure_compile_time_eval():
+        valid = np.all(np.asarray(constraint(value))) and np.isfinite(value).all()
+    if not valid:
+        kind = getattr(constraint, "base_constraint", constraint)
+        raise ValueError(
+            f"{label} must be finite and meet the constraint '{kind}', but got {value}."
+        )

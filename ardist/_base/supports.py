@@ -1,0 +1,95 @@
+"""The constraints that NumPyro lacks."""
+
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+from jaxtyping import Array, Bool
+from numpyro.distributions import biject_to, constraints
+from numpyro.distributions.transforms import Transform
+
+
+class _Integers(constraints.ParameterFreeConstraint):
+    is_discrete = True
+
+    def __call__(self, x: Array) -> Array:
+        return x % 1 == 0
+
+    def feasible_like(self, prototype: Array) -> Array:
+        return jnp.zeros_like(prototype)
+
+
+integers = _Integers()
+
+
+def finite_range(support: constraints.Constraint) -> tuple[Any, Any] | None:
+    """The lowest and highest value of a finite support."""
+    support = getattr(support, "base_constraint", support)
+    if isinstance(support, type(constraints.boolean)):
+        return 0, 1
+    if isinstance(support, constraints.integer_interval):
+        return support.lower_bound, support.upper_bound
+    return None
+
+
+def select(index: Array, choices: Sequence[Any]) -> Array:
+    """`choices[index]`, elementwise and with broadcasting."""
+    return jnp.select([index == i for i in range(len(choices))], choices, choices[0])
+
+
+class OneOf(constraints.Constraint):
+    """`members[index]`, for columns of different kinds."""
+
+    def __init__(self, index: Array, members: list[constraints.Constraint]) -> None:
+        self.index, self.members = index, members
+
+    @property
+    def is_discrete(self) -> bool:
+        return all(member.is_discrete for member in self.members)
+
+    def __call__(self, x: Array) -> Array:
+        return of_member(self, lambda member: member(x))
+
+    def feasible_like(self, prototype: Array) -> Array:
+        return of_member(self, lambda member: member.feasible_like(prototype))
+
+    def tree_flatten(self) -> tuple[tuple, tuple]:
+        return (self.index, self.members), (("index", "members"), {})
+
+
+def of_member(support: constraints.Constraint, fn: Callable[[Any], Any]) -> Any:
+    """`fn(support)`, where `fn` knows only of plain constraints."""
+    if isinstance(support, OneOf):
+        return select(support.index, [fn(member) for member in support.members])
+    return fn(support)
+
+
+def holds_integers(support: constraints.Constraint) -> Any:
+    return of_member(support, lambda member: member.is_discrete)
+
+
+class PaddedSupport(constraints.independent):  # type: ignore[valid-type, misc]
+    """The support of a whole event, in which anything may fill the positions not `counted`."""
+
+    def __init__(self, step: constraints.Constraint, counted: Bool[Array, "..."], ndim: int):
+        super().__init__(step, ndim)
+        self.counted = counted.reshape(counted.shape + (1,) * (self.event_dim - ndim))
+
+    def __call__(self, x: Array) -> Array:
+        return super().__call__(jnp.where(self.counted, x, self.feasible_like(x)))
+
+    def tree_flatten(self) -> tuple[tuple, tuple]:
+        aux = {"reinterpreted_batch_ndims": self.reinterpreted_batch_ndims}
+        return (self.base_constraint, self.counted), (("base_constraint", "counted"), aux)
+
+
+@biject_to.register(PaddedSupport)
+def _unconstrain(support: PaddedSupport) -> Transform:
+    warnings.warn(
+        "A latent series has `lengths`, so its padding has a flat, improper density. Leave "
+        "`lengths` out: steps after a series' end do not change the ones before it.",
+        stacklevel=2,
+    )
+    whole = constraints.independent(support.base_constraint, support.reinterpreted_batch_ndims)
+    return biject_to(whole)

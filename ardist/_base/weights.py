@@ -1,0 +1,37 @@
+"""The arrays of a distribution's network and head, by name."""
+
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+from jaxtyping import PyTree
+from numpyro.distributions.constraints import Constraint
+
+from .packing import Packed
+from .parameters import declared_constraints
+
+
+class Weight(NamedTuple):
+    value: Any  # an array, or a declared Python number
+    constraint: Constraint | None
+
+
+def weights_of(**parts: PyTree) -> dict[str, Weight]:
+    """Names read as the attributes do, such as `network.layers[0].weight`."""
+    weights = {}
+    for part, tree in parts.items():
+        for (path, leaf), constraint in zip(
+            jax.tree.leaves_with_path(tree), declared_constraints(tree)
+        ):
+            if constraint is not None or eqx.is_array(leaf):
+                weights[part + jax.tree_util.keystr(path)] = Weight(leaf, constraint)
+    return weights
+
+
+def with_weights(values: list[Any], **parts: PyTree) -> dict[str, PyTree]:
+    """The parts with other weights: one for each of `weights_of(**parts)`, in that order."""
+    remaining, packed = iter(values), {name: Packed.of(tree) for name, tree in parts.items()}
+    return {
+        name: part.with_arrays([next(remaining) for _ in part.arrays]).value
+        for name, part in packed.items()
+    }

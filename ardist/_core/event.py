@@ -1,0 +1,135 @@
+"""The chain rule for one series, with no batch axes."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Generic, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, PyTree, Shaped
+from numpyro.distributions import Distribution
+from numpyro.distributions.constraints import Constraint
+
+from .._base.arrays import per_row
+from ..heads._interface import AbstractHead, Position
+from ..networks._interface import AbstractNetwork, rows_from
+from .series import Series
+
+N = TypeVar("N", bound=AbstractNetwork, covariant=True)
+H = TypeVar("H", bound=AbstractHead, covariant=True)
+# The log density of an event's steps, which are all in the support.
+Density = Callable[["Event", Shaped[Array, "steps *step"]], Float[Array, ""]]
+
+
+def squeeze_single_output(outputs: PyTree) -> PyTree:
+    """One row's outputs, with a lone output as a scalar."""
+    return outputs[0] if getattr(outputs, "shape", None) == (1,) else outputs
+
+
+@dataclass(frozen=True, kw_only=True)
+class Event(Series, Generic[N, H]):
+    """A series, with the network and the head that model it."""
+
+    network: N
+    head: H
+    is_clean: bool = False  # whether the counted values are known to be in the support
+
+    def conditions(self) -> list[Bool[Array, ""]]:
+        required = self.network.required_order(len(self.history), self.steps)
+        if required is None or self.order is None:
+            return super().conditions()
+        return [*super().conditions(), jnp.all(self.order == jnp.array(required))]
+
+    def blank_outputs(self) -> PyTree:
+        zeros = lambda row: jnp.zeros((self.steps, *row.shape), row.dtype)  # noqa: E731
+        return jax.tree.map(zeros, self.layout.outputs.tree)
+
+    def outputs(self, x: Shaped[Array, "steps *step"], through_padding: bool = False) -> PyTree:
+        """The network's rows for the steps, from one parallel pass."""
+        if self.steps == 0:
+            return self.blank_outputs()
+        inputs = self.inputs(through_padding)
+        return self.over_rows(lambda rows, first: rows_from(self.network, rows, first, inputs), x)
+
+    def conditional(self, outputs: PyTree, position: Position) -> Distribution:
+        return self.head(squeeze_single_output(outputs), position)
+
+    def each_step(self, fn: Callable[..., PyTree], outputs: PyTree, *args: PyTree) -> PyTree:
+        """`fn(conditional, *args)` at every step."""
+
+        def one_step(row: PyTree, position: Position, *args: PyTree) -> PyTree:
+            return fn(self.conditional(row, position), *args)
+
+        return jax.vmap(one_step)(outputs, self.positions, *args)
+
+    def each_support(self, fn: Callable[..., PyTree], *args: PyTree) -> PyTree:
+        """`fn(support, *args)` at every step, with a support that ignores the outputs."""
+        if self.layout.support is not None:
+            support = self.layout.support.tree
+            return jax.vmap(lambda *args: fn(support, *args), axis_size=self.steps)(*args)
+        return self.each_step(lambda d, *args: fn(d.support, *args), self.blank_outputs(), *args)
+
+    def filler(self) -> Shaped[Array, "steps *step"]:
+        """Harmless values for steps that are not known yet."""
+        blank = jnp.zeros(self.layout.step_shape, self.layout.dtype)
+        return self.each_support(lambda support: support.feasible_like(blank).astype(blank.dtype))
+
+    def clean(self, x: Array) -> tuple[Shaped[Array, "steps *step"], Bool[Array, " steps"]]:
+        """`x` as the network and the head may see it, and which of its steps are valid."""
+        x = self.unpadded(x.astype(jnp.promote_types(x.dtype, self.layout.dtype)))
+        if self.is_clean:
+            return x.astype(self.layout.dtype), jnp.ones(self.steps, bool)
+
+        def contains(support: Constraint, value: Array) -> Array:
+            if self.layout.is_discrete:
+                return jnp.all(support(value)) & jnp.all(value.astype(self.layout.dtype) == value)
+            return jnp.all(support(value))
+
+        inside = self.each_support(contains, x)
+        x = jnp.where(per_row(inside, x), x.astype(self.layout.dtype), self.filler())
+        return x, inside | ~self.counted
+
+    def score(self, distribution: Distribution, value: Shaped[Array, "*step"]) -> Float[Array, ""]:
+        log_prob = distribution.log_prob(value)
+        if self.layout.support_moves:
+            return jnp.where(distribution.support(value), log_prob, -jnp.inf)
+        return log_prob
+
+    def by_step(self, score: Callable[..., Array], x: Array) -> Float[Array, " steps"]:
+        """`score(conditional, value)` at each step of a clean `x`, and 0 where none counts."""
+        return self.masked(self.each_step(score, self.unpadded(self.outputs(x)), x))
+
+    def terms(self, x: Array) -> Float[Array, " steps"]:
+        """The chain rule's terms."""
+        x, valid = self.clean(x)
+        return self.unless_invalid(jnp.where(valid, self.by_step(self.score, x), -jnp.inf))
+
+    def sum_of_terms(self, x: Array) -> Float[Array, ""]:
+        """The `Density` of any network under any head."""
+        return self.by_step(self.score, x).sum()
+
+    def log_prob(self, value: Array, fused: Density | None, is_clean: bool) -> Float[Array, ""]:
+        event = replace(self, is_clean=is_clean)
+        x, valid = event.clean(self.to_steps(value))
+        total = fused(event, x) if fused and self.steps else event.sum_of_terms(x)
+        # An invalid value makes the whole result -inf. Choosing that here, and not in each term,
+        # spares the gradient a pass over all the steps.
+        return self.unless_invalid(jnp.where(is_clean or valid.all(), total, -jnp.inf))
+
+    def step_log_probs(self, value: Array) -> Float[Array, "*positions"]:
+        return self.to_stored(self.terms(self.to_steps(value)))
+
+    def conditionals(self, value: Array) -> Distribution:
+        """One step's distribution, with the positions' axes stacked on each of its arrays."""
+        x, _ = self.clean(self.to_steps(value))
+        outputs = jax.tree.map(self.unless_invalid, self.outputs(x))
+        return jax.tree.map(self.to_stored, self.each_step(lambda d: d, outputs))
+
+    def supports(self) -> Constraint:
+        """One step's support, with bounds that broadcast against a whole event."""
+
+        def align(bound: Array) -> Array:
+            missing = 1 + len(self.layout.step_shape) - bound.ndim
+            return self.to_stored(jnp.expand_dims(bound, range(1, 1 + missing)))
+
+        return jax.tree.map(align, self.each_support(lambda support: support))

@@ -1,0 +1,209 @@
+"""One series: its values, which of them exist and count, and where they are stored.
+
+    stored value --to_steps--> steps --rows--> [prefix that exists | steps | padding]
+
+Arrays named `value` are in stored position, and those named `x` in the order of generation.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int, PyTree, Shaped
+
+from .._base.arrays import Mask, Shape, default_float, is_concrete, is_float, per_row
+from .._base.packing import Skeleton
+from ..heads._interface import Noise
+from ..networks._interface import Inputs
+
+
+@jax.tree_util.register_static
+@dataclass(frozen=True)
+class Layout:
+    """What is known of an event before any number is."""
+
+    position_shape: Shape
+    step_shape: Shape
+    dtype: np.dtype
+    outputs: Skeleton  # the shapes and dtypes of one row
+    noise: Noise | None
+    support: Skeleton | None  # of one step; None if it holds arrays
+    support_moves: bool  # with the outputs, so that `support` is only an outer bound
+    is_discrete: bool
+    has_density: bool
+    has_rsample: bool
+    uses_position: bool
+
+    @property
+    def steps(self) -> int:
+        return math.prod(self.position_shape)
+
+    @property
+    def event_shape(self) -> Shape:
+        return self.position_shape + self.step_shape
+
+
+def encode_order(order: Int[Array, "*batch steps"]) -> Float[Array, "*batch steps"]:
+    """An order as it is held in the distribution; NaN if a traced one is no permutation.
+
+    It is data, so that a new order compiles nothing. It is floats, because `jax.grad` refuses a
+    distribution that holds integers. Only the floats' ratios matter, so that an optimiser's
+    weight decay on the whole distribution leaves the order as it is.
+    """
+    if is_concrete(order):
+        return jax.device_put(np.asarray(order, default_float()) + 1)
+    is_permutation = (order.sort() == jnp.arange(order.shape[-1])).all(-1, keepdims=True)
+    return jnp.where(is_permutation, order + 1.0, jnp.nan)
+
+
+def decode_order(code: Float[Array, "*batch steps"]) -> Int[Array, "*batch steps"]:
+    numbers = np.asarray(code) if is_concrete(code) else jax.lax.stop_gradient(code)
+    with np.errstate(invalid="ignore"):
+        unit = numbers.max(-1, keepdims=True, initial=0) / max(numbers.shape[-1], 1)
+        return (numbers / unit - 1).round().astype(np.int32)  # type: ignore[return-value]
+
+
+def before_end(
+    size: int, lengths: Int[Array, "*batch"] | None, order: Int[Array, "*batch size"] | None = None
+) -> Mask:
+    """Which of `size` stored positions are not padding. NumPy arrays give a NumPy array."""
+    if lengths is None:
+        return np.ones(size, bool)
+    return lengths[..., None] > (np.arange(size) if order is None else order.argsort(-1))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Series:
+    """The arguments of one event, with no batch axes."""
+
+    layout: Layout
+    order: Int[Array, " steps"] | None = None
+    prefix: Shaped[Array, "n *step"] | None = None
+    covariates: Float[Array, "rows covariates"] | None = None
+    context: Float[Array, " context"] | None = None
+    lengths: Int[Array, ""] | None = None
+    prefix_lengths: Int[Array, ""] | None = None
+
+    @property
+    def steps(self) -> int:
+        return self.layout.steps
+
+    @property
+    def positions(self) -> Int[Array, " steps"]:
+        """Where each step is stored."""
+        return jnp.arange(self.steps) if self.order is None else self.order
+
+    @property
+    def _steps_by_position(self) -> Int[Array, " steps"]:
+        return jnp.zeros(self.steps, int).at[self.positions].set(jnp.arange(self.steps))
+
+    @property
+    def history(self) -> Shaped[Array, "n *step"]:
+        """The prefix, in the dtype of the steps."""
+        if self.prefix is None:
+            return jnp.zeros((0, *self.layout.step_shape), self.layout.dtype)
+        return self.prefix.astype(self.layout.dtype)
+
+    @property
+    def first_row(self) -> Int[Array, ""] | int:
+        """The row of step 0."""
+        return len(self.history) if self.prefix_lengths is None else self.prefix_lengths
+
+    @property
+    def is_padded(self) -> bool:
+        return self.lengths is not None or self.prefix_lengths is not None
+
+    @property
+    def counted(self) -> Bool[Array, " steps"]:
+        return jnp.asarray(before_end(self.steps, self.lengths))
+
+    @property
+    def count(self) -> Int[Array, ""] | int:
+        return self.steps if self.lengths is None else self.lengths
+
+    def to_steps(self, value: Shaped[Array, "..."]) -> Shaped[Array, "steps ..."]:
+        x = value.reshape(self.steps, *value.shape[len(self.layout.position_shape) :])
+        return x if self.order is None else x[self.order]
+
+    def to_stored(self, x: Shaped[Array, "steps ..."]) -> Shaped[Array, "..."]:
+        x = x if self.order is None else x[self._steps_by_position]
+        return x.reshape(self.layout.position_shape + x.shape[1:])
+
+    def rows(self, before: Array, during: Array) -> Shaped[Array, "rows ..."]:
+        """The prefix's rows and then the steps'. After a short prefix, the last step repeats."""
+        rows = jnp.concatenate([before, during])
+        if self.prefix_lengths is None:
+            return rows
+        index = jnp.arange(len(rows))
+        later = jnp.minimum(index - self.prefix_lengths + len(before), len(rows) - 1)
+        return rows[jnp.where(index < self.prefix_lengths, index, later)]
+
+    def over_rows(self, fn: Callable[[Array, int], PyTree], x: Array) -> PyTree:
+        """The steps' part of `fn(rows, first)`, which gives results from the row `first` on."""
+        rows = self.rows(self.history, x)
+        if self.prefix_lengths is None:
+            return fn(rows, len(self.history))
+        return jax.tree.map(
+            lambda a: jax.lax.dynamic_slice_in_dim(a, self.first_row, self.steps), fn(rows, 0)
+        )
+
+    def unpadded(self, by_step: PyTree) -> PyTree:
+        """With a copy of step 0 as the padding.
+
+        A NaN that is masked out after a computation still spoils its gradient. So the padding
+        is made harmless before, and only then masked.
+        """
+        if self.lengths is None:
+            return by_step
+        return jax.tree.map(lambda a: jnp.where(per_row(self.counted, a), a, a[:1]), by_step)
+
+    def masked(self, terms: Float[Array, " steps"]) -> Float[Array, " steps"]:
+        """With 0 for the steps that do not count."""
+        return terms if self.lengths is None else jnp.where(self.counted, terms, 0.0)
+
+    def inputs(self, through_padding: bool = False) -> Inputs:
+        """The network's keyword arguments. Draws go on through the padding, and read its rows."""
+        inputs = {} if self.context is None else {"context": self.context}
+        if self.covariates is None:
+            return inputs
+        before, during = jnp.split(self.covariates, [len(self.history)])
+        during = during if self.order is None else during[self.order]
+        if self.lengths is not None:
+            kept = self.counted[:, None] | (through_padding & jnp.isfinite(during))
+            during = jnp.where(kept, during, jnp.where(jnp.isfinite(during[:1]), during[:1], 0))
+        return inputs | {"covariates": self.rows(before, during)}
+
+    def conditions(self) -> list[Bool[Array, ""]]:
+        """What must hold of the arguments, which could not be checked if they were traced."""
+        valid = []
+        if self.lengths is not None:
+            valid.append((self.lengths >= 0) & (self.lengths <= self.steps))
+        if self.prefix_lengths is not None:
+            valid.append((self.prefix_lengths >= 0) & (self.prefix_lengths <= len(self.history)))
+        if self.order is not None:
+            valid.append(jnp.all(self.order[self._steps_by_position] == jnp.arange(self.steps)))
+        if self.prefix is not None and is_float(self.prefix) and not is_float(self.history):
+            exists = per_row(jnp.arange(len(self.prefix)) < self.first_row, self.prefix)
+            valid.append(jnp.all(self.history == self.prefix, where=exists))
+        return valid
+
+    def unless_invalid(self, result: Array) -> Array:
+        """`result`, or NaN (for integers, -1) if one of the `conditions` fails."""
+        if not (valid := self.conditions()):
+            return result
+        return jnp.where(jnp.stack(valid).all(), result, jnp.nan if is_float(result) else -1)
+
+    def continued(self, value: Array, covariates: Array | None) -> dict[str, Array]:
+        """The arguments of the series that follows `value`, given its own rows of covariates."""
+        arguments = {"prefix": self.rows(self.history, self.to_steps(value))}
+        if self.is_padded or self.order is not None:
+            # Only the default order has a future. Another one is here only if it is traced.
+            in_order = jnp.all(self.positions == jnp.arange(self.steps))
+            total = jnp.where(in_order, self.first_row + self.count, -1)
+            arguments["prefix_lengths"] = self.unless_invalid(total)
+        if covariates is not None:
+            arguments["covariates"] = jnp.concatenate([self.inputs()["covariates"], covariates])
+        return arguments

@@ -1,0 +1,1 @@
+"""Sites, handlers and reparameterisers for NumPyro models."""

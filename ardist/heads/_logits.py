@@ -1,0 +1,64 @@
+"""Temperature, top-k and top-p on a finite set of values."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Bool, Float
+
+from .._base.parameters import Scalar
+from ._interface import Tempering
+
+
+def temper_logits(
+    scores: Float[Array, "*batch classes"], settings: Tempering, log_sizes: Scalar = 0.0
+) -> Float[Array, "*batch classes"]:
+    """Logits after temperature, then top-k, then top-p.
+
+    Class `i` has the log density `scores[i]`, by which it is ranked, over an extent of
+    `exp(log_sizes[i])`.
+    """
+    temperature, classes = settings.temperature, scores.shape[-1]
+    possible = scores != -jnp.inf
+    gaps = jnp.where(possible, scores - lax.stop_gradient(scores.max(-1, keepdims=True)), 0.0)
+    # The processor flushes denormal numbers to zero, so those temperatures are greedy too.
+    frozen = jnp.abs(temperature) < jnp.finfo(scores.dtype).tiny
+    best = jnp.arange(classes) == scores.argmax(-1, keepdims=True)
+    logits = gaps / jnp.where(frozen, 1.0, temperature) + log_sizes
+    logits = jnp.where(jnp.where(frozen, best, possible), logits, -jnp.inf)
+    valid = (temperature >= 0) & ~jnp.isnan(scores).any(-1, keepdims=True)
+    if settings.top_k is not None and settings.top_k < classes:
+        kept = _likeliest(scores, jnp.ones(scores.shape, jnp.int32), settings.top_k)
+        logits = jnp.where(kept, logits, -jnp.inf)
+    if settings.top_p is not None:
+        # A set whose mass is p but for rounding has reached p.
+        needed = settings.top_p * (1 - 16 * jnp.finfo(scores.dtype).eps)
+        kept = _likeliest(scores, jax.nn.softmax(logits), needed)
+        logits = jnp.where(kept | (settings.top_p == 1), logits, -jnp.inf)
+        valid &= (settings.top_p > 0) & (settings.top_p <= 1)
+    return jnp.where(valid, logits, jnp.nan)
+
+
+def _likeliest(scores: Array, weights: Array, needed: Scalar) -> Bool[Array, "*batch classes"]:
+    """The fewest classes, best score first and ties to the lower index, that weigh `needed`.
+
+    It finds the lowest score kept bit by bit: on a CPU that is many times faster than a sort.
+    """
+    scores, weights = lax.stop_gradient((scores, weights))
+    width = jnp.finfo(scores.dtype).bits
+    unsigned = np.dtype(f"uint{width}").type
+    sign = unsigned(1 << (width - 1))
+    bits = lax.bitcast_convert_type(jnp.where(scores == 0, 0.0, scores), unsigned)
+    ranks = jnp.where(bits >= sign, ~bits, bits | sign)  # integers that sort as the floats do
+
+    def weight_of(selected: Array) -> Array:
+        return jnp.where(selected, weights, 0).sum(-1, keepdims=True)
+
+    def try_bit(i: Array, lowest: Array) -> Array:
+        raised = lowest | (sign >> i.astype(unsigned))
+        return jnp.where(weight_of(ranks >= raised) >= needed, raised, lowest)
+
+    lowest = lax.fori_loop(0, width, try_bit, jnp.zeros_like(ranks[..., :1]))
+    tied = jnp.where(ranks == lowest, weights, 0)
+    ahead = weight_of(ranks > lowest) + jnp.cumsum(tied, -1) - tied
+    return (ranks > lowest) | (ranks == lowest) & (ahead < needed)

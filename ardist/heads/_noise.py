@@ -1,0 +1,25 @@
+"""The noise of the families whose value is a simple function of it."""
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array
+from numpyro.distributions import Distribution
+
+from ._interface import Noise
+
+
+def _shift_and_scale(distribution: Distribution, noise: Array) -> Array:
+    return distribution.loc + distribution.scale * noise
+
+
+def _shift_and_correlate(distribution: Distribution, noise: Array) -> Array:
+    return distribution.loc + distribution.scale_tril @ noise
+
+
+def _threshold(distribution: Distribution, noise: Array) -> Array:
+    return jnp.where(jnp.isnan(distribution.logits), -1, noise < distribution.logits)
+
+
+NORMAL: Noise = jax.random.normal, _shift_and_scale
+MULTIVARIATE_NORMAL: Noise = jax.random.normal, _shift_and_correlate
+BERNOULLI: Noise = jax.random.logistic, _threshold

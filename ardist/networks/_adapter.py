@@ -1,0 +1,92 @@
+"""Any callable as an `AbstractNetwork`. No other code inspects a network."""
+
+import abc
+from dataclasses import replace
+from typing import Any
+
+import equinox as eqx
+from jaxtyping import Array, PyTree
+
+from .._base.parameters import definers
+from ._interface import AbstractNetwork, Cache, Network, Row, Traits, rows_from
+
+
+class Wrapper(AbstractNetwork):
+    """A network round another, which passes on all that the inner one declares."""
+
+    @property
+    @abc.abstractmethod
+    def _inner(self) -> AbstractNetwork: ...
+
+    def _read(self, x: Array) -> Array:
+        """What the inner network reads in place of the rows `x`."""
+        return x
+
+    @property
+    def traits(self) -> Traits:
+        return self._inner.traits
+
+    def __call__(self, x: Array, *, from_row: int = 0, **inputs: Array) -> PyTree:
+        return rows_from(self._inner, self._read(x), from_row, inputs)
+
+    def required_order(self, before: int, steps: int) -> tuple[int, ...] | None:
+        return self._inner.required_order(before, steps)
+
+    def prefill(self, prefix: Array, rows: int, **inputs: Array) -> Cache:
+        return self._inner.prefill(self._read(prefix), rows, **inputs)
+
+    def predict(self, cache: Cache, t: Row, **inputs: Array) -> tuple[PyTree, Cache]:
+        return self._inner.predict(cache, t, **inputs)
+
+    def absorb(self, cache: Cache, t: Row, value: Array, **inputs: Array) -> Cache:
+        return self._inner.absorb(cache, t, self._read(value[None])[0], **inputs)
+
+    def reserve(self, cache: Cache, rows: int) -> Cache:
+        return self._inner.reserve(cache, rows)
+
+
+class _Adapted(Wrapper):
+    network: Any
+    found: Traits = eqx.field(static=True)
+
+    @property
+    def _inner(self) -> AbstractNetwork:
+        return self.network  # which has every method that `found` promises
+
+    @property
+    def traits(self) -> Traits:
+        return self.found
+
+    def required_order(self, before: int, steps: int) -> tuple[int, ...] | None:
+        declares = isinstance(self.network, AbstractNetwork)
+        return self.network.required_order(before, steps) if declares else None
+
+
+def as_network(network: Network) -> AbstractNetwork:
+    """A class that overrides its parent's `__call__` keeps what the parent requires.
+
+    It loses what the parent offers, because all of that computes the parent's outputs.
+    """
+    callers = [kind for kind in definers(network, "__call__") if kind is not AbstractNetwork]
+    overrides = len(callers) > 1
+    if isinstance(network, AbstractNetwork):
+        if not overrides:
+            return network
+        traits = replace(network.traits, skips_rows=False)
+    else:
+        traits = Traits(has_cache=_has_cache(network), cache_grows=hasattr(network, "reserve"))
+    if overrides and not any(issubclass(kind, callers[0]) for kind in definers(network, "predict")):
+        traits = replace(traits, has_cache=False)
+    return _Adapted(network, traits)
+
+
+def _has_cache(network: Network) -> bool:
+    if getattr(network, "prefill", None) is None:
+        return False
+    for method in ("predict", "absorb"):
+        if not hasattr(network, method):
+            raise TypeError(
+                f"{type(network).__name__} has `prefill` but no `{method}`. The incremental "
+                "protocol needs all of `prefill`, `predict` and `absorb`."
+            )
+    return True

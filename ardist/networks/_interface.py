@@ -1,0 +1,116 @@
+"""What a network is: everything that it may offer the distribution, or require of it."""
+
+import abc
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Protocol, TypeAlias
+
+import jax
+from jaxtyping import Array, Int, PyTree, Shaped
+
+from .._base.parameters import Parameterized
+
+Network = Callable[..., PyTree]  # an `AbstractNetwork`, or anything that `as_network` adapts
+Cache: TypeAlias = PyTree
+Inputs = dict[str, Array]  # the keyword arguments that a network is passed
+Row = Int[Array, ""]
+
+# The inputs that have one entry for each row. The others are shared by all rows.
+ROW_INPUTS = ("covariates",)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Traits:
+    """What a network declares. By default it offers nothing, and requires nothing.
+
+    Attributes:
+        has_cache: It has `prefill`, `predict` and `absorb`, and so samples in about one pass.
+        cache_grows: It has `reserve` too, because a step costs more the larger the cache is.
+        skips_rows: Its call takes `from_row=`, and leaves the rows before that one out.
+        vocab_size: It reads only the integers below this. Other values and heads are refused.
+    """
+
+    has_cache: bool = False
+    cache_grows: bool = False
+    skips_rows: bool = False
+    vocab_size: int | None = None
+
+
+class AbstractNetwork(Parameterized):
+    """An Equinox module that maps one event's earlier values to outputs for every row.
+
+    Only `__call__` is needed. The other methods are used when `traits` says so. Every method
+    that has `**inputs` is passed `covariates=` and `context=` when the distribution has them,
+    with the covariates of the rows that it is given. Parameters that have batch axes or bounds
+    are declared in `arg_constraints`.
+    """
+
+    @property
+    def traits(self) -> Traits:
+        """What the network offers and requires. A class attribute will do."""
+        return Traits()
+
+    @abc.abstractmethod
+    def __call__(self, x: Shaped[Array, "rows *step"], *args: Any, **inputs: Any) -> PyTree:
+        """An array or a pytree with one row for each of `x`. Row `t` may read `x[:t]` alone."""
+
+    def required_order(self, before: int, steps: int) -> tuple[int, ...] | None:
+        """The only `order` that suits it for `steps` after a prefix of `before`, or None."""
+        return None
+
+    def prefill(self, prefix: Shaped[Array, "n *step"], rows: int, **inputs: Array) -> Cache:
+        """The cache after reading `prefix`, which may be empty, for a run of `rows` in all.
+
+        It is any pytree of arrays whose shapes and dtypes then stay fixed.
+        """
+        raise self._lacks("prefill")
+
+    def predict(self, cache: Cache, t: Row, **inputs: Array) -> tuple[PyTree, Cache]:
+        """Row `t` of the outputs, and the cache."""
+        raise self._lacks("predict")
+
+    def absorb(self, cache: Cache, t: Row, value: Shaped[Array, "*step"], **inputs: Array) -> Cache:
+        """The cache after reading `value`, which is `x[t]`."""
+        raise self._lacks("absorb")
+
+    def reserve(self, cache: Cache, rows: int) -> Cache:
+        """The cache with room for `rows` in all. Long runs start small, and let it grow."""
+        raise self._lacks("reserve")
+
+    def _lacks(self, method: str) -> NotImplementedError:
+        return NotImplementedError(
+            f"{type(self).__name__} has no `{method}`. Add it, or take what needs it out of "
+            f"{self.traits}."
+        )
+
+
+class Incremental(Protocol):
+    """The cache of a class that is no `AbstractNetwork`: the same methods, found by their names.
+
+    `reserve` is optional.
+    """
+
+    def prefill(self, prefix: Shaped[Array, "n *step"], rows: int, **inputs: Array) -> Cache: ...
+
+    def predict(self, cache: Cache, t: Row, **inputs: Array) -> tuple[PyTree, Cache]: ...
+
+    def absorb(self, cache: Cache, t: Row, value: Array, **inputs: Array) -> Cache: ...
+
+
+def rows_from(network: AbstractNetwork, x: Array, first: int, inputs: Inputs) -> PyTree:
+    """`network(x)[first:]`."""
+    if first and network.traits.skips_rows:
+        return network(x, from_row=first, **inputs)
+    return jax.tree.map(lambda rows: rows[first:], network(x, **inputs))
+
+
+def inputs_at(inputs: Inputs, rows: Row | slice | Int[Array, " n"]) -> Inputs:
+    """The inputs of one row, or of some rows."""
+    return {name: x[rows] if name in ROW_INPUTS else x for name, x in inputs.items()}
+
+
+def scan_rows(step: Callable, state: PyTree, x: Array, inputs: Inputs) -> tuple[PyTree, PyTree]:
+    """Scans `step(state, value, **row_inputs) -> (state, outputs)` over the rows of `x`."""
+    shared = {name: value for name, value in inputs.items() if name not in ROW_INPUTS}
+    by_row = {name: value for name, value in inputs.items() if name in ROW_INPUTS}
+    return jax.lax.scan(lambda s, row: step(s, row[0], **row[1], **shared), state, (x, by_row))

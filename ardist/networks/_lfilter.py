@@ -1,0 +1,37 @@
+"""Linear filters of a series, in the forms whose gradients are fastest."""
+
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float
+
+from .._base.parameters import Scalar
+from ._lags import first_lags, weighted_lags
+
+
+def convolve(
+    x: Float[Array, " rows"], coef: Array, intercept: Scalar = 0, fill: Scalar = 0
+) -> Float[Array, " rows"]:
+    """`intercept + sum_k coef[k] * x[t-1-k]`."""
+    return weighted_lags(x, coef, intercept, first_lags(len(coef)), fill=fill)
+
+
+def recur(drive: Float[Array, " rows"], coef: Array) -> Float[Array, " rows"]:
+    """Solves `y[t] = drive[t] + sum_k coef[k] * y[t-1-k]`, with zeros before the start."""
+    if not (len(coef) and len(drive)):
+        return drive
+    # The gradient of a linear solve is one more solve, which is cheaper than a scan's.
+    return lax.custom_linear_solve(
+        lambda y: y - convolve(y, coef),
+        drive,
+        lambda _, b: _solve(b, coef, reverse=False),
+        lambda _, b: _solve(b, coef, reverse=True),
+    )
+
+
+def _solve(drive: Array, coef: Array, reverse: bool) -> Array:
+    def step(recent: list[Array], value: Array) -> tuple[list[Array], Array]:
+        y = value + sum(weight * earlier for weight, earlier in zip(weights, recent))
+        return [y, *recent[:-1]], y
+
+    weights = list(coef)
+    return lax.scan(step, [jnp.zeros((), drive.dtype)] * len(coef), drive, reverse=reverse)[1]

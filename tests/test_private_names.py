@@ -1,0 +1,32 @@
+"""If one of these fails, another library has moved a name that `_base/private_names.py` reads."""
+
+import numpy as np
+import numpyro
+import numpyro.distributions as dist
+from numpyro.infer import MCMC, NUTS
+
+from ardist._base import private_names
+
+
+def test_jax_finds_unused_arguments():
+    assert private_names.trace_dependence(lambda a, b: 2 * b, 1.0, 2.0)[1] == (False, True)
+
+
+def test_numpyro_lists_its_bijectors():
+    assert private_names.has_unconstrained_form(dist.constraints.positive)
+    assert not private_names.has_unconstrained_form(dist.constraints.boolean)
+
+
+def test_a_distribution_keeps_its_mask_and_its_batch_shape():
+    assert private_names.mask_of(dist.Normal().mask(np.array([True, False]))).tolist() == [1, 0]
+    private_names.set_batch_shape(normal := dist.Normal(), (3,))
+    assert normal.batch_shape == (3,)
+
+
+def test_a_run_keeps_its_arguments(key):
+    kernel = NUTS(lambda a, b: numpyro.sample("x", dist.Normal(a, b)))
+    mcmc = MCMC(kernel, num_warmup=1, num_samples=1, progress_bar=False)
+    assert not private_names.has_run(mcmc)
+    mcmc.run(key, 1.0, b=2.0)
+    assert private_names.has_run(mcmc)
+    assert private_names.model_arguments(mcmc) == ((1.0,), {"b": 2.0})
