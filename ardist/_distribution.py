@@ -11,16 +11,16 @@ from numpyro.distributions.batch_util import promote_batch_shape, vmap_over
 
 from ._algorithms import beam, imputation, sampling
 from ._base.arrays import (
-    Data,
     Mask,
     Shape,
-    as_array,
     as_count,
     as_shape,
     broadcast_batch_shapes,
     is_concrete,
     leading,
 )
+from ._base.columns import matched, readable
+from ._base.containers import Data, as_array, refuse_missing
 from ._base.packing import Packed
 from ._base.supports import PaddedSupport
 from ._checks import Report, run_checks
@@ -31,7 +31,7 @@ from ._core.event import Event
 from ._core.fused import find_fused
 from ._core.misuse import warn_if_time_is_a_batch_axis
 from ._core.series import decode_order
-from ._core.values import as_value, is_clean, refuse_gaps
+from ._core.values import as_value, is_clean, refuse_gaps, refuse_invalid
 from .heads._interface import Head
 from .heads._tempering import Tempered
 from .networks._interface import Network
@@ -65,7 +65,8 @@ class AutoregressiveDistribution(Distribution):
         context: `(..., C)`: a vector that every step may read.
         lengths: `(...)` integers: only so many steps count, whatever pads the rest.
         prefix_lengths: `(...)` integers: only so many values of `prefix` exist.
-        validate_args: If false, `log_prob` neither refuses NaN nor warns outside the support.
+        validate_args: If false, a value that is NaN or outside the support is treated as it is
+            under `jit`, with no error or warning.
     """
 
     pytree_data_fields = ("_events",)
@@ -90,7 +91,7 @@ class AutoregressiveDistribution(Distribution):
     ) -> None:
         arrays = dict(zip(ARRAYS, (prefix, covariates, context, lengths, prefix_lengths)))
         self._events = build_events(
-            Packed.of(network), Packed.of(head), event_shape, order, (), **arrays
+            Packed.of(network), Packed.of(head), event_shape, order, (), {}, **arrays
         )
         super().__init__(validate_args=validate_args)
 
@@ -143,15 +144,18 @@ class AutoregressiveDistribution(Distribution):
             return constraints.independent(self._step_support, ndim)
         return PaddedSupport(self._step_support, jnp.asarray(self.counted), ndim)
 
-    def _value(self, name: str, value: Data) -> Ranked:
+    def _value(self, name: str, value: Data, is_read: bool = True) -> Ranked:
+        """A value that is only scored may be outside the support, where its density is 0."""
         value = as_value(name, value, self._events)
         if self._validate_args:
             refuse_gaps(name, value, self._events)
+            if is_read:
+                refuse_invalid(name, value, self._events)
         return value, self.event_dim
 
     def log_prob(self, value: Data, intermediates: None = None) -> Float[Array, "*batch"]:
         """The exact log density of `(..., *event_shape)` values, from one parallel pass."""
-        x, rank = self._value("value", value)
+        x, rank = self._value("value", value, is_read=False)
         warn_if_time_is_a_batch_axis(self._events, leading(x, rank))
         fused = find_fused(self.network, self.head, x)
         log_prob = self._events.map(
@@ -203,6 +207,7 @@ class AutoregressiveDistribution(Distribution):
         """The distribution of the `horizon` steps after `x`, from each series' own end.
 
         `x` is `(..., *event_shape)`, and `covariates` holds the new rows, `(..., horizon, C)`.
+        Named columns are matched to the distribution's by name.
         """
         horizon, layout = as_count("horizon", horizon, minimum=0), self._events.layout
         events, order = self._events, self.order
@@ -217,7 +222,8 @@ class AutoregressiveDistribution(Distribution):
                 "`forecast` cannot extend a head that reads `position=`. Use `covariates=`."
             )
         given = self._value("x", x)
-        covariates = None if covariates is None else as_array("covariates", covariates)
+        if covariates is not None:
+            covariates = matched("covariates", covariates, events.names("covariates"))
         expected = None if self.covariates is None else (horizon, self.covariates.shape[-1])
         if expected != (None if covariates is None else covariates.shape[-2:]):
             wanted = f"end in shape {expected}" if expected else "be None"
@@ -232,20 +238,29 @@ class AutoregressiveDistribution(Distribution):
         return self.replace(event_shape=shape, order=None, lengths=None, **arguments)
 
     def replace(self, **arguments: Any) -> Self:
-        """A copy with other constructor arguments: how a fitted model moves to a new series."""
+        """A copy with other constructor arguments: how a fitted model moves to a new series.
+
+        Named columns are matched by name to those that they replace, unless the network is new too.
+        """
         known = ("network", "head", "event_shape", "order", *ARRAYS, "validate_args")
         if unknown := sorted(arguments.keys() - known):
             raise TypeError(f"`replace` takes the arguments {known}, but got {unknown}.")
         validate, parts = arguments.pop("validate_args", None), dict(self._events.parts)
+        stale = arguments if "network" in arguments else ()
+        names = {name: self._events.names(name) for name in ARRAYS if name not in stale}
         for name in arguments.keys() & {"network", "head"}:
             parts[name] = parts[name].holding(arguments.pop(name))
         # The new distribution is packed afresh, and would forget which axes `vmap` had stacked
         # on this one. So they become ordinary batch axes first.
         parts = Events(parts, self._events.layout).aligned()
-        current = {name: parts[name].value if name in parts else None for name in ARRAYS}
+        current: dict[str, Any] = {
+            name: parts[name].value if name in parts else None for name in ARRAYS
+        }
         current["order"] = decode_order(parts["order"].value) if "order" in parts else None
         current |= {"event_shape": self.event_shape, "expanded": leading(parts["marker"].value, 1)}
-        new = self._with(build_events(parts["network"], parts["head"], **current | arguments))  # type: ignore[arg-type]
+        new = self._with(
+            build_events(parts["network"], parts["head"], known_names=names, **current | arguments)
+        )
         if validate is not None:
             new._validate_args = validate
         return new
@@ -294,7 +309,8 @@ class AutoregressiveDistribution(Distribution):
         """Masks whole series, never steps: see `lengths` and `ardist.observe` for those."""
         if isinstance(mask, bool):
             return super().mask(mask)
-        return _SeriesMask(self, as_array("mask", mask))
+        refuse_missing("mask", flags := as_array("mask", mask))
+        return _SeriesMask(self, flags)
 
 
 class _SeriesMask(MaskedDistribution):
@@ -316,6 +332,23 @@ def as_events(
 ) -> Array:
     """`value` as `d.log_prob` would accept it, with errors that call it `name`."""
     return as_value(name, value, d._events) if with_gaps else d._value(name, value)[0]
+
+
+def column_names(d: AutoregressiveDistribution) -> dict[str, list[str]]:
+    """For each array argument of `d` whose columns have names, those."""
+    found = {name: d._events.names(name) for name in ARRAYS}
+    return {k: readable(names) for k, names in found.items() if names is not None and names.any()}
+
+
+def require_same_columns(
+    d: AutoregressiveDistribution, names: dict[str, list[str]], owner: str
+) -> None:
+    for name, own in column_names(d).items():
+        if names.get(name, own) != own:
+            raise ValueError(
+                f"The columns of `{name}` are {names[name]} in {owner}, but {own} here. "
+                "Put them in the same order."
+            )
 
 
 def require_distribution(name: str, d: object) -> None:

@@ -7,7 +7,8 @@ import jax
 import numpy as np
 from jaxtyping import Array, Int, PRNGKeyArray
 
-from ._base.arrays import as_array, as_count, as_shape
+from ._base.arrays import as_count, as_shape
+from ._base.containers import as_array
 
 __all__ = ["breadth_first", "random", "reverse", "snake"]
 

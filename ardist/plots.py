@@ -8,7 +8,8 @@ import numpy as np
 from jaxtyping import Array, PRNGKeyArray
 from scipy.special import ndtri
 
-from ._base.arrays import Data, as_array, as_key
+from ._base.arrays import as_key
+from ._base.containers import Data, as_array
 from ._checks import Report
 from ._distribution import (
     AutoregressiveDistribution,

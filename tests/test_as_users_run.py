@@ -12,7 +12,7 @@ QUICK = [
     "tests/test_sampling.py::test_guesses_that_overflow_do_not_reach_the_settled_steps",
     "tests/test_released.py::test_seeded_values_are_the_released_ones[ragged]",
 ]
-SLOW = ["tests/heads/test_accuracy.py", "tests/test_released.py"]
+SLOW = ["tests/test_released.py", "tests/test_padding.py", "-k", "AR or Recurrent or MADE"]
 
 
 @pytest.mark.parametrize("tests", [QUICK, pytest.param(SLOW, marks=pytest.mark.slow)])

@@ -144,7 +144,8 @@ def test_sizes_of_zero_and_one(network, steps, key):
 def test_values_outside_the_support_score_minus_infinity(network, head, bad):
     d, x = build(network, head, 3), jnp.array([1, bad, 1])
     terms = jax.jit(d.replace(validate_args=False).step_log_probs)(x)
-    assert terms[1] == -np.inf and not np.isnan(terms).any()
+    assert np.isfinite(terms[0]) and terms[1] == -np.inf
+    assert np.isnan(terms[2]) != (head == "lambda moving support")  # That 9 can still be read.
     assert jax.jit(d.log_prob)(x) == -np.inf
 
 
@@ -240,7 +241,7 @@ def test_the_import_is_light_and_changes_no_setting():
 import sys, jax
 before = dict(jax.config.values)
 import ardist
-assert not {"arviz", "matplotlib", "flax", "tensorflow_probability"} & sys.modules.keys()
+assert not {"arviz", "pandas", "matplotlib", "flax", "tensorflow_probability"} & sys.modules.keys()
 assert all(jax.config.values[name] == value for name, value in before.items())
 """
     subprocess.run([sys.executable, "-c", code], check=True)

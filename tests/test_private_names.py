@@ -24,9 +24,10 @@ def test_a_distribution_keeps_its_mask_and_its_batch_shape():
 
 
 def test_a_run_keeps_its_arguments(key):
-    kernel = NUTS(lambda a, b: numpyro.sample("x", dist.Normal(a, b)))
+    kernel = NUTS(lambda a, b: numpyro.sample("x", dist.Normal(a, b)), max_tree_depth=(3, 4))
     mcmc = MCMC(kernel, num_warmup=1, num_samples=1, progress_bar=False)
     assert not private_names.has_run(mcmc)
     mcmc.run(key, 1.0, b=2.0)
     assert private_names.has_run(mcmc)
     assert private_names.model_arguments(mcmc) == ((1.0,), {"b": 2.0})
+    assert private_names.max_tree_depth(mcmc) == 4

@@ -11,18 +11,11 @@ from jax.nn import logsumexp
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, PyTree, Shaped
 from numpyro.util import find_stack_level
 
-from .._base.arrays import (
-    Data,
-    as_array,
-    as_count,
-    broadcast_batch_shapes,
-    is_concrete,
-    leading,
-    per_row,
-)
+from .._base.arrays import as_count, broadcast_batch_shapes, is_concrete, is_float, leading, per_row
+from .._base.containers import Data, as_flags
 from .._core.batching import Events, keys_for
 from .._core.event import Event
-from .._core.values import as_value
+from .._core.values import as_value, refuse_invalid
 from ..networks._interface import Cache
 from .sampling import fill, trace_back
 from .stepper import Stepper
@@ -64,6 +57,7 @@ def impute(
     holds_nan, comes_first = events.map(_inspect, *given)
     if is_concrete(holds_nan) and np.any(holds_nan):
         raise ValueError("`x` holds NaN where `observed` is true. Pass `observed=~np.isnan(x)`.")
+    refuse_invalid("x", x, events, observed)
     if is_concrete(comes_first) and np.all(comes_first):
         log_marginal = events.map(_log_prob_of_observed, *given)
         draws = events.map(fill, *given, keys_for(key, (num_draws, *shape)))
@@ -76,9 +70,7 @@ def impute(
 
 
 def _as_observed(observed: Data, positions: tuple[int, ...]) -> Bool[Array, "..."]:
-    observed = as_array("observed", observed)
-    if observed.dtype != bool:
-        raise TypeError(f"`observed` must be boolean, but is {observed.dtype}.")
+    observed = as_flags("observed", observed)
     if observed.shape[observed.ndim - len(positions) :] != positions:
         raise ValueError(
             f"`observed` must end in the positions' shape {positions}, but has shape "
@@ -155,5 +147,7 @@ def _filter(
     chosen = jax.random.permutation(keys[0], _resample(keys[1], log_weights, draws))
     shares = jnp.bincount(roots, jnp.exp(log_weights), length=particles)
     effective = jnp.nan_to_num(shares.sum() ** 2 / (shares**2).sum())
+    # An observed value that is invalid has no density, and nothing can be drawn given it.
+    paths = jnp.where((inside | ~fixed).all(), paths, jnp.nan if is_float(paths) else -1)
     stored = jax.vmap(event.to_stored)(paths[chosen])
     return event.unless_invalid(stored), event.unless_invalid(gains.sum()), effective

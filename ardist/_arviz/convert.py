@@ -1,21 +1,26 @@
 """Conversion to ArviZ, with one log-likelihood for each scored step."""
 
 import warnings
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import equinox as eqx
 import jax
 import numpy as np
 from jaxtyping import PRNGKeyArray
-from numpyro.infer import SVI
+from numpyro.infer import MCMC, SVI
 
 from .._base.arrays import as_key
+from .._base.containers import as_array
+from .._base.private_names import max_tree_depth
 from .._distribution import AutoregressiveDistribution, position_shape
 from .._numpyro.replay import Posterior
 from .._numpyro.sites import Site, Trace, is_observed, observed_series, scored_steps, unwrap
+from .groups import Options, as_arviz, given_groups, label, sample_stats
+
+if TYPE_CHECKING:
+    from xarray import DataArray, Dataset
 
 
-def to_arviz(mcmc: Any, *, key: PRNGKeyArray | None = None, **kwargs: Any) -> Any:
+def to_arviz(mcmc: MCMC | SVI, *, key: PRNGKeyArray | None = None, **kwargs: Any) -> Any:
     """ArviZ data for `az.loo`, `az.compare` and `az.loo_pit`.
 
     For each observed autoregressive site, `log_likelihood`, `observed_data` and
@@ -32,56 +37,56 @@ def to_arviz(mcmc: Any, *, key: PRNGKeyArray | None = None, **kwargs: Any) -> An
         mcmc: An `MCMC` that has run. Or an `SVI`, with the keywords `svi_result` and, as needed,
             `model_args`, `model_kwargs` and `num_samples` (1,000 by default).
         key: Seeds the draws. Without it the seed is fixed.
-        **kwargs: Passed to `az.from_numpyro`.
+        **kwargs: Those of `az.from_numpyro`, such as `coords`, `dims`, `prior` and `predictions`.
     """
-    import arviz as az
-
     guide_key, key = jax.random.split(jax.random.key(0) if key is None else as_key(key))
     if isinstance(mcmc, SVI):
         if "svi_result" not in kwargs:
             raise TypeError("For an `SVI`, pass what `svi.run` returned as `svi_result=`.")
         names = kwargs.keys() & {"svi_result", "model_args", "model_kwargs", "num_samples"}
         posterior = Posterior.of_svi(guide_key, mcmc, **{name: kwargs.pop(name) for name in names})
-        mcmc, stats = posterior.as_sampler({}), {}
+        stats = {}
     else:
-        posterior, stats = Posterior.of_mcmc(mcmc), mcmc.get_extra_fields(group_by_chain=True)
+        posterior = Posterior.of_mcmc(mcmc)
+        stats = sample_stats(mcmc.get_extra_fields(group_by_chain=True), max_tree_depth(mcmc))
 
-    trace = posterior.first_trace()
-    # NumPyro's module helpers and `scope` put slashes in names.
-    slash = "/" if az.__version__.startswith("0.") else "."
-    are_arrays = all(eqx.is_array(site["value"]) for site in trace.values() if is_observed(site))
-    if not are_arrays or any("/" in name for name in trace):
-        posterior = posterior.for_arviz(lambda name: name.replace("/", slash))
-        mcmc, trace = posterior.as_sampler(stats), posterior.first_trace()
-    sites = {name: site for name, site in trace.items() if is_observed(site)}
-    ours = observed_series(trace)
-    if clash := sorted(ours.keys() & (kwargs.get("posterior_predictive") or {}).keys()):
+    options, trace = Options(**kwargs), posterior.first_trace()
+    if clash := sorted(observed_series(trace).keys() & (options.posterior_predictive or {}).keys()):
         raise ValueError(
             f"`posterior_predictive` has draws of {clash}, where `az.loo_pit` needs the one-step "
             "draws that `to_arviz` makes. Pass whole series as `predictions=`."
         )
-    with_log_likelihood = kwargs.pop("log_likelihood", True)
-    data = az.from_numpyro(mcmc, log_likelihood=False, **kwargs)
-    terms, predictive = jax.device_get(posterior.map(_terms_and_draws, key))
+    groups = given_groups(options, trace, posterior.draws)
+    groups["sample_stats"] = options.dataset(stats, {})
+    posterior.require_draws(lambda trace: _terms_and_draws(trace, key))
+    terms, draws = jax.device_get(posterior.map(_terms_and_draws, key))
+    ours = list(map(label, observed_series(trace)))
+    for group, arrays in _observed_groups(trace, terms, draws, options).items():
+        given = groups[group].data_vars if group in groups else {}
+        if options.log_likelihood or group != "log_likelihood":
+            groups[group] = _dataset({**given, **arrays}, ours, groups["posterior"].attrs)
+    return as_arviz(groups)
 
-    groups: dict[str, dict[str, Any]] = {"log_likelihood": {}, "posterior_predictive": {}}
-    groups["observed_data"] = dict(data["observed_data"].data_vars)
-    if "posterior_predictive" in data:
-        groups["posterior_predictive"] = dict(data["posterior_predictive"].data_vars)
-    for name, site in sites.items():
-        observed = groups["observed_data"][name]
-        if name in ours:
-            dims = _name_dims(site, ours[name], terms[name].ndim - 2, kwargs)
-            found = _by_step(site, terms[name], predictive[name], dims, kwargs.get("coords") or {})
+
+def _observed_groups(
+    trace: Trace, terms: dict[str, np.ndarray], draws: dict[str, np.ndarray], options: Options
+) -> dict[str, dict[str, "DataArray"]]:
+    groups: dict[str, dict[str, DataArray]]
+    groups = {"log_likelihood": {}, "posterior_predictive": {}, "observed_data": {}}
+    for name, site in trace.items():
+        if not is_observed(site):
+            continue
+        if (d := unwrap(site["fn"])[0]) is not None:
+            dims = _name_dims(site, d, terms[name].ndim - 2, options)
+            found = _by_step(site, terms[name], draws[name], dims, options.coords or {})
             for group, array in zip(groups.values(), found):
-                group[name] = array
+                group[label(name)] = array
         else:
-            groups["log_likelihood"][name] = _like(observed, terms[name])
-    if not with_log_likelihood:
-        del groups["log_likelihood"]
-    for group_name, arrays in groups.items():
-        data[group_name] = _dataset(arrays, ours, data["posterior"].attrs)
-    return data
+            named = options.site_dims(trace) if options.dims is None else options.dims
+            data = options.dataset({name: as_array(name, site["value"])}, named, has_draws=False)
+            groups["observed_data"][label(name)] = data[label(name)]
+            groups["log_likelihood"][label(name)] = _like(data[label(name)], terms[name])
+    return groups
 
 
 def _terms_and_draws(trace: Trace, key: PRNGKeyArray) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -99,33 +104,29 @@ def _terms_and_draws(trace: Trace, key: PRNGKeyArray) -> tuple[dict[str, Any], d
     return terms, draws
 
 
-def _name_dims(
-    site: Site, d: AutoregressiveDistribution, rank: int, kwargs: dict[str, Any]
-) -> list[str]:
+def _name_dims(site: Site, d: AutoregressiveDistribution, rank: int, options: Options) -> list[str]:
     """A name for each axis of the value: the batch's, the positions' and the step's."""
-    name, positions = site["name"], len(position_shape(d))
+    name, positions = label(site["name"]), len(position_shape(d))
     dims = [f"{name}_dim_{i}" for i in range(rank + len(d.step_shape))]
     if positions == 1:
         dims[rank - 1] = "time"
     absorbed = site["fn"].event_dim - d.event_dim
     for frame in site["cond_indep_stack"]:
-        dims[rank - positions - absorbed + frame.dim] = frame.name
-    event_dims = (kwargs.get("extra_event_dims") or {}).get(name) or site["infer"].get(
-        "event_dims", []
-    )
+        dims[rank - positions - absorbed + frame.dim] = label(frame.name)
+    event_dims = (options.extra_event_dims or {}).get(name) or site["infer"].get("event_dims", [])
     first = rank - positions - absorbed
     dims[first : first + len(event_dims)] = event_dims
-    given = list((kwargs.get("dims") or {}).get(name, []))
+    given = list((options.dims or {}).get(name, []))
     return given + dims[len(given) :]
 
 
 def _by_step(
     site: Site, terms: np.ndarray, draws: np.ndarray, dims: list[str], coords: dict[str, Any]
-) -> list[Any]:
+) -> list["DataArray"]:
     """The log-likelihood, the draws and the data, at the scored steps alone."""
     import xarray as xr
 
-    name, point_dims = site["name"], dims[: terms.ndim - 2]
+    name, point_dims = label(site["name"]), dims[: terms.ndim - 2]
     keep = np.broadcast_to(scored_steps(site), terms.shape[2:])
     constant = keep & (terms == terms[:1, :1]).all((0, 1)) & (terms.shape[0] * terms.shape[1] > 1)
     if constant.any() and (constant == keep).all():
@@ -166,7 +167,7 @@ def _by_step(
     return arrays
 
 
-def _like(observed: Any, terms: np.ndarray) -> Any:
+def _like(observed: "DataArray", terms: np.ndarray) -> "DataArray":
     """Another site's log-likelihood, with the dims that ArviZ gave its data."""
     import xarray as xr
 
@@ -178,11 +179,11 @@ def _like(observed: Any, terms: np.ndarray) -> Any:
         else [f"{observed.name}_term_{i}" for i in range(len(shape))]
     )
     labels = {"chain": np.arange(terms.shape[0]), "draw": np.arange(terms.shape[1])}
-    labels |= {dim: observed[dim].values for dim in dims if matches}
+    labels |= {str(dim): observed[dim].values for dim in dims if matches}
     return xr.DataArray(terms, labels, ["chain", "draw", *dims])
 
 
-def _dataset(arrays: dict[str, Any], ours: dict[str, Any], attrs: dict[str, Any]) -> Any:
+def _dataset(arrays: dict[Any, "DataArray"], ours: list[str], attrs: dict[str, str]) -> "Dataset":
     """A coordinate that two sites fill differently gets the site's name: xarray would pad it."""
     import xarray as xr
 

@@ -22,6 +22,7 @@ from .._numpyro.sites import (
     GAPS,
     Site,
     Trace,
+    convert_data,
     gap_steps,
     observed_series,
     rewrap,
@@ -105,6 +106,7 @@ class _Before(Messenger):
     def process_message(self, msg: Site) -> None:
         if msg["type"] != "sample":
             return
+        convert_data(msg)
         if msg["name"] == f"{self.name}_missing" and isinstance(msg["fn"], Gaps):
             msg["fn"] = msg["fn"].scored_before(self.cutoff)
         elif msg["name"] == self.name and (d := unwrap(msg["fn"])[0]) is not None:
@@ -131,6 +133,9 @@ class _Refits:
         self.scored = scored_steps(trace[self.name])
         self.times = np.flatnonzero(self.scored.reshape(-1, self.steps).any(0))
         self._refuse_partial_gaps(trace[self.name], first)
+        self.posterior.require_draws(
+            lambda at: at[self.name]["fn"].log_prob(at[self.name]["value"])
+        )
         self.latent = [name for name in self.posterior.draws if trace[name]["type"] == "sample"]
         self.run_chain, self.terms = jax.jit(self._run_chain), jax.jit(self._terms)
 

@@ -1,24 +1,17 @@
-"""Turns what users pass into checked arrays and numbers."""
+"""Small facts about arrays, shapes and counts."""
 
 import operator
-from collections.abc import Sequence
-from typing import Any, Protocol, TypeAlias
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
-from jaxtyping import Array, Bool, Int, PRNGKeyArray, PyTree
+from jaxtyping import Array, Bool, PRNGKeyArray, PyTree
 
 Shape = tuple[int, ...]
 
 
-class _HasArray(Protocol):
-    def __array__(self) -> np.ndarray: ...
-
-
-# Numbers in any ordinary container: lists, NumPy, JAX, pandas or xarray.
-Data: TypeAlias = ArrayLike | Sequence[Any] | _HasArray
 # Flags that are NumPy's while they are concrete, so that they stay so under `jit`.
 Mask: TypeAlias = Bool[Array, "..."] | Bool[np.ndarray, "..."]
 
@@ -39,39 +32,9 @@ def is_float(array: Array | np.ndarray) -> bool:
     return jnp.issubdtype(array.dtype, jnp.floating)
 
 
-def as_floats(array: Data) -> Array:
+def as_floats(array: ArrayLike) -> Array:
     array = jnp.asarray(array)
     return array if is_float(array) else array.astype(default_float())
-
-
-def as_array(name: str, value: Any) -> Array:
-    """Converts lists, NumPy, pandas and xarray data. What is concrete stays so under `jit`."""
-    if isinstance(value, jax.Array):
-        return value
-    if isinstance(value, list | tuple) and not is_concrete(value):
-        return jnp.asarray(value)
-    try:
-        array = np.asarray(value)
-        if array.dtype == object and value is not None:
-            is_pandas = hasattr(value, "isna")  # whose NA is no float
-            array = value.to_numpy(float, na_value=np.nan) if is_pandas else array.astype(float)
-    except (TypeError, ValueError) as error:
-        raise TypeError(
-            f"`{name}` must be a rectangular array of numbers, but got a {type(value).__name__} "
-            f"that is not ({error}). Pad series of unequal length, and pass `lengths=`."
-        ) from error
-    if array.dtype.kind not in "biuf":
-        raise TypeError(f"`{name}` must hold real numbers, but got {value!r:.80}.")
-    if np.ma.is_masked(value):
-        array = np.where(np.ma.getmaskarray(value), np.nan, array)
-    dtype = jax.dtypes.canonicalize_dtype(array.dtype)
-    if dtype.kind in "iu" and (wrapped := array[array.astype(dtype) != array]).size:
-        raise ValueError(
-            f"`{name}` holds {wrapped[0]}, which does not fit in {dtype}. "
-            "Call `numpyro.enable_x64()` first."
-        )
-    with jax.ensure_compile_time_eval():
-        return jnp.array(array)
 
 
 def as_count(name: str, value: Any, minimum: int = 1) -> int:
@@ -98,32 +61,7 @@ def as_shape(name: str, value: Any) -> Shape:
     return tuple(as_count(name, size, minimum=0) for size in sizes)
 
 
-def as_permutation(name: str, value: Data, size: int) -> Int[Array, "*batch size"]:
-    order = as_array(name, value)
-    expected = f"`{name}` must be a permutation: each of 0..{size - 1} once, in a flat list"
-    if order.shape[-1:] != (size,):
-        raise ValueError(f"{expected}, but it has shape {order.shape}.")
-    if size and not jnp.issubdtype(order.dtype, jnp.integer):
-        raise ValueError(f"{expected}, but its dtype is {order.dtype}.")
-    if (
-        is_concrete(order)
-        and (wrong := (np.sort(np.asarray(order)) != np.arange(size)).any(-1)).any()
-    ):
-        found = np.asarray(order)[wrong][0]
-        raise ValueError(
-            f"{expected}, but {found} lacks {np.setdiff1d(np.arange(size), found)[0]}."
-        )
-    return order
-
-
-def as_static_permutation(name: str, value: Data, size: int) -> tuple[int, ...]:
-    order = np.asarray(as_permutation(name, value, size))
-    if order.ndim != 1:
-        raise ValueError(f"`{name}` must be one flat list here, but has shape {order.shape}.")
-    return tuple(order.tolist())
-
-
-def leading(array: Data | None, rank: int) -> Shape:
+def leading(array: ArrayLike | None, rank: int) -> Shape:
     """The batch shape of an array whose last `rank` axes belong to one event."""
     return () if array is None else np.shape(array)[: max(np.ndim(array) - rank, 0)]
 

@@ -14,7 +14,8 @@ import numpy as np
 from jaxtyping import Array, Float, PyTree
 from numpyro.distributions.constraints import Constraint
 
-from .arrays import Data, as_array, as_floats, broadcast_batch_shapes, is_concrete
+from .arrays import as_floats, broadcast_batch_shapes, is_concrete
+from .containers import Data, as_array
 
 # A Python number is one that `fit` leaves fixed.
 Scalar = Float[Array, "*batch"] | float

@@ -41,3 +41,9 @@ def has_run(mcmc: MCMC) -> bool:
 def model_arguments(mcmc: MCMC) -> tuple[tuple[Any, ...], dict[str, Any]]:
     """What `mcmc.run` passed to the model."""
     return mcmc._args, mcmc._kwargs
+
+
+def max_tree_depth(mcmc: MCMC) -> int | None:
+    """NUTS's limit while it samples, which may differ from the one in warm-up."""
+    depth = getattr(mcmc.sampler, "_max_tree_depth", None)
+    return depth[-1] if isinstance(depth, tuple) else depth

@@ -40,7 +40,9 @@ def run_checks(
         member = _unpadded(events.member(index))
         with warnings.catch_warnings(), np.errstate(all="ignore"):
             warnings.filterwarnings("ignore", "Out-of-support")
-            found = _check_one(Subject(member, as_distribution(member), rng), len(chosen))
+            # Enumeration scores outcomes that some positions cannot take.
+            d = as_distribution(member).replace(validate_args=False)
+            found = _check_one(Subject(member, d, rng), len(chosen))
         for name, result in found.items():
             if shape and not result.skipped:
                 where = f"{len(chosen)} of {size} series" if result.passed else f"series {index}"

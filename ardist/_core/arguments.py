@@ -5,20 +5,14 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from .._base.arrays import (
-    Data,
-    Shape,
-    as_array,
-    as_permutation,
-    as_shape,
-    is_concrete,
-    is_float,
-)
+from .._base.arrays import Shape, as_shape, is_concrete, is_float
+from .._base.columns import Names, matched, names_of
+from .._base.containers import Data, as_array, as_permutation
 from .._base.packing import Packed
 from ..heads._adapter import as_head
 from ..heads._interface import AbstractHead
 from ..networks._adapter import as_network
-from .batching import Events, marker
+from .batching import NAMES, Events, marker
 from .probe import Shapes, probe
 from .series import Layout, before_end, encode_order
 from .values import selected
@@ -32,8 +26,10 @@ def build_events(
     event_shape: int | Shape,
     order: Data | None,
     expanded: Shape,
+    known_names: dict[str, Names | None],
     **given: Data | None,
 ) -> Events:
+    """`known_names` are those of the columns that the network was built or fitted for."""
     arrays = {name: as_array(name, given[name]) for name in ARRAYS if given[name] is not None}
     event_shape = as_shape("event_shape", event_shape)
     if not event_shape:
@@ -48,6 +44,16 @@ def build_events(
     layout = probe(network, head, shapes)
 
     parts = {"network": network, "head": head, "marker": marker(expanded)}
+    for name in (name for name in _with_columns(layout) if name in arrays):
+        names, count = known_names.get(name), arrays[name].shape[-1]
+        arrays[name] = matched(name, given[name], names)
+        if (
+            names is None
+            or len(names) != count
+            or (is_concrete(names) and not np.any(np.asarray(names)))
+        ):
+            names = names_of(given[name], count)
+        parts[name + NAMES] = Packed.of(names)
     if order is not None:
         order = as_permutation("order", order, layout.steps)
         parts["order"] = Packed.of(encode_order(order), [1])
@@ -65,6 +71,11 @@ def build_events(
     _ = events.shape  # raises if the batch axes do not broadcast
     _check_inputs(arrays, layout, order, declared.traits.vocab_size)
     return events
+
+
+def _with_columns(layout: Layout) -> tuple[str, ...]:
+    """The arguments whose last axis lists variables, which may have names."""
+    return ("covariates", "context", "prefix")[: 2 + (len(layout.step_shape) == 1)]
 
 
 def _check_positions(head: AbstractHead, layout: Layout) -> None:

@@ -11,6 +11,7 @@ import numpy as np
 from jaxtyping import Array, PRNGKeyArray, PyTree
 
 from .._base.arrays import Mask, Shape, as_key, broadcast_batch_shapes, is_concrete, leading
+from .._base.columns import Names
 from .._base.packing import Packed
 from .._base.sharding import batch_layout, with_layout
 from ..heads._adapter import as_head
@@ -22,6 +23,7 @@ from .series import Layout, before_end, decode_order
 
 # An array, and how many of its trailing axes belong to one event.
 Ranked = tuple[PyTree, int]
+NAMES = " names"  # ends the key of the part that holds the names of another's columns
 
 
 def broadcast_map(fn: Callable[..., PyTree], args: Sequence[Ranked], shape: Shape = ()) -> PyTree:
@@ -98,6 +100,12 @@ class Events:
         counted = before_end(self.layout.steps, lengths, order)
         return counted.reshape(counted.shape[:-1] + self.layout.position_shape)
 
+    def names(self, argument: str) -> Names | None:
+        """The names of the columns of an array argument that has columns."""
+        if (part := self.parts.get(argument + NAMES)) is None:
+            return None
+        return part.value[(0,) * (part.value.ndim - 2)]  # `vmap` stacks copies of them
+
     def expand(self, shape: Shape) -> Self:
         return replace(self, parts=self.aligned() | {"marker": marker(shape)})
 
@@ -138,8 +146,7 @@ def _map(
     ranks: tuple[int, ...],
     options: tuple[tuple[str, Any], ...],
 ) -> PyTree:
-    parts = events.aligned()
-    del parts["marker"]
+    parts = {k: part for k, part in events.aligned().items() if not k.endswith(("marker", NAMES))}
     own = [arg for part in parts.values() for arg in zip(part.arrays, part.ranks)]
     given = [(leaf, rank) for arg, rank in zip(args, ranks) for leaf in jax.tree.leaves(arg)]
     structure = jax.tree.structure((list(parts.values()), args))

@@ -10,7 +10,8 @@ from jaxtyping import Array, PRNGKeyArray
 from numpyro.distributions import Distribution
 from numpyro.distributions.constraints import Constraint
 
-from .._base.arrays import Data, Shape, as_array
+from .._base.arrays import Shape
+from .._base.containers import Data, as_array
 from .._base.private_names import set_batch_shape
 from .batching import Ranked, broadcast_map, keys_for
 

@@ -10,7 +10,8 @@ from jaxtyping import Array, Bool, Float, PyTree, Shaped
 from numpyro.distributions import Distribution
 from numpyro.distributions.constraints import Constraint
 
-from .._base.arrays import per_row
+from .._base.arrays import is_float, per_row
+from .._base.overflow import despite_unused_overflow
 from ..heads._interface import AbstractHead, Position
 from ..networks._interface import AbstractNetwork, rows_from
 from .series import Series
@@ -24,6 +25,13 @@ Density = Callable[["Event", Shaped[Array, "steps *step"]], Float[Array, ""]]
 def squeeze_single_output(outputs: PyTree) -> PyTree:
     """One row's outputs, with a lone output as a scalar."""
     return outputs[0] if getattr(outputs, "shape", None) == (1,) else outputs
+
+
+def _unless_after_invalid(valid: Bool[Array, " steps"], rows: Array) -> Array:
+    """NaN (for integers, -1) at each step that follows an invalid value."""
+    first_invalid = jnp.append(valid, False).argmin()
+    is_known = per_row(jnp.arange(len(rows)) <= first_invalid, rows)
+    return jnp.where(is_known, rows, jnp.nan if is_float(rows) else -1)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -99,10 +107,21 @@ class Event(Series, Generic[N, H]):
         """`score(conditional, value)` at each step of a clean `x`, and 0 where none counts."""
         return self.masked(self.each_step(score, self.unpadded(self.outputs(x)), x))
 
+    def shielded(self, fn: Callable[[Array], PyTree], x: Array) -> PyTree:
+        """`fn(x)`, with a gradient that nothing in the padding can spoil."""
+        if not self.is_padded or self.network.traits.stays_finite:
+            return fn(x)
+        # The padding replays the series, because a constant can be singular: think of the log of
+        # a window's variance.
+        x = x[jnp.arange(self.steps) % jnp.maximum(self.count, 1)]
+        return despite_unused_overflow(lambda: fn(x))
+
     def terms(self, x: Array) -> Float[Array, " steps"]:
-        """The chain rule's terms."""
+        """The chain rule's terms: -inf for an invalid value, and NaN for the steps after it."""
         x, valid = self.clean(x)
-        return self.unless_invalid(jnp.where(valid, self.by_step(self.score, x), -jnp.inf))
+        terms = self.shielded(lambda x: self.by_step(self.score, x), x)
+        terms = jnp.where(valid, self.masked(_unless_after_invalid(valid, terms)), -jnp.inf)
+        return self.unless_invalid(terms)
 
     def sum_of_terms(self, x: Array) -> Float[Array, ""]:
         """The `Density` of any network under any head."""
@@ -111,7 +130,8 @@ class Event(Series, Generic[N, H]):
     def log_prob(self, value: Array, fused: Density | None, is_clean: bool) -> Float[Array, ""]:
         event = replace(self, is_clean=is_clean)
         x, valid = event.clean(self.to_steps(value))
-        total = fused(event, x) if fused and self.steps else event.sum_of_terms(x)
+        density = fused if fused and self.steps else Event.sum_of_terms
+        total = event.shielded(lambda x: density(event, x), x)
         # An invalid value makes the whole result -inf. Choosing that here, and not in each term,
         # spares the gradient a pass over all the steps.
         return self.unless_invalid(jnp.where(is_clean or valid.all(), total, -jnp.inf))
@@ -121,9 +141,17 @@ class Event(Series, Generic[N, H]):
 
     def conditionals(self, value: Array) -> Distribution:
         """One step's distribution, with the positions' axes stacked on each of its arrays."""
-        x, _ = self.clean(self.to_steps(value))
-        outputs = jax.tree.map(self.unless_invalid, self.outputs(x))
+        x, valid = self.clean(self.to_steps(value))
+        outputs = jax.tree.map(
+            lambda rows: self.unless_invalid(_unless_after_invalid(valid, rows)),
+            self.shielded(self.outputs, x),
+        )
         return jax.tree.map(self.to_stored, self.each_step(lambda d: d, outputs))
+
+    def continued(self, value: Array, covariates: Array | None) -> dict[str, Array]:
+        """The arguments of the event that follows `value`."""
+        x = self.to_steps(value)
+        return self.after(x, self.clean(x)[1], covariates)
 
     def supports(self) -> Constraint:
         """One step's support, with bounds that broadcast against a whole event."""

@@ -75,6 +75,17 @@ def before_end(
     return lengths[..., None] > (np.arange(size) if order is None else order.argsort(-1))
 
 
+def _spoilt(like: Array) -> float | int:
+    """What stands in a prefix for a value that was invalid."""
+    return jnp.nan if is_float(like) else jnp.iinfo(like.dtype).min
+
+
+def _is_spoilt(values: Array) -> Array | bool:
+    if is_float(values):
+        return ~jnp.isfinite(values)
+    return values == _spoilt(values) if values.dtype.kind == "i" else np.False_  # type: ignore[return-value]
+
+
 @dataclass(frozen=True, kw_only=True)
 class Series:
     """The arguments of one event, with no batch axes."""
@@ -133,12 +144,12 @@ class Series:
         return x.reshape(self.layout.position_shape + x.shape[1:])
 
     def rows(self, before: Array, during: Array) -> Shaped[Array, "rows ..."]:
-        """The prefix's rows and then the steps'. After a short prefix, the last step repeats."""
+        """The prefix's rows and then the steps'. After a short prefix, the steps repeat."""
         rows = jnp.concatenate([before, during])
         if self.prefix_lengths is None:
             return rows
         index = jnp.arange(len(rows))
-        later = jnp.minimum(index - self.prefix_lengths + len(before), len(rows) - 1)
+        later = len(before) + (index - self.prefix_lengths) % max(len(during), 1)
         return rows[jnp.where(index < self.prefix_lengths, index, later)]
 
     def over_rows(self, fn: Callable[[Array, int], PyTree], x: Array) -> PyTree:
@@ -185,9 +196,10 @@ class Series:
             valid.append((self.prefix_lengths >= 0) & (self.prefix_lengths <= len(self.history)))
         if self.order is not None:
             valid.append(jnp.all(self.order[self._steps_by_position] == jnp.arange(self.steps)))
-        if self.prefix is not None and is_float(self.prefix) and not is_float(self.history):
+        if self.prefix is not None:
             exists = per_row(jnp.arange(len(self.prefix)) < self.first_row, self.prefix)
-            valid.append(jnp.all(self.history == self.prefix, where=exists))
+            is_whole = is_float(self.history) or self.history == self.prefix
+            valid.append(jnp.all(is_whole & ~_is_spoilt(self.prefix), where=exists))
         return valid
 
     def unless_invalid(self, result: Array) -> Array:
@@ -196,9 +208,14 @@ class Series:
             return result
         return jnp.where(jnp.stack(valid).all(), result, jnp.nan if is_float(result) else -1)
 
-    def continued(self, value: Array, covariates: Array | None) -> dict[str, Array]:
-        """The arguments of the series that follows `value`, given its own rows of covariates."""
-        arguments = {"prefix": self.rows(self.history, self.to_steps(value))}
+    def after(
+        self, x: Array, valid: Bool[Array, " steps"], covariates: Array | None
+    ) -> dict[str, Array]:
+        """The arguments of the series that follows `x`, given its own rows of covariates."""
+        # The prefix keeps its own dtype, so that a fraction in it is still seen not to be a count.
+        before = self.history if self.prefix is None else self.prefix
+        x = x.astype(jnp.result_type(x, before, self.layout.dtype, np.int8))
+        arguments = {"prefix": self.rows(before, jnp.where(per_row(valid, x), x, _spoilt(x)))}
         if self.is_padded or self.order is not None:
             # Only the default order has a future. Another one is here only if it is traced.
             in_order = jnp.all(self.positions == jnp.arange(self.steps))

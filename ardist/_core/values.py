@@ -4,21 +4,18 @@ import jax
 import numpy as np
 from jaxtyping import Array
 
-from .._base.arrays import (
-    Data,
-    Mask,
-    as_array,
-    broadcast_batch_shapes,
-    is_concrete,
-    is_float,
-    leading,
-)
+from .._base.arrays import Mask, broadcast_batch_shapes, is_concrete, is_float, leading
+from .._base.columns import matched
+from .._base.containers import Data, as_array
 from .batching import Events
+from .event import Event
 
 
 def as_value(name: str, value: Data, events: Events) -> Array:
     """An array of whole events, whose batch axes fit the distribution's."""
-    value, event_shape = as_array(name, value), events.layout.event_shape
+    names, event_shape = events.names("prefix"), events.layout.event_shape
+    has_columns = len(events.layout.step_shape) == 1
+    value = matched(name, value, names) if has_columns else as_array(name, value)
     if value.shape[value.ndim - len(event_shape) :] != event_shape:
         hint = " The prefix is not part of it." if "prefix" in events.parts else ""
         raise ValueError(
@@ -36,25 +33,35 @@ def selected(values: np.ndarray, rows: Mask, step_rank: int) -> np.ndarray:
     return values[rows]
 
 
+def _in_support(value: Array, events: Events) -> np.ndarray | None:
+    """For each position, or None if that cannot be known here and now."""
+    layout = events.layout
+    if not is_concrete(value) or value.size == 0:
+        return None
+    support = events.map(Event.supports) if layout.support is None else layout.support.tree
+    if not is_concrete(support):
+        return None
+    values = np.asarray(value)
+    with jax.ensure_compile_time_eval(), np.errstate(invalid="ignore"):
+        inside = np.asarray(support(values))
+        if layout.is_discrete:
+            same = values.astype(layout.dtype) == values
+            inside = inside & same.all(tuple(range(-len(layout.step_shape), 0)))
+    return inside
+
+
 def is_clean(value: Array, events: Events) -> bool:
     """Whether concrete values are in the support, as is step 0, which stands in for padding.
 
     Left to the compiler, this test on a large constant takes it many seconds.
     """
-    layout = events.layout
-    if layout.support is None or not is_concrete(value) or value.size == 0:
+    if events.layout.support is None or (inside := _in_support(value, events)) is None:
         return False
-    values = np.asarray(value)
-    with jax.ensure_compile_time_eval(), np.errstate(invalid="ignore"):
-        inside = np.asarray(layout.support.tree(values))
-        if layout.is_discrete:
-            same = values.astype(layout.dtype) == values
-            inside = inside & same.all(tuple(range(-len(layout.step_shape), 0)))
     if inside.all():
         return True
     if not is_concrete(counted := events.counted):
         return False
-    has_steps = counted.reshape(-1, layout.steps).any(1).all()
+    has_steps = counted.reshape(-1, events.layout.steps).any(1).all()
     return bool(has_steps and (inside | ~counted).all())
 
 
@@ -73,4 +80,19 @@ def refuse_gaps(name: str, value: Array, events: Events) -> None:
         )
         raise ValueError(
             f"`{name}` holds {count} NaN. {advice} For padding at the end, pass `lengths=`."
+        )
+
+
+def refuse_invalid(name: str, value: Array, events: Events, read: Mask | bool = True) -> None:
+    """Raises on a concrete value outside the support, since nothing can be said of later steps."""
+    counted = events.counted
+    if not is_concrete(counted, read) or (inside := _in_support(value, events)) is None:
+        return
+    if (wrong := ~inside & counted & np.asarray(read)).any():
+        layout, index = events.layout, tuple(np.argwhere(wrong)[0].tolist())
+        found = np.broadcast_to(value, wrong.shape + layout.step_shape)[index]
+        support = "" if layout.support is None else f" {layout.support.tree}"
+        raise ValueError(
+            f"`{name}` holds {found} at {index}, which is outside the head's support{support}. "
+            "Correct it, use a head that allows it, or mark padding with `lengths=`."
         )

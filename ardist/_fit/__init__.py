@@ -15,9 +15,16 @@ from jaxtyping import Array, PRNGKeyArray
 from optax.contrib import reduce_on_plateau
 from tqdm.auto import trange
 
-from .._base.arrays import Data, as_count, as_key, leading
+from .._base.arrays import as_count, as_key, leading
+from .._base.containers import Data
 from .._base.weights import weights_of
-from .._distribution import AutoregressiveDistribution, as_events, require_distribution
+from .._distribution import (
+    AutoregressiveDistribution,
+    as_events,
+    column_names,
+    require_distribution,
+    require_same_columns,
+)
 from .problem import Dataset, free_weights, with_free_weights
 
 _BATCH_SIZE = 64
@@ -148,6 +155,7 @@ def _validation_set(d: AutoregressiveDistribution, validation: Any, size: float)
     ranks |= {"lengths": 0, "prefix_lengths": 0}
     if isinstance(validation, tuple) and isinstance(validation[0], AutoregressiveDistribution):
         own, validation = validation
+        require_same_columns(own, column_names(d), "the training data")
         d = own.replace(network=d.network, head=d.head)
     elif any(leading(getattr(d, name), rank) for name, rank in ranks.items()):
         raise ValueError(

@@ -13,6 +13,7 @@ from jaxtyping import Array, Int, PRNGKeyArray
 from numpyro.distributions import biject_to, constraints
 
 from .._base.arrays import Shape, is_float, leading, per_row
+from .._base.overflow import despite_unused_overflow
 from .._base.packing import map_ranked
 from .._base.sharding import with_layout
 from .._base.weights import Weight, weights_of, with_weights
@@ -154,7 +155,8 @@ class Dataset:
         if self.scheduled_sampling is None:
             log_probs = d.log_prob(values)
         else:
-            log_probs = _scheduled_log_prob(d, values, self.scheduled_sampling, key)
+            share = self.scheduled_sampling
+            log_probs = despite_unused_overflow(lambda: _scheduled_log_prob(d, values, share, key))
         total = jnp.where(per_row(counts, log_probs), log_probs, 0).sum()
         return -total * (self.batches / (math.prod(self.shape) * self.steps))
 

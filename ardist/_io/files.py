@@ -2,7 +2,8 @@
 
 Format 1 is a safetensors file with one tensor per array, named as in `weights_of`. Its metadata
 holds `ardist_format`, and `settings`: the classes, and the constructor arguments such as lags or
-bin edges, that change what the arrays mean without changing their shapes.
+bin edges, that change what the arrays mean without changing their shapes. If the inputs'
+columns have names, `columns` lists them.
 """
 
 import dataclasses
@@ -22,7 +23,12 @@ import safetensors.numpy
 from .. import heads, networks
 from .._base.arrays import is_float
 from .._base.weights import weights_of, with_weights
-from .._distribution import AutoregressiveDistribution, require_distribution
+from .._distribution import (
+    AutoregressiveDistribution,
+    column_names,
+    require_distribution,
+    require_same_columns,
+)
 
 FORMAT = 1
 _PUBLIC = {getattr(module, name) for module in (heads, networks) for name in module.__all__}
@@ -41,6 +47,8 @@ def save(path: str | os.PathLike[str], d: AutoregressiveDistribution) -> None:
             "closes over: use an Equinox module or `jax.tree_util.Partial`."
         )
     metadata = {"ardist_format": str(FORMAT), "settings": json.dumps(_settings(d))}
+    if names := column_names(d):
+        metadata["columns"] = json.dumps(names)
     path = Path(path)
     with tempfile.TemporaryDirectory(dir=path.parent) as folder:
         draft = Path(folder, path.name)
@@ -85,6 +93,7 @@ def load(
         raise ValueError(
             f"{path} does not match `like`; build it as the saved one was:" + "".join(differences)
         )
+    require_same_columns(like, json.loads(metadata.get("columns", "{}")), str(path))
     values = [_restore(saved[name], value) for name, value in current.items()]
     return like.replace(**with_weights(values, **parts))
 

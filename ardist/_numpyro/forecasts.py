@@ -6,7 +6,8 @@ from typing import Any
 import numpyro
 from numpyro.primitives import Messenger
 
-from .._base.arrays import Data, as_count
+from .._base.arrays import as_count
+from .._base.containers import Data
 from .._distribution import AutoregressiveDistribution
 from .sites import Site, convert_data, is_observed, unwrap
 

@@ -12,7 +12,8 @@ import numpyro.distributions as dist
 from jaxtyping import Array, PRNGKeyArray, Shaped
 from numpyro.distributions import biject_to, constraints, transforms
 
-from .._base.arrays import Data, is_concrete
+from .._base.arrays import is_concrete
+from .._base.containers import Data
 from .._base.private_names import has_unconstrained_form
 from .._distribution import (
     AutoregressiveDistribution,

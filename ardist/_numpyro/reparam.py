@@ -11,7 +11,7 @@ from jaxtyping import Array, PyTree
 from numpyro.distributions import Distribution, constraints
 from numpyro.infer.reparam import Reparam
 
-from .._base.arrays import Data
+from .._base.containers import Data
 from .._base.private_names import trace_dependence
 from ..heads import AbstractHead, Traits
 from ..heads._adapter import as_head

@@ -1,19 +1,18 @@
 """Runs a fitted model again at each posterior draw."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
-from types import SimpleNamespace
+from dataclasses import dataclass
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import PRNGKeyArray
+from jaxtyping import PRNGKeyArray, PyTree
 from numpyro import handlers
 from numpyro.infer import MCMC, SVI, Predictive
 from numpyro.primitives import Messenger
 
-from .._base.private_names import has_run, model_arguments
+from .._base.private_names import has_run, model_arguments, trace_dependence
 from .sites import Site, Trace, convert_data
 
 
@@ -26,17 +25,9 @@ class _WholePlates(Messenger):
             msg["args"], msg["value"] = (size, None), jnp.arange(size)
 
 
-class _ForArviz(Messenger):
-    def __init__(self, model: Callable[..., Any], rename: Callable[[str], str]) -> None:
-        super().__init__(model)
-        self.rename = rename
-
+class _WithArrays(Messenger):
     def process_message(self, msg: Site) -> None:
-        if msg["type"] in ("sample", "deterministic", "plate"):
-            convert_data(msg)
-            msg["name"] = self.rename(msg["name"])
-            frames = msg.get("cond_indep_stack", [])
-            frames[:] = [frame._replace(name=self.rename(frame.name)) for frame in frames]
+        convert_data(msg)
 
 
 @dataclass(frozen=True)
@@ -44,8 +35,8 @@ class Posterior:
     """A model, its arguments, and draws with chain and draw axes."""
 
     model: Callable[..., Any]
-    _args: tuple[Any, ...]
-    _kwargs: dict[str, Any]
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
     draws: dict[str, Any]
 
     @classmethod
@@ -92,11 +83,31 @@ class Posterior:
         def latent_value(site: Site) -> Any:
             return draw.get(site["name"]) if site["type"] == "sample" else None
 
-        model = handlers.substitute(handlers.seed(self.model, key), substitute_fn=latent_value)
-        return handlers.trace(model).get_trace(*self._args, **self._kwargs)
+        model = handlers.substitute(
+            handlers.seed(_WithArrays(self.model), key), substitute_fn=latent_value
+        )
+        return handlers.trace(model).get_trace(*self.args, **self.kwargs)
 
     def first_trace(self) -> Trace:
         return self.trace({k: v[0, 0] for k, v in self.draws.items()}, jax.random.key(0))
+
+    def require_draws(self, fn: Callable[[Trace], PyTree]) -> None:
+        """Raises if `fn` depends on a site without draws, which would come from its prior."""
+        trace, draw = self.first_trace(), {k: v[0, 0] for k, v in self.draws.items()}
+        absent = {
+            name: site["value"]
+            for name, site in trace.items()
+            if site["type"] == "sample" and not site["is_observed"] and name not in draw
+        }
+        if not absent:
+            return
+        key = jax.random.key(0)
+        _, (used,) = trace_dependence(lambda absent: fn(self.trace(draw | absent, key)), absent)
+        if needed := [name for name in absent if any(jax.tree.leaves(used[name]))]:
+            raise ValueError(
+                f"The likelihood depends on {needed}, of which the run kept no draws. Do not leave "
+                "them out with `extra_fields`, and sample discrete ones with `DiscreteHMCGibbs`."
+            )
 
     def map(self, fn: Callable[[Trace, PRNGKeyArray], Any], key: PRNGKeyArray) -> Any:
         """`fn(trace, key)` at each draw, one at a time so that memory stays bounded."""
@@ -111,23 +122,3 @@ class Posterior:
         }
         results = jax.lax.map(at_draw, (flat, jax.random.split(key, shape[0] * shape[1])))
         return jax.tree.map(lambda a: a.reshape(shape + a.shape[1:]), results)
-
-    def for_arviz(self, rename: Callable[[str], str]) -> "Posterior":
-        """With its data as arrays, and its sites and plates renamed."""
-        draws = {rename(name): values for name, values in self.draws.items()}
-        return replace(self, model=_ForArviz(self.model, rename), draws=draws)
-
-    def as_sampler(self, stats: dict[str, Any]) -> Any:
-        """What `az.from_numpyro` reads from an `MCMC` (0.23), or from an adapter (1.x)."""
-        chains, draws = self.sample_shape
-        return SimpleNamespace(
-            **{name: getattr(self, name) for name in ("model", "_args", "_kwargs", "sample_shape")},
-            sampler=self,
-            sample_dims=["chain", "draw"],
-            num_chains=chains,
-            num_samples=draws,
-            thinning=1,
-            get_samples=lambda **_: self.draws,
-            get_extra_fields=lambda **_: stats,
-            get_sample_stats=lambda **_: stats,
-        )

@@ -11,9 +11,9 @@ from numpyro.distributions import (
     MaskedDistribution,
 )
 
-from .._base.arrays import Mask, as_array
+from .._base.arrays import Mask
 from .._base.private_names import mask_of
-from .._distribution import AutoregressiveDistribution, position_shape
+from .._distribution import AutoregressiveDistribution, as_events, position_shape
 
 Site = dict[str, Any]  # one of NumPyro's messages
 Trace = dict[str, Site]
@@ -48,8 +48,8 @@ def is_observed(site: Site) -> bool:
 
 def convert_data(site: Site) -> None:
     """NumPyro keeps `obs=` as it came, and JAX cannot return a pandas or xarray object."""
-    if is_observed(site) and site["value"] is not None and unwrap(site["fn"])[0] is not None:
-        site["value"] = as_array("obs", site["value"])
+    if is_observed(site) and (d := unwrap(site["fn"])[0]) is not None:
+        site["value"] = as_events("obs", d, site["value"], with_gaps=True)
 
 
 def observed_series(trace: Trace) -> dict[str, AutoregressiveDistribution]:

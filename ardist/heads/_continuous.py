@@ -11,7 +11,8 @@ from jaxtyping import Array, Float
 from numpyro.distributions import Distribution, constraints
 from numpyro.distributions.util import add_diag, vec_to_tril_matrix
 
-from .._base.arrays import Data, as_count
+from .._base.arrays import as_count
+from .._base.containers import Data
 from .._base.parameters import as_parameter
 from . import _noise
 from ._finite import Classes, pick

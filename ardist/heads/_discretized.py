@@ -11,7 +11,8 @@ from jax.typing import ArrayLike
 from jaxtyping import Array, PRNGKeyArray
 from numpyro.distributions import Distribution, constraints
 
-from .._base.arrays import Data, Shape, as_array, is_concrete
+from .._base.arrays import Shape, is_concrete
+from .._base.containers import Data, as_array
 from .._base.parameters import Scalar
 from ._finite import Classes, inside, pick
 from ._interface import AbstractHead, Greedy, Tempering, Traits

@@ -10,7 +10,8 @@ from jax.typing import ArrayLike
 from jaxtyping import Array, Float
 from numpyro.distributions import Distribution, constraints
 
-from .._base.arrays import Data, is_concrete
+from .._base.arrays import is_concrete
+from .._base.containers import Data
 from .._base.parameters import Scalar, as_parameter
 from ._interface import AbstractHead, Greedy, Tempering, Traits, require_family
 from ._special import LOG_ROOT_2PI, positive, stirling_error

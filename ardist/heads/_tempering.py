@@ -8,7 +8,8 @@ import numpy as np
 from jaxtyping import PyTree
 from numpyro.distributions import Distribution, constraints
 
-from .._base.arrays import Data, as_count, is_concrete
+from .._base.arrays import as_count, is_concrete
+from .._base.containers import Data
 from .._base.parameters import Scalar, as_parameter
 from ._adapter import as_head
 from ._interface import AbstractHead, Greedy, Head, Noise, Position, Tempering, Traits, name_of

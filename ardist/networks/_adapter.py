@@ -72,7 +72,7 @@ def as_network(network: Network) -> AbstractNetwork:
     if isinstance(network, AbstractNetwork):
         if not overrides:
             return network
-        traits = replace(network.traits, skips_rows=False)
+        traits = replace(network.traits, skips_rows=False, stays_finite=False)
     else:
         traits = Traits(has_cache=_has_cache(network), cache_grows=hasattr(network, "reserve"))
     if overrides and not any(issubclass(kind, callers[0]) for kind in definers(network, "predict")):

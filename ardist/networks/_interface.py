@@ -27,12 +27,15 @@ class Traits:
         has_cache: It has `prefill`, `predict` and `absorb`, and so samples in about one pass.
         cache_grows: It has `reserve` too, because a step costs more the larger the cache is.
         skips_rows: Its call takes `from_row=`, and leaves the rows before that one out.
+        stays_finite: No run of ordinary values makes it overflow, whatever its parameters. So its
+            gradient needs no shield against padding, which saves time.
         vocab_size: It reads only the integers below this. Other values and heads are refused.
     """
 
     has_cache: bool = False
     cache_grows: bool = False
     skips_rows: bool = False
+    stays_finite: bool = False
     vocab_size: int | None = None
 
 

@@ -10,7 +10,7 @@ from jax import lax
 from jaxtyping import Array, Float, PyTree, Shaped
 
 from .._base.parameters import Scalar
-from ._interface import AbstractNetwork, Row, Traits
+from ._interface import AbstractNetwork, Row
 
 _FEW_LAGS = 12
 
@@ -79,10 +79,6 @@ def ring_write(ring: Array, t: Row, value: Array) -> Array:
 
 class Lagged(AbstractNetwork):
     """A network whose row is `_from_lags(lagged values)`, with a ring buffer as its cache."""
-
-    @property
-    def traits(self) -> Traits:
-        return Traits(has_cache=True, skips_rows=True)
 
     @abc.abstractmethod
     def _lags(self) -> Sequence[int]: ...

@@ -10,7 +10,8 @@ import numpy as np
 from jaxtyping import Array, Float
 from numpyro.distributions import constraints
 
-from .._base.arrays import Data, as_count
+from .._base.arrays import as_count
+from .._base.containers import Data
 from .._base.parameters import Scalar, as_parameter
 from ._interface import AbstractNetwork, Cache, Row, Traits
 from ._lags import Lagged, delay, first_lags, lagged, ring_of, ring_read, ring_write, weighted_lags
@@ -53,6 +54,7 @@ class AR(Lagged):
         "intercept": constraints.real,
         "covariate_coef": constraints.real_vector,
     }
+    traits = Traits(has_cache=True, skips_rows=True, stays_finite=True)
 
     def __init__(
         self,
@@ -159,7 +161,7 @@ class StationaryAR(AbstractNetwork):
         "scale": constraints.positive,
         "mean": constraints.real,
     }
-    traits = Traits(has_cache=True)
+    traits = Traits(has_cache=True, stays_finite=True)
 
     def __init__(self, pacf: Data, scale: Data, mean: Data = 0.0) -> None:
         self.pacf = as_coefficients("pacf", pacf)
@@ -202,6 +204,7 @@ class VAR(Lagged):
         "coef": constraints.independent(constraints.real, 3),
         "intercept": constraints.real_vector,
     }
+    traits = Traits(has_cache=True, skips_rows=True, stays_finite=True)
 
     def __init__(self, coef: Data, intercept: Data = 0.0) -> None:
         self.coef = as_parameter("coef", coef)

@@ -138,7 +138,9 @@ class Sequential(AbstractNetwork):
 
     @property
     def traits(self) -> Traits:
-        return Traits(has_cache=True, skips_rows=True, vocab_size=self.vocab_size)
+        return Traits(
+            has_cache=True, skips_rows=True, stays_finite=True, vocab_size=self.vocab_size
+        )
 
     @property
     def vocab_size(self) -> int | None:

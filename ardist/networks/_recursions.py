@@ -7,7 +7,8 @@ import numpy as np
 from jaxtyping import Array, Float
 from numpyro.distributions import constraints
 
-from .._base.arrays import Data, as_floats, is_concrete
+from .._base.arrays import as_floats, is_concrete
+from .._base.containers import Data
 from .._base.parameters import Scalar, as_parameter
 from ._interface import AbstractNetwork, Cache, Row, Traits
 from ._lfilter import convolve, recur

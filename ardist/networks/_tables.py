@@ -11,7 +11,8 @@ import numpy as np
 from jaxtyping import Array, Float
 from numpyro.distributions import biject_to, constraints, transforms
 
-from .._base.arrays import Data, as_static_permutation, lookup
+from .._base.arrays import lookup
+from .._base.containers import Data, as_static_permutation
 from .._base.parameters import as_parameter
 from ._interface import AbstractNetwork, Row, Traits
 from ._lags import Lagged, first_lags, lagged
@@ -47,7 +48,7 @@ class Markov(Lagged):
 
     @property
     def traits(self) -> Traits:
-        return Traits(has_cache=True, vocab_size=self.vocab_size)
+        return Traits(has_cache=True, stays_finite=True, vocab_size=self.vocab_size)
 
     @property
     def vocab_size(self) -> int:
@@ -118,7 +119,7 @@ class Table(AbstractNetwork):
 
     @property
     def traits(self) -> Traits:
-        return Traits(has_cache=True, vocab_size=self.vocab_size)
+        return Traits(has_cache=True, stays_finite=True, vocab_size=self.vocab_size)
 
     @property
     def vocab_size(self) -> int:

@@ -10,12 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PyTree
 
-from .._base.arrays import (
-    Data,
-    as_array,
-    as_count,
-    as_static_permutation,
-)
+from .._base.arrays import as_count
+from .._base.containers import Data, as_array, as_static_permutation
 from ._adapter import Wrapper, as_network
 from ._interface import (
     ROW_INPUTS,
@@ -41,6 +37,8 @@ class Window(Lagged):
 
     fn: Callable[..., PyTree]
     lags: int = eqx.field(static=True)
+
+    traits = Traits(has_cache=True, skips_rows=True)
 
     def __init__(self, fn: Callable[..., PyTree], lags: int) -> None:
         self.fn = fn
