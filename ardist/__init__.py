@@ -7,6 +7,7 @@ from numpyro import distributions as _distributions  # noqa: F401
 from . import (
     _fused,  # noqa: F401  (which registers its densities)
     datasets,
+    filters,
     heads,
     networks,
     orderings,
@@ -26,6 +27,7 @@ __all__ = [
     "AutoregressiveDistribution",
     "InnovationReparam",
     "datasets",
+    "filters",
     "fit",
     "forecast",
     "heads",

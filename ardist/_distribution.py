@@ -3,6 +3,7 @@
 import copy
 from typing import Any, Self
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray, Shaped
@@ -17,6 +18,7 @@ from ._base.arrays import (
     as_shape,
     broadcast_batch_shapes,
     is_concrete,
+    is_float,
     leading,
 )
 from ._base.columns import matched, readable
@@ -32,8 +34,10 @@ from ._core.fused import find_fused
 from ._core.misuse import warn_if_time_is_a_batch_axis
 from ._core.series import decode_order
 from ._core.values import as_value, is_clean, refuse_gaps, refuse_invalid
-from .heads._interface import Head
+from .heads._adapter import as_head
+from .heads._interface import Head, name_of
 from .heads._tempering import Tempered
+from .networks._adapter import as_network
 from .networks._interface import Network
 
 
@@ -65,6 +69,8 @@ class AutoregressiveDistribution(Distribution):
         context: `(..., C)`: a vector that every step may read.
         lengths: `(...)` integers: only so many steps count, whatever pads the rest.
         prefix_lengths: `(...)` integers: only so many values of `prefix` exist.
+        observed: `(..., *event_shape)` or `(..., *positions)` booleans: only these values exist,
+            and the others are integrated out. Only for a filter under its own head.
         validate_args: If false, a value that is NaN or outside the support is treated as it is
             under `jit`, with no error or warning.
     """
@@ -74,6 +80,7 @@ class AutoregressiveDistribution(Distribution):
     network, head = _argument("network"), _argument("head")
     prefix, covariates, context = map(_argument, ("prefix", "covariates", "context"))
     lengths, prefix_lengths = _argument("lengths"), _argument("prefix_lengths")
+    observed = _argument("observed")
 
     def __init__(
         self,
@@ -87,11 +94,12 @@ class AutoregressiveDistribution(Distribution):
         context: Data | None = None,
         lengths: Data | None = None,
         prefix_lengths: Data | None = None,
+        observed: Data | None = None,
         validate_args: bool | None = None,
     ) -> None:
-        arrays = dict(zip(ARRAYS, (prefix, covariates, context, lengths, prefix_lengths)))
+        arrays = dict(zip(ARRAYS, (prefix, covariates, context, lengths, prefix_lengths, observed)))
         self._events = build_events(
-            Packed.of(network), Packed.of(head), event_shape, order, (), {}, **arrays
+            Packed.of(network), Packed.of(head), event_shape, order, (), {}, False, **arrays
         )
         super().__init__(validate_args=validate_args)
 
@@ -140,9 +148,9 @@ class AutoregressiveDistribution(Distribution):
     @constraints.dependent_property
     def support(self) -> constraints.Constraint:
         ndim = len(self._events.layout.position_shape)
-        if self.lengths is None:
+        if self.lengths is None and self.observed is None:
             return constraints.independent(self._step_support, ndim)
-        return PaddedSupport(self._step_support, jnp.asarray(self.counted), ndim)
+        return PaddedSupport(self._step_support, jnp.asarray(self._events.exists), ndim)
 
     def _value(self, name: str, value: Data, is_read: bool = True) -> Ranked:
         """A value that is only scored may be outside the support, where its density is 0."""
@@ -166,7 +174,7 @@ class AutoregressiveDistribution(Distribution):
         return log_prob
 
     def step_log_probs(self, x: Data) -> Float[Array, "..."]:
-        """The chain rule's terms, `(..., *positions)`, in stored position. Padding scores 0."""
+        """The chain rule's terms, `(..., *positions)`, in stored position; 0 where none counts."""
         return self._events.map(Event.step_log_probs, self._value("x", x))
 
     def conditionals(self, x: Data) -> Distribution:
@@ -186,7 +194,12 @@ class AutoregressiveDistribution(Distribution):
         top_p: Data | None = None,
     ) -> Shaped[Array, "..."]:
         """Ancestral draws, `(*sample_shape, *batch_shape, *event_shape)`, from `tempered(...)`."""
-        events = self.tempered(temperature, top_k=top_k, top_p=top_p)._events
+        whole = (
+            self._with(self._events.expand(self.batch_shape).without("observed"))
+            if self.observed is not None
+            else self
+        )
+        events = whole.tempered(temperature, top_k=top_k, top_p=top_p)._events
         shape = as_shape("sample_shape", sample_shape) + events.shape
         return events.map(sampling.sample, keys_for(key, shape))
 
@@ -210,18 +223,19 @@ class AutoregressiveDistribution(Distribution):
         Named columns are matched to the distribution's by name.
         """
         horizon, layout = as_count("horizon", horizon, minimum=0), self._events.layout
-        events, order = self._events, self.order
+        seen = with_gaps("x", self, x)
+        events, order = seen._events, self.order
         if order is not None and is_concrete(order):
             if (np.diff(order) != 1).any():
                 raise NotImplementedError(
                     f"`forecast` needs the default `order`, which has a future, but got {order}."
                 )
-            events = events.expand(self.batch_shape).without("order")
+            events = events.expand(events.shape).without("order")
         if layout.uses_position:
             raise NotImplementedError(
                 "`forecast` cannot extend a head that reads `position=`. Use `covariates=`."
             )
-        given = self._value("x", x)
+        given = seen._value("x", x)
         if covariates is not None:
             covariates = matched("covariates", covariates, events.names("covariates"))
         expected = None if self.covariates is None else (horizon, self.covariates.shape[-1])
@@ -235,7 +249,24 @@ class AutoregressiveDistribution(Distribution):
         broadcast_batch_shapes(shapes | {"covariates": leading(covariates, 2)})
         arguments = events.map(Event.continued, given, (covariates, 2))
         shape = (horizon, *layout.step_shape)
-        return self.replace(event_shape=shape, order=None, lengths=None, **arguments)
+        return self.replace(event_shape=shape, order=None, lengths=None, observed=None, **arguments)
+
+    def smooth(self, x: Data) -> dict[str, Distribution]:
+        """A filter's hidden parts, each given all that is observed of the prefix and of `x`.
+
+        Each is a distribution with batch shape `(..., n + positions)`, prefix first. A NaN in `x`
+        is a gap, if the filter takes gaps.
+        """
+        if not as_network(self.network).is_exact_under(as_head(self.head)):
+            raise NotImplementedError(
+                "`smooth` needs one of `ardist.filters` under its own `head`, but got "
+                f"{name_of(self.network)} under {name_of(self.head)}."
+            )
+        seen = with_gaps("x", self, x)
+        given = seen._value("x", x)
+        shape = np.broadcast_shapes(seen.batch_shape, leading(*given))
+        parts = seen._events.map(Event.smooth, given)
+        return {name: unstack(part, shape, part.support) for name, part in parts.items()}
 
     def replace(self, **arguments: Any) -> Self:
         """A copy with other constructor arguments: how a fitted model moves to a new series.
@@ -258,6 +289,8 @@ class AutoregressiveDistribution(Distribution):
         }
         current["order"] = decode_order(parts["order"].value) if "order" in parts else None
         current |= {"event_shape": self.event_shape, "expanded": leading(parts["marker"].value, 1)}
+        is_same = not arguments.keys() & {"prefix", "prefix_lengths"}
+        current["prefix_is_whole"] = is_same and not self._events.layout.prefix_has_gaps
         new = self._with(
             build_events(parts["network"], parts["head"], known_names=names, **current | arguments)
         )
@@ -276,10 +309,14 @@ class AutoregressiveDistribution(Distribution):
     ) -> imputation.Imputation:
         """Draws of `x`, `(..., *event_shape)`, given its `observed` positions, `(..., *positions)`.
 
-        They are exact if the observed values come first in the order. Otherwise they come from
+        They are exact wherever `observed=` is allowed, and then `observed` may mark parts of steps.
+        They are exact too if the observed values come first in the order. Otherwise they come from
         sequential Monte Carlo, by default with `max(num_draws, 1024)` particles, and a warning
         says if those collapse.
         """
+        if self._events.takes_gaps:
+            given = _also_observed(self, self.replace(observed=observed).observed)
+            return imputation.impute_exactly(given._events, key, given._value("x", x)[0], num_draws)
         return imputation.impute(self._events, key, x, observed, num_draws, num_particles)
 
     def beam_search(self, width: int) -> tuple[Shaped[Array, "..."], Float[Array, "..."]]:
@@ -328,10 +365,35 @@ def position_shape(d: AutoregressiveDistribution) -> Shape:
 
 
 def as_events(
-    name: str, d: AutoregressiveDistribution, value: Data, with_gaps: bool = False
+    name: str, d: AutoregressiveDistribution, value: Data, may_have_gaps: bool = False
 ) -> Array:
     """`value` as `d.log_prob` would accept it, with errors that call it `name`."""
-    return as_value(name, value, d._events) if with_gaps else d._value(name, value)[0]
+    return as_value(name, value, d._events) if may_have_gaps else d._value(name, value)[0]
+
+
+def takes_gaps(d: AutoregressiveDistribution) -> bool:
+    """Whether `d` allows `observed=`."""
+    return d._events.takes_gaps
+
+
+def with_gaps(name: str, d: AutoregressiveDistribution, y: Data) -> AutoregressiveDistribution:
+    """`d` with each NaN of `y` as a gap, if it allows `observed=`."""
+    if not d._events.takes_gaps or not is_float(values := as_value(name, y, d._events)):
+        return d
+    if not is_concrete(values):
+        return _also_observed(d, ~jnp.isnan(values))
+    gaps, exists = np.isnan(np.asarray(values)), d._events.exists
+    has_gaps = (gaps & exists if is_concrete(exists) else gaps).any()
+    return _also_observed(d, ~gaps) if has_gaps else d
+
+
+def _also_observed(d: AutoregressiveDistribution, flags: Mask) -> AutoregressiveDistribution:
+    if d.observed is None:
+        return d.replace(observed=flags)
+    own = d._events.aligned()["observed"].value
+    with jax.ensure_compile_time_eval():
+        both = own & flags
+    return d.replace(observed=both)
 
 
 def column_names(d: AutoregressiveDistribution) -> dict[str, list[str]]:

@@ -1,11 +1,13 @@
 """Pictures of forecasts and of a model's fit. Each takes and returns Matplotlib axes."""
 
 import math
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import jax
 import numpy as np
 from jaxtyping import Array, PRNGKeyArray
+from numpyro.distributions import CategoricalLogits, Distribution
 from scipy.special import ndtri
 
 from ._base.arrays import as_key
@@ -21,7 +23,7 @@ from ._distribution import (
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-__all__ = ["calibration", "dependencies", "forecast", "surprise"]
+__all__ = ["calibration", "components", "dependencies", "forecast", "surprise"]
 
 _RIVALS = 199
 _BINS = 10
@@ -34,6 +36,14 @@ def _axes(given: Any, columns: int = 1, size: tuple[float, float] = (9, 3.2)) ->
     return (
         plt.subplots(1, columns, figsize=size, layout="constrained")[1] if given is None else given
     )
+
+
+def _as_time(time: Any, count: int) -> np.ndarray:
+    time = np.arange(count) if time is None else time
+    time = np.asarray(time.to_timestamp() if hasattr(time, "to_timestamp") else time)
+    if time.shape != (count,):
+        raise ValueError(f"`time` must have shape ({count},), but has {time.shape}.")
+    return time
 
 
 def forecast(observed: Data, draws: Data, *, time: Any = None, ax: "Axes | None" = None) -> "Axes":
@@ -52,10 +62,7 @@ def forecast(observed: Data, draws: Data, *, time: Any = None, ax: "Axes | None"
             f"{observed.shape} and {draws.shape}. Pick one series."
         )
     total = len(observed) + draws.shape[1]
-    time = np.arange(total) if time is None else time
-    time = np.asarray(time.to_timestamp() if hasattr(time, "to_timestamp") else time)
-    if time.shape != (total,):
-        raise ValueError(f"`time` must have shape ({total},), but has {time.shape}.")
+    time = _as_time(time, total)
     ax, (past, future) = _axes(ax), np.split(time, [len(observed)])
     ax.plot(past, observed, color="black", linewidth=1, label="observed")
     is_point = len(future) == 1  # which a line or a filled band would not show
@@ -67,6 +74,61 @@ def forecast(observed: Data, draws: Data, *, time: Any = None, ax: "Axes | None"
     ax.margins(y=0.15)  # room for the legend
     ax.legend(ncols=4, frameon=False)
     return ax
+
+
+def components(
+    parts: Mapping[str, Distribution], *, time: Any = None, axes: "Sequence[Axes] | None" = None
+) -> "Sequence[Axes]":
+    """A panel for each hidden part of a filter: its mean and central 90%, or its chances.
+
+    Args:
+        parts: What `d.smooth(x)` returned for one series. Under `jax.vmap` over posterior draws,
+            its first axis holds those, and their spread is added to the band.
+        time: `(n + steps,)` labels of the horizontal axis, such as dates.
+        axes: One for each part.
+    """
+    import matplotlib.pyplot as plt
+
+    if not isinstance(parts, Mapping) or not all(
+        isinstance(p, Distribution) for p in parts.values()
+    ):
+        raise TypeError(f"`parts` must be what `d.smooth(x)` returned, but got {parts!r:.80}.")
+    if axes is None:
+        size = 9, 0.6 + 1.9 * len(parts)
+        axes = list(
+            np.ravel(plt.subplots(len(parts), sharex=True, figsize=size, layout="constrained")[1])
+        )
+    if len(axes) != len(parts):
+        raise ValueError(f"`axes` must have one for each of {list(parts)}, but has {len(axes)}.")
+    for ax, (name, part) in zip(axes, parts.items()):
+        if len(part.batch_shape) != 1:
+            raise ValueError(
+                f"'{name}' must have batch shape (rows,), but has {part.batch_shape}. Smooth "
+                "one series."
+            )
+        ax.set(ylabel=name)
+        _draw_part(ax, _as_time(time, part.batch_shape[0]), part)
+    return axes
+
+
+def _draw_part(ax: "Axes", time: np.ndarray, part: Distribution) -> None:
+    # The arrays are read directly, because the shapes do not show what `vmap` has stacked.
+    if isinstance(part, CategoricalLogits):
+        chances = np.asarray(jax.nn.softmax(part.logits))
+        chances = chances.reshape(-1, *chances.shape[-2:]).mean(0)
+        ax.stackplot(time, chances.T, labels=map(str, range(chances.shape[1])), alpha=0.7)
+        ax.set(ylim=(0, 1))
+        ax.legend(ncols=chances.shape[1], loc="upper right")
+        return
+    variance = (part.scale_tril**2).sum(-1) if part.event_shape else part.scale**2
+    shape = -1, len(time), math.prod(part.event_shape)
+    means, variances = np.reshape(part.loc, shape), np.reshape(variance, shape)
+    widths = ndtri(0.95) * np.sqrt(variances.mean(0) + means.var(0))
+    for i, (mean, width) in enumerate(zip(means.mean(0).T, widths.T)):
+        ax.plot(time, mean, color=f"C{i}", linewidth=1, label=str(i))
+        ax.fill_between(time, mean - width, mean + width, color=f"C{i}", alpha=0.25, linewidth=0)
+    if part.event_shape:
+        ax.legend(ncols=shape[2], frameon=False)
 
 
 @jax.jit

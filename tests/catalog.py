@@ -10,7 +10,7 @@ import numpy as np
 import numpyro.distributions as dist
 from numpyro.infer import MCMC, NUTS
 
-from ardist import AutoregressiveDistribution, heads, networks
+from ardist import AutoregressiveDistribution, filters, heads, networks
 
 Y = np.array([1, 2, 0.5, -1])
 
@@ -105,9 +105,41 @@ def table(case, rows):
     return networks.Table(joint.reshape((3,) * rows))
 
 
+def slopes(size, *first):
+    return None if size is None else weights(*first, size)
+
+
 def linear(case, rows, covariate_size=None):
-    slopes = None if covariate_size is None else weights(covariate_size)
-    return networks.AR([0.5, -0.3], 0.1, lags=[1, 3], covariate_coef=slopes)
+    return networks.AR([0.5, -0.3], 0.1, lags=[1, 3], covariate_coef=slopes(covariate_size))
+
+
+def state_space(case, rows, covariate_size=None):
+    matrices = weights(3, 3) / 2, weights(2, 3, seed=1), np.diag([1, 0.5, 0]), [[1, 0.3], [0.3, 1]]
+    return filters.StateSpace(
+        *matrices, state_intercept=0.2, covariate_coef=slopes(covariate_size, 2)
+    )
+
+
+def sarima(case, rows, covariate_size=None):
+    terms = {"ar": 0.5, "ma": 0.3, "seasonal_ar": -0.2, "d": 1, "period": 2, "mean": 0.1}
+    return filters.SARIMA(0.8, **terms, covariate_coef=slopes(covariate_size))
+
+
+def structural(case, rows, covariate_size=None):
+    parts = {"level": filters.Trend(np.array(0.5)), "rest": filters.SARIMA(0.3, ar=0.5)}
+    return filters.Structural(0.4, **parts, covariate_coef=slopes(covariate_size))
+
+
+def switching(case, rows, **sizes):
+    calm = linear(case, rows, **sizes), heads.Gaussian(0.5)
+    return filters.Switching(
+        [[0.8, 0.2], [0.4, 0.6]], [calm, (calm[0], heads.StudentT(4.0, 2.0))], start=1
+    )
+
+
+def hidden_markov(case, rows):
+    regimes = [(networks.AR([], logit), heads.Bernoulli()) for logit in (-2.0, 1.0)]
+    return filters.Switching([[0.8, 0.2], [0.4, 0.6]], regimes)
 
 
 def neural(name, *first, **options):
@@ -124,6 +156,7 @@ class NetworkCase(NamedTuple):
     build: Any
     heads: tuple = ("Gaussian", "Categorical")
     inputs: tuple = ("covariates", "context")
+    least_prefix: int = 0
 
 
 NETWORKS = {
@@ -166,7 +199,17 @@ NETWORKS = {
         ("Categorical", "Discretized"),
     ),
     "GRU": NetworkCase(neural("GRU", width=4, depth=2), ("GaussianMixture", "Categorical")),
+    "StateSpace": NetworkCase(state_space, ("MultivariateGaussian",), ("covariates",)),
+    "SARIMA": NetworkCase(sarima, ("Gaussian", "StudentT(df)"), ("covariates",), 1),
+    "Trend": NetworkCase(lambda *_: filters.Trend(np.array(0.5)), ("Gaussian",), (), 1),
+    "Seasonal": NetworkCase(lambda *_: filters.Seasonal(2, np.array(0.5)), ("Gaussian",), (), 1),
+    "Structural": NetworkCase(structural, ("Gaussian",), ("covariates",), 1),
+    "Switching": NetworkCase(switching, ("real regimes",), ("covariates",)),
+    "hidden Markov": NetworkCase(hidden_markov, ("binary regimes",), ()),
 }
+ANY_NETWORK = tuple(HEADS)  # The heads below suit only their own filter.
+HEADS["real regimes"] = HeadCase(hidden_markov(None, 0).head, 0)
+HEADS["binary regimes"] = HeadCase(hidden_markov(None, 0).head, 0, classes=2)
 PAIRS = [(network, head) for network, case in NETWORKS.items() for head in case.heads]
 
 

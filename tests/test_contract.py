@@ -28,7 +28,8 @@ def by_the_definition(d, value):
 
     def term(t):
         known = jnp.arange(len(x)).reshape(-1, *(1,) * (x.ndim - 1)) < before + t
-        row = jnp.squeeze(d.network(jnp.where(known, x, 1), **inputs)[before + t])
+        outputs = d.network(jnp.where(known, x, 1), **inputs)
+        row = jax.tree.map(lambda rows: jnp.squeeze(rows[before + t]), outputs)
         asks = "position" in inspect.signature(d.head).parameters
         conditional = d.head(row, position=jnp.asarray(ORDER)[t]) if asks else d.head(row)
         return conditional.log_prob(x[before + t])
@@ -64,7 +65,9 @@ def test_mass_is_one(network, head):
 @pytest.mark.parametrize(("network", "head"), FIRST_PAIRS)
 @pytest.mark.parametrize("before", [pytest.param(0, marks=pytest.mark.slow), 3])
 def test_the_cache_draws_what_the_bare_function_draws(network, head, before, key):
-    d = build(network, head, 5, before=before, inputs=bool(before))
+    d = build(
+        network, head, 5, before=max(before, NETWORKS[network].least_prefix), inputs=bool(before)
+    )
     bare = d.replace(network=lambda x, **inputs: d.network(x, **inputs))
     draws = d.sample(key, (3,))
     assert np.all(d.support(draws))  # or NaN and -1 would agree with themselves

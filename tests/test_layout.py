@@ -7,13 +7,14 @@ from pathlib import Path
 import pytest
 
 import ardist
-from ardist import heads, networks
+from ardist import filters, heads, networks
 
 ROOT = Path(ardist.__file__).parent
 # Each may import from the layers before it.
 LAYERS = [
     {"_base"},
     {"networks", "heads", "orderings", "datasets"},
+    {"filters"},
     {"_core"},
     {"_algorithms", "_fused"},
     {"_checks"},
@@ -25,7 +26,7 @@ DEPTH = {name: depth for depth, layer in enumerate(LAYERS) for name in layer}
 CORE = {"_core", "_algorithms", "_checks"}
 WAYS = {name for name in DEPTH if DEPTH[name] > DEPTH["_distribution"]}
 INTERFACES = {"AbstractNetwork", "AbstractHead", "Traits", "Incremental"}
-PUBLIC = ["", "networks", "heads", "orderings", "plots", "datasets"]
+PUBLIC = ["", "networks", "filters", "heads", "orderings", "plots", "datasets"]
 FILES = {
     path.relative_to(ROOT): list(ast.walk(ast.parse(path.read_text())))
     for path in ROOT.rglob("*.py")
@@ -51,7 +52,7 @@ def test_imports_run_one_way():
 
 
 def test_the_core_names_no_concrete_part():
-    concrete = {*networks.__all__, *heads.__all__} - INTERFACES
+    concrete = {*networks.__all__, *heads.__all__, *filters.__all__} - INTERFACES
     for path in (path for path in FILES if package(path) in CORE):
         assert not concrete & {node.id for node in FILES[path] if isinstance(node, ast.Name)}, path
         for module in imports(path):
@@ -85,7 +86,10 @@ def test_private_names_of_others_are_read_in_one_module():
 
 def test_only_the_adapters_inspect_a_part():
     for path, nodes in FILES.items():
-        if package(path) in CORE | {"networks", "heads", "_fused"} and path.name != "_adapter.py":
+        if (
+            package(path) in CORE | {"networks", "filters", "heads", "_fused"}
+            and path.name != "_adapter.py"
+        ):
             names = {node.id for node in nodes if isinstance(node, ast.Name)}
             assert not names & {"hasattr", "inspect"}, path
 

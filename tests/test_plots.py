@@ -1,11 +1,13 @@
+import jax
 import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
-from ardist import heads, plots
+from ardist import filters, heads, plots
 from tests.catalog import Y, ar1, build
+from tests.filters.models import of_series
 
 
 @pytest.fixture(autouse=True)
@@ -50,3 +52,24 @@ def test_surprise_is_a_line_or_a_map():
 def test_dependencies_show_the_lags(key):
     pixels = plots.dependencies(build("AR", "Bernoulli", 6).check(key)).images[0].get_array()
     assert_array_equal(pixels[..., 0] != 255, np.eye(6, k=-1) + np.eye(6, k=-3))
+
+
+def test_components_show_means_bands_and_chances():
+    def smoothed(scale):
+        network = filters.Structural(scale, trend=filters.Trend(0.5), rest=filters.SARIMA(1.0))
+        return of_series(network, np.arange(6.0), 1).smooth(np.arange(1.0, 6))
+
+    parts = smoothed(1.0)
+    axes = plots.components(parts, time=np.arange(2000, 2006))
+    assert [ax.get_ylabel() for ax in axes] == list(parts)
+    assert_allclose(axes[1].lines[0].get_xydata(), np.c_[2000:2006, parts["trend"].mean], rtol=1e-6)
+    top = axes[1].collections[0].get_paths()[0].vertices[:, 1].max()
+    assert_allclose(top, parts["trend"].icdf(0.95).max(), rtol=1e-5)
+    mixed = plots.components(jax.vmap(smoothed)(np.array([1.0, 3.0])))[1].lines[0].get_ydata()
+    assert_allclose(mixed, (parts["trend"].mean + smoothed(3.0)["trend"].mean) / 2, rtol=1e-5)
+    regimes = build("hidden Markov", "binary regimes", 4).smooth([0, 0, 1, 1])
+    states = build("StateSpace", "MultivariateGaussian", 4).smooth(np.ones((4, 2)))
+    first, second = plots.components(regimes | states)
+    assert (len(first.collections), len(second.lines)) == (2, 3)
+    with pytest.raises(ValueError, match=r"has \(2, 4\). Smooth one series"):
+        plots.components(build("hidden Markov", "binary regimes", 4).smooth(np.zeros((2, 4))))

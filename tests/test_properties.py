@@ -12,11 +12,11 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 from scipy.special import logsumexp
 
-from tests.catalog import HEADS, NETWORKS, PAIRS, build
+from tests.catalog import ANY_NETWORK, HEADS, NETWORKS, PAIRS, build
 
 KEY = jax.random.key(0)
 ANY_HEAD = ("MADE", "CausalConv", "PixelCNN", "Transformer", "GRU", "Recurrent", "Shifted")
-CHOICES = sorted({*PAIRS, *itertools.product(ANY_HEAD, HEADS)})
+CHOICES = sorted({*PAIRS, *itertools.product(ANY_HEAD, ANY_NETWORK)})
 
 
 @dataclass
@@ -42,12 +42,16 @@ def cases(draw):
     head = draw(st.sampled_from([head for name, head in CHOICES if name == network]))
     least = int(network in ("MADE", "Table"))  # These need a size.
     steps = 4 if head == "PerPosition" else draw(st.sampled_from([3, 2, 1, 0][: 4 - least]))
-    before, batch = draw(st.integers(0, 3)), draw(st.sampled_from([(), (3,), (1,), (3, 3), (0,)]))
+    shortest = NETWORKS[network].least_prefix
+    before, batch = (
+        draw(st.integers(shortest, 3)),
+        draw(st.sampled_from([(), (3,), (1,), (3, 3), (0,)])),
+    )
 
-    def lengths(limit):
+    def lengths(limit, low=0):
         size = int(np.prod(batch))
         return np.array(
-            draw(st.lists(st.integers(0, limit), min_size=size, max_size=size)), int
+            draw(st.lists(st.integers(low, limit), min_size=size, max_size=size)), int
         ).reshape(batch)
 
     arguments, tempering = {}, {}
@@ -56,11 +60,13 @@ def cases(draw):
     if draw(st.booleans()):
         arguments["lengths"] = lengths(steps)
     if before and draw(st.booleans()):
-        arguments["prefix_lengths"] = lengths(before)
+        arguments["prefix_lengths"] = lengths(before, shortest)
     if HEADS[head].classes or head == "Discretized":
         tempering["top_k"] = draw(st.sampled_from([None, 1, 2]))
         tempering["top_p"] = draw(st.sampled_from([None, 0.6]))
-    if not head.startswith(("lambda", "Poisson", "NegativeBinomial", "PerPosition", "StudentT")):
+    if head.endswith("regimes"):
+        tempering = {}
+    elif not head.startswith(("lambda", "Poisson", "NegativeBinomial", "PerPosition", "StudentT")):
         tempering["temperature"] = draw(st.sampled_from([1, 0.3, 1.5]))
     return Case(network, head, steps, before, batch, arguments, tempering)
 
@@ -74,6 +80,9 @@ def close(found, expected):
 @example(Case("GARCH", "Gaussian", 0, 1, (3,), {"lengths": [0, 0, 0]}, {}))
 @example(Case("MADE", "Categorical", 3, 3, (3, 3), {"order": [2, 0, 1]}, {"top_k": 2}))
 @example(Case("ARMA", "Bernoulli", 1, 0, (0,), {}, {"temperature": 0.3}))
+@example(Case("Structural", "Gaussian", 3, 3, (3,), {"prefix_lengths": [1, 3, 2]}, {}))
+@example(Case("SARIMA", "Gaussian", 0, 1, (1,), {}, {"temperature": 0.3}))
+@example(Case("hidden Markov", "binary regimes", 3, 2, (3,), {"lengths": [0, 3, 1]}, {}))
 def test_the_laws(case):
     d = case.build()
     x = d.sample(KEY, (3,))

@@ -8,7 +8,7 @@ import safetensors.numpy
 from numpy.testing import assert_allclose, assert_array_equal
 
 import ardist
-from ardist import AutoregressiveDistribution, heads, networks
+from ardist import AutoregressiveDistribution, filters, heads, networks
 from tests.catalog import NETWORKS, ar1, build
 
 FIXTURES = Path(__file__).parent / "fixtures"
@@ -27,6 +27,12 @@ SCORES = {
     "Transformed": -5.26197,
     "Transformer": -4.32007,
     "VAR": -11.94858,
+    "SARIMA": -20.12718,
+    "Seasonal": -112.51059,
+    "StateSpace": -15.46958,
+    "Structural": -4.79252,
+    "Switching": -6.58755,
+    "Trend": -12.51059,
 }
 
 
@@ -46,7 +52,8 @@ def test_released_files_still_open(name):
 
 
 def test_every_network_with_arrays_has_a_file():
-    assert set(networks.__all__) - SCORES.keys() == {
+    assert {*networks.__all__, *filters.__all__} - SCORES.keys() == {
+        "from_pacf",
         "AbstractNetwork",
         "Traits",
         "Incremental",

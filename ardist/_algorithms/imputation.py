@@ -69,6 +69,25 @@ def impute(
     return Imputation(jnp.moveaxis(draws, len(shape), 0), log_marginal, effective)
 
 
+def impute_exactly(events: Events, key: PRNGKeyArray, x: Array, num_draws: int) -> Imputation:
+    """For a network that takes gaps, given those in `events`."""
+    given = x, len(events.layout.event_shape)
+    log_marginal = events.map(Event.log_prob, given, fused=None, is_clean=False)
+    keys = keys_for(key, (as_count("num_draws", num_draws), *log_marginal.shape))
+    draws = events.map(_by_network, given, keys)
+    return Imputation(draws, log_marginal, jnp.full(log_marginal.shape, float(num_draws)))
+
+
+def _by_network(event: Event, value: Array, key: PRNGKeyArray) -> Array:
+    def draw(rows: Array, **inputs: Array) -> Array:
+        drawn = event.network.impute(key, rows, **inputs).astype(rows.dtype)
+        return jnp.where(inputs["observed"], rows, drawn)
+
+    if event.steps == 0:
+        return event.to_stored(event.filler())
+    return event.to_stored(event.steps_of(event.in_hindsight(draw, value)))
+
+
 def _as_observed(observed: Data, positions: tuple[int, ...]) -> Bool[Array, "..."]:
     observed = as_flags("observed", observed)
     if observed.shape[observed.ndim - len(positions) :] != positions:

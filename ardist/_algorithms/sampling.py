@@ -76,11 +76,11 @@ def _stepping(event: Event, draw: Draw, noise: PyTree) -> Array:
 
 def _iterating(event: Event, draw: Draw, noise: PyTree) -> Array:
     def redraw_all(x: Array) -> Array:
-        outputs = event.outputs(x, through_padding=True)
+        outputs = event.outputs(x, drawing=True)
         return event.each_step(draw, outputs, noise).astype(x.dtype)
 
     def redraw_and_flag(x: Array) -> tuple[Array, Array]:
-        outputs = event.outputs(x, through_padding=True)
+        outputs = event.outputs(x, drawing=True)
         spoilt = [jnp.isnan(a).any(range(1, a.ndim)) for a in jax.tree.leaves(outputs)]
         return event.each_step(draw, outputs, noise).astype(x.dtype), jnp.stack(spoilt).any(0)
 

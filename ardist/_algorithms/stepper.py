@@ -24,7 +24,7 @@ class Stepper:
         self.event = event
         self.network = event.network
         self.cached = event.network.traits.has_cache
-        self.inputs = event.inputs(through_padding=True)
+        self.inputs = event.inputs(drawing=True)
 
     def conditional(self, outputs: PyTree, step: Array) -> Distribution:
         return self.event.conditional(outputs, self.event.positions[step])
@@ -51,6 +51,8 @@ class Stepper:
             return event.filler()
         if event.prefix_lengths is None:
             return self.prefill(prefix, steps)
+        if self.network.traits.checks_prefix:  # which is told how much of it exists
+            return self.prefill(event.rows(prefix, event.filler())[: len(prefix)], steps)
 
         def read(cache: Cache, row: Array) -> tuple[PyTree, None]:
             _, after = self._predict_row(cache, row)
@@ -69,7 +71,7 @@ class Stepper:
     def predict(self, cache: Cache, step: Array) -> tuple[PyTree, PyTree]:
         if self.cached:
             return self._predict_row(cache, self.event.first_row + step)
-        outputs = self.event.outputs(cache, through_padding=True)
+        outputs = self.event.outputs(cache, drawing=True)
         return jax.tree.map(lambda rows: rows[step], outputs), cache
 
     def absorb(self, cache: Cache, step: Array, value: Array) -> PyTree:

@@ -70,25 +70,25 @@ def holds_integers(support: constraints.Constraint) -> Any:
 
 
 class PaddedSupport(constraints.independent):  # type: ignore[valid-type, misc]
-    """The support of a whole event, in which anything may fill the positions not `counted`."""
+    """The support of a whole event, in which anything may fill the entries that do not exist."""
 
-    def __init__(self, step: constraints.Constraint, counted: Bool[Array, "..."], ndim: int):
+    def __init__(self, step: constraints.Constraint, exists: Bool[Array, "..."], ndim: int):
         super().__init__(step, ndim)
-        self.counted = counted.reshape(counted.shape + (1,) * (self.event_dim - ndim))
+        self.exists = exists
 
     def __call__(self, x: Array) -> Array:
-        return super().__call__(jnp.where(self.counted, x, self.feasible_like(x)))
+        return super().__call__(jnp.where(self.exists, x, self.feasible_like(x)))
 
     def tree_flatten(self) -> tuple[tuple, tuple]:
         aux = {"reinterpreted_batch_ndims": self.reinterpreted_batch_ndims}
-        return (self.base_constraint, self.counted), (("base_constraint", "counted"), aux)
+        return (self.base_constraint, self.exists), (("base_constraint", "exists"), aux)
 
 
 @biject_to.register(PaddedSupport)
 def _unconstrain(support: PaddedSupport) -> Transform:
     warnings.warn(
-        "A latent series has `lengths`, so its padding has a flat, improper density. Leave "
-        "`lengths` out: steps after a series' end do not change the ones before it.",
+        "A latent series has `lengths` or `observed`, so the rest of it has a flat, improper "
+        "density. Leave them out: that does not change the law of the other steps.",
         stacklevel=2,
     )
     whole = constraints.independent(support.base_constraint, support.reinterpreted_batch_ndims)

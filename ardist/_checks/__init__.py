@@ -58,7 +58,7 @@ def _severity(result: Result) -> int:
 
 def _unpadded(events: Events) -> Events:
     """The event with every step counted, as `sample` draws it."""
-    parts = dict(events.parts)
+    parts = events.without("observed").parts
     if parts.pop("lengths", None) is not None and "covariates" in parts:
         covariates = jnp.nan_to_num(parts["covariates"].value, posinf=0, neginf=0)
         parts["covariates"] = parts["covariates"].with_arrays([covariates])

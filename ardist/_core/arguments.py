@@ -1,5 +1,7 @@
 """Checks the arguments of a distribution."""
 
+from dataclasses import replace
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -12,12 +14,14 @@ from .._base.packing import Packed
 from ..heads._adapter import as_head
 from ..heads._interface import AbstractHead
 from ..networks._adapter import as_network
+from ..networks._interface import AbstractNetwork
 from .batching import NAMES, Events, marker
+from .gaps import as_observed, check_start, refuse_partial_steps
 from .probe import Shapes, probe
 from .series import Layout, before_end, encode_order
 from .values import selected
 
-ARRAYS = ("prefix", "covariates", "context", "lengths", "prefix_lengths")
+ARRAYS = ("prefix", "covariates", "context", "lengths", "prefix_lengths", "observed")
 
 
 def build_events(
@@ -27,9 +31,13 @@ def build_events(
     order: Data | None,
     expanded: Shape,
     known_names: dict[str, Names | None],
+    prefix_is_whole: bool = False,
     **given: Data | None,
 ) -> Events:
-    """`known_names` are those of the columns that the network was built or fitted for."""
+    """`known_names` are those of the columns that the network was built or fitted for.
+
+    `prefix_is_whole` says of a prefix that is traced by now that it had no gap when it was not.
+    """
     arrays = {name: as_array(name, given[name]) for name in ARRAYS if given[name] is not None}
     event_shape = as_shape("event_shape", event_shape)
     if not event_shape:
@@ -45,14 +53,7 @@ def build_events(
 
     parts = {"network": network, "head": head, "marker": marker(expanded)}
     for name in (name for name in _with_columns(layout) if name in arrays):
-        names, count = known_names.get(name), arrays[name].shape[-1]
-        arrays[name] = matched(name, given[name], names)
-        if (
-            names is None
-            or len(names) != count
-            or (is_concrete(names) and not np.any(np.asarray(names)))
-        ):
-            names = names_of(given[name], count)
+        arrays[name], names = _by_name(name, given[name], known_names.get(name))
         parts[name + NAMES] = Packed.of(names)
     if order is not None:
         order = as_permutation("order", order, layout.steps)
@@ -66,16 +67,46 @@ def build_events(
         if name in arrays:
             arrays[name] = _as_lengths(name, arrays[name], limit)
     ranks = {"prefix": 1 + len(layout.step_shape), "covariates": 2, "context": 1}
+    if "observed" in arrays:
+        ranks["observed"] = len(event_shape)
+        arrays["observed"] = as_observed(arrays["observed"], layout, declared, as_head(head.value))
+    if not prefix_is_whole and _prefix_has_gaps(arrays, layout, declared):
+        layout = replace(layout, prefix_has_gaps=True)
     parts |= {name: Packed.of(array, [ranks.get(name, 0)]) for name, array in arrays.items()}
     events = Events(parts, layout)
     _ = events.shape  # raises if the batch axes do not broadcast
     _check_inputs(arrays, layout, order, declared.traits.vocab_size)
+    if declared.traits.checks_prefix:
+        check_start(events)
     return events
 
 
 def _with_columns(layout: Layout) -> tuple[str, ...]:
     """The arguments whose last axis lists variables, which may have names."""
     return ("covariates", "context", "prefix")[: 2 + (len(layout.step_shape) == 1)]
+
+
+def _by_name(name: str, value: Data | None, known: Names | None) -> tuple[Array, Names]:
+    """The array, and the names to remember: the known ones, or else its own."""
+    array = matched(name, value, known)
+    if known is None or len(known) != array.shape[-1]:
+        return array, names_of(value, array.shape[-1])
+    is_blank = is_concrete(known) and not np.any(np.asarray(known))
+    return array, names_of(value, len(known)) if is_blank else known
+
+
+def _prefix_has_gaps(arrays: dict[str, Array], layout: Layout, network: AbstractNetwork) -> bool:
+    prefix, lengths = arrays.get("prefix"), arrays.get("prefix_lengths")
+    if prefix is None or network.traits.gaps is None or not is_float(prefix):
+        return False
+    if not is_concrete(prefix, lengths):
+        return True
+    exists = before_end(_prefix_size(arrays, layout), jax.device_get(lengths))
+    gaps = np.isnan(np.asarray(prefix)) & exists.reshape(
+        exists.shape + (1,) * len(layout.step_shape)
+    )
+    refuse_partial_steps("prefix", gaps, layout, network)
+    return bool(gaps.any())
 
 
 def _check_positions(head: AbstractHead, layout: Layout) -> None:
@@ -126,6 +157,8 @@ def _check_inputs(
     read = {"context": concrete.get("context", np.zeros(0)).ravel()}
     if "prefix" in concrete:
         read["prefix"] = selected(concrete["prefix"], exists, len(layout.step_shape))
+        if layout.prefix_has_gaps:
+            read["prefix"] = read["prefix"][~np.isnan(read["prefix"])]
     if "covariates" in concrete:
         halves = np.split(concrete["covariates"], [before], axis=-2)
         read["covariates"] = np.concatenate(list(map(selected, halves, (exists, counted), (1, 1))))

@@ -91,14 +91,29 @@ class Events:
 
     @property
     def counted(self) -> Mask:
-        """Which positions are not padding, `(..., *positions)`. It is concrete if it can be."""
-        parts = self.aligned()
+        """Which positions have a term, `(..., *positions)`."""
+        return self.exists.any(self.layout.step_axes)
+
+    @property
+    def exists(self) -> Mask:
+        """Which entries are neither padding nor gaps, `(..., *event_shape)`."""
+        parts, step_shape = self.aligned(), self.layout.step_shape
         lengths, order = (parts[k].value if k in parts else None for k in ("lengths", "order"))
         order = None if order is None else decode_order(order)
         if lengths is not None and is_concrete(lengths):
             lengths = np.asarray(lengths)
-        counted = before_end(self.layout.steps, lengths, order)
-        return counted.reshape(counted.shape[:-1] + self.layout.position_shape)
+        flags = before_end(self.layout.steps, lengths, order)
+        flags = flags.reshape(
+            flags.shape[:-1] + self.layout.position_shape + (1,) * len(step_shape)
+        )
+        observed = parts["observed"].value if "observed" in parts else np.ones(step_shape, bool)
+        return flags & (np.asarray(observed) if is_concrete(observed) else observed)
+
+    @property
+    def takes_gaps(self) -> bool:
+        """Whether the network and the head allow `observed=`."""
+        network, head = as_network(self.parts["network"].value), as_head(self.parts["head"].value)
+        return network.traits.gaps is not None and network.is_exact_under(head)
 
     def names(self, argument: str) -> Names | None:
         """The names of the columns of an array argument that has columns."""
@@ -126,10 +141,17 @@ class Events:
         }
         return replace(self, parts=parts | {"marker": marker(())})
 
+    def event(self, index: tuple[int, ...]) -> Event:
+        return _event(self.layout, **{k: p.value for k, p in _of_event(self.member(index)).items()})
+
     def map(self, fn: Callable[..., PyTree], *args: Ranked, **options: Any) -> PyTree:
         """`fn(event, *args, **options)` for each event, compiled once for each `fn` and shape."""
         arrays, ranks = [array for array, _ in args], tuple(rank for _, rank in args)
         return _map(self, arrays, fn, ranks, tuple(options.items()))
+
+
+def _of_event(events: Events) -> dict[str, Packed]:
+    return {k: part for k, part in events.aligned().items() if not k.endswith(("marker", NAMES))}
 
 
 def _event(layout: Layout, network: Network, head: Head, **arrays: Array) -> Event:
@@ -146,7 +168,7 @@ def _map(
     ranks: tuple[int, ...],
     options: tuple[tuple[str, Any], ...],
 ) -> PyTree:
-    parts = {k: part for k, part in events.aligned().items() if not k.endswith(("marker", NAMES))}
+    parts = _of_event(events)
     own = [arg for part in parts.values() for arg in zip(part.arrays, part.ranks)]
     given = [(leaf, rank) for arg, rank in zip(args, ranks) for leaf in jax.tree.leaves(arg)]
     structure = jax.tree.structure((list(parts.values()), args))

@@ -17,12 +17,12 @@ from .batching import Ranked, broadcast_map, keys_for
 
 
 def unstack(stacked: Distribution, shape: Shape, support: Constraint) -> Distribution:
-    """`stacked` has the batch shape `()` of one step, and `shape` in front of each array."""
+    """`stacked` has `shape` in front of each array, which its own batch shape lacks."""
     fields, _ = stacked.tree_flatten()
     if not all(field is None or isinstance(field, jax.Array) for field in fields):
         return Stacked(stacked, shape, support)
     batched = copy.copy(stacked)
-    set_batch_shape(batched, shape)
+    set_batch_shape(batched, shape + stacked.batch_shape)
     return batched
 
 

@@ -12,19 +12,14 @@ from numpyro.distributions.constraints import Constraint
 
 from .._base.arrays import is_float, per_row
 from .._base.overflow import despite_unused_overflow
-from ..heads._interface import AbstractHead, Position
-from ..networks._interface import AbstractNetwork, rows_from
+from ..heads._interface import AbstractHead, Position, squeeze_single_output
+from ..networks._interface import AbstractNetwork, Inputs, rows_from
 from .series import Series
 
 N = TypeVar("N", bound=AbstractNetwork, covariant=True)
 H = TypeVar("H", bound=AbstractHead, covariant=True)
 # The log density of an event's steps, which are all in the support.
 Density = Callable[["Event", Shaped[Array, "steps *step"]], Float[Array, ""]]
-
-
-def squeeze_single_output(outputs: PyTree) -> PyTree:
-    """One row's outputs, with a lone output as a scalar."""
-    return outputs[0] if getattr(outputs, "shape", None) == (1,) else outputs
 
 
 def _unless_after_invalid(valid: Bool[Array, " steps"], rows: Array) -> Array:
@@ -43,20 +38,37 @@ class Event(Series, Generic[N, H]):
     is_clean: bool = False  # whether the counted values are known to be in the support
 
     def conditions(self) -> list[Bool[Array, ""]]:
+        valid = super().conditions()
         required = self.network.required_order(len(self.history), self.steps)
-        if required is None or self.order is None:
-            return super().conditions()
-        return [*super().conditions(), jnp.all(self.order == jnp.array(required))]
+        if required is not None and self.order is not None:
+            valid.append(jnp.all(self.order == jnp.array(required)))
+        if self.network.traits.gaps == "steps" and self.layout.step_shape:
+            flags, axes = self.observed_rows(), self.layout.step_axes
+            valid.append(jnp.all(flags.all(axes) == flags.any(axes)))
+        return valid
+
+    def inputs(self, drawing: bool = False) -> Inputs:
+        if self.prefix_lengths is None or not self.network.traits.checks_prefix:
+            return super().inputs(drawing)
+        return super().inputs(drawing) | {"prefix_length": self.prefix_lengths}
+
+    def can_start(self) -> Bool[Array, ""]:
+        rows = self.rows(self.history, self.filler())
+        return self.network.can_start(rows, len(self.history), **self.inputs())
+
+    def why_not(self) -> str:
+        rows = self.rows(self.history, self.filler())
+        return self.network.why_not(rows, len(self.history), **self.inputs())
 
     def blank_outputs(self) -> PyTree:
         zeros = lambda row: jnp.zeros((self.steps, *row.shape), row.dtype)  # noqa: E731
         return jax.tree.map(zeros, self.layout.outputs.tree)
 
-    def outputs(self, x: Shaped[Array, "steps *step"], through_padding: bool = False) -> PyTree:
+    def outputs(self, x: Shaped[Array, "steps *step"], drawing: bool = False) -> PyTree:
         """The network's rows for the steps, from one parallel pass."""
         if self.steps == 0:
             return self.blank_outputs()
-        inputs = self.inputs(through_padding)
+        inputs = self.inputs(drawing)
         return self.over_rows(lambda rows, first: rows_from(self.network, rows, first, inputs), x)
 
     def conditional(self, outputs: PyTree, position: Position) -> Distribution:
@@ -84,7 +96,10 @@ class Event(Series, Generic[N, H]):
 
     def clean(self, x: Array) -> tuple[Shaped[Array, "steps *step"], Bool[Array, " steps"]]:
         """`x` as the network and the head may see it, and which of its steps are valid."""
-        x = self.unpadded(x.astype(jnp.promote_types(x.dtype, self.layout.dtype)))
+        x = x.astype(jnp.promote_types(x.dtype, self.layout.dtype))
+        if self.observed is not None:
+            x = jnp.where(self.to_steps(self.observed), x, self.filler())
+        x = self.unpadded(x)
         if self.is_clean:
             return x.astype(self.layout.dtype), jnp.ones(self.steps, bool)
 
@@ -95,7 +110,7 @@ class Event(Series, Generic[N, H]):
 
         inside = self.each_support(contains, x)
         x = jnp.where(per_row(inside, x), x.astype(self.layout.dtype), self.filler())
-        return x, inside | ~self.counted
+        return x, inside | ~self.in_series
 
     def score(self, distribution: Distribution, value: Shaped[Array, "*step"]) -> Float[Array, ""]:
         log_prob = distribution.log_prob(value)
@@ -103,9 +118,18 @@ class Event(Series, Generic[N, H]):
             return jnp.where(distribution.support(value), log_prob, -jnp.inf)
         return log_prob
 
-    def by_step(self, score: Callable[..., Array], x: Array) -> Float[Array, " steps"]:
-        """`score(conditional, value)` at each step of a clean `x`, and 0 where none counts."""
-        return self.masked(self.each_step(score, self.unpadded(self.outputs(x)), x))
+    def by_step(
+        self, score: Callable[..., Array], x: Array, *args: Array
+    ) -> Float[Array, " steps"]:
+        """`score(conditional, value, *args)` at each step of a clean `x`; 0 where none counts."""
+        return self.masked(self.each_step(score, self.unpadded(self.outputs(x)), x, *args))
+
+    def scores(self, x: Array) -> Float[Array, " steps"]:
+        """The terms of a clean `x`."""
+        may_be_partial = self.layout.step_shape and self.network.traits.gaps == "entries"
+        if self.observed is not None and may_be_partial:
+            return self.by_step(self.head.marginal_log_prob, x, self.exists)
+        return self.by_step(self.score, x)
 
     def shielded(self, fn: Callable[[Array], PyTree], x: Array) -> PyTree:
         """`fn(x)`, with a gradient that nothing in the padding can spoil."""
@@ -113,19 +137,19 @@ class Event(Series, Generic[N, H]):
             return fn(x)
         # The padding replays the series, because a constant can be singular: think of the log of
         # a window's variance.
-        x = x[jnp.arange(self.steps) % jnp.maximum(self.count, 1)]
+        x = x[jnp.arange(self.steps) % jnp.maximum(self.length, 1)]
         return despite_unused_overflow(lambda: fn(x))
 
     def terms(self, x: Array) -> Float[Array, " steps"]:
         """The chain rule's terms: -inf for an invalid value, and NaN for the steps after it."""
         x, valid = self.clean(x)
-        terms = self.shielded(lambda x: self.by_step(self.score, x), x)
+        terms = self.shielded(self.scores, x)
         terms = jnp.where(valid, self.masked(_unless_after_invalid(valid, terms)), -jnp.inf)
         return self.unless_invalid(terms)
 
     def sum_of_terms(self, x: Array) -> Float[Array, ""]:
         """The `Density` of any network under any head."""
-        return self.by_step(self.score, x).sum()
+        return self.scores(x).sum()
 
     def log_prob(self, value: Array, fused: Density | None, is_clean: bool) -> Float[Array, ""]:
         event = replace(self, is_clean=is_clean)
@@ -147,6 +171,19 @@ class Event(Series, Generic[N, H]):
             self.shielded(self.outputs, x),
         )
         return jax.tree.map(self.to_stored, self.each_step(lambda d: d, outputs))
+
+    def in_hindsight(self, fn: Callable[..., PyTree], value: Array) -> PyTree:
+        """`fn(rows, **inputs)`, where every result may depend on every value that exists."""
+        x, valid = self.clean(self.to_steps(value))
+        inputs = self.inputs(drawing=True) | {"observed": self.observed_rows()}
+        is_valid = valid.all() & (self.can_start() if self.network.traits.checks_prefix else True)
+        return jax.tree.map(
+            lambda a: self.unless_invalid(jnp.where(is_valid, a, jnp.nan if is_float(a) else -1)),
+            fn(self.rows(self.history, x), **inputs),
+        )
+
+    def smooth(self, value: Array) -> dict[str, Distribution]:
+        return jax.tree.map(self.as_given, self.in_hindsight(self.network.smooth, value))
 
     def continued(self, value: Array, covariates: Array | None) -> dict[str, Array]:
         """The arguments of the event that follows `value`."""

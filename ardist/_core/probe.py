@@ -20,9 +20,8 @@ from .._base.packing import Packed, Skeleton
 from .._base.private_names import trace_dependence
 from .._base.supports import integers
 from ..heads._adapter import as_head
-from ..heads._interface import AbstractHead, Greedy, Position, name_of
+from ..heads._interface import AbstractHead, Greedy, Position, name_of, squeeze_single_output
 from ..networks._interface import Network
-from .event import squeeze_single_output
 from .series import Layout
 
 

@@ -7,7 +7,7 @@ Arrays named `value` are in stored position, and those named `x` in the order of
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import jax
 import jax.numpy as jnp
@@ -36,10 +36,15 @@ class Layout:
     has_density: bool
     has_rsample: bool
     uses_position: bool
+    prefix_has_gaps: bool = False  # or may have: it is traced
 
     @property
     def steps(self) -> int:
         return math.prod(self.position_shape)
+
+    @property
+    def step_axes(self) -> tuple[int, ...]:
+        return tuple(range(-len(self.step_shape), 0))
 
     @property
     def event_shape(self) -> Shape:
@@ -77,7 +82,7 @@ def before_end(
 
 def _spoilt(like: Array) -> float | int:
     """What stands in a prefix for a value that was invalid."""
-    return jnp.nan if is_float(like) else jnp.iinfo(like.dtype).min
+    return jnp.inf if is_float(like) else jnp.iinfo(like.dtype).min
 
 
 def _is_spoilt(values: Array) -> Array | bool:
@@ -97,6 +102,7 @@ class Series:
     context: Float[Array, " context"] | None = None
     lengths: Int[Array, ""] | None = None
     prefix_lengths: Int[Array, ""] | None = None
+    observed: Bool[Array, "*event"] | None = None
 
     @property
     def steps(self) -> int:
@@ -116,7 +122,18 @@ class Series:
         """The prefix, in the dtype of the steps."""
         if self.prefix is None:
             return jnp.zeros((0, *self.layout.step_shape), self.layout.dtype)
-        return self.prefix.astype(self.layout.dtype)
+        known = (
+            jnp.where(self._prefix_observed, self.prefix, 0)
+            if self.layout.prefix_has_gaps
+            else self.prefix
+        )
+        return known.astype(self.layout.dtype)
+
+    @property
+    def _prefix_observed(self) -> Bool[Array, "n *step"]:
+        if self.prefix is None or not self.layout.prefix_has_gaps:
+            return jnp.ones(self.history.shape, bool)
+        return ~jnp.isnan(self.prefix)
 
     @property
     def first_row(self) -> Int[Array, ""] | int:
@@ -128,12 +145,30 @@ class Series:
         return self.lengths is not None or self.prefix_lengths is not None
 
     @property
-    def counted(self) -> Bool[Array, " steps"]:
+    def length(self) -> Int[Array, ""] | int:
+        """How many steps come before the padding."""
+        return self.steps if self.lengths is None else self.lengths
+
+    @property
+    def in_series(self) -> Bool[Array, " steps"]:
+        """Which steps are not padding."""
         return jnp.asarray(before_end(self.steps, self.lengths))
 
     @property
+    def exists(self) -> Bool[Array, "steps *step"]:
+        """Which entries are neither padding nor gaps."""
+        everywhere = jnp.ones((self.steps, *self.layout.step_shape), bool)
+        seen = everywhere if self.observed is None else self.to_steps(self.observed)
+        return seen & per_row(self.in_series, seen)
+
+    @property
+    def counted(self) -> Bool[Array, " steps"]:
+        """Which steps have a term."""
+        return self.in_series if self.observed is None else self.exists.any(self.layout.step_axes)
+
+    @property
     def count(self) -> Int[Array, ""] | int:
-        return self.steps if self.lengths is None else self.lengths
+        return self.length if self.observed is None else self.counted.sum()
 
     def to_steps(self, value: Shaped[Array, "..."]) -> Shaped[Array, "steps ..."]:
         x = value.reshape(self.steps, *value.shape[len(self.layout.position_shape) :])
@@ -157,9 +192,17 @@ class Series:
         rows = self.rows(self.history, x)
         if self.prefix_lengths is None:
             return fn(rows, len(self.history))
-        return jax.tree.map(
-            lambda a: jax.lax.dynamic_slice_in_dim(a, self.first_row, self.steps), fn(rows, 0)
-        )
+        return jax.tree.map(self.steps_of, fn(rows, 0))
+
+    def steps_of(self, rows: Shaped[Array, "rows ..."]) -> Shaped[Array, "steps ..."]:
+        return jax.lax.dynamic_slice_in_dim(rows, self.first_row, self.steps)
+
+    def as_given(self, rows: Float[Array, "rows ..."]) -> Float[Array, "rows ..."]:
+        """Undoes `rows` and `to_steps`, with NaN where the prefix does not exist."""
+        before, during = rows[: len(self.history)], self.steps_of(rows)
+        exists = per_row(jnp.arange(len(before)) < self.first_row, before)
+        stored = self.to_stored(during).reshape(during.shape)
+        return jnp.concatenate([jnp.where(exists, before, jnp.nan), stored])
 
     def unpadded(self, by_step: PyTree) -> PyTree:
         """With a copy of step 0 as the padding.
@@ -169,21 +212,32 @@ class Series:
         """
         if self.lengths is None:
             return by_step
-        return jax.tree.map(lambda a: jnp.where(per_row(self.counted, a), a, a[:1]), by_step)
+        return jax.tree.map(lambda a: jnp.where(per_row(self.in_series, a), a, a[:1]), by_step)
 
     def masked(self, terms: Float[Array, " steps"]) -> Float[Array, " steps"]:
         """With 0 for the steps that do not count."""
-        return terms if self.lengths is None else jnp.where(self.counted, terms, 0.0)
+        return (
+            terms
+            if self.lengths is None and self.observed is None
+            else jnp.where(self.counted, terms, 0.0)
+        )
 
-    def inputs(self, through_padding: bool = False) -> Inputs:
-        """The network's keyword arguments. Draws go on through the padding, and read its rows."""
+    def observed_rows(self) -> Bool[Array, "rows *step"]:
+        flags = self.rows(self._prefix_observed, self.exists)
+        return flags & per_row(jnp.arange(len(flags)) < self.first_row + self.steps, flags)
+
+    def inputs(self, drawing: bool = False) -> Inputs:
+        """The network's keyword arguments. Draws fill every step: the gaps and the padding too."""
         inputs = {} if self.context is None else {"context": self.context}
+        if self.layout.prefix_has_gaps or (self.observed is not None and not drawing):
+            whole = replace(self, observed=None, lengths=None)
+            inputs["observed"] = (whole if drawing else self).observed_rows()
         if self.covariates is None:
             return inputs
         before, during = jnp.split(self.covariates, [len(self.history)])
         during = during if self.order is None else during[self.order]
         if self.lengths is not None:
-            kept = self.counted[:, None] | (through_padding & jnp.isfinite(during))
+            kept = self.in_series[:, None] | (drawing & jnp.isfinite(during))
             during = jnp.where(kept, during, jnp.where(jnp.isfinite(during[:1]), during[:1], 0))
         return inputs | {"covariates": self.rows(before, during)}
 
@@ -199,7 +253,8 @@ class Series:
         if self.prefix is not None:
             exists = per_row(jnp.arange(len(self.prefix)) < self.first_row, self.prefix)
             is_whole = is_float(self.history) or self.history == self.prefix
-            valid.append(jnp.all(is_whole & ~_is_spoilt(self.prefix), where=exists))
+            is_read = exists & self._prefix_observed
+            valid.append(jnp.all(is_whole & ~_is_spoilt(self.prefix), where=is_read))
         return valid
 
     def unless_invalid(self, result: Array) -> Array:
@@ -215,11 +270,13 @@ class Series:
         # The prefix keeps its own dtype, so that a fraction in it is still seen not to be a count.
         before = self.history if self.prefix is None else self.prefix
         x = x.astype(jnp.result_type(x, before, self.layout.dtype, np.int8))
-        arguments = {"prefix": self.rows(before, jnp.where(per_row(valid, x), x, _spoilt(x)))}
+        x = jnp.where(per_row(valid, x), x, _spoilt(x))
+        x = x if self.observed is None else jnp.where(self.exists, x, jnp.nan)
+        arguments = {"prefix": self.rows(before, x)}
         if self.is_padded or self.order is not None:
             # Only the default order has a future. Another one is here only if it is traced.
             in_order = jnp.all(self.positions == jnp.arange(self.steps))
-            total = jnp.where(in_order, self.first_row + self.count, -1)
+            total = jnp.where(in_order, self.first_row + self.length, -1)
             arguments["prefix_lengths"] = self.unless_invalid(total)
         if covariates is not None:
             arguments["covariates"] = jnp.concatenate([self.inputs()["covariates"], covariates])

@@ -42,11 +42,16 @@ def _in_support(value: Array, events: Events) -> np.ndarray | None:
     if not is_concrete(support):
         return None
     values = np.asarray(value)
+    if layout.step_shape and "observed" in events.parts:  # whose steps may be partly missing
+        if not is_concrete(exists := events.exists):
+            return None
+        with jax.ensure_compile_time_eval():
+            values = np.where(exists, values, support.feasible_like(np.zeros(layout.step_shape)))
     with jax.ensure_compile_time_eval(), np.errstate(invalid="ignore"):
         inside = np.asarray(support(values))
         if layout.is_discrete:
             same = values.astype(layout.dtype) == values
-            inside = inside & same.all(tuple(range(-len(layout.step_shape), 0)))
+            inside = inside & same.all(layout.step_axes)
     return inside
 
 
@@ -57,7 +62,7 @@ def is_clean(value: Array, events: Events) -> bool:
     """
     if events.layout.support is None or (inside := _in_support(value, events)) is None:
         return False
-    if inside.all():
+    if inside.all() and "observed" not in events.parts:
         return True
     if not is_concrete(counted := events.counted):
         return False
@@ -69,12 +74,14 @@ def refuse_gaps(name: str, value: Array, events: Events) -> None:
     """Raises on a concrete NaN that is not padding."""
     if not (is_float(value) and is_concrete(value) and (gaps := np.isnan(np.asarray(value))).any()):
         return
-    layout, counted = events.layout, events.counted
-    if is_concrete(counted) and (count := selected(gaps, counted, len(layout.step_shape)).sum()):
+    if is_concrete(exists := events.exists) and (count := (gaps & exists).sum()):
         advice = (
-            "NUTS cannot sample a gap in discrete data: fill gaps with `d.impute`, or split the "
-            "series at them."
-            if layout.is_discrete
+            "To integrate gaps out, pass `observed=~np.isnan(y)` to the distribution, or write "
+            "`ardist.observe(name, d, y)` in place of `obs=y`."
+            if events.takes_gaps
+            else "NUTS cannot sample a gap in discrete data: fill gaps with `d.impute`, or split "
+            "the series at them."
+            if events.layout.is_discrete
             else "To make gaps latent, write `ardist.observe(name, d, y)` in place of `obs=y`; "
             "outside a model, fill them with `d.impute`."
         )

@@ -24,6 +24,7 @@ from .._distribution import (
     column_names,
     require_distribution,
     require_same_columns,
+    with_gaps,
 )
 from .problem import Dataset, free_weights, with_free_weights
 
@@ -58,7 +59,7 @@ def fit(
         key: Seeds the shuffling.
         d: The distribution, with its starting weights.
         data: `(..., *event_shape)`: one event or many. Mini-batches cut the first batch axis, of
-            the data and of every array of `d` that has it.
+            the data and of every array of `d` that has it. For a filter, a NaN is a gap.
         validation: Data for `d`, or `(d_validation, data)` where it has its own prefix,
             covariates or lengths. Its loss picks the best weights; without it, the training
             loss does.
@@ -144,6 +145,7 @@ def _dataset(
     size: float,
     scheduled_sampling: float | None = None,
 ) -> Dataset:
+    d = with_gaps(name, d, data)
     whole = Dataset(d, as_events(name, d, data), scheduled_sampling, 1)
     if math.prod(whole.shape) * whole.steps == 0:
         raise ValueError(f"`{name}` is empty: it has shape {whole.values.shape}.")
@@ -157,10 +159,12 @@ def _validation_set(d: AutoregressiveDistribution, validation: Any, size: float)
         own, validation = validation
         require_same_columns(own, column_names(d), "the training data")
         d = own.replace(network=d.network, head=d.head)
-    elif any(leading(getattr(d, name), rank) for name, rank in ranks.items()):
+    elif d.observed is not None or any(
+        leading(getattr(d, name), rank) for name, rank in ranks.items()
+    ):
         raise ValueError(
-            "`d` has a prefix, covariates, context or lengths for each training series, which do "
-            "not belong to the `validation` data. Pass `validation=(d.replace(...), data)`."
+            "`d` has a prefix, covariates, context, lengths or gaps for each training series, "
+            "which do not belong to `validation`. Pass `validation=(d.replace(...), data)`."
         )
     return _dataset("validation", d, validation, size)
 

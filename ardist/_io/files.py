@@ -20,7 +20,7 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
-from .. import heads, networks
+from .. import filters, heads, networks
 from .._base.arrays import is_float
 from .._base.weights import weights_of, with_weights
 from .._distribution import (
@@ -31,7 +31,9 @@ from .._distribution import (
 )
 
 FORMAT = 1
-_PUBLIC = {getattr(module, name) for module in (heads, networks) for name in module.__all__}
+_PUBLIC = {
+    getattr(module, name) for module in (filters, heads, networks) for name in module.__all__
+}
 
 
 def save(path: str | os.PathLike[str], d: AutoregressiveDistribution) -> None:

@@ -20,28 +20,33 @@ from .._distribution import (
     as_events,
     position_shape,
     require_distribution,
+    takes_gaps,
+    with_gaps,
 )
 from .sites import GAPS
 
 
 def observe(name: str, d: AutoregressiveDistribution, y: Data | None) -> Shaped[Array, "..."]:
-    """Like `numpyro.sample(name, d, obs=y)`, but each NaN in `y` becomes a latent value.
+    """Like `numpyro.sample(name, d, obs=y)`, but each NaN in `y` is a gap.
 
-    The gaps form the site `name + "_missing"`: one vector, in the row-major order of `y`. Their
-    only density is that of `d`, so the posterior is exact. Padding is never latent.
+    A filter under its own head integrates the gaps out. For any other distribution they become the
+    latent site `name + "_missing"`: one vector, in the row-major order of `y`. Their only density
+    is that of `d`, so the posterior is exact. Padding is never latent.
 
     Args:
         name: The name of the observed site.
-        d: A distribution with a continuous head.
-        y: `(..., *event_shape)`, not traced: NumPy, pandas or xarray data. None samples `d`.
+        d: A distribution. Latent gaps need a continuous head.
+        y: `(..., *event_shape)`; for latent gaps, not traced. None samples `d`.
 
     Returns:
-        `y` with its gaps filled.
+        `y`, with any latent gaps filled.
     """
     require_distribution("d", d)
     if y is None:
         return numpyro.sample(name, d)
-    y, positions = as_events("y", d, y, with_gaps=True), position_shape(d)
+    y, positions = as_events("y", d, y, may_have_gaps=True), position_shape(d)
+    if takes_gaps(d):
+        return numpyro.sample(name, with_gaps("y", d, y), obs=y)
     if not is_concrete(y, d.counted):
         raise TypeError(
             "`observe` must see where the gaps are, but `y` or `lengths` is traced. Keep "

@@ -49,7 +49,7 @@ def is_observed(site: Site) -> bool:
 def convert_data(site: Site) -> None:
     """NumPyro keeps `obs=` as it came, and JAX cannot return a pandas or xarray object."""
     if is_observed(site) and (d := unwrap(site["fn"])[0]) is not None:
-        site["value"] = as_events("obs", d, site["value"], with_gaps=True)
+        site["value"] = as_events("obs", d, site["value"], may_have_gaps=True)
 
 
 def observed_series(trace: Trace) -> dict[str, AutoregressiveDistribution]:

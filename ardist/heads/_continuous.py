@@ -19,7 +19,7 @@ from ._finite import Classes, pick
 from ._interface import AbstractHead, Greedy, Noise, Tempering, Traits, require_family
 from ._logits import temper_logits
 from ._normals import ByLogScale, ByScale
-from ._special import positive
+from ._special import LOG_ROOT_2PI, positive
 
 
 class Gaussian(AbstractHead):
@@ -141,3 +141,12 @@ class MultivariateGaussian(AbstractHead):
 
     def noise(self, distribution: Distribution) -> Noise:
         return _noise.MULTIVARIATE_NORMAL
+
+    def marginal_log_prob(self, distribution: Distribution, value: Array, observed: Array) -> Array:
+        # Each missing entry becomes an independent standard normal at 0, whose term is taken back.
+        rows = jnp.where(observed[:, None], distribution.scale_tril, 0)
+        root = jnp.linalg.cholesky(rows @ rows.T + jnp.diag(~observed))
+        errors = jnp.where(observed, value - distribution.loc, 0)
+        padded = dist.MultivariateNormal(0.0, scale_tril=root, validate_args=False).log_prob(errors)
+        is_proper = jnp.isfinite(distribution.scale_tril.diagonal()).all()
+        return jnp.where(is_proper, padded + (~observed).sum() * LOG_ROOT_2PI, -jnp.inf)

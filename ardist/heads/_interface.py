@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, PyTree
 from numpyro.distributions import Distribution
 
 from .._base.arrays import Shape, as_floats
@@ -89,6 +89,12 @@ class AbstractHead(Parameterized):
         """
         return None
 
+    def marginal_log_prob(
+        self, distribution: Distribution, value: Array, observed: Bool[Array, "*step"]
+    ) -> Float[Array, ""]:
+        """The log density of a vector step's `observed` entries, for a network that takes those."""
+        raise NotImplementedError(f"The head {name_of(self)} cannot score part of a step.")
+
     def __call__(self, outputs: PyTree, position: Position | None = None) -> Distribution:
         if self.num_params is not None:
             outputs = self._as_vector(outputs)
@@ -131,6 +137,11 @@ class Greedy(Distribution):
             "At temperature 0 a continuous head is a single point and has no density. "
             "Score the draws with a temperature above 0."
         )
+
+
+def squeeze_single_output(outputs: PyTree) -> PyTree:
+    """One row's outputs as a head is given them: a lone one as a scalar."""
+    return outputs[0] if getattr(outputs, "shape", None) == (1,) else outputs
 
 
 def name_of(part: object) -> str:

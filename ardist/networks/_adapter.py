@@ -5,7 +5,8 @@ from dataclasses import replace
 from typing import Any
 
 import equinox as eqx
-from jaxtyping import Array, PyTree
+from jaxtyping import Array, PRNGKeyArray, PyTree
+from numpyro.distributions import Distribution
 
 from .._base.parameters import definers
 from ._interface import AbstractNetwork, Cache, Network, Row, Traits, rows_from
@@ -44,10 +45,29 @@ class Wrapper(AbstractNetwork):
     def reserve(self, cache: Cache, rows: int) -> Cache:
         return self._inner.reserve(cache, rows)
 
+    def is_exact_under(self, head: object) -> bool:
+        return False  # The head scores other values, or other outputs, than the inner network's.
+
+    def smooth(self, x: Array, **inputs: Array) -> dict[str, Distribution]:
+        return self._inner.smooth(self._read(x), **inputs)
+
+    def impute(self, key: PRNGKeyArray, x: Array, **inputs: Array) -> Array:
+        return self._inner.impute(key, self._read(x), **inputs)
+
+    def can_start(self, x: Array, before: int, **inputs: Array) -> Array:
+        return self._inner.can_start(self._read(x), before, **inputs)
+
+    def why_not(self, x: Array, before: int, **inputs: Array) -> str:
+        return self._inner.why_not(self._read(x), before, **inputs)
+
 
 class _Adapted(Wrapper):
     network: Any
     found: Traits = eqx.field(static=True)
+
+    @property
+    def __name__(self) -> str:
+        return getattr(self.network, "__name__", type(self.network).__name__)
 
     @property
     def _inner(self) -> AbstractNetwork:
@@ -72,7 +92,10 @@ def as_network(network: Network) -> AbstractNetwork:
     if isinstance(network, AbstractNetwork):
         if not overrides:
             return network
-        traits = replace(network.traits, skips_rows=False, stays_finite=False)
+        own = network.traits
+        traits = Traits(
+            has_cache=own.has_cache, cache_grows=own.cache_grows, vocab_size=own.vocab_size
+        )
     else:
         traits = Traits(has_cache=_has_cache(network), cache_grows=hasattr(network, "reserve"))
     if overrides and not any(issubclass(kind, callers[0]) for kind in definers(network, "predict")):

@@ -3,10 +3,11 @@
 import abc
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Protocol, TypeAlias
+from typing import Any, Literal, Protocol, TypeAlias
 
 import jax
-from jaxtyping import Array, Int, PyTree, Shaped
+from jaxtyping import Array, Bool, Int, PRNGKeyArray, PyTree, Shaped
+from numpyro.distributions import Distribution
 
 from .._base.parameters import Parameterized
 
@@ -16,7 +17,7 @@ Inputs = dict[str, Array]  # the keyword arguments that a network is passed
 Row = Int[Array, ""]
 
 # The inputs that have one entry for each row. The others are shared by all rows.
-ROW_INPUTS = ("covariates",)
+ROW_INPUTS = ("covariates", "observed")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,6 +31,12 @@ class Traits:
         stays_finite: No run of ordinary values makes it overflow, whatever its parameters. So its
             gradient needs no shield against padding, which saves time.
         vocab_size: It reads only the integers below this. Other values and heads are refused.
+        ignores_values: Its outputs depend on no value at all.
+        gaps: It takes `observed=`, flags of the shape of its rows, and reads only the values that
+            they mark. Those may be any `"entries"` of a step, or only whole `"steps"`. It has
+            `impute` too. A NaN in its prefix is a gap.
+        checks_prefix: Not every prefix will do, so it has `can_start` and `why_not`. Where only
+            some of the prefix exists, it is passed `prefix_length=`, in `prefill` too.
     """
 
     has_cache: bool = False
@@ -37,6 +44,9 @@ class Traits:
     skips_rows: bool = False
     stays_finite: bool = False
     vocab_size: int | None = None
+    ignores_values: bool = False
+    gaps: Literal["steps", "entries"] | None = None
+    checks_prefix: bool = False
 
 
 class AbstractNetwork(Parameterized):
@@ -79,6 +89,31 @@ class AbstractNetwork(Parameterized):
     def reserve(self, cache: Cache, rows: int) -> Cache:
         """The cache with room for `rows` in all. Long runs start small, and let it grow."""
         raise self._lacks("reserve")
+
+    def is_exact_under(self, head: object) -> bool:
+        """Whether its hidden parts and gaps are integrated out exactly under `head`.
+
+        Only then are `observed=` and `smooth` allowed.
+        """
+        return False
+
+    def smooth(self, x: Shaped[Array, "rows *step"], **inputs: Array) -> dict[str, Distribution]:
+        """Its hidden parts given all the `observed=` values, each with batch shape `(rows,)`."""
+        raise self._lacks("smooth")
+
+    def impute(self, key: PRNGKeyArray, x: Shaped[Array, "rows *step"], **inputs: Array) -> Array:
+        """A joint draw of all the rows, given the `observed=` values."""
+        raise self._lacks("impute")
+
+    def can_start(
+        self, x: Shaped[Array, "rows *step"], before: int, **inputs: Array
+    ) -> Bool[Array, ""]:
+        """Whether the rows after the first `before` have a density."""
+        raise self._lacks("can_start")
+
+    def why_not(self, x: Shaped[Array, "rows *step"], before: int, **inputs: Array) -> str:
+        """The error's message where `can_start` is false. All its numbers are concrete."""
+        raise self._lacks("why_not")
 
     def _lacks(self, method: str) -> NotImplementedError:
         return NotImplementedError(

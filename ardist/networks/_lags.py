@@ -10,7 +10,7 @@ from jax import lax
 from jaxtyping import Array, Float, PyTree, Shaped
 
 from .._base.parameters import Scalar
-from ._interface import AbstractNetwork, Row
+from ._interface import AbstractNetwork, Row, Traits
 
 _FEW_LAGS = 12
 
@@ -79,6 +79,11 @@ def ring_write(ring: Array, t: Row, value: Array) -> Array:
 
 class Lagged(AbstractNetwork):
     """A network whose row is `_from_lags(lagged values)`, with a ring buffer as its cache."""
+
+    @property
+    def traits(self) -> Traits:
+        reads_none = not self._lags()
+        return Traits(has_cache=True, skips_rows=True, stays_finite=True, ignores_values=reads_none)
 
     @abc.abstractmethod
     def _lags(self) -> Sequence[int]: ...

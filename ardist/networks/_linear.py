@@ -23,6 +23,27 @@ def as_coefficients(name: str, value: Data) -> Float[Array, "*batch lags"]:
         return jnp.atleast_1d(as_parameter(name, value))
 
 
+def as_slopes(value: Data | None) -> Float[Array, "*batch covariates"] | None:
+    return None if value is None else as_coefficients("covariate_coef", value)
+
+
+def regression(
+    network: AbstractNetwork, coef: Float[Array, "C ..."], covariates: Array | None
+) -> Array:
+    """`covariates @ coef`."""
+    if covariates is None:
+        raise ValueError(
+            f"{type(network).__name__} has `covariate_coef`, so the distribution needs "
+            "`covariates=`."
+        )
+    if covariates.shape[-1] != len(coef):
+        raise ValueError(
+            f"`covariates` has {covariates.shape[-1]} columns, but `covariate_coef` has "
+            f"{len(coef)} entries."
+        )
+    return covariates @ coef
+
+
 def require_scalar_steps(network: AbstractNetwork, x: Array) -> None:
     if x.ndim != 1:
         raise ValueError(
@@ -54,7 +75,6 @@ class AR(Lagged):
         "intercept": constraints.real,
         "covariate_coef": constraints.real_vector,
     }
-    traits = Traits(has_cache=True, skips_rows=True, stays_finite=True)
 
     def __init__(
         self,
@@ -66,9 +86,7 @@ class AR(Lagged):
     ) -> None:
         self.coef = as_coefficients("coef", coef)
         self.intercept = as_parameter("intercept", intercept)
-        self.covariate_coef = (
-            None if covariate_coef is None else as_coefficients("covariate_coef", covariate_coef)
-        )
+        self.covariate_coef = as_slopes(covariate_coef)
         count = self.coef.shape[-1]
         if lags is None:
             lags = first_lags(count)
@@ -98,18 +116,11 @@ class AR(Lagged):
         return self._with_covariates(self.intercept + window @ self.coef, covariates)
 
     def _with_covariates(self, mean: Array, covariates: Array | None) -> Array:
-        if covariates is None and self.covariate_coef is None:
-            return mean
-        if covariates is None:
-            raise ValueError("AR has `covariate_coef`, so the distribution needs `covariates=`.")
-        if self.covariate_coef is None:
+        if self.covariate_coef is not None:
+            return mean + regression(self, self.covariate_coef, covariates)
+        if covariates is not None:
             raise ValueError("AR would ignore the `covariates`. Give it `covariate_coef=`.")
-        if covariates.shape[-1] != len(self.covariate_coef):
-            raise ValueError(
-                f"`covariates` has {covariates.shape[-1]} columns, but `covariate_coef` has "
-                f"{len(self.covariate_coef)} entries."
-            )
-        return mean + covariates @ self.covariate_coef
+        return mean
 
 
 def levinson(pacf: Float[Array, " lags"]) -> Float[Array, "lags+1 lags"]:
@@ -204,7 +215,6 @@ class VAR(Lagged):
         "coef": constraints.independent(constraints.real, 3),
         "intercept": constraints.real_vector,
     }
-    traits = Traits(has_cache=True, skips_rows=True, stays_finite=True)
 
     def __init__(self, coef: Data, intercept: Data = 0.0) -> None:
         self.coef = as_parameter("coef", coef)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import equinox as eqx
@@ -48,7 +49,7 @@ class Markov(Lagged):
 
     @property
     def traits(self) -> Traits:
-        return Traits(has_cache=True, stays_finite=True, vocab_size=self.vocab_size)
+        return replace(super().traits, skips_rows=False, vocab_size=self.vocab_size)
 
     @property
     def vocab_size(self) -> int:

@@ -38,8 +38,6 @@ class Window(Lagged):
     fn: Callable[..., PyTree]
     lags: int = eqx.field(static=True)
 
-    traits = Traits(has_cache=True, skips_rows=True)
-
     def __init__(self, fn: Callable[..., PyTree], lags: int) -> None:
         self.fn = fn
         self.lags = as_count("lags", lags, minimum=0)
@@ -48,6 +46,10 @@ class Window(Lagged):
         axes = {name: 0 if name in ROW_INPUTS else None for name in inputs}
         each_row = jax.vmap(lambda window, row: self.fn(window, **row), in_axes=(0, axes))
         return each_row(lagged(x, self._lags(), from_row), inputs_at(inputs, slice(from_row, None)))
+
+    @property
+    def traits(self) -> Traits:
+        return replace(super().traits, stays_finite=False)  # `fn` may do anything
 
     def _lags(self) -> Sequence[int]:
         return first_lags(self.lags)

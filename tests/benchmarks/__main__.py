@@ -5,7 +5,17 @@ import os
 import subprocess
 import sys
 
-USUAL = ["neural", "peers", "gradients", "posteriordb", "startup", "scaling", "lfo", "memory"]
+USUAL = [
+    "neural",
+    "peers",
+    "gradients",
+    "filters",
+    "posteriordb",
+    "startup",
+    "scaling",
+    "lfo",
+    "memory",
+]
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument(
     "names", nargs="*", help=f"of {USUAL}, fused, split, density, gpt2 and calibration"

@@ -1,0 +1,137 @@
+"""How the filters hand their predictions to a head."""
+
+import math
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.nn import logsumexp, softmax
+from jax.typing import ArrayLike
+from jaxtyping import Array, Bool, Float, PRNGKeyArray
+from numpyro.distributions import Distribution, constraints
+
+from .._base.arrays import Shape, per_row
+from .._base.packing import Skeleton
+from .._base.supports import finite_range, integers, select
+from ..heads import AbstractHead, Gaussian, MultivariateGaussian, Traits
+from ..heads._finite import Classes
+from ..heads._interface import Noise, Tempering
+
+
+def normal_outputs(
+    loc: Float[Array, " K"], variance: Float[Array, "K K"], is_valid: Bool[Array, ""]
+) -> Float[Array, " outputs"]:
+    """As `Gaussian` or `MultivariateGaussian` reads them. An invalid row is infinitely wide."""
+    size = len(loc)
+    variance = jnp.where(is_valid, variance, jnp.eye(size))
+    if size == 1:
+        below, log_diagonal = jnp.zeros(0), jnp.log(variance[0]) / 2
+    else:
+        root = jnp.linalg.cholesky(variance)
+        below, log_diagonal = root[np.tril_indices(size, -1)], jnp.log(root.diagonal())
+    pieces = (loc, 0.0), (below, 0.0), (log_diagonal, jnp.inf)
+    return jnp.concatenate([jnp.where(is_valid, piece, other) for piece, other in pieces])
+
+
+def _normal_head(size: int) -> AbstractHead:
+    return Gaussian() if size == 1 else MultivariateGaussian(size)
+
+
+class NormalOfAnySize(AbstractHead):
+    """`Gaussian` or `MultivariateGaussian`, whichever fits the number of outputs."""
+
+    traits = Traits(tempers=True)
+    num_params = None
+
+    def distribution(self, outputs: Array) -> Distribution:
+        return _normal_head((math.isqrt(8 * outputs.shape[-1] + 9) - 3) // 2)(outputs)
+
+    def _like(self, distribution: Distribution) -> AbstractHead:
+        return _normal_head(math.prod(distribution.event_shape))
+
+    def temper(self, distribution: Distribution, settings: Tempering) -> Distribution:
+        return self._like(distribution).temper(distribution, settings)
+
+    def noise(self, distribution: Distribution) -> Noise | None:
+        return self._like(distribution).noise(distribution)
+
+    def marginal_log_prob(self, distribution: Distribution, value: Array, observed: Array) -> Array:
+        return self._like(distribution).marginal_log_prob(distribution, value, observed)
+
+
+def member_log_probs(members: list[Distribution], value: Array) -> Float[Array, "... members"]:
+    """-inf from a member that cannot give `value`, with no NaN in the gradient."""
+    found = []
+    for member in members:
+        inside = member.support(value)
+        own = jnp.where(per_row(inside, value), value, member.support.feasible_like(value))
+        found.append(jnp.where(inside, member.log_prob(own.astype(value.dtype)), -jnp.inf))
+    return jnp.stack(found, -1)
+
+
+class Mixture(Distribution):
+    """Of any distributions of one step. NumPyro's own refuses members whose supports differ."""
+
+    pytree_data_fields = ("logits", "members")
+
+    def __init__(self, logits: Float[Array, " members"], members: list[Distribution]) -> None:
+        kinds = [(m.shape(), "discrete" if m.support.is_discrete else "real") for m in members]
+        if len(set(kinds)) > 1:
+            raise ValueError(
+                f"The regimes' heads must give values of one shape and kind, but give {kinds}."
+            )
+        self.logits, self.members = logits, members
+        super().__init__((), members[0].shape(), validate_args=False)
+
+    @constraints.dependent_property
+    def support(self) -> constraints.Constraint:
+        """The members' own if they share it, and otherwise one that holds them all."""
+        supports = [member.support for member in self.members]
+        if len({Skeleton(support) for support in supports}) == 1:
+            return supports[0]
+        outer = integers if supports[0].is_discrete else constraints.real
+        ranges = [bounds for support in supports if (bounds := finite_range(support))]
+        if len(ranges) == len(supports) and all(type(x) is int for x in jax.tree.leaves(ranges)):
+            outer = constraints.integer_interval(min(ranges)[0], max(high for _, high in ranges))
+        return constraints.independent(outer, self.event_dim) if self.event_dim else outer
+
+    @property
+    def probs(self) -> Float[Array, " members"]:
+        return softmax(self.logits)
+
+    def _average(self, fn: Callable[[Distribution], Array]) -> Array:
+        return jnp.stack([fn(member) for member in self.members], -1) @ self.probs
+
+    @property
+    def mean(self) -> Array:
+        return self._average(lambda member: member.mean)
+
+    @property
+    def variance(self) -> Array:
+        return self._average(lambda member: member.variance + (member.mean - self.mean) ** 2)
+
+    def cdf(self, value: ArrayLike) -> Array:
+        return self._average(lambda member: member.cdf(value))
+
+    def log_prob(self, value: ArrayLike, intermediates: None = None) -> Array:
+        return logsumexp(self.logits + member_log_probs(self.members, jnp.asarray(value)), -1)
+
+    def sample(self, key: PRNGKeyArray, sample_shape: Shape = ()) -> Array:
+        choice_key, value_key = jax.random.split(key)
+        choice = Classes(self.logits).sample(choice_key, sample_shape)
+        draws = [member.sample(value_key, sample_shape) for member in self.members]
+        choice = per_row(choice, draws[0])
+        return jnp.where(choice < 0, -1 if self.is_discrete else jnp.nan, select(choice, draws))
+
+
+class OfRegimes(AbstractHead):
+    """Outputs: the regimes' log probabilities, and their distributions.
+
+    The regimes' own heads stay in the network, so that each parameter is held once.
+    """
+
+    num_params = None
+
+    def distribution(self, outputs: tuple[Array, list[Distribution]]) -> Distribution:
+        return Mixture(*outputs)
