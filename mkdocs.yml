@@ -40,6 +40,7 @@ nav:
       - Sampling and tempering: sampling.md
       - NumPyro: numpyro.md
       - Time series: time-series.md
+      - Trends, seasons and regimes: filters.md
       - ArviZ: arviz.md
       - Training and saving: training.md
       - The checks: checks.md

@@ -32,6 +32,10 @@ class ARMA(AbstractNetwork):
     Maps `(rows,)` values to `(rows,)` outputs. An error is a value minus its mean. Values and
     errors are zero before the first row. Leading axes of the parameters are batch axes.
 
+    Do not write a trend or a season into `ar` as unit roots. From the start at zero, the first
+    errors are then as large as the series itself. To forget them the fit drives `ma` towards 0,
+    with no complaint, and forecasts badly. Use `filters.SARIMA`, whose start is exact.
+
     Args:
         ar: `(..., p)`; may be empty.
         ma: `(..., q)`; may be empty.

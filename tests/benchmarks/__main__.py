@@ -16,10 +16,9 @@ USUAL = [
     "lfo",
     "memory",
 ]
+OTHERS = ["fused", "filter_mixing", "split", "density", "gpt2", "calibration"]
 parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument(
-    "names", nargs="*", help=f"of {USUAL}, fused, split, density, gpt2 and calibration"
-)
+parser.add_argument("names", nargs="*", help=f"of {USUAL + OTHERS}")
 parser.add_argument("--data", default="", help="the folder of the public data sets")
 arguments = parser.parse_args()
 

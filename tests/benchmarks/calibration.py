@@ -14,7 +14,7 @@ from numpyro.infer import MCMC, NUTS
 from scipy import stats
 
 import ardist
-from ardist import AutoregressiveDistribution, heads, networks
+from ardist import AutoregressiveDistribution, filters, heads, networks
 from tests.benchmarks.timing import table
 
 RUNS, STEPS, KEPT, THINNING = 1000, 40, 99, 8
@@ -32,6 +32,23 @@ def counts():
     network = networks.AR(coef, numpyro.sample("intercept", dist.Normal(1, 0.5)))
     head = heads.NegativeBinomial(numpyro.sample("concentration", dist.LogNormal(1, 0.5)))
     return AutoregressiveDistribution(networks.Transformed(network, jnp.log1p), head, STEPS)
+
+
+def structural():
+    noise, level, season = (numpyro.sample(name, dist.LogNormal(-1, 0.5)) for name in "abc")
+    f = filters.Structural(noise, level=filters.Trend(level), season=filters.Seasonal(4, season))
+    return given_the_start(f, [1.0, 3, 2, 0])
+
+
+def seasonal():
+    ar, seasonal_ma = (numpyro.sample(name, dist.Uniform(-0.8, 0.8)) for name in ("ar", "ma"))
+    scale = numpyro.sample("scale", dist.LogNormal(0, 0.5))
+    f = filters.SARIMA(scale, ar=ar, seasonal_ma=seasonal_ma, seasonal_d=1, period=4)
+    return given_the_start(f, [1.0, 3, 2, 0])
+
+
+def given_the_start(f, prefix):
+    return AutoregressiveDistribution(f, f.head, STEPS, prefix=prefix, observed=~GAPS)
 
 
 def whole(build, y):
@@ -84,5 +101,7 @@ def main():
         ("negative binomial AR(1)", counts, whole),
         ("ARMA(1, 1) with 9 gaps", arma, with_latent_gaps),
         ("the same, gaps set to 0 (a fault)", arma, with_gaps_set_to_zero),
+        ("level and season, with 9 gaps", structural, whole),
+        ("seasonal ARIMA, with 9 gaps", seasonal, whole),
     ]
     table(("model", "quantities", "smallest p", "Bonferroni p"), (measure(*case) for case in cases))
