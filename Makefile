@@ -7,7 +7,7 @@ EXAMPLES := $(filter-out %/distributed.py,$(wildcard docs/examples/*.py))
 .PHONY: demo test test-slow lint docs examples bench peers
 
 demo: $(VENV)/.product
-	$(BIN)/python docs/examples/sunspots.py
+	$(BIN)/python docs/examples/forecast.py
 
 test: $(VENV)/.test
 	$(BIN)/pytest -n 2 --dist worksteal -m "not slow"

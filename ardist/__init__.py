@@ -13,6 +13,7 @@ from . import (
     orderings,
     plots,
 )
+from ._arviz.backtest import backtest
 from ._arviz.convert import to_arviz
 from ._arviz.lfo import lfo
 from ._distribution import AutoregressiveDistribution
@@ -20,12 +21,15 @@ from ._fit import fit
 from ._io.files import load, save
 from ._numpyro.forecasts import forecast
 from ._numpyro.gaps import observe
+from ._numpyro.gibbs import GapGibbs
 from ._numpyro.reparam import InnovationReparam
 from ._tfp import to_tfp
 
 __all__ = [
     "AutoregressiveDistribution",
+    "GapGibbs",
     "InnovationReparam",
+    "backtest",
     "datasets",
     "filters",
     "fit",

@@ -52,6 +52,7 @@ HEADS = {
     "StudentT(df)": HeadCase(heads.StudentT(5.0, standardized=True), 2),
     "Poisson": HeadCase(heads.Poisson(), 1),
     "NegativeBinomial": HeadCase(heads.NegativeBinomial(), 2),
+    "ZeroInflated": HeadCase(heads.ZeroInflated(heads.NegativeBinomial(2.0)), 2),
     "MultivariateGaussian": HeadCase(heads.MultivariateGaussian(2), 5, (2,)),
     "MultivariateGaussian(tril)": HeadCase(
         heads.MultivariateGaussian(2, [[1, 0], [0.5, 2]]), 2, (2,)
@@ -111,6 +112,17 @@ def slopes(size, *first):
 
 def linear(case, rows, covariate_size=None):
     return networks.AR([0.5, -0.3], 0.1, lags=[1, 3], covariate_coef=slopes(covariate_size))
+
+
+def regressed(network, *first):
+    return lambda case, rows, covariate_size=None: network(
+        covariate_coef=slopes(covariate_size, *first)
+    )
+
+
+def gjr(case, rows, covariate_size=None):
+    mean = networks.ARMA([0.5], [0.4], covariate_coef=slopes(covariate_size))
+    return networks.GARCH(0.2, [0.1], [0.5], mean, gamma=[0.2, 0.1])
 
 
 def state_space(case, rows, covariate_size=None):
@@ -183,6 +195,27 @@ NETWORKS = {
     ),
     "VAR": NetworkCase(
         lambda *_: networks.VAR(weights(2, 2, 2), [1, 2]), ("MultivariateGaussian(tril)",), ()
+    ),
+    "StationaryAR(covariates)": NetworkCase(
+        regressed(lambda **k: networks.StationaryAR([0.8, -0.4], 0.5, 1.0, **k)),
+        ("Gaussian",),
+        ("covariates",),
+    ),
+    "ARMA(covariates)": NetworkCase(
+        regressed(lambda **k: networks.ARMA([0.5], [0.4], 0.1, **k)),
+        ("Gaussian(scale)",),
+        ("covariates",),
+    ),
+    "VAR(covariates)": NetworkCase(
+        regressed(lambda **k: networks.VAR(weights(1, 2, 2), **k), 2),
+        ("MultivariateGaussian(tril)",),
+        ("covariates",),
+    ),
+    "GJR": NetworkCase(gjr, ("Gaussian", "StudentT(df)"), ("covariates",)),
+    "EGARCH": NetworkCase(
+        regressed(lambda **k: networks.EGARCH(0.1, [0.2, 0.1], -0.1, [0.5, 0.2], 0.1, **k)),
+        ("Gaussian",),
+        ("covariates",),
     ),
     "Markov": NetworkCase(lambda *_: networks.Markov(weights(3, 3, 3)), ("Categorical",), ()),
     "Table": NetworkCase(table, ("Categorical",), ()),

@@ -3,6 +3,7 @@ import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
 import pytest
+import xarray as xr
 from numpy.testing import assert_allclose, assert_array_equal
 
 from ardist import filters, heads, plots
@@ -73,3 +74,30 @@ def test_components_show_means_bands_and_chances():
     assert (len(first.collections), len(second.lines)) == (2, 3)
     with pytest.raises(ValueError, match=r"has \(2, 4\). Smooth one series"):
         plots.components(build("hidden Markov", "binary regimes", 4).smooth(np.zeros((2, 4))))
+
+
+def test_a_fan_chart_takes_its_dates_from_the_predictions():
+    months = pd.date_range("2020", periods=6, freq="MS")
+    values = np.random.default_rng(0).normal(size=(2, 50, 2))
+    draws = xr.DataArray(values, {"time": months[4:]}, ["chain", "draw", "time"])
+    past, median = plots.forecast(pd.Series([1, np.nan, 2, 3], months[:4]), draws).lines
+    assert (past.get_xdata() == months[:4]).all() and (median.get_xdata() == months[4:]).all()
+    assert_allclose(median.get_ydata(), np.median(values, (0, 1)), rtol=1e-5)
+
+
+def test_residual_diagnostics_show_what_the_model_left(key):
+    y = pd.Series(np.asarray(ar1(0.8, 500).sample(key)), pd.date_range("2020", periods=500))
+    over_time, correlogram, quantiles = plots.residuals(key, ar1(0.0, 500), y)
+    assert (over_time.lines[0].get_xdata() == y.index).all()
+    assert_allclose(correlogram.patches[0].get_height(), y.autocorr(), atol=0.01)
+    assert_allclose(quantiles.lines[0].get_ydata(), np.sort(y), rtol=1e-5)
+
+
+def test_a_backtest_shows_error_and_coverage_by_lead():
+    dims, pit = ["origin", "lead"], [[0.5, 0.01], [0.9, np.nan]]
+    result = xr.Dataset(
+        {"crps": (dims, [[1, 2], [3, np.nan]]), "pit": (dims, pit)}, {"lead": [1, 2]}
+    )
+    errors, coverage = plots.backtest({"a": result, "b": 2 * result})
+    assert [line.get_ydata().tolist() for line in errors.lines] == [[2, 2], [4, 4]]
+    assert [line.get_ydata().tolist() for line in coverage.lines[:2]] == [[0.5, 0], [1, 0]]

@@ -66,7 +66,9 @@ def cases(draw):
         tempering["top_p"] = draw(st.sampled_from([None, 0.6]))
     if head.endswith("regimes"):
         tempering = {}
-    elif not head.startswith(("lambda", "Poisson", "NegativeBinomial", "PerPosition", "StudentT")):
+    elif not head.startswith(
+        ("lambda", "Poisson", "NegativeBinomial", "Zero", "PerPosition", "StudentT")
+    ):
         tempering["temperature"] = draw(st.sampled_from([1, 0.3, 1.5]))
     return Case(network, head, steps, before, batch, arguments, tempering)
 

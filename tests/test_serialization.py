@@ -27,6 +27,7 @@ SCORES = {
     "Transformed": -5.26197,
     "Transformer": -4.32007,
     "VAR": -11.94858,
+    "EGARCH": -7.70137,
     "SARIMA": -20.12718,
     "Seasonal": -112.51059,
     "StateSpace": -15.46958,

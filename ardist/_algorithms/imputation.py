@@ -17,7 +17,7 @@ from .._core.batching import Events, keys_for
 from .._core.event import Event
 from .._core.values import as_value, refuse_invalid
 from ..networks._interface import Cache
-from .sampling import fill, trace_back
+from .sampling import fill, restored, trace_back
 from .stepper import Stepper
 
 PARTICLES = 1024
@@ -85,7 +85,7 @@ def _by_network(event: Event, value: Array, key: PRNGKeyArray) -> Array:
 
     if event.steps == 0:
         return event.to_stored(event.filler())
-    return event.to_stored(event.steps_of(event.in_hindsight(draw, value)))
+    return restored(event, event.steps_of(event.in_hindsight(draw, value)), value, event.exists)
 
 
 def _as_observed(observed: Data, positions: tuple[int, ...]) -> Bool[Array, "..."]:
@@ -114,8 +114,9 @@ def _inspect(event: Event, value: Array, observed: Array) -> tuple[Array, Array]
 
 
 def _log_prob_of_observed(event: Event, value: Array, observed: Array) -> Array:
-    x, fixed = event.to_steps(value), event.to_steps(observed)
-    return event.terms(jnp.where(per_row(fixed, x), x, event.filler())).sum(where=fixed)
+    x, fixed = event.read(value), event.to_steps(observed)
+    terms = event.terms(jnp.where(per_row(fixed, x), x, event.filler()))
+    return (terms + event.log_slopes(value)).sum(where=fixed)
 
 
 def _resample(key: PRNGKeyArray, log_weights: Array, count: int) -> Int[Array, " count"]:
@@ -131,7 +132,7 @@ def _filter(
 ) -> tuple[Array, Array, Array]:
     """Sequential Monte Carlo: gaps are drawn from the model, and observed steps weigh them."""
     stepper, everyone = Stepper(event), jnp.arange(particles)
-    x, inside = event.clean(event.to_steps(value))
+    x, inside = event.clean(event.read(value))
     fixed, even = event.to_steps(observed) & event.counted, jnp.full(particles, -jnp.log(particles))
 
     def advance(cache: Cache, t: Array, key: PRNGKeyArray) -> tuple[Cache, Array, Array]:
@@ -168,5 +169,6 @@ def _filter(
     effective = jnp.nan_to_num(shares.sum() ** 2 / (shares**2).sum())
     # An observed value that is invalid has no density, and nothing can be drawn given it.
     paths = jnp.where((inside | ~fixed).all(), paths, jnp.nan if is_float(paths) else -1)
-    stored = jax.vmap(event.to_stored)(paths[chosen])
-    return event.unless_invalid(stored), event.unless_invalid(gains.sum()), effective
+    stored = jax.vmap(lambda path: restored(event, path, value, fixed))(paths[chosen])
+    log_marginal = (gains + jnp.where(fixed, event.log_slopes(value), 0)).sum()
+    return event.unless_invalid(stored), event.unless_invalid(log_marginal), effective

@@ -8,7 +8,7 @@ from jax import lax
 from jaxtyping import Array, PRNGKeyArray, PyTree, Shaped
 from numpyro.distributions import Distribution
 
-from .._base.arrays import is_float
+from .._base.arrays import is_float, per_row
 from .._core.event import Event
 from .fixed_point import differentiable_at, settle
 from .stepper import Stepper
@@ -28,7 +28,8 @@ def step_noise(event: Event, key: PRNGKeyArray) -> tuple[PyTree, Draw]:
 def sample(event: Event, key: PRNGKeyArray) -> Shaped[Array, "*event"]:
     noise, draw = step_noise(event, key)
     x = generate(event, draw, noise)
-    return event.to_stored(x if event.layout.has_rsample else lax.stop_gradient(x))
+    value = event.written(x)
+    return value if event.layout.has_rsample else lax.stop_gradient(value)
 
 
 def fill(event: Event, value: Array, kept: Array, key: PRNGKeyArray) -> Shaped[Array, "*event"]:
@@ -39,8 +40,16 @@ def fill(event: Event, value: Array, kept: Array, key: PRNGKeyArray) -> Shaped[A
         return jnp.where(given[0], given[1], draw(distribution, given[2]))
 
     kept = event.to_steps(kept) & event.counted
-    x = event.to_steps(value).astype(event.layout.dtype)
-    return event.to_stored(generate(event, keep_or_draw, (kept, x, noise)))
+    x = event.read(value).astype(event.layout.dtype)
+    return restored(event, generate(event, keep_or_draw, (kept, x, noise)), value, kept)
+
+
+def restored(event: Event, x: Array, value: Array, kept: Array) -> Shaped[Array, "*event"]:
+    """`x` as a value, with the `kept` steps exactly as given: a transform would round them."""
+    drawn = event.written(x)
+    if event.transform is None:
+        return drawn
+    return jnp.where(per_row(event.to_stored(kept), drawn) & ~jnp.isnan(drawn), value, drawn)
 
 
 def trace_back(values: Array, parents: Array) -> tuple[Shaped[Array, "paths steps *step"], Array]:

@@ -8,19 +8,28 @@ import numpy as np
 from jaxtyping import PRNGKeyArray
 from numpyro.infer import MCMC, SVI
 
-from .._base.arrays import as_key
-from .._base.containers import as_array
+from .._base.arrays import as_count, as_key
+from .._base.containers import Data, as_array
 from .._base.private_names import max_tree_depth
-from .._distribution import AutoregressiveDistribution, position_shape
 from .._numpyro.replay import Posterior
 from .._numpyro.sites import Site, Trace, is_observed, observed_series, scored_steps, unwrap
+from .axes import Axes
 from .groups import Options, as_arviz, given_groups, label, sample_stats
+from .predictions import forecasts, hidden_parts
 
 if TYPE_CHECKING:
     from xarray import DataArray, Dataset
 
 
-def to_arviz(mcmc: MCMC | SVI, *, key: PRNGKeyArray | None = None, **kwargs: Any) -> Any:
+def to_arviz(
+    mcmc: MCMC | SVI,
+    *,
+    key: PRNGKeyArray | None = None,
+    horizon: int | None = None,
+    covariates: Data | dict[str, Data] | None = None,
+    smooth: bool = False,
+    **kwargs: Any,
+) -> Any:
     """ArviZ data for `az.loo`, `az.compare` and `az.loo_pit`.
 
     For each observed autoregressive site, `log_likelihood`, `observed_data` and
@@ -37,6 +46,12 @@ def to_arviz(mcmc: MCMC | SVI, *, key: PRNGKeyArray | None = None, **kwargs: Any
         mcmc: An `MCMC` that has run. Or an `SVI`, with the keywords `svi_result` and, as needed,
             `model_args`, `model_kwargs` and `num_samples` (1,000 by default).
         key: Seeds the draws. Without it the seed is fixed.
+        horizon: Adds the group `predictions`: each series' next steps, under its site's name. Its
+            `time` continues `coords["time"]`, or else the data's own index. In a ragged panel each
+            series goes on from its own end, so the dim is `lead`, and `time` differs by series.
+        covariates: The forecast's rows, `(..., horizon, C)`, or a dict of them by site.
+        smooth: Adds a filter's hidden parts to `posterior`, as `<site>_<part>`, on the model's
+            scale. Each step is drawn from its own marginal, so the draws are no paths.
         **kwargs: Those of `az.from_numpyro`, such as `coords`, `dims`, `prior` and `predictions`.
     """
     guide_key, key = jax.random.split(jax.random.key(0) if key is None else as_key(key))
@@ -56,36 +71,50 @@ def to_arviz(mcmc: MCMC | SVI, *, key: PRNGKeyArray | None = None, **kwargs: Any
             f"`posterior_predictive` has draws of {clash}, where `az.loo_pit` needs the one-step "
             "draws that `to_arviz` makes. Pass whole series as `predictions=`."
         )
+    if horizon is None and covariates is not None:
+        raise ValueError(
+            "`covariates` are those of a forecast, but `horizon` is None. Pass it too."
+        )
+    is_dated = horizon is not None or smooth
+    axes = {name: Axes.of(trace[name], options, is_dated) for name in observed_series(trace)}
     groups = given_groups(options, trace, posterior.draws)
     groups["sample_stats"] = options.dataset(stats, {})
     posterior.require_draws(lambda trace: _terms_and_draws(trace, key))
+    ours: dict[str, dict[str, DataArray]] = {}
+    if horizon is not None:
+        future_key, horizon = jax.random.fold_in(key, 1), as_count("horizon", horizon)
+        ours["predictions"] = forecasts(future_key, posterior, axes, horizon, covariates)
+    if smooth:
+        ours["posterior"] = hidden_parts(jax.random.fold_in(key, 2), posterior, axes)
     terms, draws = jax.device_get(posterior.map(_terms_and_draws, key))
-    ours = list(map(label, observed_series(trace)))
-    for group, arrays in _observed_groups(trace, terms, draws, options).items():
-        given = groups[group].data_vars if group in groups else {}
-        if options.log_likelihood or group != "log_likelihood":
-            groups[group] = _dataset({**given, **arrays}, ours, groups["posterior"].attrs)
+    ours |= _observed_groups(trace, axes, terms, draws, options)
+    if not options.log_likelihood:
+        del ours["log_likelihood"]
+    for group, arrays in ours.items():
+        groups[group] = _merged(groups.get(group), arrays, groups["posterior"].attrs)
     return as_arviz(groups)
 
 
 def _observed_groups(
-    trace: Trace, terms: dict[str, np.ndarray], draws: dict[str, np.ndarray], options: Options
+    trace: Trace,
+    axes: dict[str, Axes],
+    terms: dict[str, np.ndarray],
+    draws: dict[str, np.ndarray],
+    options: Options,
 ) -> dict[str, dict[str, "DataArray"]]:
+    """The other sites come first, so that they keep their coordinates' names."""
     groups: dict[str, dict[str, DataArray]]
     groups = {"log_likelihood": {}, "posterior_predictive": {}, "observed_data": {}}
-    for name, site in trace.items():
-        if not is_observed(site):
-            continue
-        if (d := unwrap(site["fn"])[0]) is not None:
-            dims = _name_dims(site, d, terms[name].ndim - 2, options)
-            found = _by_step(site, terms[name], draws[name], dims, options.coords or {})
-            for group, array in zip(groups.values(), found):
-                group[label(name)] = array
-        else:
-            named = options.site_dims(trace) if options.dims is None else options.dims
-            data = options.dataset({name: as_array(name, site["value"])}, named, has_draws=False)
-            groups["observed_data"][label(name)] = data[label(name)]
-            groups["log_likelihood"][label(name)] = _like(data[label(name)], terms[name])
+    named = options.site_dims(trace) if options.dims is None else options.dims
+    for name in (name for name in terms if name not in axes):
+        values = {name: as_array(name, trace[name]["value"])}
+        data = options.dataset(values, named, has_draws=False)[label(name)]
+        groups["observed_data"][label(name)] = data
+        groups["log_likelihood"][label(name)] = _like(data, terms[name])
+    for name, own in axes.items():
+        found = _by_step(trace[name], own, terms[name], draws[name])
+        for group, array in zip(groups.values(), found):
+            group[label(name)] = array
     return groups
 
 
@@ -104,36 +133,18 @@ def _terms_and_draws(trace: Trace, key: PRNGKeyArray) -> tuple[dict[str, Any], d
     return terms, draws
 
 
-def _name_dims(site: Site, d: AutoregressiveDistribution, rank: int, options: Options) -> list[str]:
-    """A name for each axis of the value: the batch's, the positions' and the step's."""
-    name, positions = label(site["name"]), len(position_shape(d))
-    dims = [f"{name}_dim_{i}" for i in range(rank + len(d.step_shape))]
-    if positions == 1:
-        dims[rank - 1] = "time"
-    absorbed = site["fn"].event_dim - d.event_dim
-    for frame in site["cond_indep_stack"]:
-        dims[rank - positions - absorbed + frame.dim] = label(frame.name)
-    event_dims = (options.extra_event_dims or {}).get(name) or site["infer"].get("event_dims", [])
-    first = rank - positions - absorbed
-    dims[first : first + len(event_dims)] = event_dims
-    given = list((options.dims or {}).get(name, []))
-    return given + dims[len(given) :]
-
-
-def _by_step(
-    site: Site, terms: np.ndarray, draws: np.ndarray, dims: list[str], coords: dict[str, Any]
-) -> list["DataArray"]:
+def _by_step(site: Site, axes: Axes, terms: np.ndarray, draws: np.ndarray) -> list["DataArray"]:
     """The log-likelihood, the draws and the data, at the scored steps alone."""
     import xarray as xr
 
-    name, point_dims = label(site["name"]), dims[: terms.ndim - 2]
+    name, dims, point_dims = label(site["name"]), axes.dims, axes.dims[: terms.ndim - 2]
     keep = np.broadcast_to(scored_steps(site), terms.shape[2:])
     constant = keep & (terms == terms[:1, :1]).all((0, 1)) & (terms.shape[0] * terms.shape[1] > 1)
     if constant.any() and (constant == keep).all():
         warnings.warn(
             f"Every draw gives '{name}' the same likelihood, as a point estimate does, so `az.loo` "
             "cannot use it.",
-            stacklevel=3,
+            stacklevel=4,
         )
         constant[:] = False
     elif constant.any():
@@ -141,14 +152,12 @@ def _by_step(
             f"{constant.sum()} step(s) of '{name}' do not depend on any parameter, which breaks "
             "`az.loo`, so they are left out. Models are comparable only on the same steps: move "
             "the first values into `prefix=` in each of them.",
-            stacklevel=3,
+            stacklevel=4,
         )
     keep = keep & ~constant
     values = np.broadcast_to(np.asarray(site["value"]), draws.shape[2:])
     labels = {"chain": np.arange(terms.shape[0]), "draw": np.arange(terms.shape[1])}
-    labels |= {
-        dim: np.asarray(coords.get(dim, range(size))) for dim, size in zip(dims, values.shape)
-    }
+    labels |= axes.labels
     used = [keep.any(tuple(set(range(keep.ndim)) - {axis})) for axis in range(keep.ndim)]
     if keep[np.ix_(*used)].all():
         selection = dict(zip(point_dims, used))
@@ -183,13 +192,14 @@ def _like(observed: "DataArray", terms: np.ndarray) -> "DataArray":
     return xr.DataArray(terms, labels, ["chain", "draw", *dims])
 
 
-def _dataset(arrays: dict[Any, "DataArray"], ours: list[str], attrs: dict[str, str]) -> "Dataset":
-    """A coordinate that two sites fill differently gets the site's name: xarray would pad it."""
+def _merged(given: "Dataset | None", arrays: dict[str, "DataArray"], attrs: dict) -> "Dataset":
+    """A coordinate that two arrays fill differently gets the later one's name: xarray would pad."""
     import xarray as xr
 
-    dataset = xr.Dataset({name: a for name, a in arrays.items() if name not in ours}, attrs=attrs)
-    for name in ours:
-        array = arrays[name]
+    dataset = xr.Dataset(attrs=attrs) if given is None else given.copy()
+    for name, array in arrays.items():
+        if name in dataset:
+            raise ValueError(f"'{name}' is the name of two arrays in one group. Rename your own.")
         shared = [c for c in array.coords if c in dataset.coords]
         clashes = [c for c in shared if not array[c].variable.equals(dataset[c].variable)]
         dataset[name] = array.rename({c: f"{name}_{c}" for c in clashes})

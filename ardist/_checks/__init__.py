@@ -17,6 +17,7 @@ from .causality import check_causality, find_randomness
 from .consistency import check_chain_rule, check_incremental
 from .quadrature import integrate
 from .report import Report, Result, skip
+from .scale import on_the_models_scale, transform_fault
 from .statistics import FALSE_ALARM_RATE, check_normalization, check_sampling
 from .subject import Subject
 
@@ -37,12 +38,18 @@ def run_checks(
     rng = np.random.default_rng(np.asarray(jax.random.key_data(as_key(key))))
     for flat in chosen:
         index = tuple(int(i) for i in np.unravel_index(flat, shape))
-        member = _unpadded(events.member(index))
+        given = _unpadded(events.member(index))
+        member = on_the_models_scale(given)
         with warnings.catch_warnings(), np.errstate(all="ignore"):
             warnings.filterwarnings("ignore", "Out-of-support")
             # Enumeration scores outcomes that some positions cannot take.
             d = as_distribution(member).replace(validate_args=False)
-            found = _check_one(Subject(member, d, rng), len(chosen))
+            found = _check_one(subject := Subject(member, d, rng), len(chosen))
+            if (
+                "transform" in given.parts
+                and (fault := transform_fault(given, subject)) is not None
+            ):
+                found["normalization"] = fault
         for name, result in found.items():
             if shape and not result.skipped:
                 where = f"{len(chosen)} of {size} series" if result.passed else f"series {index}"

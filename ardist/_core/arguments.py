@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
+from numpyro.distributions.transforms import Transform
 
 from .._base.arrays import Shape, as_shape, is_concrete, is_float
 from .._base.columns import Names, matched, names_of
@@ -19,6 +20,7 @@ from .batching import NAMES, Events, marker
 from .gaps import as_observed, check_start, refuse_partial_steps
 from .probe import Shapes, probe
 from .series import Layout, before_end, encode_order
+from .transforms import pack_transform, refuse_varying, unreached
 from .values import selected
 
 ARRAYS = ("prefix", "covariates", "context", "lengths", "prefix_lengths", "observed")
@@ -32,6 +34,7 @@ def build_events(
     expanded: Shape,
     known_names: dict[str, Names | None],
     prefix_is_whole: bool = False,
+    transform: Transform | None = None,
     **given: Data | None,
 ) -> Events:
     """`known_names` are those of the columns that the network was built or fitted for.
@@ -73,9 +76,13 @@ def build_events(
     if not prefix_is_whole and _prefix_has_gaps(arrays, layout, declared):
         layout = replace(layout, prefix_has_gaps=True)
     parts |= {name: Packed.of(array, [ranks.get(name, 0)]) for name, array in arrays.items()}
+    if transform is not None:
+        parts["transform"] = pack_transform(transform, layout)
     events = Events(parts, layout)
     _ = events.shape  # raises if the batch axes do not broadcast
     _check_inputs(arrays, layout, order, declared.traits.vocab_size)
+    if transform is not None and "prefix" in arrays:
+        _check_prefix_scale(parts["transform"], arrays, layout)
     if declared.traits.checks_prefix:
         check_start(events)
     return events
@@ -173,6 +180,20 @@ def _check_inputs(
         raise ValueError(f"The head is discrete, so `prefix` must hold integers, not {bad[0]}.")
     if vocab is not None:
         _check_vocabulary(prefix, layout, vocab)
+
+
+def _check_prefix_scale(transform: Packed, arrays: dict[str, Array], layout: Layout) -> None:
+    refuse_varying(transform, layout, "`prefix`")
+    prefix, lengths = arrays["prefix"], arrays.get("prefix_lengths")
+    if not is_concrete(transform, prefix, lengths):
+        return
+    exists = before_end(_prefix_size(arrays, layout), jax.device_get(lengths))
+    wrong = np.where(unreached(transform.value, prefix, layout), np.asarray(prefix), np.nan)
+    if (bad := (found := selected(wrong, exists, len(layout.step_shape)))[~np.isnan(found)]).size:
+        raise ValueError(
+            f"`prefix` holds {bad[0]}, which `transform` cannot give. Like all values, it must be "
+            "on the data's scale."
+        )
 
 
 def _check_vocabulary(prefix: np.ndarray, layout: Layout, vocab: int) -> None:

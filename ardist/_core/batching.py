@@ -9,11 +9,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PRNGKeyArray, PyTree
+from numpyro.distributions.constraints import Constraint
 
 from .._base.arrays import Mask, Shape, as_key, broadcast_batch_shapes, is_concrete, leading
 from .._base.columns import Names
 from .._base.packing import Packed
 from .._base.sharding import batch_layout, with_layout
+from .._base.transforms import image
 from ..heads._adapter import as_head
 from ..heads._interface import Head
 from ..networks._adapter import as_network
@@ -114,6 +116,14 @@ class Events:
         """Whether the network and the head allow `observed=`."""
         network, head = as_network(self.parts["network"].value), as_head(self.parts["head"].value)
         return network.traits.gaps is not None and network.is_exact_under(head)
+
+    @property
+    def step_support(self) -> Constraint:
+        """On the data's scale, with any bounds laid out to broadcast against whole events."""
+        own = self.layout.support
+        support = self.map(Event.supports) if own is None else own.tree
+        transform = self.aligned().get("transform")
+        return support if transform is None else image(support, transform.value)
 
     def names(self, argument: str) -> Names | None:
         """The names of the columns of an array argument that has columns."""

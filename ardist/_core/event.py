@@ -6,12 +6,13 @@ from typing import Generic, TypeVar
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, PyTree, Shaped
+from jaxtyping import Array, Bool, Float, PRNGKeyArray, PyTree, Shaped
 from numpyro.distributions import Distribution
 from numpyro.distributions.constraints import Constraint
 
 from .._base.arrays import is_float, per_row
 from .._base.overflow import despite_unused_overflow
+from .._base.transforms import Rescaled
 from ..heads._interface import AbstractHead, Position, squeeze_single_output
 from ..networks._interface import AbstractNetwork, Inputs, rows_from
 from .series import Series
@@ -153,28 +154,43 @@ class Event(Series, Generic[N, H]):
 
     def log_prob(self, value: Array, fused: Density | None, is_clean: bool) -> Float[Array, ""]:
         event = replace(self, is_clean=is_clean)
-        x, valid = event.clean(self.to_steps(value))
+        x, valid = event.clean(self.read(value))
         density = fused if fused and self.steps else Event.sum_of_terms
         total = event.shielded(lambda x: density(event, x), x)
+        total += jnp.sum(self.log_slopes(value))
         # An invalid value makes the whole result -inf. Choosing that here, and not in each term,
         # spares the gradient a pass over all the steps.
         return self.unless_invalid(jnp.where(is_clean or valid.all(), total, -jnp.inf))
 
     def step_log_probs(self, value: Array) -> Float[Array, "*positions"]:
-        return self.to_stored(self.terms(self.to_steps(value)))
+        return self.to_stored(self.terms(self.read(value)) + self.log_slopes(value))
 
-    def conditionals(self, value: Array) -> Distribution:
-        """One step's distribution, with the positions' axes stacked on each of its arrays."""
-        x, valid = self.clean(self.to_steps(value))
-        outputs = jax.tree.map(
+    def _outputs_given(self, x: Array, valid: Array) -> PyTree:
+        return jax.tree.map(
             lambda rows: self.unless_invalid(_unless_after_invalid(valid, rows)),
             self.shielded(self.outputs, x),
         )
-        return jax.tree.map(self.to_stored, self.each_step(lambda d: d, outputs))
+
+    def conditionals(self, value: Array) -> Distribution:
+        """One step's distribution, with the positions' axes stacked on each of its arrays."""
+        outputs = self._outputs_given(*self.clean(self.read(value)))
+        if self.transform is None:
+            return jax.tree.map(self.to_stored, self.each_step(lambda d: d, outputs))
+        return jax.tree.map(self.to_stored, self.each_step(Rescaled, outputs, self.transforms()))
+
+    def residuals(self, value: Array, key: PRNGKeyArray) -> Float[Array, "*positions"]:
+        x, valid = self.clean(self.read(value))
+        uniforms = jax.random.uniform(key, (self.steps,), minval=jnp.finfo(float).eps)
+        found = self.each_step(self.head.residual, self._outputs_given(x, valid), x, uniforms)
+        if self.transform is not None:  # One that falls swaps the tails.
+            found *= jnp.sign(
+                jax.jvp(lambda x: self.to_steps(self.written(x)), (x,), (x * 0 + 1,))[1]
+            )
+        return self.to_stored(jnp.where(self.counted & valid, found, jnp.nan))
 
     def in_hindsight(self, fn: Callable[..., PyTree], value: Array) -> PyTree:
         """`fn(rows, **inputs)`, where every result may depend on every value that exists."""
-        x, valid = self.clean(self.to_steps(value))
+        x, valid = self.clean(self.read(value))
         inputs = self.inputs(drawing=True) | {"observed": self.observed_rows()}
         is_valid = valid.all() & (self.can_start() if self.network.traits.checks_prefix else True)
         return jax.tree.map(
@@ -187,8 +203,7 @@ class Event(Series, Generic[N, H]):
 
     def continued(self, value: Array, covariates: Array | None) -> dict[str, Array]:
         """The arguments of the event that follows `value`."""
-        x = self.to_steps(value)
-        return self.after(x, self.clean(x)[1], covariates)
+        return self.after(value, self.clean(self.read(value))[1], covariates)
 
     def supports(self) -> Constraint:
         """One step's support, with bounds that broadcast against a whole event."""

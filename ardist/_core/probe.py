@@ -18,7 +18,7 @@ from numpyro.primitives import Messenger
 from .._base.arrays import Shape, default_float
 from .._base.packing import Packed, Skeleton
 from .._base.private_names import trace_dependence
-from .._base.supports import integers
+from .._base.supports import OneOf, integers
 from ..heads._adapter import as_head
 from ..heads._interface import AbstractHead, Greedy, Position, name_of, squeeze_single_output
 from ..networks._interface import Network
@@ -174,6 +174,7 @@ def _describe_head(head: AbstractHead, outputs: PyTree) -> tuple[dict[str, Any],
     step, moves = seen[-1], any(jax.tree.leaves(moves))
     support = step.support
     is_discrete = support.is_discrete
+    members = support.members if isinstance(support, OneOf) else [support]
     if moves:
         support = integers if is_discrete else constraints.real
         support = constraints.independent(support, step.event_dim) if step.event_dim else support
@@ -186,6 +187,7 @@ def _describe_head(head: AbstractHead, outputs: PyTree) -> tuple[dict[str, Any],
         "support": None if holds_arrays else Skeleton(support),
         "support_moves": moves,
         "is_discrete": is_discrete,
+        "has_integers": any(member.is_discrete for member in members),
         "has_rsample": step.has_rsample and not is_discrete,
         "uses_position": uses_position,
     }, step.batch_shape

@@ -1,8 +1,9 @@
 """One series: its values, which of them exist and count, and where they are stored.
 
-    stored value --to_steps--> steps --rows--> [prefix that exists | steps | padding]
+    stored value --read--> steps --rows--> [prefix that exists | steps | padding]
 
-Arrays named `value` are in stored position, and those named `x` in the order of generation.
+Arrays named `value` are as the user has them: in stored position, and on the data's scale. Those
+named `x` are in the order of generation, and on the model's scale.
 """
 
 import math
@@ -13,9 +14,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PyTree, Shaped
+from numpyro.distributions.transforms import Transform
 
 from .._base.arrays import Mask, Shape, default_float, is_concrete, is_float, per_row
 from .._base.packing import Skeleton
+from .._base.transforms import invert
 from ..heads._interface import Noise
 from ..networks._interface import Inputs
 
@@ -33,6 +36,7 @@ class Layout:
     support: Skeleton | None  # of one step; None if it holds arrays
     support_moves: bool  # with the outputs, so that `support` is only an outer bound
     is_discrete: bool
+    has_integers: bool  # at some position
     has_density: bool
     has_rsample: bool
     uses_position: bool
@@ -103,6 +107,7 @@ class Series:
     lengths: Int[Array, ""] | None = None
     prefix_lengths: Int[Array, ""] | None = None
     observed: Bool[Array, "*event"] | None = None
+    transform: Transform | None = None  # whose parameters each have all the axes of an event
 
     @property
     def steps(self) -> int:
@@ -123,11 +128,16 @@ class Series:
         if self.prefix is None:
             return jnp.zeros((0, *self.layout.step_shape), self.layout.dtype)
         known = (
-            jnp.where(self._prefix_observed, self.prefix, 0)
-            if self.layout.prefix_has_gaps
-            else self.prefix
+            self.prefix if self.transform is None else invert(self._step_transform, self.prefix)[0]
         )
+        known = jnp.where(self._prefix_observed, known, 0) if self.layout.prefix_has_gaps else known
         return known.astype(self.layout.dtype)
+
+    @property
+    def _step_transform(self) -> Transform:
+        """For rows outside the event, which need a transform that is the same at every position."""
+        first = (0,) * len(self.layout.position_shape)
+        return jax.tree.map(lambda parameter: parameter[first], self.transform)
 
     @property
     def _prefix_observed(self) -> Bool[Array, "n *step"]:
@@ -177,6 +187,29 @@ class Series:
     def to_stored(self, x: Shaped[Array, "steps ..."]) -> Shaped[Array, "..."]:
         x = x if self.order is None else x[self._steps_by_position]
         return x.reshape(self.layout.position_shape + x.shape[1:])
+
+    def read(self, value: Array) -> Shaped[Array, "steps *step"]:
+        """With NaN for a value that the transform cannot have given."""
+        if self.transform is None:
+            return self.to_steps(value)
+        x, _, exists = invert(self.transform, value)
+        return self.to_steps(jnp.where(exists, x, jnp.nan))
+
+    def written(self, x: Shaped[Array, "steps *step"]) -> Array:
+        """Undoes `read`."""
+        return self.to_stored(x) if self.transform is None else self.transform(self.to_stored(x))
+
+    def log_slopes(self, value: Array) -> Float[Array, " steps"] | float:
+        """What each step's term gains on the data's scale."""
+        if self.transform is None:
+            return 0.0
+        by_entry = self.to_steps(invert(self.transform, value)[1])
+        return jnp.where(self.exists, by_entry, 0).sum(self.layout.step_axes)
+
+    def transforms(self) -> Transform:
+        """Each step's own, stacked."""
+        shape = self.layout.event_shape
+        return jax.tree.map(lambda a: self.to_steps(jnp.broadcast_to(a, shape)), self.transform)
 
     def rows(self, before: Array, during: Array) -> Shaped[Array, "rows ..."]:
         """The prefix's rows and then the steps'. After a short prefix, the steps repeat."""
@@ -253,6 +286,8 @@ class Series:
         if self.prefix is not None:
             exists = per_row(jnp.arange(len(self.prefix)) < self.first_row, self.prefix)
             is_whole = is_float(self.history) or self.history == self.prefix
+            if self.transform is not None:
+                is_whole = invert(self._step_transform, self.prefix)[2]
             is_read = exists & self._prefix_observed
             valid.append(jnp.all(is_whole & ~_is_spoilt(self.prefix), where=is_read))
         return valid
@@ -264,15 +299,17 @@ class Series:
         return jnp.where(jnp.stack(valid).all(), result, jnp.nan if is_float(result) else -1)
 
     def after(
-        self, x: Array, valid: Bool[Array, " steps"], covariates: Array | None
+        self, value: Array, valid: Bool[Array, " steps"], covariates: Array | None
     ) -> dict[str, Array]:
-        """The arguments of the series that follows `x`, given its own rows of covariates."""
+        """The arguments of the series that follows `value`, given its own rows of covariates."""
         # The prefix keeps its own dtype, so that a fraction in it is still seen not to be a count.
         before = self.history if self.prefix is None else self.prefix
-        x = x.astype(jnp.result_type(x, before, self.layout.dtype, np.int8))
+        x = self.to_steps(value).astype(jnp.result_type(value, before, self.layout.dtype, np.int8))
         x = jnp.where(per_row(valid, x), x, _spoilt(x))
         x = x if self.observed is None else jnp.where(self.exists, x, jnp.nan)
         arguments = {"prefix": self.rows(before, x)}
+        if self.transform is not None:
+            arguments["transform"] = jax.tree.map(lambda a: a[None], self._step_transform)
         if self.is_padded or self.order is not None:
             # Only the default order has a future. Another one is here only if it is traced.
             in_order = jnp.all(self.positions == jnp.arange(self.steps))

@@ -8,7 +8,6 @@ from .._base.arrays import Mask, broadcast_batch_shapes, is_concrete, is_float, 
 from .._base.columns import matched
 from .._base.containers import Data, as_array
 from .batching import Events
-from .event import Event
 
 
 def as_value(name: str, value: Data, events: Events) -> Array:
@@ -38,7 +37,7 @@ def _in_support(value: Array, events: Events) -> np.ndarray | None:
     layout = events.layout
     if not is_concrete(value) or value.size == 0:
         return None
-    support = events.map(Event.supports) if layout.support is None else layout.support.tree
+    support = events.step_support
     if not is_concrete(support):
         return None
     values = np.asarray(value)
@@ -60,7 +59,8 @@ def is_clean(value: Array, events: Events) -> bool:
 
     Left to the compiler, this test on a large constant takes it many seconds.
     """
-    if events.layout.support is None or (inside := _in_support(value, events)) is None:
+    is_plain = events.layout.support is not None and "transform" not in events.parts
+    if not is_plain or (inside := _in_support(value, events)) is None:
         return False
     if inside.all() and "observed" not in events.parts:
         return True
@@ -79,8 +79,8 @@ def refuse_gaps(name: str, value: Array, events: Events) -> None:
             "To integrate gaps out, pass `observed=~np.isnan(y)` to the distribution, or write "
             "`ardist.observe(name, d, y)` in place of `obs=y`."
             if events.takes_gaps
-            else "NUTS cannot sample a gap in discrete data: fill gaps with `d.impute`, or split "
-            "the series at them."
+            else "For gaps in discrete data, write `ardist.observe(name, d, y)` and sample with "
+            "`ardist.GapGibbs`; outside a model, fill them with `d.impute`."
             if events.layout.is_discrete
             else "To make gaps latent, write `ardist.observe(name, d, y)` in place of `obs=y`; "
             "outside a model, fill them with `d.impute`."
@@ -99,6 +99,7 @@ def refuse_invalid(name: str, value: Array, events: Events, read: Mask | bool = 
         layout, index = events.layout, tuple(np.argwhere(wrong)[0].tolist())
         found = np.broadcast_to(value, wrong.shape + layout.step_shape)[index]
         support = "" if layout.support is None else f" {layout.support.tree}"
+        support += " under the `transform`" * ("transform" in events.parts)
         raise ValueError(
             f"`{name}` holds {found} at {index}, which is outside the head's support{support}. "
             "Correct it, use a head that allows it, or mark padding with `lengths=`."

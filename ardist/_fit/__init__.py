@@ -159,8 +159,10 @@ def _validation_set(d: AutoregressiveDistribution, validation: Any, size: float)
         own, validation = validation
         require_same_columns(own, column_names(d), "the training data")
         d = own.replace(network=d.network, head=d.head)
-    elif d.observed is not None or any(
-        leading(getattr(d, name), rank) for name, rank in ranks.items()
+    elif (
+        d.observed is not None
+        or any(leading(a, d.event_dim) for a in jax.tree.leaves(d.transform))
+        or any(leading(getattr(d, name), rank) for name, rank in ranks.items())
     ):
         raise ValueError(
             "`d` has a prefix, covariates, context, lengths or gaps for each training series, "

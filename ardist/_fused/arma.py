@@ -8,7 +8,6 @@ from jax import lax
 from jax.custom_derivatives import SymbolicZero
 from jaxtyping import Array, Float
 
-from .._base.parameters import Scalar
 from .._core.event import Event
 from .._core.fused import fuses
 from ..heads import Gaussian
@@ -25,18 +24,20 @@ class _Parameters(NamedTuple):
     scale: Array
 
 
-def _errors(ar: Array, ma: Array, intercept: Scalar, rows: Array) -> Float[Array, " rows"]:
-    return recur(convolve(rows, ar, intercept) - rows, -ma)
-
-
 @fuses(ARMA, Gaussian, has_scale)
 def arma(event: Event[ARMA, Gaussian], x: Array) -> Float[Array, ""]:
     ar, ma, intercept = event.network.ar, event.network.ma, event.network.intercept
     # More lags make a loop too large for XLA to compile whole, and long running sums lose digits.
     is_short = event.steps * float(jnp.finfo(x.dtype).eps) <= 2**-13
-    if event.is_padded or not (len(ar) <= 1 and len(ma) == 1 and is_short):
-        errors = event.over_rows(lambda rows, first: _errors(ar, ma, intercept, rows)[first:], x)
-        return joint_log_density(event.masked(errors), event.head.scale, event.count)
+    is_plain = not event.is_padded and event.covariates is None
+    if not (is_plain and len(ar) <= 1 and len(ma) == 1 and is_short):
+
+        def errors(rows: Array, first: int) -> Array:
+            by_values = event.network.by_values(rows, event.inputs().get("covariates"))
+            return recur(by_values - rows, -ma)[first:]
+
+        scored = event.masked(event.over_rows(errors, x))
+        return joint_log_density(scored, event.head.scale, event.count)
     given = ar.sum(), ma[0], intercept, event.head.scale
     dtype = jnp.result_type(x, *given)
     p = _Parameters(*(jnp.asarray(value, dtype) for value in given))
@@ -44,7 +45,8 @@ def arma(event: Event[ARMA, Gaussian], x: Array) -> Float[Array, ""]:
 
 
 def _by_filter(p: _Parameters, prefix: Array, x: Array) -> Array:
-    errors = _errors(p.ar[None], p.ma[None], p.intercept, jnp.concatenate([prefix, x]))
+    rows = jnp.concatenate([prefix, x])
+    errors = recur(convolve(rows, p.ar[None], p.intercept) - rows, -p.ma[None])
     return joint_log_density(errors[len(prefix) :], p.scale, len(x))
 
 

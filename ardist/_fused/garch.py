@@ -9,13 +9,12 @@ from ..heads import AbstractHead, Gaussian, StudentT
 from ..heads._special import LOG_ROOT_2PI
 from ..heads._student import log_peak
 from ..networks import GARCH
-from ..networks._recursions import garch_variances
 
 
 def _squares_and_variances(event: Event[GARCH, AbstractHead], x: Array) -> tuple[Array, Array]:
     def of_rows(rows: Array, first: int) -> tuple[Array, Array]:
-        squares = (rows - event.network.mean) ** 2
-        return squares[first:], garch_variances(event.network, squares)[first:]
+        errors = rows - event.network.means(rows, **event.inputs())
+        return errors[first:] ** 2, event.network.variances(errors)[first:]
 
     return event.unpadded(event.over_rows(of_rows, x))
 

@@ -32,6 +32,7 @@ def stationary(event: Event[StationaryAR, Gaussian], x: Array) -> Float[Array, "
     network, widths = event.network, log_widths(event.network.pacf)
 
     def errors(rows: Array, first_row: int) -> Array:
+        rows = rows - network.effects(event.inputs().get("covariates"))
         first, later = stationary_means(rows, network.pacf, network.mean)
         narrowed = (rows[: len(first)] - first) * jnp.exp(-widths[: len(first)])
         return jnp.append(narrowed, rows[len(first) :] - later)[first_row:]

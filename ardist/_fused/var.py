@@ -41,6 +41,9 @@ def whitened(event: Event[VAR, MultivariateGaussian], x: Array) -> Float[Array, 
         identity = jnp.eye(size, dtype=rows.dtype)
         error_at_centre = (identity - coef.sum(0)) @ centre - network.intercept
         to_errors = jnp.hstack([identity, *-coef, error_at_centre[:, None]])
+        if network.covariate_coef is not None:
+            data = jnp.vstack([data, event.inputs()["covariates"][first:].T])
+            to_errors = jnp.hstack([to_errors, -network.covariate_coef])
         if size > _FEW_VARIABLES:
             return ((solve_triangular(scale_tril, to_errors, lower=True) @ data) ** 2).sum(0)
         return sum((row @ data) ** 2 for row in _substitute(scale_tril, to_errors))  # type: ignore[return-value]

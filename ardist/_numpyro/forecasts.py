@@ -8,8 +8,7 @@ from numpyro.primitives import Messenger
 
 from .._base.arrays import as_count
 from .._base.containers import Data
-from .._distribution import AutoregressiveDistribution
-from .sites import Site, convert_data, is_observed, unwrap
+from .sites import Site, Trace, convert_data, is_observed, observed_series
 
 
 class forecast(Messenger):
@@ -35,32 +34,28 @@ class forecast(Messenger):
         self.horizon, self.covariates = as_count("horizon", horizon), covariates
 
     def __enter__(self) -> None:
-        self._observed: dict[str, tuple[AutoregressiveDistribution, Data]] = {}
+        self._observed: Trace = {}
         super().__enter__()
 
     def process_message(self, msg: Site) -> None:
         convert_data(msg)
 
     def postprocess_message(self, msg: Site) -> None:
-        if is_observed(msg) and (d := unwrap(msg["fn"])[0]) is not None:
-            self._observed[msg["name"]] = d, msg["value"]
+        if is_observed(msg):
+            self._observed[msg["name"]] = msg
 
     def __exit__(self, error_type: type | None, *details: object) -> None:
         super().__exit__(error_type, *details)
-        observed, self._observed = self._observed, {}
+        trace, self._observed = self._observed, {}
         if error_type is not None:
             return
-        if not observed:
-            raise ValueError(
-                "The model observes no AutoregressiveDistribution, so there is nothing to "
-                "continue. Pass it the data, as when it was fitted."
-            )
+        observed = observed_series(trace)
         rows: Any = self.covariates
         if not isinstance(rows, dict):
-            takers = [name for name, (d, _) in observed.items() if d.covariates is not None]
+            takers = [name for name, d in observed.items() if d.covariates is not None]
             rows = dict.fromkeys(takers or observed, rows)
         if unknown := sorted(rows.keys() - observed.keys()):
             raise ValueError(f"`covariates` names {unknown}, but the sites are {list(observed)}.")
-        for name, (d, value) in observed.items():
-            future = d.forecast(value, self.horizon, covariates=rows.get(name))
+        for name, d in observed.items():
+            future = d.forecast(trace[name]["value"], self.horizon, covariates=rows.get(name))
             numpyro.sample(f"{name}_forecast", future)

@@ -4,6 +4,7 @@ import copy
 import math
 import warnings
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -12,9 +13,10 @@ import numpyro.distributions as dist
 from jaxtyping import Array, PRNGKeyArray, Shaped
 from numpyro.distributions import biject_to, constraints, transforms
 
-from .._base.arrays import is_concrete
+from .._base.arrays import Shape, is_concrete
 from .._base.containers import Data
 from .._base.private_names import has_unconstrained_form
+from .._base.supports import integers
 from .._distribution import (
     AutoregressiveDistribution,
     as_events,
@@ -23,7 +25,7 @@ from .._distribution import (
     takes_gaps,
     with_gaps,
 )
-from .sites import GAPS
+from .sites import GAPS, times_of
 
 
 def observe(name: str, d: AutoregressiveDistribution, y: Data | None) -> Shaped[Array, "..."]:
@@ -35,7 +37,7 @@ def observe(name: str, d: AutoregressiveDistribution, y: Data | None) -> Shaped[
 
     Args:
         name: The name of the observed site.
-        d: A distribution. Latent gaps need a continuous head.
+        d: The distribution. If its head is discrete, latent gaps need the kernel `GapGibbs`.
         y: `(..., *event_shape)`; for latent gaps, not traced. None samples `d`.
 
     Returns:
@@ -44,9 +46,10 @@ def observe(name: str, d: AutoregressiveDistribution, y: Data | None) -> Shaped[
     require_distribution("d", d)
     if y is None:
         return numpyro.sample(name, d)
+    infer = times_of(d, y)
     y, positions = as_events("y", d, y, may_have_gaps=True), position_shape(d)
     if takes_gaps(d):
-        return numpyro.sample(name, with_gaps("y", d, y), obs=y)
+        return numpyro.sample(name, with_gaps("y", d, y), obs=y, infer=infer)
     if not is_concrete(y, d.counted):
         raise TypeError(
             "`observe` must see where the gaps are, but `y` or `lengths` is traced. Keep "
@@ -57,22 +60,25 @@ def observe(name: str, d: AutoregressiveDistribution, y: Data | None) -> Shaped[
     values, counted = np.broadcast_arrays(np.asarray(y), d.counted[step_axes])
     gaps = np.isnan(values) & counted
     if not gaps.any():
-        return numpyro.sample(name, d, obs=y)
+        return numpyro.sample(name, d, obs=y, infer=infer)
+    known = np.where(counted, values, np.nan)
+    guess = _interpolate(known, math.prod(positions), d.step_shape, d.is_discrete)
+    guess = np.where(gaps, guess, np.where(counted, values, guess) if d.is_discrete else values)
     if d.is_discrete:
-        raise ValueError(
-            f"`y` holds {gaps.sum()} NaN, but NUTS cannot sample a gap in discrete data. Fill gaps "
-            "with `d.impute`, or split the series at them and use `lengths=`."
-        )
-    guess = _interpolate(np.where(counted, values, np.nan), math.prod(positions), d.step_shape)
-    prior = Gaps(d, np.where(gaps, guess, values).astype(d.dtype), gaps)
+        as_events("y", d, guess)  # which refuses a fraction, before it is rounded below
+    prior = (DiscreteGaps if d.is_discrete else Gaps)(d, guess.astype(d.dtype), gaps)
     missing = numpyro.sample(f"{name}_missing", prior, infer={"block_plates": _EveryPlate()})
     if jnp.shape(missing) != prior.event_shape:
         raise ValueError(
             f"'{name}_missing' must have shape {prior.event_shape}, one entry for each gap, but "
             f"has {jnp.shape(missing)}. Use the data that was fitted, and no per-series `mask`."
         )
-    filled = jnp.asarray(np.where(gaps, 0, values), d.dtype).at[gaps.nonzero()].set(missing)
-    return numpyro.sample(name, d, obs=filled, infer={GAPS: gaps})
+    filled = prior.filled(missing)
+    if not d.is_discrete and any(map(eqx.is_array, jax.tree.leaves(d.support.base_constraint))):
+        # These bounds may be latent. NumPyro would not see that, and would map every draw through
+        # the first ones, unless a deterministic site makes it run the model again.
+        numpyro.deterministic(f"{name}_filled", filled)
+    return numpyro.sample(name, d, obs=filled, infer=infer | {GAPS: gaps})
 
 
 class _EveryPlate:
@@ -82,12 +88,21 @@ class _EveryPlate:
         return True
 
 
-def _interpolate(values: np.ndarray, steps: int, step_shape: tuple[int, ...]) -> np.ndarray:
-    """Straight lines through the gaps of each series and component."""
+def _interpolate(
+    values: np.ndarray, steps: int, step_shape: Shape, is_discrete: bool
+) -> np.ndarray:
+    """Straight lines through the gaps of each series and component, or else the nearest values."""
     columns = values.reshape(-1, steps, math.prod(step_shape)).swapaxes(1, 2).copy()
     for column in (column for series in columns for column in series):
         known = np.flatnonzero(np.isfinite(column))
-        column[:] = np.interp(np.arange(steps), known, column[known]) if known.size else 0
+        if not known.size:
+            column[:] = 0
+        elif is_discrete:
+            column[:] = column[
+                known[np.interp(np.arange(steps), known, range(len(known))).round().astype(int)]
+            ]
+        else:
+            column[:] = np.interp(np.arange(steps), known, column[known])
     return columns.swapaxes(1, 2).reshape(values.shape)
 
 
@@ -148,9 +163,16 @@ class Gaps(dist.Distribution):
         self, series: AutoregressiveDistribution, guess: np.ndarray, gaps: np.ndarray
     ) -> None:
         self.series, self.guess, self.gaps = series, guess, gaps
-        self._support = constraints.independent(_support_of_gaps(series, guess, gaps), 1)
+        self._support = constraints.independent(self._entry_support(), 1)
         self.cutoff: Array | None = None
         super().__init__((), (int(gaps.sum()),), validate_args=False)
+
+    def _entry_support(self) -> constraints.Constraint:
+        return _support_of_gaps(self.series, self.guess, self.gaps)
+
+    def filled(self, values: Array) -> Array:
+        """The data, with these values in its gaps."""
+        return jnp.asarray(self.guess).at[self.gaps.nonzero()].set(values)
 
     def scored_before(self, cutoff: Array) -> "Gaps":
         """If the series is scored only before `cutoff`, later gaps need a density of their own."""
@@ -175,3 +197,32 @@ class Gaps(dist.Distribution):
             warnings.filterwarnings("ignore", ".*particles collapsed")  # a rough start will do
             draws = self.series.impute(key, self.guess, observed, math.prod(sample_shape)).draws
         return draws[..., self.gaps].reshape(self.shape(sample_shape))
+
+
+class DiscreteGaps(Gaps):
+    """Those that `GapGibbs` updates."""
+
+    def _entry_support(self) -> constraints.Constraint:
+        return integers
+
+    def _needs_its_kernel(self) -> ValueError:
+        return ValueError(
+            f"`y` holds {self.event_shape[0]} NaN, but NUTS alone cannot sample a gap in discrete "
+            "data. Fill gaps with `d.impute`, or sample them with `ardist.GapGibbs(NUTS(model))`."
+        )
+
+    @property
+    def has_enumerate_support(self) -> bool:
+        # Any other kernel or guide asks this of a discrete site, and could not say what to do.
+        raise self._needs_its_kernel()
+
+    def mask(self, mask: Data) -> "DiscreteGaps":
+        return self  # Its density is flat already, and NumPyro's wrapper would ask the above.
+
+    def scored_before(self, cutoff: Array) -> "Gaps":
+        return self  # A later gap may wander: nothing reads it, and it does not slow NUTS.
+
+    def sample(self, key: PRNGKeyArray | None, sample_shape: Shape = ()) -> Array:
+        if key is None:
+            raise self._needs_its_kernel()
+        return super().sample(key, sample_shape)

@@ -50,7 +50,11 @@ class InnovationReparam(Reparam):
         # The padding has innovations too, and neither they nor their density read the network.
         covariates = None if d.covariates is None else jnp.nan_to_num(d.covariates)
         innovations = d.replace(
-            head=_Standardized(d.head), lengths=None, observed=None, covariates=covariates
+            head=_Standardized(d.head),
+            lengths=None,
+            observed=None,
+            transform=None,
+            covariates=covariates,
         )
         base = numpyro.sample(f"{name}_base", rewrap(fn, innovations.expand(d.batch_shape)))
         driven = d.replace(head=_Driven(d.head, base, d.event_dim), observed=None)

@@ -1,5 +1,6 @@
 """Finds autoregressive distributions among a NumPyro model's sites."""
 
+import warnings
 from typing import Any
 
 import jax.numpy as jnp
@@ -9,9 +10,11 @@ from numpyro.distributions import (
     ExpandedDistribution,
     Independent,
     MaskedDistribution,
+    TransformedDistribution,
 )
 
 from .._base.arrays import Mask
+from .._base.containers import is_instance
 from .._base.private_names import mask_of
 from .._distribution import AutoregressiveDistribution, as_events, position_shape
 
@@ -20,6 +23,8 @@ Trace = dict[str, Site]
 
 # The key under which `observe` marks the latent entries in a site's `infer`.
 GAPS = "ardist_gaps"
+# The one under which the data's own index is kept, once the data have become an array.
+TIMES = "ardist_times"
 
 
 def unwrap(fn: Distribution) -> tuple[AutoregressiveDistribution | None, Mask | bool]:
@@ -46,19 +51,48 @@ def is_observed(site: Site) -> bool:
     return site["type"] == "sample" and site["is_observed"]
 
 
+def times_of(d: AutoregressiveDistribution, data: Any) -> dict[str, Any]:
+    """For a site's `infer`: the labels of the data's positions, if they have any."""
+    if len(position_shape(d)) != 1:
+        return {}
+    if is_instance(data, "pandas", "Series") or is_instance(data, "pandas", "DataFrame"):
+        return {TIMES: data.axes[-d.event_dim]} if data.ndim >= d.event_dim else {}
+    if is_instance(data, "xarray", "DataArray") and data.ndim >= d.event_dim:
+        times = data.indexes.get(data.dims[-d.event_dim])
+        return {} if times is None else {TIMES: times}
+    return {}
+
+
 def convert_data(site: Site) -> None:
     """NumPyro keeps `obs=` as it came, and JAX cannot return a pandas or xarray object."""
     if is_observed(site) and (d := unwrap(site["fn"])[0]) is not None:
+        site["infer"] = site["infer"] | times_of(d, site["value"])
         site["value"] = as_events("obs", d, site["value"], may_have_gaps=True)
+
+
+def _is_transformed(fn: Distribution) -> bool:
+    """Whether it is ours inside a `TransformedDistribution`, where no step can be told apart."""
+    if isinstance(fn, ExpandedDistribution | Independent | MaskedDistribution):
+        return _is_transformed(fn.base_dist)
+    return isinstance(fn, TransformedDistribution) and unwrap(fn.base_dist)[0] is not None
 
 
 def observed_series(trace: Trace) -> dict[str, AutoregressiveDistribution]:
     sites = {name: unwrap(site["fn"])[0] for name, site in trace.items() if is_observed(site)}
-    if ours := {name: d for name, d in sites.items() if d is not None}:
+    ours = {name: d for name, d in sites.items() if d is not None}
+    if hidden := [name for name in sites if _is_transformed(trace[name]["fn"])]:
+        message = (
+            f"The steps of {hidden} are hidden inside a `TransformedDistribution`. Pass the "
+            "transform to the AutoregressiveDistribution itself, as `transform=`."
+        )
+        if not ours:
+            raise ValueError(message)
+        warnings.warn(message, stacklevel=2)
+    if ours:
         return ours
     raise ValueError(
-        f"The model observes no AutoregressiveDistribution (only {list(sites)}). "
-        "Pass the data as `obs=`, or use ArviZ directly."
+        f"The model observes no AutoregressiveDistribution (only {list(sites)}), so there is "
+        "nothing to continue or to score by step. Pass it the data, as when it was fitted."
     )
 
 

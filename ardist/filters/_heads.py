@@ -17,6 +17,7 @@ from .._base.supports import finite_range, integers, select
 from ..heads import AbstractHead, Gaussian, MultivariateGaussian, Traits
 from ..heads._finite import Classes
 from ..heads._interface import Noise, Tempering
+from ..heads._tails import ContinuousTails, tails
 
 
 def normal_outputs(
@@ -70,7 +71,7 @@ def member_log_probs(members: list[Distribution], value: Array) -> Float[Array, 
     return jnp.stack(found, -1)
 
 
-class Mixture(Distribution):
+class Mixture(ContinuousTails, Distribution):
     """Of any distributions of one step. NumPyro's own refuses members whose supports differ."""
 
     pytree_data_fields = ("logits", "members")
@@ -111,8 +112,9 @@ class Mixture(Distribution):
     def variance(self) -> Array:
         return self._average(lambda member: member.variance + (member.mean - self.mean) ** 2)
 
-    def cdf(self, value: ArrayLike) -> Array:
-        return self._average(lambda member: member.cdf(value))
+    def tails(self, value: Array) -> tuple[Array, Array]:
+        below, above = zip(*(tails(member, value) for member in self.members))
+        return jnp.stack(below, -1) @ self.probs, jnp.stack(above, -1) @ self.probs
 
     def log_prob(self, value: ArrayLike, intermediates: None = None) -> Array:
         return logsumexp(self.logits + member_log_probs(self.members, jnp.asarray(value)), -1)

@@ -115,7 +115,7 @@ class Switching(AbstractNetwork):
         own = [network.traits for network in self._networks]
         return Traits(
             has_cache=all(traits.has_cache for traits in own),
-            gaps="steps" if all(traits.ignores_values for traits in own) else None,
+            gaps="steps" if all(traits.memory == 0 for traits in own) else None,
             vocab_size=min((t.vocab_size for t in own if t.vocab_size is not None), default=None),
         )
 

@@ -7,6 +7,7 @@ from ._finite import Bernoulli, Categorical, DiscretizedLogisticMixture
 from ._interface import AbstractHead, Traits
 from ._per_position import PerPosition
 from ._student import StudentT
+from ._zero_inflated import ZeroInflated
 
 __all__ = [
     "AbstractHead",
@@ -22,4 +23,5 @@ __all__ = [
     "Poisson",
     "StudentT",
     "Traits",
+    "ZeroInflated",
 ]

@@ -7,6 +7,7 @@ import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
+from jax.scipy.special import ndtr
 from jaxtyping import Array, Float
 from numpyro.distributions import Distribution, constraints
 from numpyro.distributions.util import add_diag, vec_to_tril_matrix
@@ -20,6 +21,7 @@ from ._interface import AbstractHead, Greedy, Noise, Tempering, Traits, require_
 from ._logits import temper_logits
 from ._normals import ByLogScale, ByScale
 from ._special import LOG_ROOT_2PI, positive
+from ._tails import ContinuousTails
 
 
 class Gaussian(AbstractHead):
@@ -58,9 +60,17 @@ class Gaussian(AbstractHead):
         return _noise.NORMAL
 
 
-def _mixture(logits: Array, locs: Array, scales: Array) -> Distribution:
-    components = dist.Normal(locs, scales, validate_args=False)
-    return dist.MixtureSameFamily(Classes(logits), components, validate_args=False)
+class Normals(ContinuousTails, dist.MixtureSameFamily):
+    """NumPyro's mixture, with both its tails and their inverse."""
+
+    def __init__(self, logits: Array, locs: Array, scales: Array) -> None:
+        components = dist.Normal(locs, scales, validate_args=False)
+        super().__init__(Classes(logits), components, validate_args=False)
+
+    def tails(self, value: Array) -> tuple[Array, Array]:
+        normals, weights = self.component_distribution, self.mixing_distribution.probs
+        z = (value[..., None] - normals.loc) / normals.scale
+        return (weights * ndtr(z)).sum(-1), (weights * ndtr(-z)).sum(-1)
 
 
 class GaussianMixture(AbstractHead):
@@ -79,7 +89,7 @@ class GaussianMixture(AbstractHead):
 
     def distribution(self, outputs: Array) -> Distribution:
         logits, locs, log_scales = jnp.split(outputs, 3, -1)
-        return _mixture(logits, locs, positive(log_scales))
+        return Normals(logits, locs, positive(log_scales))
 
     def temper(self, distribution: Distribution, settings: Tempering) -> Distribution:
         require_family(self, distribution.component_distribution, dist.Normal)
@@ -91,7 +101,7 @@ class GaussianMixture(AbstractHead):
         if settings.greedy:
             return Greedy(pick(normals.loc, logits.argmax(-1)), distribution)
         scales = normals.scale * jnp.sqrt(settings.temperature)
-        return _mixture(temper_logits(logits, settings), normals.loc, scales)
+        return Normals(temper_logits(logits, settings), normals.loc, scales)
 
 
 class MultivariateGaussian(AbstractHead):

@@ -1,5 +1,6 @@
 """Heads for counts, written in logs so that float32 holds from tiny means to huge ones."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import ClassVar
 
@@ -8,7 +9,6 @@ import jax
 import jax.numpy as jnp
 import numpyro.distributions as dist
 from jax.nn import sigmoid, softplus
-from jax.scipy.special import betainc, gammaincc
 from jax.typing import ArrayLike
 from jaxtyping import Array, Float, PRNGKeyArray
 from numpyro.distributions import Distribution, constraints
@@ -19,6 +19,7 @@ from .._base.parameters import as_parameter
 from ._finite import inside
 from ._interface import AbstractHead, Tempering, Traits, name_of
 from ._special import LOG_ROOT_2PI, deviance, stirling_error
+from ._tails import Tails, integral
 
 # Past this, JAX's samplers lose digits in float32, and a normal expansion is the more exact.
 _LARGE = 1000.0
@@ -58,7 +59,28 @@ def poisson_slope(tangent: Array, _: Array, count: Array, log_mean: Array) -> Ar
 _poisson_log_prob.defjvps(None, poisson_slope)
 
 
-class PoissonCounts(Distribution):
+def _count_tails(
+    log_fall: Callable[[Array, Array], Array], value: Array, log_mean: Array, log_r: Array | float
+) -> tuple[Array, Array]:
+    """A tail is an integral over the log mean. The one that misses the integrand's peak is taken.
+
+    `log_fall(count, log mean)` is the log of how fast the cdf falls as the log mean grows.
+    """
+    count, log_mean = jnp.broadcast_arrays(jnp.floor(jnp.clip(value, 0, 1e30)), log_mean)
+    is_low = log_mean > jnp.log1p(count)
+    log_mean = jnp.clip(log_mean, -10 * LARGEST_LOG, LARGEST_LOG)
+    slope = (jnp.exp(log_mean) - count - 1) * sigmoid(log_r - log_mean)
+    curvature = (count + 1) * sigmoid(log_r - jnp.log1p(count))
+
+    def density(step: Array) -> Array:
+        return jnp.exp(log_fall(count, log_mean + jnp.where(is_low, step, -step)))
+
+    side = integral(density, 1 / (jnp.abs(slope) + jnp.sqrt(curvature) / 2))
+    below, above = jnp.where(is_low, side, 1 - side), jnp.where(is_low, 1 - side, side)
+    return jnp.where(value < 0, 0, below), jnp.where(value < 0, 1, above)
+
+
+class PoissonCounts(Tails, Distribution):
     arg_constraints: ClassVar = {"log_mean": constraints.real}
     support = constraints.nonnegative_integer
 
@@ -83,14 +105,17 @@ class PoissonCounts(Distribution):
         log_prob = _poisson_log_prob(value.astype(self.log_mean.dtype), self.log_mean)
         return inside(self.support, value, log_prob)
 
-    def cdf(self, value: Array) -> Array:
-        return jnp.where(value < 0, 0, gammaincc(jnp.floor(value) + 1, self.mean))
+    def tails(self, value: Array) -> tuple[Array, Array]:
+        def log_fall(count: Array, log_mean: Array) -> Array:
+            return _poisson_log_prob(count, log_mean) + log_mean
+
+        return _count_tails(log_fall, value, self.log_mean, jnp.inf)
 
     def sample(self, key: PRNGKeyArray, sample_shape: Shape = ()) -> Array:
         return _draw_poisson(key, jnp.broadcast_to(self.mean, self.shape(sample_shape)))
 
 
-class NegativeBinomialCounts(Distribution):
+class NegativeBinomialCounts(Tails, Distribution):
     arg_constraints: ClassVar = {
         "log_mean": constraints.real,
         "log_concentration": constraints.real,
@@ -136,9 +161,16 @@ class NegativeBinomialCounts(Distribution):
         )
         return inside(self.support, value, jnp.where(value == 0, -r * by_mean, log_prob))
 
-    def cdf(self, value: Array) -> Array:
-        share = sigmoid(self.log_concentration - self.log_mean)
-        return jnp.where(value < 0, 0, betainc(self.concentration, jnp.floor(value) + 1, share))
+    def tails(self, value: Array) -> tuple[Array, Array]:
+        log_r = jnp.minimum(self.log_concentration, LARGEST_LOG)
+
+        def log_fall(count: Array, log_mean: Array) -> Array:
+            log_share = softplus(jnp.log(count) - log_r) - softplus(log_mean - log_r)
+            return NegativeBinomialCounts(log_mean, log_r).log_prob(count) + log_mean + log_share
+
+        return _count_tails(
+            log_fall, value, jnp.broadcast_to(self.log_mean, self.batch_shape), log_r
+        )
 
     def sample(self, key: PRNGKeyArray, sample_shape: Shape = ()) -> Array:
         keys, shape, r = jax.random.split(key, 3), self.shape(sample_shape), self.concentration

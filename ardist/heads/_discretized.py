@@ -11,15 +11,16 @@ from jax.typing import ArrayLike
 from jaxtyping import Array, PRNGKeyArray
 from numpyro.distributions import Distribution, constraints
 
-from .._base.arrays import Shape, is_concrete
+from .._base.arrays import Shape, as_floats, is_concrete
 from .._base.containers import Data, as_array
 from .._base.parameters import Scalar
-from ._finite import Classes, inside, pick
+from ._finite import Classes, inside, mass_around, pick
 from ._interface import AbstractHead, Greedy, Tempering, Traits
 from ._logits import temper_logits
+from ._tails import Tails, quantile
 
 
-class Histogram(Distribution):
+class Histogram(Tails, Distribution):
     """Uniform within each finite bin, and exponential in each infinite one.
 
     A tail's mean is `stretch` times the width of the bin next to it. A `stretch` of 0 stands
@@ -79,12 +80,19 @@ class Histogram(Distribution):
         peak = jnp.where(self.stretch == 0, jnp.nan, peak)
         return inside(self.support, value, peak - jnp.where(self.is_tail[index], depth, 0.0))
 
-    def cdf(self, value: ArrayLike) -> Array:
-        index, depth = self._locate(jnp.clip(jnp.asarray(value), self.edges[0], self.edges[-1]))
-        tail = jnp.where(self.directions[index] < 0, jnp.exp(-depth), -jnp.expm1(-depth))
-        probs = softmax(self.logits)
-        share = jnp.where(self.is_tail[index], tail, depth)
-        return pick(jnp.cumsum(probs, -1) - probs, index) + share * pick(probs, index)
+    def tails(self, value: Array) -> tuple[Array, Array]:
+        index, depth = self._locate(jnp.clip(value, self.edges[0], self.edges[-1]))
+        near = jnp.where(self.is_tail[index], -jnp.expm1(-depth), depth)  # the anchor's side
+        far = jnp.where(self.is_tail[index], jnp.exp(-depth), 1 - depth)
+        below, own, above = (pick(mass, index) for mass in mass_around(self.logits))
+        is_lower_tail = self.directions[index] < 0
+        return (
+            below + own * jnp.where(is_lower_tail, far, near),
+            above + own * jnp.where(is_lower_tail, near, far),
+        )
+
+    def icdf(self, q: ArrayLike) -> Array:
+        return jnp.clip(quantile(self, as_floats(q)), self.edges[0], self.edges[-1])
 
     def sample(self, key: PRNGKeyArray, sample_shape: Shape = ()) -> Array:
         bin_key, depth_key = jax.random.split(key)

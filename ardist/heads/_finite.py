@@ -8,7 +8,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpyro.distributions as dist
-from jax.nn import log_sigmoid, log_softmax, logsumexp
+from jax.nn import log_sigmoid, log_softmax, logsumexp, sigmoid, softmax
 from jax.typing import ArrayLike
 from jaxtyping import Array, Float, PRNGKeyArray
 from numpyro.distributions import Distribution, constraints
@@ -18,6 +18,7 @@ from . import _noise
 from ._interface import AbstractHead, Noise, Tempering, Traits
 from ._logits import temper_logits
 from ._special import positive
+from ._tails import Tails
 
 _FEW_CLASSES = 64
 
@@ -35,7 +36,22 @@ def pick(table: Array, index: Array) -> Array:
     return jnp.take_along_axis(table, index[..., None], -1, mode="clip")[..., 0]
 
 
-class Classes(dist.CategoricalLogits):
+def mass_around(logits: Array) -> tuple[Array, Array, Array]:
+    """The mass of the classes before each class, of that class, and of those after it."""
+    own, axis = softmax(logits), logits.ndim - 1
+    padded = jnp.pad(own, [(0, 0)] * axis + [(1, 1)])
+    after = jax.lax.cumsum(padded[..., 2:], axis, reverse=True)
+    return jnp.cumsum(padded[..., :-2], -1), own, after
+
+
+def _within(value: Array, last: int, below: Array, above: Array) -> tuple[Array, Array]:
+    """The tails of a distribution on `0..last`, made exact beyond its ends."""
+    outside = jnp.where(jnp.isnan(value), value, value >= last)
+    is_inside = (value >= 0) & (value < last)
+    return jnp.where(is_inside, below, outside), jnp.where(is_inside, above, 1 - outside)
+
+
+class Classes(Tails, dist.CategoricalLogits):
     """NumPyro's categorical, with logits of -inf allowed and no index that wraps."""
 
     def __init__(self, logits: Array) -> None:
@@ -64,8 +80,12 @@ class Classes(dist.CategoricalLogits):
         value = jnp.asarray(value)
         return inside(self.support, value, pick(log_softmax(self.logits), value))
 
+    def tails(self, value: Array) -> tuple[Array, Array]:
+        below, own, above = (pick(mass, value) for mass in mass_around(self.logits))
+        return _within(value, self.logits.shape[-1] - 1, below + own, above)
 
-class Bit(dist.BernoulliLogits):
+
+class Bit(Tails, dist.BernoulliLogits):
     """NumPyro's Bernoulli, with infinite logits allowed."""
 
     def __init__(self, logits: Array) -> None:
@@ -75,6 +95,9 @@ class Bit(dist.BernoulliLogits):
         value = jnp.asarray(value)
         logits = jnp.where(value == 1, self.logits, -self.logits)
         return inside(self.support, value, log_sigmoid(logits))
+
+    def tails(self, value: Array) -> tuple[Array, Array]:
+        return _within(value, 1, sigmoid(-self.logits), sigmoid(self.logits))
 
 
 class Categorical(AbstractHead):
@@ -117,7 +140,7 @@ class Bernoulli(AbstractHead):
         return _noise.BERNOULLI
 
 
-class LogisticLevels(Distribution):
+class LogisticLevels(Tails, Distribution):
     """A mixture of logistics, rounded to the nearest of the levels that span [-1, 1]."""
 
     arg_constraints: ClassVar = {
@@ -155,6 +178,11 @@ class LogisticLevels(Distribution):
             + jnp.where((level == 0) | (level == last), 0.0, jnp.log(-jnp.expm1(-2 / scales)))
         )
         return inside(self.support, value, logsumexp(self.log_weights + terms, -1))
+
+    def tails(self, value: Array) -> tuple[Array, Array]:
+        last, weights = self.levels - 1, jnp.exp(self.log_weights)
+        z = (2 * jnp.floor(value)[..., None] + 1 - last - self.locs * last) / (self.scales * last)
+        return _within(value, last, (weights * sigmoid(z)).sum(-1), (weights * sigmoid(-z)).sum(-1))
 
     def sample(self, key: PRNGKeyArray, sample_shape: Shape = ()) -> Array:
         choice_key, noise_key = jax.random.split(key)

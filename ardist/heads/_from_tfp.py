@@ -15,6 +15,7 @@ from numpyro.distributions import Distribution, constraints
 
 from .._base.arrays import Shape, as_floats, is_concrete
 from .._base.supports import integers
+from ._tails import Tails
 
 _COUNTS = ("Poisson", "NegativeBinomial", "Geometric", "ZeroInflatedNegativeBinomial")
 
@@ -69,7 +70,7 @@ def _image(bijector: Any, dtype: Any) -> constraints.Constraint:
     return constraints.greater_than_eq(low) if np.isinf(high) else constraints.interval(low, high)
 
 
-class FromTFP(Distribution):
+class FromTFP(Tails, Distribution):
     """Discrete draws are integers, though TFP gives many of them as floats."""
 
     pytree_data_fields = ("tfp", "_support")
@@ -90,8 +91,11 @@ class FromTFP(Distribution):
     def variance(self) -> Array:
         return self.tfp.variance()
 
-    def cdf(self, value: ArrayLike) -> Array:
-        return self.tfp.cdf(as_floats(value))
+    def tails(self, value: Array) -> tuple[Array, Array]:
+        return self.tfp.cdf(value), self.tfp.survival_function(value)
+
+    def icdf(self, q: ArrayLike) -> Array:
+        return self.tfp.quantile(as_floats(q))
 
     def sample(self, key: PRNGKeyArray, sample_shape: Shape = ()) -> Array:
         with warnings.catch_warnings():

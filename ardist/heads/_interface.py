@@ -11,6 +11,7 @@ from numpyro.distributions import Distribution
 
 from .._base.arrays import Shape, as_floats
 from .._base.parameters import Parameterized, Scalar
+from ._tails import residual
 
 Head = Callable[..., Distribution]  # an `AbstractHead`, or anything that `as_head` adapts
 Position = Int[Array, ""] | int
@@ -88,6 +89,15 @@ class AbstractHead(Parameterized):
         numbers into its value.
         """
         return None
+
+    def residual(
+        self, distribution: Distribution, value: Array, uniform: Array
+    ) -> Float[Array, ""]:
+        """A scalar value's quantile residual. By default it needs only the distribution's `cdf`.
+
+        `uniform`, between 0 and 1, spreads an integer over its step of the cdf.
+        """
+        return residual(distribution, value, uniform)
 
     def marginal_log_prob(
         self, distribution: Distribution, value: Array, observed: Bool[Array, "*step"]

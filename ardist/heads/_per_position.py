@@ -14,10 +14,11 @@ from .._base.parameters import Scalar
 from .._base.supports import OneOf, finite_range, select
 from ._adapter import as_head
 from ._interface import AbstractHead, Greedy, Head, Position, Tempering, Traits
+from ._tails import Tails, tails
 from ._tempering import require_temper
 
 
-class Column(Distribution):
+class Column(Tails, Distribution):
     """`members[index]`, where the index is traced."""
 
     pytree_data_fields = ("index", "members")
@@ -50,6 +51,14 @@ class Column(Distribution):
     @property
     def variance(self) -> Array:
         return self._own(lambda member: member.variance)
+
+    def tails(self, value: Array) -> tuple[Array, Array]:
+        below, above = zip(*(tails(member, value) for member in self.members))
+        return select(self.index, below), select(self.index, above)
+
+    def icdf(self, q: ArrayLike) -> Array:
+        """NaN in a discrete column."""
+        return self._own(lambda member: jnp.nan if member.support.is_discrete else member.icdf(q))
 
     def sample(self, key: PRNGKeyArray, sample_shape: Shape = ()) -> Array:
         return self._own(lambda member: member.sample(key, sample_shape))

@@ -15,6 +15,7 @@ from .._base.containers import Data
 from .._base.parameters import Scalar, as_parameter
 from ._interface import AbstractHead, Greedy, Tempering, Traits, require_family
 from ._special import LOG_ROOT_2PI, positive, stirling_error
+from ._tails import ContinuousTails, integral
 
 # A t with more degrees of freedom than this is a normal to the last digit.
 _LARGEST_LOG_DF = 40.0
@@ -27,17 +28,33 @@ def log_peak(df: Scalar) -> Array:
     return above - at + (half * jnp.log1p(0.5 / half) - 0.5) - LOG_ROOT_2PI
 
 
-class Student(dist.StudentT):
+class Student(ContinuousTails, dist.StudentT):
     """NumPyro's t, with a density that holds for any `df` and far into the tails."""
 
     def __init__(self, df: Scalar, loc: Array, scale: Scalar) -> None:
         super().__init__(df, loc, scale, validate_args=False)
 
-    def log_prob(self, value: ArrayLike, intermediates: None = None) -> Array:
+    def _decay(self, value: ArrayLike) -> Array:
+        """`log(1 + z**2 / df)`."""
         distance = jnp.abs(value - self.loc) / (self.scale * jnp.sqrt(self.df))
         is_far = distance > 1 / jnp.finfo(distance.dtype).eps  # where its square could overflow
-        decay = jnp.log1p(distance * jnp.where(is_far, 1, distance)) * jnp.where(is_far, 2, 1)
-        return log_peak(self.df) - jnp.log(self.scale) - (self.df + 1) / 2 * decay
+        return jnp.log1p(distance * jnp.where(is_far, 1, distance)) * jnp.where(is_far, 2, 1)
+
+    def log_prob(self, value: ArrayLike, intermediates: None = None) -> Array:
+        return log_peak(self.df) - jnp.log(self.scale) - (self.df + 1) / 2 * self._decay(value)
+
+    def tails(self, value: Array) -> tuple[Array, Array]:
+        """In `w = sqrt(df * decay)` the density is a normal's, times a smooth factor."""
+        squared = jnp.minimum(self.df * self._decay(value), 2000)
+        start = jnp.sqrt(jnp.maximum(squared, 1e-30))
+
+        def density(step: Array) -> Array:
+            decay = jnp.maximum((start + step) ** 2 / self.df, 1e-30)
+            return jnp.exp(-step * (start + step / 2)) * jnp.sqrt(decay / -jnp.expm1(-decay))
+
+        beyond = jnp.exp(log_peak(self.df) - squared / 2) * integral(density, 1 / (1 + start))
+        is_low = value < self.loc
+        return jnp.where(is_low, beyond, 1 - beyond), jnp.where(is_low, 1 - beyond, beyond)
 
 
 class StudentT(AbstractHead):

@@ -1,19 +1,21 @@
 """Causal networks: each maps the earlier values of one event to outputs for every row."""
 
+from ._arma import ARMA
 from ._conv import CausalConv
 from ._gru import GRU
 from ._interface import AbstractNetwork, Incremental, Traits
 from ._linear import AR, VAR, StationaryAR
 from ._made import MADE
 from ._pixelcnn import PixelCNN
-from ._recursions import ARMA, GARCH
 from ._tables import Markov, Table
 from ._transformer import Transformer
+from ._volatility import EGARCH, GARCH
 from ._wrappers import Recurrent, Reordered, Shifted, Transformed, Window
 
 __all__ = [
     "AR",
     "ARMA",
+    "EGARCH",
     "GARCH",
     "GRU",
     "MADE",

@@ -1,6 +1,7 @@
 """A dilated causal convolution."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import equinox as eqx
 import jax
@@ -9,7 +10,7 @@ import numpy as np
 from jaxtyping import Array, PRNGKeyArray
 
 from .._base.arrays import as_count
-from ._interface import Cache
+from ._interface import Cache, Traits
 from ._lags import lagged, ring_of, ring_write
 from ._neural import Dense, Sequential, Sizes, gate
 
@@ -75,6 +76,10 @@ class CausalConv(Sequential):
             _Layer(width, kernel_size, as_count("dilations", dilation), key)
             for dilation, key in zip(dilations, keys)
         ]
+
+    @property
+    def traits(self) -> Traits:
+        return replace(super().traits, memory=1 + sum(layer.lags[-1] for layer in self.layers))
 
     def _all_rows(self, h: Array, rows: int) -> tuple[Array, Cache]:
         size, rings = max(layer.lags[-1] for layer in self.layers), []

@@ -31,7 +31,7 @@ class Traits:
         stays_finite: No run of ordinary values makes it overflow, whatever its parameters. So its
             gradient needs no shield against padding, which saves time.
         vocab_size: It reads only the integers below this. Other values and heads are refused.
-        ignores_values: Its outputs depend on no value at all.
+        memory: It reads no value more than so many rows back. None is no limit.
         gaps: It takes `observed=`, flags of the shape of its rows, and reads only the values that
             they mark. Those may be any `"entries"` of a step, or only whole `"steps"`. It has
             `impute` too. A NaN in its prefix is a gap.
@@ -44,7 +44,7 @@ class Traits:
     skips_rows: bool = False
     stays_finite: bool = False
     vocab_size: int | None = None
-    ignores_values: bool = False
+    memory: int | None = None
     gaps: Literal["steps", "entries"] | None = None
     checks_prefix: bool = False
 

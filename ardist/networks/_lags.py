@@ -60,6 +60,15 @@ def weighted_lags(
     return jnp.append(coef, intercept) @ jnp.stack([*columns, jnp.ones_like(columns[0])])
 
 
+def recent(x: Float[Array, " rows"], count: int, fill: Scalar = 0) -> Float[Array, " count"]:
+    """The last `count` values, latest first."""
+    return jnp.concatenate([x[::-1], jnp.full(count, fill, x.dtype)])[:count]
+
+
+def pushed(latest: Float[Array, " count"], value: Array) -> Float[Array, " count"]:
+    return jnp.concatenate([value[None].astype(latest.dtype), latest])[:-1]
+
+
 def ring_of(
     prefix: Shaped[Array, "n *step"], size: int, fill: Scalar = 0
 ) -> Shaped[Array, "size *step"]:
@@ -82,8 +91,8 @@ class Lagged(AbstractNetwork):
 
     @property
     def traits(self) -> Traits:
-        reads_none = not self._lags()
-        return Traits(has_cache=True, skips_rows=True, stays_finite=True, ignores_values=reads_none)
+        memory = max(self._lags(), default=0)
+        return Traits(has_cache=True, skips_rows=True, stays_finite=True, memory=memory)
 
     @abc.abstractmethod
     def _lags(self) -> Sequence[int]: ...

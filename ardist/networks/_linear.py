@@ -1,7 +1,7 @@
 """Linear autoregressions."""
 
 from collections.abc import Sequence
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import equinox as eqx
 import jax
@@ -42,6 +42,19 @@ def regression(
             f"{len(coef)} entries."
         )
     return covariates @ coef
+
+
+def with_regression(
+    network: AbstractNetwork, mean: Any, coef: Array | None, covariates: Array | None
+) -> Any:
+    """`mean + covariates @ coef`, if there are any."""
+    if coef is not None:
+        return mean + regression(network, coef, covariates)
+    if covariates is not None:
+        raise ValueError(
+            f"{type(network).__name__} would ignore the `covariates`. Give it `covariate_coef=`."
+        )
+    return mean
 
 
 def require_scalar_steps(network: AbstractNetwork, x: Array) -> None:
@@ -107,20 +120,15 @@ class AR(Lagged):
         mean = weighted_lags(
             x, self.coef, self.intercept, self.lags, from_row, by_slices=self._is_panel
         )
-        return self._with_covariates(mean, covariates)
+        return with_regression(self, mean, self.covariate_coef, covariates)
 
     def _lags(self) -> Sequence[int]:
         return self.lags
 
     def _from_lags(self, window: Array, covariates: Array | None = None, **_: Array) -> Array:
-        return self._with_covariates(self.intercept + window @ self.coef, covariates)
-
-    def _with_covariates(self, mean: Array, covariates: Array | None) -> Array:
-        if self.covariate_coef is not None:
-            return mean + regression(self, self.covariate_coef, covariates)
-        if covariates is not None:
-            raise ValueError("AR would ignore the `covariates`. Give it `covariate_coef=`.")
-        return mean
+        return with_regression(
+            self, self.intercept + window @ self.coef, self.covariate_coef, covariates
+        )
 
 
 def levinson(pacf: Float[Array, " lags"]) -> Float[Array, "lags+1 lags"]:
@@ -161,41 +169,55 @@ class StationaryAR(AbstractNetwork):
         pacf: `(..., p)` partial autocorrelations, each strictly between -1 and 1.
         scale: `(...)`: the sd of the innovations.
         mean: `(...)`: the mean of the series.
+        covariate_coef: `(..., C)`: `covariates[t] @ covariate_coef` is added to the mean. That is
+            a regression with AR errors.
     """
 
     pacf: Float[Array, "*batch lags"]
     scale: Float[Array, "*batch"] | float
     mean: Float[Array, "*batch"] | float
+    covariate_coef: Float[Array, "*batch covariates"] | None = None
 
     arg_constraints: ClassVar = {
         "pacf": constraints.independent(constraints.open_interval(-1.0, 1.0), 1),
         "scale": constraints.positive,
         "mean": constraints.real,
+        "covariate_coef": constraints.real_vector,
     }
     traits = Traits(has_cache=True, stays_finite=True)
 
-    def __init__(self, pacf: Data, scale: Data, mean: Data = 0.0) -> None:
+    def __init__(
+        self, pacf: Data, scale: Data, mean: Data = 0.0, *, covariate_coef: Data | None = None
+    ) -> None:
+        self.covariate_coef = as_slopes(covariate_coef)
         self.pacf = as_coefficients("pacf", pacf)
         self.scale, self.mean = as_parameter("scale", scale), as_parameter("mean", mean)
 
-    def __call__(self, x: Array) -> Float[Array, "rows 2"]:
+    def effects(self, covariates: Float[Array, "*rows C"] | None) -> Scalar:
+        """What the covariates add to the mean."""
+        return with_regression(self, 0.0, self.covariate_coef, covariates)
+
+    def __call__(self, x: Array, covariates: Array | None = None) -> Float[Array, "rows 2"]:
         require_scalar_steps(self, x)
-        first, later = stationary_means(x, self.pacf, self.mean)
+        effects = self.effects(covariates)
+        first, later = stationary_means(x - effects, self.pacf, self.mean)
         log_scales = jnp.log(self.scale) + log_widths(self.pacf)
         log_scale = jnp.append(log_scales[: len(first)], jnp.full(len(later), log_scales[-1]))
-        return jnp.stack([jnp.append(first, later), log_scale], 1)
+        return jnp.stack([jnp.append(first, later) + effects, log_scale], 1)
 
     def prefill(self, prefix: Array, rows: int, **inputs: Array) -> tuple[Array, Array, Array]:
         log_scales = jnp.log(self.scale) + log_widths(self.pacf)
-        return ring_of(prefix - self.mean, len(self.pacf)), levinson(self.pacf), log_scales
+        errors = prefix - self.mean - self.effects(inputs.get("covariates"))
+        return ring_of(errors, len(self.pacf)), levinson(self.pacf), log_scales
 
     def predict(self, cache: Cache, t: Row, **inputs: Array) -> tuple[Array, Cache]:
         (ring, coefs, log_scales), known = cache, jnp.minimum(t, len(self.pacf))
         loc = self.mean + ring_read(ring, t, first_lags(len(self.pacf))) @ coefs[known]
-        return jnp.stack([loc, log_scales[known]]), cache
+        return jnp.stack([loc + self.effects(inputs.get("covariates")), log_scales[known]]), cache
 
     def absorb(self, cache: Cache, t: Row, value: Array, **inputs: Array) -> Cache:
-        return ring_write(cache[0], t, value - self.mean), *cache[1:]
+        error = value - self.mean - self.effects(inputs.get("covariates"))
+        return ring_write(cache[0], t, error), *cache[1:]
 
 
 class VAR(Lagged):
@@ -206,17 +228,22 @@ class VAR(Lagged):
     Args:
         coef: `(..., p, K, K)`. Entry `[k, i, j]` is the effect of variable `j` on variable `i`.
         intercept: `(..., K)`, or one number for all.
+        covariate_coef: `(..., K, C)`: `covariate_coef @ covariates[t]` is added to the intercept.
     """
 
     coef: Float[Array, "*batch lags size size"]
     intercept: Float[Array, "*batch size"] | float
+    covariate_coef: Float[Array, "*batch size covariates"] | None = None
 
     arg_constraints: ClassVar = {
         "coef": constraints.independent(constraints.real, 3),
         "intercept": constraints.real_vector,
+        "covariate_coef": constraints.independent(constraints.real, 2),
     }
 
-    def __init__(self, coef: Data, intercept: Data = 0.0) -> None:
+    def __init__(
+        self, coef: Data, intercept: Data = 0.0, *, covariate_coef: Data | None = None
+    ) -> None:
         self.coef = as_parameter("coef", coef)
         is_number = type(intercept) in (int, float)
         self.intercept = (as_parameter if is_number else as_coefficients)("intercept", intercept)
@@ -226,17 +253,28 @@ class VAR(Lagged):
                 f"VAR needs `coef` of shape (..., lags, K, K) and `intercept` of shape (..., K), "
                 f"but got {shape} and {own}. For one lag, use `coef[None]`."
             )
+        self.covariate_coef = as_parameter("covariate_coef", covariate_coef)
+        if covariate_coef is not None and np.shape(self.covariate_coef)[-2:-1] != shape[-1:]:
+            raise ValueError(
+                f"`covariate_coef` of VAR must have shape (..., {shape[-1]}, C), but has "
+                f"{np.shape(self.covariate_coef)}."
+            )
 
-    def __call__(self, x: Array, *, from_row: int = 0) -> Float[Array, "rows size"]:
+    def __call__(
+        self, x: Array, covariates: Array | None = None, *, from_row: int = 0
+    ) -> Float[Array, "rows size"]:
         if x.shape[1:] != self.coef.shape[-1:]:
             raise ValueError(
                 f"This VAR reads steps of shape {self.coef.shape[-1:]}, but got {x.shape[1:]}. Use "
                 "a head for vectors of that size, such as `MultivariateGaussian`."
             )
-        return self._from_lags(lagged(x, self._lags(), from_row))
+        covariates = None if covariates is None else covariates[from_row:]
+        return self._from_lags(lagged(x, self._lags(), from_row), covariates)
 
     def _lags(self) -> Sequence[int]:
         return first_lags(len(self.coef))
 
-    def _from_lags(self, window: Array, **_: Array) -> Array:
-        return self.intercept + jnp.einsum("...kj,kij->...i", window, self.coef)
+    def _from_lags(self, window: Array, covariates: Array | None = None, **_: Array) -> Array:
+        mean = self.intercept + jnp.einsum("...kj,kij->...i", window, self.coef)
+        slopes = None if self.covariate_coef is None else self.covariate_coef.T
+        return with_regression(self, mean, slopes, covariates)

@@ -9,9 +9,10 @@ import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray, Shaped
 from numpyro.distributions import Distribution, MaskedDistribution, constraints
 from numpyro.distributions.batch_util import promote_batch_shape, vmap_over
+from numpyro.distributions.transforms import Transform
 
-from ._algorithms import beam, imputation, sampling
-from ._base.arrays import (
+from .._algorithms import beam, imputation, sampling
+from .._base.arrays import (
     Mask,
     Shape,
     as_count,
@@ -21,24 +22,25 @@ from ._base.arrays import (
     is_float,
     leading,
 )
-from ._base.columns import matched, readable
-from ._base.containers import Data, as_array, refuse_missing
-from ._base.packing import Packed
-from ._base.supports import PaddedSupport
-from ._checks import Report, run_checks
-from ._core.arguments import ARRAYS, build_events
-from ._core.batching import Events, Ranked, keys_for
-from ._core.conditionals import unstack
-from ._core.event import Event
-from ._core.fused import find_fused
-from ._core.misuse import warn_if_time_is_a_batch_axis
-from ._core.series import decode_order
-from ._core.values import as_value, is_clean, refuse_gaps, refuse_invalid
-from .heads._adapter import as_head
-from .heads._interface import Head, name_of
-from .heads._tempering import Tempered
-from .networks._adapter import as_network
-from .networks._interface import Network
+from .._base.columns import matched, readable
+from .._base.containers import Data, as_array, refuse_missing
+from .._base.packing import Packed
+from .._base.supports import PaddedSupport
+from .._checks import Report, run_checks
+from .._core.arguments import ARRAYS, build_events
+from .._core.batching import Events, Ranked, keys_for
+from .._core.conditionals import unstack
+from .._core.event import Event
+from .._core.fused import find_fused
+from .._core.misuse import warn_if_time_is_a_batch_axis
+from .._core.series import decode_order
+from .._core.transforms import refuse_varying
+from .._core.values import as_value, is_clean, refuse_gaps, refuse_invalid
+from ..heads._adapter import as_head
+from ..heads._interface import Head, name_of
+from ..heads._tempering import Tempered
+from ..networks._adapter import as_network
+from ..networks._interface import Network
 
 
 def _argument(name: str) -> Any:
@@ -71,6 +73,9 @@ class AutoregressiveDistribution(Distribution):
         prefix_lengths: `(...)` integers: only so many values of `prefix` exist.
         observed: `(..., *event_shape)` or `(..., *positions)` booleans: only these values exist,
             and the others are integrated out. Only for a filter under its own head.
+        transform: An elementwise NumPyro `Transform` from the model's scale to the data's. Its
+            parameters broadcast against `(..., *event_shape)`. All values that go in or come out
+            are on the data's scale, and each term has its Jacobian.
         validate_args: If false, a value that is NaN or outside the support is treated as it is
             under `jit`, with no error or warning.
     """
@@ -80,7 +85,7 @@ class AutoregressiveDistribution(Distribution):
     network, head = _argument("network"), _argument("head")
     prefix, covariates, context = map(_argument, ("prefix", "covariates", "context"))
     lengths, prefix_lengths = _argument("lengths"), _argument("prefix_lengths")
-    observed = _argument("observed")
+    observed, transform = _argument("observed"), _argument("transform")
 
     def __init__(
         self,
@@ -95,11 +100,20 @@ class AutoregressiveDistribution(Distribution):
         lengths: Data | None = None,
         prefix_lengths: Data | None = None,
         observed: Data | None = None,
+        transform: Transform | None = None,
         validate_args: bool | None = None,
     ) -> None:
         arrays = dict(zip(ARRAYS, (prefix, covariates, context, lengths, prefix_lengths, observed)))
         self._events = build_events(
-            Packed.of(network), Packed.of(head), event_shape, order, (), {}, False, **arrays
+            Packed.of(network),
+            Packed.of(head),
+            event_shape,
+            order,
+            (),
+            {},
+            False,
+            transform,
+            **arrays,
         )
         super().__init__(validate_args=validate_args)
 
@@ -140,17 +154,12 @@ class AutoregressiveDistribution(Distribution):
     def has_rsample(self) -> bool:
         return self._events.layout.has_rsample
 
-    @property
-    def _step_support(self) -> constraints.Constraint:
-        support = self._events.layout.support
-        return self._events.map(Event.supports) if support is None else support.tree
-
     @constraints.dependent_property
     def support(self) -> constraints.Constraint:
         ndim = len(self._events.layout.position_shape)
         if self.lengths is None and self.observed is None:
-            return constraints.independent(self._step_support, ndim)
-        return PaddedSupport(self._step_support, jnp.asarray(self._events.exists), ndim)
+            return constraints.independent(self._events.step_support, ndim)
+        return PaddedSupport(self._events.step_support, jnp.asarray(self._events.exists), ndim)
 
     def _value(self, name: str, value: Data, is_read: bool = True) -> Ranked:
         """A value that is only scored may be outside the support, where its density is 0."""
@@ -182,7 +191,24 @@ class AutoregressiveDistribution(Distribution):
         given = self._value("x", x)
         shape = np.broadcast_shapes(self.batch_shape, leading(*given))
         stacked = self._events.map(Event.conditionals, given)
-        return unstack(stacked, shape + self._events.layout.position_shape, self._step_support)
+        return unstack(
+            stacked, shape + self._events.layout.position_shape, self._events.step_support
+        )
+
+    def residuals(self, key: PRNGKeyArray, x: Data) -> Float[Array, "..."]:
+        """Quantile residuals, `(..., *positions)`: under the model, independent standard normals.
+
+        They are NaN where no value counts. `key` spreads a discrete value over its step of the cdf.
+        """
+        if self.step_shape:
+            raise NotImplementedError(
+                f"`residuals` needs scalar steps, but these have shape {self.step_shape}. Use "
+                "`conditionals`, or `plots.calibration`."
+            )
+        seen = with_gaps("x", self, x)
+        given = seen._value("x", x)
+        keys = keys_for(key, np.broadcast_shapes(seen.batch_shape, leading(*given)))
+        return seen._events.map(Event.residuals, given, keys)
 
     def sample(
         self,
@@ -235,6 +261,8 @@ class AutoregressiveDistribution(Distribution):
             raise NotImplementedError(
                 "`forecast` cannot extend a head that reads `position=`. Use `covariates=`."
             )
+        if self.transform is not None:
+            refuse_varying(events.aligned()["transform"], layout, "`forecast`")
         given = seen._value("x", x)
         if covariates is not None:
             covariates = matched("covariates", covariates, events.names("covariates"))
@@ -254,8 +282,8 @@ class AutoregressiveDistribution(Distribution):
     def smooth(self, x: Data) -> dict[str, Distribution]:
         """A filter's hidden parts, each given all that is observed of the prefix and of `x`.
 
-        Each is a distribution with batch shape `(..., n + positions)`, prefix first. A NaN in `x`
-        is a gap, if the filter takes gaps.
+        Each is a distribution on the model's scale, with batch shape `(..., n + positions)`, prefix
+        first. A NaN in `x` is a gap, if the filter takes gaps.
         """
         if not as_network(self.network).is_exact_under(as_head(self.head)):
             raise NotImplementedError(
@@ -273,7 +301,7 @@ class AutoregressiveDistribution(Distribution):
 
         Named columns are matched by name to those that they replace, unless the network is new too.
         """
-        known = ("network", "head", "event_shape", "order", *ARRAYS, "validate_args")
+        known = ("network", "head", "event_shape", "order", *ARRAYS, "transform", "validate_args")
         if unknown := sorted(arguments.keys() - known):
             raise TypeError(f"`replace` takes the arguments {known}, but got {unknown}.")
         validate, parts = arguments.pop("validate_args", None), dict(self._events.parts)
@@ -285,7 +313,7 @@ class AutoregressiveDistribution(Distribution):
         # on this one. So they become ordinary batch axes first.
         parts = Events(parts, self._events.layout).aligned()
         current: dict[str, Any] = {
-            name: parts[name].value if name in parts else None for name in ARRAYS
+            name: parts[name].value if name in parts else None for name in (*ARRAYS, "transform")
         }
         current["order"] = decode_order(parts["order"].value) if "order" in parts else None
         current |= {"event_shape": self.event_shape, "expanded": leading(parts["marker"].value, 1)}
@@ -325,7 +353,7 @@ class AutoregressiveDistribution(Distribution):
         The best comes first. The head must be finite. `width` is cut to `classes ** steps`, and
         if fewer events than that are possible, the spare rows score -inf.
         """
-        return beam.beam_search(self._events, self._step_support, width)
+        return beam.beam_search(self._events, self._events.step_support, width)
 
     def check(self, key: PRNGKeyArray) -> Report:
         """Tests causality, normalization, the chain rule, the sampler and the cache."""
@@ -425,7 +453,9 @@ def _keep_batch_shape(d: AutoregressiveDistribution) -> AutoregressiveDistributi
 
 @vmap_over.register
 def _axes_by_argument(d: AutoregressiveDistribution, **axes: Any) -> AutoregressiveDistribution:
-    if unknown := sorted(axes.keys() - {"network", "head", *ARRAYS}):
-        raise TypeError(f"`vmap_over` maps the network, the head and {ARRAYS}, but got {unknown}.")
+    if unknown := sorted(axes.keys() - {"network", "head", "transform", *ARRAYS}):
+        raise TypeError(
+            f"`vmap_over` maps the parts, the transform and {ARRAYS}, but got {unknown}."
+        )
     parts: dict[str, Any] = {name: axes.get(name) for name in d._events.parts}
     return d._with(Events(parts, d._events.layout))

@@ -1,0 +1,87 @@
+"""Continues a series' index into the future."""
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+if TYPE_CHECKING:
+    from pandas import Index
+
+
+def as_index(labels: Any) -> "Index":
+    import pandas as pd
+    import xarray as xr
+
+    index = pd.Index(
+        labels.variable.to_index_variable().to_index()
+        if isinstance(labels, xr.DataArray)
+        else labels
+    )
+    return pd.DatetimeIndex(index) if index.inferred_type in ("date", "datetime") else index
+
+
+def extended(index: "Index", horizon: int, dim: str) -> "Index":
+    """`index`, and then `horizon` more labels at its own spacing."""
+    import pandas as pd
+
+    where = f"The forecast cannot continue the labels of '{dim}'"
+    if index.dtype.kind not in "iufmM" and not isinstance(index, pd.PeriodIndex):
+        raise TypeError(
+            f"{where}: they must be dates, periods or numbers, but start with {index[0]!r}. For "
+            "text, use `pd.to_datetime`."
+        )
+    if index.has_duplicates:
+        raise ValueError(
+            f"{where}: {index[index.duplicated()][0]} is repeated. Merge such rows before fitting. "
+            "If clocks changed, give the times their zone, with `tz_localize`."
+        )
+    if not index.is_monotonic_increasing:
+        order = "newest first" if index.is_monotonic_decreasing else "out of order"
+        raise ValueError(
+            f"{where}: they are {order}. Call `sort_index()` on the data, and fit again."
+        )
+    future = (
+        _later_dates(index, horizon) if index.dtype.kind == "M" else _later_steps(index, horizon)
+    )
+    if future is None:
+        raise ValueError(
+            f"{where}: they are irregular, or too few to show their spacing: {index[:3].tolist()} "
+            "and so on. Give the data a row for each step, with NaN where it has no value, as with "
+            "`asfreq`, and fit again."
+        )
+    return index.append(future)
+
+
+def _later_dates(index: Any, horizon: int) -> "Index | None":
+    import pandas as pd
+
+    spacings = [index.freq]
+    if len(index) >= 3:  # pandas knows of months only at their start and their end
+        months = 12 * (index[1].year - index[0].year) + index[1].month - index[0].month
+        spacings += [pd.infer_freq(index), pd.DateOffset(months=months) if months else None]
+    for spacing in (spacing for spacing in spacings if spacing is not None):
+        dates = pd.date_range(index[0], periods=len(index) + horizon, freq=spacing)
+        if (dates[: len(index)] == index).all():
+            return dates[len(index) :].as_unit(index.unit)
+    return None
+
+
+def _later_steps(index: Any, horizon: int) -> "Index | None":
+    import pandas as pd
+
+    leads, is_period = np.arange(1, horizon + 1), isinstance(index, pd.PeriodIndex)
+    if isinstance(index, pd.RangeIndex):
+        return pd.Index(index[-1] + index.step * leads)
+    values = index.asi8 if is_period or index.dtype.kind == "m" else index.to_numpy()
+    if len(values) < 2:
+        return pd.period_range(index[0], periods=horizon + 1)[1:] if is_period else None
+    if values.dtype.kind == "f":
+        step = (float(values[-1]) - float(values[0])) / (len(values) - 1)
+        is_even = np.allclose(np.diff(values), step, rtol=0.01, atol=0)
+        return pd.Index(float(values[-1]) + step * leads) if is_even else None
+    if len(steps := np.unique(np.diff(values))) > 1:
+        return None
+    future = int(values[-1]) + int(steps[0]) * leads
+    if is_period:
+        return pd.PeriodIndex.from_ordinals(future, freq=index.freq)
+    return pd.Index(future.astype(index.dtype) if index.dtype.kind == "m" else future)

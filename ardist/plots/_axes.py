@@ -1,0 +1,21 @@
+"""What the pictures share. Matplotlib is loaded only when one is drawn."""
+
+from typing import Any
+
+import numpy as np
+
+
+def new_axes(given: Any, columns: int = 1, size: tuple[float, float] = (9, 3.2)) -> Any:
+    import matplotlib.pyplot as plt
+
+    return (
+        plt.subplots(1, columns, figsize=size, layout="constrained")[1] if given is None else given
+    )
+
+
+def as_time(time: Any, count: int) -> np.ndarray:
+    time = np.arange(count) if time is None else time
+    time = np.asarray(time.to_timestamp() if hasattr(time, "to_timestamp") else time)
+    if time.shape != (count,):
+        raise ValueError(f"`time` must have shape ({count},), but has {time.shape}.")
+    return time

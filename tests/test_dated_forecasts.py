@@ -1,0 +1,132 @@
+"""`to_arviz(horizon=)`, and the times that it continues."""
+
+import jax
+import numpy as np
+import numpyro
+import numpyro.distributions as dist
+import pandas as pd
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+import ardist
+from ardist import AutoregressiveDistribution, filters, heads, networks
+from ardist._arviz.times import as_index, extended
+from tests.catalog import nuts
+
+REGULAR = {
+    "month ends": pd.date_range("2023-09-30", periods=9, freq="ME"),
+    "month starts": pd.date_range("2023-09-01", periods=9, freq="MS"),
+    "mid-month": pd.date_range("2023-09-15", periods=9, freq=pd.DateOffset(months=1)),
+    "quarters": pd.date_range("2023-03-31", periods=9, freq="QE"),
+    "business days": pd.bdate_range("2024-01-04", periods=9),
+    "weeks": pd.date_range("2024-01-07", periods=9, freq="2W"),
+    "hours into summer time": pd.date_range(
+        "2024-03-30 19:00", periods=9, freq="h", tz="Europe/Paris"
+    ),
+    "hours out of it": pd.date_range("2024-10-27", periods=9, freq="h", tz="Europe/Paris"),
+    "days into summer time": pd.date_range("2024-03-25", periods=9, freq="D", tz="Europe/Paris"),
+    "periods": pd.period_range("2023Q3", periods=9, freq="Q"),
+    "every other period": pd.period_range("2023-01", periods=18, freq="M")[::2],
+    "durations": pd.timedelta_range("0h", periods=9, freq="90min"),
+    "years": pd.Index(np.arange(1990, 2035, 5)),
+    "quarters as numbers": pd.Index(1959.25 + np.arange(9) / 4),
+}
+
+
+@pytest.mark.parametrize("name", REGULAR)
+def test_an_index_goes_on_at_its_own_spacing(name):
+    whole = REGULAR[name]
+    for known in (whole[:6], list(whole[:6])):  # A list has no `freq`.
+        assert list(extended(as_index(known), 3, "time")) == list(whole)
+
+
+DAYS = pd.date_range("2024", periods=5)
+IRREGULAR = {
+    r"irregular.*asfreq": DAYS.delete(2),
+    r"irregular, or too few": list(DAYS[:2]),
+    r"irregular, or": [1, 2, 4],
+    r"repeated.*tz_localize": REGULAR["hours out of it"].tz_localize(None),
+    r"newest first.*sort_index": DAYS[::-1],
+    r"out of order": DAYS[[0, 2, 1]],
+    r"must be dates.*to_datetime": ["2024-01-01", "2024-01-02"],
+}
+
+
+@pytest.mark.parametrize("message", IRREGULAR)
+def test_an_index_without_a_future_says_what_to_do(message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        extended(as_index(IRREGULAR[message]), 3, "time")
+
+
+MONTHS = pd.date_range("2020-01-31", periods=14, freq="ME")
+DRIVERS = pd.DataFrame({"price": np.arange(14.0), "promo": np.arange(14) % 2}, MONTHS)
+SALES = pd.Series(np.random.default_rng(0).normal(size=12), MONTHS[:12]).mask(
+    lambda s: s.index.month == 5
+)
+
+
+def model(y):
+    f = filters.Structural(
+        0.01, level=filters.Trend(numpyro.sample("scale", dist.LogNormal())), covariate_coef=[1, 10]
+    )
+    d = AutoregressiveDistribution(f, f.head, 11, prefix=y[:1], covariates=DRIVERS[:12])
+    ardist.observe("y", d, y[1:])
+
+
+@pytest.fixture(scope="module")
+def mcmc():
+    return nuts(model, SALES + DRIVERS[:12] @ [1, 10], draws=1000)
+
+
+def test_predictions_and_hidden_parts_carry_the_datas_own_dates(mcmc):
+    data = ardist.to_arviz(
+        mcmc, horizon=2, covariates=DRIVERS[12:][["promo", "price"]], smooth=True
+    )
+    future, level = data["predictions"]["y"], data["posterior"]["y_level"]
+    assert future.dims == level.dims == ("chain", "draw", "time")
+    assert_array_equal(future["time"], MONTHS[12:])
+    assert_allclose(future.mean(["chain", "draw"]), SALES.iloc[-1] + np.array([12, 23]), atol=0.15)
+    assert future.sel(time="2021-02").size == 1000
+    assert_array_equal(level["time"], MONTHS[1:12])
+    assert_allclose(level.mean(["chain", "draw"]).drop_isel(time=3), SALES[1:].dropna(), atol=0.01)
+    assert_array_equal(data["observed_data"]["y"]["time"], SALES[1:].dropna().index)
+
+
+@pytest.mark.parametrize("name", ["hours out of it", "periods"])
+def test_coords_come_first_and_may_include_the_prefix(mcmc, name):
+    times = extended(REGULAR[name], 5, "time")
+    data = ardist.to_arviz(mcmc, horizon=2, covariates=np.ones((2, 2)), coords={"time": times[:12]})
+    assert list(data["predictions"]["y"]["time"].to_index()) == list(times[12:])
+
+
+MISTAKES = {
+    r"must end in shape \(2, 2\).*None": {},
+    r"must end in shape \(2, 2\).*\(1, 2\)": {"covariates": DRIVERS[12:13]},
+    r"must be finite": {"covariates": DRIVERS[12:].assign(price=np.nan)},
+    r"each of \['price', 'promo'\]": {"covariates": DRIVERS[12:].add_prefix("new ")},
+    r"are for 2020-01-31.*forecast is for 2021-01-31": {"covariates": DRIVERS[:2]},
+    r"11 labels for 'time', but has 5": {"coords": {"time": DAYS}},
+    r"`horizon` is None": {"covariates": DRIVERS[12:], "horizon": None},
+}
+
+
+@pytest.mark.parametrize("message", MISTAKES)
+def test_future_covariates_are_never_used_silently(mcmc, message):
+    with pytest.raises(ValueError, match=message):
+        ardist.to_arviz(mcmc, **{"horizon": 2} | MISTAKES[message])
+
+
+def test_each_series_of_a_ragged_panel_has_its_own_times():
+    y = np.asarray(jax.random.normal(jax.random.key(0), (2, 5, 2)))
+
+    def panel():
+        network = networks.VAR(np.eye(2)[None], numpyro.sample("drift", dist.Normal(0, 1e-3)))
+        head = heads.MultivariateGaussian(2, np.eye(2) / 10)
+        with numpyro.plate("shop", 2):
+            d = AutoregressiveDistribution(network, head, (5, 2), lengths=[5, 3])
+            numpyro.sample("y", d, obs=y, infer={"event_dims": ["day", "item"]})
+
+    future = ardist.to_arviz(nuts(panel), horizon=2, coords={"day": DAYS})["predictions"]["y"]
+    assert future.dims == ("chain", "draw", "shop", "lead", "item")
+    assert future["day"].dt.day.values.tolist() == [[6, 7], [4, 5]]
+    assert_allclose(future.mean(["chain", "draw", "lead"]), y[[0, 1], [4, 2]], atol=0.03)
