@@ -41,6 +41,7 @@ nav:
       - NumPyro: numpyro.md
       - Time series: time-series.md
       - Trends, seasons and regimes: filters.md
+      - Forecasts and backtests: forecasts.md
       - ArviZ: arviz.md
       - Training and saving: training.md
       - The checks: checks.md

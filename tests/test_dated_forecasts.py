@@ -58,7 +58,7 @@ def test_an_index_without_a_future_says_what_to_do(message):
         extended(as_index(IRREGULAR[message]), 3, "time")
 
 
-MONTHS = pd.date_range("2020-01-31", periods=14, freq="ME")
+MONTHS = pd.date_range("2020-01-31", periods=14, freq="ME", name="month")
 DRIVERS = pd.DataFrame({"price": np.arange(14.0), "promo": np.arange(14) % 2}, MONTHS)
 SALES = pd.Series(np.random.default_rng(0).normal(size=12), MONTHS[:12]).mask(
     lambda s: s.index.month == 5

@@ -9,6 +9,11 @@ import pytest
 from hatchling.builders.wheel import WheelBuilder
 
 ROOT = Path(__file__).parents[1]
+CODE = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
+
+
+def test_the_first_block_is_the_demo():
+    assert (ROOT / "docs/examples/forecast.py").read_text().endswith(CODE)
 
 
 @pytest.mark.slow
@@ -16,12 +21,13 @@ def test_the_first_block_runs_from_a_built_wheel(tmp_path):
     (wheel,) = WheelBuilder(str(ROOT)).build(directory=str(tmp_path), versions=["standard"])
     zipfile.ZipFile(wheel).extractall(tmp_path / "site")
     assert (tmp_path / "site/ardist/py.typed").exists()
-    code = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
     output = subprocess.check_output(
-        [sys.executable, "-c", code + "print(ardist.__file__)"],
+        [sys.executable, "-c", CODE + "print(ardist.__file__)"],
         cwd=tmp_path,
         env=os.environ | {"PYTHONPATH": str(tmp_path / "site")},
         text=True,
     )
     assert str(tmp_path / "site") in output
-    assert re.search(r"AR\(9\) +0 ", output) and re.search(r"AR\(2\) +1 ", output)
+    assert re.search(r"no season +2 ", output) and (tmp_path / "forecast.png").exists()
+    low, high = (float(re.search(rf"^{q} +(\S+)", output, re.M)[1]) for q in ("0.05", "0.95"))
+    assert 333 < low < high < 338 and high - low > 1

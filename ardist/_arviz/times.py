@@ -4,19 +4,18 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from .._base.containers import is_instance
+
 if TYPE_CHECKING:
     from pandas import Index
 
 
 def as_index(labels: Any) -> "Index":
     import pandas as pd
-    import xarray as xr
 
-    index = pd.Index(
-        labels.variable.to_index_variable().to_index()
-        if isinstance(labels, xr.DataArray)
-        else labels
-    )
+    values = labels.to_index() if is_instance(labels, "xarray", "DataArray") else labels
+    # xarray would take the index's own name for that of its dim.
+    index = pd.Index(values, tupleize_cols=False).to_flat_index().rename(None)
     return pd.DatetimeIndex(index) if index.inferred_type in ("date", "datetime") else index
 
 

@@ -100,8 +100,8 @@ def main():
         ("ARMA(1, 1)", arma, whole),
         ("negative binomial AR(1)", counts, whole),
         ("ARMA(1, 1) with 9 gaps", arma, with_latent_gaps),
-        ("the same, gaps set to 0 (a fault)", arma, with_gaps_set_to_zero),
         ("level and season, with 9 gaps", structural, whole),
         ("seasonal ARIMA, with 9 gaps", seasonal, whole),
+        ("ARMA(1, 1), its gaps set to 0 (a fault)", arma, with_gaps_set_to_zero),
     ]
     table(("model", "quantities", "smallest p", "Bonferroni p"), (measure(*case) for case in cases))
