@@ -92,7 +92,7 @@ def test_arviz_and_forecasts(mcmc, key):
 )
 def test_gaps_that_can_affect_each_other_take_turns(is_opaque, total, options):
     assert_is_exact(
-        run(panel, COUNTS, is_opaque, total, draws=8000, **options).get_samples(), total
+        run(panel, COUNTS, is_opaque, total, draws=30_000, **options).get_samples(), total
     )
 
 
