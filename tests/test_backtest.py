@@ -6,6 +6,7 @@ import numpyro
 import numpyro.distributions as dist
 import pandas as pd
 import pytest
+import xarray as xr
 from numpy.testing import assert_allclose, assert_array_equal
 from numpyro.distributions.transforms import AffineTransform
 from numpyro.infer import MCMC, NUTS
@@ -13,6 +14,8 @@ from scipy import stats
 
 import ardist
 from ardist import AutoregressiveDistribution, filters, heads, networks
+from ardist._arviz.leaks import refuse_leaks
+from ardist._arviz.refits import Refits
 from tests.catalog import ar1, nuts
 
 KEY, TRACES = jax.random.key(0), []
@@ -117,6 +120,47 @@ def briefly(model, *args, **kwargs):
 def test_a_planted_leak_is_caught(leak):
     with pytest.raises(ValueError, match=f"would see its future: {leak}.*argument 'y'"):
         ardist.backtest(KEY, briefly(LEAKS[leak], y=SERIES), min_observations=3, horizon=2)
+
+
+TABLE = pd.DataFrame({"day": pd.date_range("2024", periods=10), "shop": "a", "y": SERIES})
+HOLDERS = {
+    "a Dataset": (xr.Dataset({"y": ("time", SERIES)}), lambda data: data["y"].to_series()),
+    "a table in a dict in a tuple": (({"sales": TABLE},), lambda data: data[0]["sales"].y),
+    "rows that are held out": (pd.concat([SERIES, SERIES + 5]), lambda y: y[:10]),
+    "empty rows": (SERIES.reindex(range(20)), lambda y: y.dropna()),
+    "a long table": (pd.concat([TABLE, TABLE.assign(shop="b")]), lambda t: t.y[t.shop == "a"]),
+    "newest first": (SERIES[::-1], lambda y: y.sort_index()),
+    "levels, for a model of logs": (SERIES, np.log),
+}
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("holder", [pytest.param(name, marks=pytest.mark.slow) for name in HOLDERS])
+def test_the_future_is_found_however_the_data_are_held(holder):
+    data, read = HOLDERS[holder]
+
+    def search(known):
+        mcmc = briefly(lambda data: scaled(read(data), prior=read(data)[:known].std()), data)
+        refuse_leaks(Refits(KEY, mcmc, None, cuts_all=True), {3}, 1)
+
+    search(known=4)
+    with pytest.raises(ValueError, match="would see its future: the density of 'scale'"):
+        search(known=10)
+
+
+def test_a_second_series_is_tested_too_and_one_that_is_out_of_reach_is_named():
+    def both(y, other):
+        scaled(y)
+        d = ar1(0.5, 10).replace(transform=AffineTransform(other.mean(), 1))
+        numpyro.sample("other", d, obs=other)
+
+    def search(*arguments):
+        refuse_leaks(Refits(KEY, briefly(*arguments), "y", cuts_all=True), {3}, 1)
+
+    with pytest.raises(ValueError, match=r"`transform` of 'other' changes.*argument 1"):
+        search(both, SERIES, PANEL[1])
+    with pytest.warns(UserWarning, match=r"did not find the later values of \['other'\]"):
+        search(lambda y: both(y, PANEL[1]), SERIES)
 
 
 @pytest.mark.slow

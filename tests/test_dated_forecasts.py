@@ -6,10 +6,12 @@ import numpyro
 import numpyro.distributions as dist
 import pandas as pd
 import pytest
+import xarray as xr
 from numpy.testing import assert_allclose, assert_array_equal
 
 import ardist
 from ardist import AutoregressiveDistribution, filters, heads, networks
+from ardist._arviz.predictions import _require_the_same_times
 from ardist._arviz.times import as_index, extended
 from tests.catalog import nuts
 
@@ -17,6 +19,9 @@ REGULAR = {
     "month ends": pd.date_range("2023-09-30", periods=9, freq="ME"),
     "month starts": pd.date_range("2023-09-01", periods=9, freq="MS"),
     "mid-month": pd.date_range("2023-09-15", periods=9, freq=pd.DateOffset(months=1)),
+    "each 30th": pd.DatetimeIndex([f"2023-{m}-{28 if m == 2 else 30}" for m in range(1, 10)]),
+    "half months": pd.date_range("2023-09-01", periods=9, freq="SMS"),
+    "every other business day": pd.date_range("2024-01-04", periods=9, freq="2B"),
     "quarters": pd.date_range("2023-03-31", periods=9, freq="QE"),
     "business days": pd.bdate_range("2024-01-04", periods=9),
     "weeks": pd.date_range("2024-01-07", periods=9, freq="2W"),
@@ -114,6 +119,43 @@ MISTAKES = {
 def test_future_covariates_are_never_used_silently(mcmc, message):
     with pytest.raises(ValueError, match=message):
         ardist.to_arviz(mcmc, **{"horizon": 2} | MISTAKES[message])
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        lambda rows: xr.DataArray(rows.to_numpy(), {"time": rows.index.values}, ["time", "driver"]),
+        lambda rows: rows.to_period(),
+        lambda rows: rows.set_axis(rows.index.date),
+    ],
+)
+def test_dates_of_any_kind_must_be_the_forecasts(mcmc, form):
+    _require_the_same_times(form(DRIVERS[12:]), MONTHS[12:])
+    _require_the_same_times(form(DRIVERS[12:]), MONTHS[12:].to_period())
+    with pytest.raises(ValueError, match=r"are for 2020-01.*forecast is for 2021-01-31"):
+        ardist.to_arviz(mcmc, horizon=2, covariates=form(DRIVERS[:2]))
+
+
+def test_covariates_that_are_newest_first_draw_a_warning():
+    network = networks.AR([0.5], covariate_coef=[1, 10])
+    with pytest.warns(UserWarning, match="dates do not rise.*2021-02-28.*sort_index"):
+        AutoregressiveDistribution(network, heads.Gaussian(1.0), 14, covariates=DRIVERS[::-1])
+
+
+def test_variables_keep_their_names_when_the_prefix_has_them_in_another_order():
+    y = pd.DataFrame({"gdp": np.full(4, 1.0), "cpi": 100.0}, MONTHS[:4])
+
+    def walk():
+        network = networks.VAR(np.eye(2)[None], numpyro.sample("drift", dist.Normal(0, 1e-3)))
+        head = heads.MultivariateGaussian(2, np.eye(2) / 10)
+        d = AutoregressiveDistribution(network, head, (3, 2), prefix=y[:1][["cpi", "gdp"]])
+        numpyro.sample("y", d, obs=y[1:], infer={"event_dims": ["time", "item"]})
+
+    mcmc = nuts(walk, draws=100)
+    for coords in (None, {"item": y.columns}):
+        data = ardist.to_arviz(mcmc, horizon=1, coords=coords)
+        assert_allclose(data["predictions"]["y"].sel(item="gdp").mean(), 1, atol=0.1)
+        assert (data["observed_data"]["y"].sel(item="cpi") == 100).all()
 
 
 def test_each_series_of_a_ragged_panel_has_its_own_times():

@@ -76,11 +76,15 @@ def test_components_show_means_bands_and_chances():
         plots.components(build("hidden Markov", "binary regimes", 4).smooth(np.zeros((2, 4))))
 
 
-def test_a_fan_chart_takes_its_dates_from_the_predictions():
+@pytest.mark.parametrize("is_stacked", [False, True])
+def test_a_fan_chart_takes_its_dates_from_the_predictions(is_stacked):
     months = pd.date_range("2020", periods=6, freq="MS")
     values = np.random.default_rng(0).normal(size=(2, 50, 2))
     draws = xr.DataArray(values, {"time": months[4:]}, ["chain", "draw", "time"])
-    past, median = plots.forecast(pd.Series([1, np.nan, 2, 3], months[:4]), draws).lines
+    y = pd.Series([1, np.nan, 2, 3], months[:4])
+    if is_stacked:  # as `az.extract` gives them, with the time first
+        draws, y = draws.stack(sample=["chain", "draw"]), y.to_period()
+    past, median = plots.forecast(y, draws).lines
     assert (past.get_xdata() == months[:4]).all() and (median.get_xdata() == months[4:]).all()
     assert_allclose(median.get_ydata(), np.median(values, (0, 1)), rtol=1e-5)
 

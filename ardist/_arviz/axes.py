@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from .._distribution import AutoregressiveDistribution, position_shape
+from .._base.columns import names_of, readable
+from .._distribution import AutoregressiveDistribution, column_names, position_shape
 from .._numpyro.sites import TIMES, Site, unwrap
 from .groups import Options, label
 from .times import as_index
@@ -43,6 +44,10 @@ class Axes:
                 raise ValueError(
                     f"`coords` must have {size} labels for '{dim}', but has {len(labels[dim])}."
                 )
+        if names := column_names(d).get("prefix"):
+            labels[dims[-1]] = _in_order(
+                labels[dims[-1]], names, with_own_times and dims[-1] not in coords
+            )
         return cls(d, labels)
 
     @property
@@ -64,6 +69,15 @@ class Axes:
 
         own = {"chain": np.arange(len(draws)), "draw": np.arange(draws.shape[1]), **labels}
         return xr.DataArray(draws, own, list(own))
+
+
+def _in_order(labels: "Index", names: list[str], is_unlabelled: bool) -> "Index":
+    """The labels of a step's variables, which follow the order of the prefix's named columns."""
+    if is_unlabelled:
+        return as_index(names)
+    own = readable(names_of(labels.to_series(), len(labels)))
+    is_permutation = sorted(own) == sorted(set(names))
+    return labels[[own.index(name) for name in names]] if is_permutation else labels
 
 
 def _name_dims(site: Site, d: AutoregressiveDistribution, rank: int, options: Options) -> list[str]:

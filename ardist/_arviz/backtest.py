@@ -33,7 +33,7 @@ def backtest(
 
     Every observed series of the model is cut at the origin. Covariates are taken as known ahead. If
     the data are an argument of the model, a scale, prior, prefix or covariate that depends on the
-    later values is refused. Data that the model closes over cannot be tested for that.
+    later values is refused. Data that the model closes over cannot be tested, and it warns.
 
     Args:
         key: Seeds the refits, which use the settings of `mcmc` and are compiled once.
@@ -60,8 +60,7 @@ def backtest(
             f"`min_observations` {first} and `horizon` {horizon} need {first + horizon} steps, but "
             f"'{refits.name}' has {refits.steps}."
         )
-    for origin in {int(origins[0]), int(origins[-1])}:
-        refuse_leaks(refits, origin, horizon)
+    refuse_leaks(refits, {int(origins[0]), int(origins[-1])}, horizon)
 
     @jax.jit
     def forecast(draws: dict[str, Array], origin: Array, key: PRNGKeyArray) -> Array:

@@ -5,7 +5,10 @@ scale, a prior or a prefix from it. So the later values are changed, and all tha
 on must stay as it was.
 """
 
+import warnings
+from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import jax
@@ -13,10 +16,13 @@ import numpy as np
 
 from .._base.containers import as_array, is_instance
 from .._numpyro.gaps import Gaps
-from .._numpyro.sites import Trace, unwrap
+from .._numpyro.replay import Posterior
+from .._numpyro.sites import GAPS, Trace, observed_series, unwrap
 from .refits import Refits
 
 Facts = dict[str, np.ndarray]
+Put = Callable[[Any], Any]  # gives a container with one member replaced
+Verdict = tuple[str | None, bool]
 
 
 def _facts(trace: Trace, refits: Refits, origin: int, horizon: int) -> Facts:
@@ -43,86 +49,156 @@ def _facts(trace: Trace, refits: Refits, origin: int, horizon: int) -> Facts:
     return {name: np.asarray(values, float) for name, values in facts.items()}
 
 
-def _with_other_future(data: Any, axis: int, count: int) -> Any:
-    """`data` with each of its last `count` values as the least one before them. Gaps stay."""
-    values = np.moveaxis(np.array(as_array("data", data), float), axis, -1)
-    least = np.fmin.reduce(values[..., :-count], -1, keepdims=True)
-    is_changed = np.zeros(values.shape, bool)
-    is_changed[..., -count:] = np.isfinite(values[..., -count:] + least)
-    is_changed = np.moveaxis(is_changed, -1, axis)
-    sources = np.moveaxis(np.broadcast_to(least, values.shape), -1, axis)
+def _numbers(data: Any) -> np.ndarray | None:
+    try:
+        return np.array(as_array("data", data), float)
+    except (TypeError, ValueError):  # It holds no numbers, or not only those.
+        return None
+
+
+def _changed(data: Any, new: np.ndarray) -> Any:
+    """`data` in its own kind of container, with the entries of `new` that are not NaN."""
+    is_changed = ~np.isnan(new)
     if is_instance(data, "pandas", "Series") or is_instance(data, "pandas", "DataFrame"):
-        return data.astype(float).mask(is_changed, sources)
+        return data.astype(float).mask(is_changed, new)
     if is_instance(data, "xarray", "DataArray"):
-        return data.copy(data=np.where(is_changed, sources, data))
+        return data.copy(data=np.where(is_changed, new, data))
     changed = data.copy() if isinstance(data, np.ndarray) else np.array(as_array("data", data))
-    changed[is_changed] = sources[is_changed]
+    changed[is_changed] = new[is_changed]
     return changed
 
 
-def _time_axes(data: Any, steps: int) -> list[int]:
-    """The axes of an argument that are long enough to hold the series."""
-    try:
-        return [axis for axis, size in enumerate(as_array("data", data).shape) if size >= steps]
-    except (TypeError, ValueError):  # It holds no numbers, or not only those.
-        return []
+def _members(data: Any) -> list[tuple[Any, Put]]:
+    """What a container holds, each with a function that puts another in its place."""
+
+    def put(key: Any, new: Any) -> Any:
+        if isinstance(data, tuple):
+            return getattr(data, "_make", tuple)((*data[:key], new, *data[key + 1 :]))
+        own = data.copy()
+        own[key] = new
+        return own
+
+    is_table = is_instance(data, "pandas", "DataFrame") and data.shape[1] <= len(data)
+    if is_table or isinstance(data, dict) or is_instance(data, "xarray", "Dataset"):
+        return [(value, partial(put, key)) for key, value in data.items()]
+    return [(v, partial(put, i)) for i, v in enumerate(data)] if isinstance(data, tuple) else []
 
 
-def _columns(data: Any) -> list[tuple[Any, Any]]:
-    """The arrays in an argument, each with a function that puts another in its place."""
-    if isinstance(data, dict):
-        return [(v, lambda new, k=k: data | {k: new}) for k, v in data.items()]
-    found = [(data, lambda new: new)]
-    if is_instance(data, "pandas", "DataFrame") and data.shape[1] <= len(data):
-
-        def put(name: Any, new: Any) -> Any:
-            frame = data.copy()
-            frame[name] = new
-            return frame
-
-        found += [(v, lambda new, k=k: put(k, new)) for k, v in data.items()]
-    return found
+def _put_inside(outer: Put, inner: Put, new: Any) -> Any:
+    return outer(inner(new))
 
 
-def refuse_leaks(refits: Refits, origin: int, horizon: int) -> None:
-    posterior, name = refits.posterior, refits.name
-    given: dict[Any, Any] = dict(enumerate(posterior.args)) | posterior.kwargs
-    expected = _facts(refits.trace, refits, origin, horizon)
-    original = np.asarray(refits.trace[name]["value"], float)
+def _later_as_least(values: np.ndarray, axis: int, cutoff: int) -> np.ndarray:
+    """NaN, but for the least earlier value in place of each value from `cutoff` on."""
+    values = np.moveaxis(values, axis, -1)
+    least = np.fmin.reduce(values[..., :cutoff], -1, keepdims=True, initial=np.nan)
+    is_later = (np.arange(values.shape[-1]) >= cutoff) & np.isfinite(values)
+    return np.moveaxis(np.where(is_later, least, np.nan), -1, axis)
 
-    def leak(changes: dict[Any, Any]) -> str | None:
-        """What moves with this change, or None if it does not change the series at all."""
-        arguments = given | changes
-        args = tuple(arguments.pop(i) for i in range(len(posterior.args)))
+
+class _Search:
+    """Tries each array in the model's arguments. `tested` lists the series that it changed."""
+
+    def __init__(self, refits: Refits, origin: int, horizon: int) -> None:
+        self.refits, self.origin, self.horizon = refits, origin, horizon
+        self.expected = _facts(refits.trace, refits, origin, horizon)
+        self.series = self._series(refits.trace)
+        self.tested: set[str] = set()
+
+    def _series(self, trace: Trace) -> Facts:
+        return {
+            name: np.where(trace[name]["infer"].get(GAPS, False), np.nan, trace[name]["value"])
+            for name in self.refits.sizes
+        }
+
+    def _run(self, argument: Any, value: Any, read: Callable[[Trace], Any]) -> Any:
+        posterior = self.refits.posterior
+        given = _arguments(posterior) | {argument: value}
+        args = tuple(given.pop(i) for i in range(len(posterior.args)))
         try:
-            trace = replace(posterior, args=args, kwargs=arguments).first_trace()
-            found = _facts(trace, refits, origin, horizon)
-        except (TypeError, ValueError):  # The model refuses the change, so this was not its series.
+            return read(replace(posterior, args=args, kwargs=given).first_trace())
+        except (TypeError, ValueError, LookupError):  # So the change was not one of its series.
             return None
-        if _agree(original, np.asarray(trace[name]["value"], float)):
-            return None
-        return next((what for what in expected if not _agree(expected[what], found[what])), "")
 
-    for argument, value in given.items():
-        # Which part of it is the series, and along which axis, is not known. One reading that
-        # changes only the series' future clears it.
-        verdicts = (
-            leak({argument: put(_with_other_future(data, axis, refits.steps - origin))})
-            for data, put in _columns(value)
-            for axis in _time_axes(data, refits.steps)
-        )
-        worst = None
-        for verdict in verdicts:
-            if verdict == "":
-                break
-            worst = verdict or worst
-        else:
-            if worst:
+    def _moved(self, trace: Trace) -> str | None:
+        """What moved that should not have, or None if no series changed at all."""
+        now = self._series(trace)
+        if not (names := {n for n, before in self.series.items() if not _agree(before, now[n])}):
+            return None
+        found = _facts(trace, self.refits, self.origin, self.horizon)
+        self.tested |= names
+        return next((k for k, fact in self.expected.items() if not _agree(fact, found[k])), "")
+
+    def _traced_future(self, values: np.ndarray, run: Callable[..., Any]) -> np.ndarray | None:
+        """Numbers the entries, and sees where the numbers come out in the series.
+
+        That finds the future however the model selects and sorts, unless it computes on the values.
+        """
+        numbers = np.arange(values.size).reshape(values.shape) + 1.0
+        found = run(np.where(np.isfinite(values), numbers, np.nan), self._series) or {}
+        new = np.full(values.size, np.nan)
+        for name, seen in found.items():
+            before = self.series[name]
+            if seen.shape != before.shape:
+                return None
+            is_own = np.isfinite(before) & (seen != before)
+            if not np.isin(seen[is_own], numbers).all():
+                return None
+            entries = seen[is_own].astype(int) - 1
+            if not np.allclose(values.flat[entries], before[is_own], rtol=1e-6, atol=0):
+                return None
+            axis = -observed_series(self.refits.trace)[name].event_dim
+            cutoff = int(self.refits.cutoffs(self.origin)[name])
+            new[entries] = _later_as_least(before, axis, cutoff)[is_own]
+        return None if np.isnan(new).all() else new.reshape(values.shape)
+
+    def verdicts(self, argument: Any, data: Any, put: Put) -> Iterator[Verdict]:
+        """For each reading of `data`: what leaks under it, and whether it is known to be right."""
+
+        def run(new: np.ndarray, read: Callable[[Trace], Any]) -> Any:
+            return self._run(argument, put(_changed(data, new)), read)
+
+        values, steps = _numbers(data), self.refits.steps
+        if values is not None and values.size >= min(self.refits.sizes.values()):
+            if (new := self._traced_future(values, run)) is not None:
+                yield run(new, self._moved), True
+                return
+            # Any axis that is long enough may be time, with the series at its end.
+            for axis in (axis for axis, size in enumerate(values.shape) if size >= steps):
+                cutoff = values.shape[axis] - steps + self.origin
+                yield run(_later_as_least(values, axis, cutoff), self._moved), False
+        for member, put_member in _members(data):
+            yield from self.verdicts(argument, member, partial(_put_inside, put, put_member))
+
+
+def _arguments(posterior: Posterior) -> dict[Any, Any]:
+    return dict(enumerate(posterior.args)) | posterior.kwargs
+
+
+def refuse_leaks(refits: Refits, origins: set[int], horizon: int) -> None:
+    tested: set[str] = set()
+    for origin in sorted(origins):
+        search = _Search(refits, origin, horizon)
+        for argument, value in _arguments(refits.posterior).items():
+            verdicts = list(search.verdicts(argument, value, lambda new: new))
+            leaks = [what for what, is_sure in verdicts if what and is_sure]
+            # A guessed reading may change the past too. So one that finds nothing clears them all.
+            if all(what != "" for what, _ in verdicts):
+                leaks += [what for what, _ in verdicts if what]
+            if leaks:
                 raise ValueError(
-                    f"The forecast from step {origin} would see its future: {worst} changes with "
-                    f"the later values of the model's argument {argument!r}. Take scales, priors "
-                    "and the prefix from the values before `min_observations` alone."
+                    f"The forecast from step {origin} would see its future: {leaks[0]} changes "
+                    f"with the later values of the model's argument {argument!r}. Take scales, "
+                    "priors and the prefix from the values before `min_observations` alone."
                 )
+        tested |= search.tested
+    if untested := sorted(refits.sizes.keys() - tested):
+        warnings.warn(
+            f"`backtest` did not find the later values of {untested} among the model's arguments, "
+            "so it cannot tell whether a scale, prior or prefix was taken from them. Pass the data "
+            "to `mcmc.run`, and select them in the model without computing on them.",
+            stacklevel=3,
+        )
 
 
 def _agree(a: np.ndarray, b: np.ndarray) -> bool:

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 from jaxtyping import Array, PRNGKeyArray
 
-from .._base.containers import is_instance
+from .._base.containers import dates_of_rows
 from .._numpyro.forecasts import forecast
 from .._numpyro.replay import Posterior
 from .._numpyro.sites import Trace, observed_series
@@ -44,11 +44,18 @@ def _is_ragged(axes: Axes) -> bool:
 
 def _require_the_same_times(covariates: Any, future: "Index") -> None:
     """Rows that are dated must be those of the forecast."""
-    if not is_instance(covariates, "pandas", "DataFrame") or len(covariates) != len(future):
+    import pandas as pd
+
+    if (own := dates_of_rows(covariates)) is None or len(own) != len(future):
         return
-    own = covariates.index
-    is_dated = own.dtype.kind == future.dtype.kind and own.dtype.kind in "MO"
-    if is_dated and own.dtype.name != "object" and not (own == future).all():
+    if not isinstance(future, pd.DatetimeIndex | pd.PeriodIndex):
+        return
+    if isinstance(own, pd.PeriodIndex) != isinstance(future, pd.PeriodIndex):
+        periods, dates = (own, future) if isinstance(own, pd.PeriodIndex) else (future, own)
+        are_same = periods == dates.tz_localize(None).to_period(periods.freq)
+    else:
+        are_same = own == future
+    if not are_same.all():
         raise ValueError(
             f"The rows of `covariates` are for {own[0]} to {own[-1]}, but the forecast is for "
             f"{future[0]} to {future[-1]}. Select those rows."

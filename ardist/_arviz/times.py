@@ -1,5 +1,6 @@
 """Continues a series' index into the future."""
 
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -54,12 +55,23 @@ def extended(index: "Index", horizon: int, dim: str) -> "Index":
 def _later_dates(index: Any, horizon: int) -> "Index | None":
     import pandas as pd
 
-    spacings = [index.freq]
-    if len(index) >= 3:  # pandas knows of months only at their start and their end
-        months = 12 * (index[1].year - index[0].year) + index[1].month - index[0].month
-        spacings += [pd.infer_freq(index), pd.DateOffset(months=months) if months else None]
-    for spacing in (spacing for spacing in spacings if spacing is not None):
-        dates = pd.date_range(index[0], periods=len(index) + horizon, freq=spacing)
+    def candidates(count: int) -> Iterator[Any]:
+        first, spacings = index[0], [index.freq]
+        if len(index) >= 3:
+            spacings.append(pd.infer_freq(index))
+        yield from (pd.date_range(first, periods=count, freq=s) for s in spacings if s is not None)
+        if len(index) < 3:
+            return
+        # pandas infers none of these. Months count from the first date, so that a February does
+        # not turn each later 30th into a 28th.
+        if months := 12 * (index[1].year - first.year) + index[1].month - first.month:
+            yield pd.DatetimeIndex([first + pd.DateOffset(months=months * i) for i in range(count)])
+        if days := np.busday_count(first.date(), index[1].date()):
+            yield from (
+                pd.date_range(first, periods=count, freq=s) for s in ("SMS", "SME", f"{days}B")
+            )
+
+    for dates in candidates(len(index) + horizon):
         if (dates[: len(index)] == index).all():
             return dates[len(index) :].as_unit(index.unit)
     return None

@@ -146,3 +146,16 @@ def _not_numbers(label: str, kind: object, example: object) -> TypeError:
         f"{label} must hold real numbers, but holds {kind}, such as {example!r:.60}. Drop it, or "
         "turn it into numbers, such as days since the start or a 0-or-1 column for each class."
     )
+
+
+def dates_of_rows(table: Any) -> Any:
+    """The pandas index of the axis before the last, if it holds dates or periods."""
+    if is_instance(table, "xarray", "DataArray") and table.ndim >= 2:
+        index = table.indexes.get(table.dims[-2])
+    else:
+        index = table.index if is_instance(table, "pandas", "DataFrame") else None
+    if index is None or not index.inferred_type.startswith(("date", "period")):
+        return None
+    import pandas as pd
+
+    return (pd.PeriodIndex if index.inferred_type == "period" else pd.DatetimeIndex)(index)

@@ -1,5 +1,6 @@
 """Checks the arguments of a distribution."""
 
+import warnings
 from dataclasses import replace
 
 import jax
@@ -10,7 +11,7 @@ from numpyro.distributions.transforms import Transform
 
 from .._base.arrays import Shape, as_shape, is_concrete, is_float
 from .._base.columns import Names, matched, names_of
-from .._base.containers import Data, as_array, as_permutation
+from .._base.containers import Data, as_array, as_permutation, dates_of_rows
 from .._base.packing import Packed
 from ..heads._adapter import as_head
 from ..heads._interface import AbstractHead
@@ -48,6 +49,14 @@ def build_events(
     if "context" in arrays and arrays["context"].ndim == 0:
         raise ValueError(
             "`context` must have shape (..., C), but has (). Use `context[..., None]`."
+        )
+    if (
+        dates := dates_of_rows(given["covariates"])
+    ) is not None and not dates.is_monotonic_increasing:
+        warnings.warn(
+            f"The rows of `covariates` are read by position, oldest first, but their dates do not "
+            f"rise: they run from {dates[0]} to {dates[-1]}. Call `sort_index()` on them.",
+            stacklevel=3,
         )
     structs = {name: jax.ShapeDtypeStruct(a.shape, a.dtype) for name, a in arrays.items()}
     prefix_shape = arrays["prefix"].shape if "prefix" in arrays else None

@@ -16,6 +16,8 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from xarray import Dataset
 
+_OF_DRAWS = "chain", "draw", "sample"  # ArviZ's names for the dims that count draws
+
 
 def forecast(observed: Data, draws: Data, *, time: Any = None, ax: "Axes | None" = None) -> "Axes":
     """The data, then the forecast's median with its central 50% and 90%.
@@ -27,7 +29,9 @@ def forecast(observed: Data, draws: Data, *, time: Any = None, ax: "Axes | None"
         time: `(steps + horizon,)` labels of the horizontal axis, such as dates.
         ax: Where to draw.
     """
-    if is_instance(draws, "xarray", "DataArray") and "chain" in getattr(draws, "dims", ()):
+    if is_instance(draws, "xarray", "DataArray") and set(_OF_DRAWS) & set(
+        getattr(draws, "dims", ())
+    ):
         draws, own_time = _from_arviz(observed, draws)
         time = own_time if time is None else time
     observed, draws = np.asarray(as_array("observed", observed)), as_array("draws", draws)
@@ -53,14 +57,14 @@ def forecast(observed: Data, draws: Data, *, time: Any = None, ax: "Axes | None"
 
 def _from_arviz(observed: Any, draws: Any) -> tuple[np.ndarray, Any]:
     """The draws of all chains, and the times of both arguments if both have them."""
-    paths = draws.transpose("chain", "draw", ...)
-    flat = paths.to_numpy().reshape(-1, *paths.shape[2:])
+    others = [dim for dim in draws.dims if dim not in _OF_DRAWS]
+    flat = draws.transpose(..., *others).to_numpy().reshape(-1, *(draws.sizes[d] for d in others))
     if is_instance(observed, "xarray", "DataArray") and observed.ndim == 1:
         observed = observed.to_series()
-    if paths.ndim != 3 or not is_instance(observed, "pandas", "Series"):
+    if len(others) != 1 or not is_instance(observed, "pandas", "Series"):
         return flat, None
-    future = paths["time" if "time" in paths.coords else paths.dims[2]].to_index()
-    return flat, observed.index.append(future)
+    future = draws["time" if "time" in draws.coords else others[0]].to_index()
+    return flat, np.concatenate([as_time(index, len(index)) for index in (observed.index, future)])
 
 
 def components(
