@@ -133,4 +133,6 @@ def as_arviz(groups: dict[str, "Dataset"]) -> Any:
     import arviz as az
     import xarray as xr
 
-    return az.InferenceData(**groups) if is_old_arviz() else xr.DataTree.from_dict(groups)
+    if is_old_arviz():
+        return az.InferenceData(**groups)  # type: ignore[arg-type]
+    return xr.DataTree.from_dict(groups)

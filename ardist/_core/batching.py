@@ -94,7 +94,7 @@ class Events:
     @property
     def counted(self) -> Mask:
         """Which positions have a term, `(..., *positions)`."""
-        return self.exists.any(self.layout.step_axes)
+        return self.exists.any(self.layout.step_axes)  # type: ignore[return-value]
 
     @property
     def exists(self) -> Mask:
