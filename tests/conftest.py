@@ -1,3 +1,5 @@
+import gc
+import itertools
 import os
 
 # Nearly all of the suite's time is spent compiling small programs that run once.
@@ -31,3 +33,15 @@ def key():
 def x64():
     with jax.enable_x64():
         yield
+
+
+FINISHED = itertools.count(1)
+
+
+@pytest.fixture(autouse=True)
+def bounded_memory_maps():
+    """Each compiled program holds memory maps, and XLA crashes at Linux's limit of 65,530."""
+    yield
+    if next(FINISHED) % 80 == 0:
+        jax.clear_caches()
+        gc.collect()
