@@ -42,6 +42,6 @@ FINISHED = itertools.count(1)
 def bounded_memory_maps():
     """Each compiled program holds memory maps, and XLA crashes at Linux's limit of 65,530."""
     yield
-    if next(FINISHED) % 80 == 0:
+    if next(FINISHED) % 40 == 0:
         jax.clear_caches()
         gc.collect()
