@@ -7,10 +7,11 @@ import jax
 import numpy as np
 from jaxtyping import Array, Int, PRNGKeyArray
 
-from ._base.arrays import as_count, as_shape
-from ._base.containers import as_array
+from ._base.arrays import as_count, as_shape, broadcast_batch_shapes
+from ._base.containers import Data, as_array, as_flags, as_permutation
+from ._base.orders import moved_first
 
-__all__ = ["breadth_first", "random", "reverse", "snake"]
+__all__ = ["breadth_first", "observed_first", "random", "reverse", "snake"]
 
 
 def reverse(n: int) -> Int[np.ndarray, " n"]:
@@ -21,6 +22,20 @@ def reverse(n: int) -> Int[np.ndarray, " n"]:
 def random(key: PRNGKeyArray, n: int) -> Int[Array, " n"]:
     """A uniformly random order of `n` positions. Shape `(n,)`."""
     return jax.random.permutation(key, as_count("n", n, minimum=0))
+
+
+def observed_first(observed: Data, order: Data | None = None) -> Int[Array, "*batch positions"]:
+    """The observed positions and then the others, each in `order`. Shape `(..., positions)`.
+
+    `observed` is `(..., positions)` booleans: flatten an image's. Both arguments may be traced.
+    """
+    flags = as_flags("observed", observed)
+    if flags.ndim == 0:
+        raise ValueError(f"`observed` must have shape (..., positions), but got {flags}.")
+    if order is not None:
+        order = as_permutation("order", order, flags.shape[-1])
+        broadcast_batch_shapes({"observed": flags.shape[:-1], "order": order.shape[:-1]})
+    return moved_first(flags, order)
 
 
 def snake(shape: int | tuple[int, ...]) -> Int[np.ndarray, " positions"]:

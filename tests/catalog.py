@@ -44,6 +44,7 @@ HEADS = {
     "Gaussian": HeadCase(heads.Gaussian(), 2),
     "Gaussian(scale)": HeadCase(heads.Gaussian(0.7), 1),
     "GaussianMixture": HeadCase(heads.GaussianMixture(2), 6),
+    "Spline": HeadCase(heads.Spline(3), 10),
     "Discretized": HeadCase(heads.Discretized([-np.inf, -1, 0, 0.2, 2]), 4),
     "LogisticMixture": HeadCase(heads.DiscretizedLogisticMixture(2, 3), 6, classes=3),
     "Categorical": HeadCase(heads.Categorical(3), 3, classes=3),
@@ -164,6 +165,19 @@ def neural(name, *first, **options):
     return build
 
 
+def unsettled(build):
+    """With every weight off its start, where many are zero."""
+
+    def moved(*args, **sizes):
+        return jax.tree.map(lambda a: a + weights(*a.shape) / 2, build(*args, **sizes))
+
+    return moved
+
+
+def scaled(*args, **sizes):
+    return networks.Scaled(neural("CausalConv", width=4, dilations=[1, 2])(*args, **sizes), 3)
+
+
 class NetworkCase(NamedTuple):
     build: Any
     heads: tuple = ("Gaussian", "Categorical")
@@ -232,6 +246,11 @@ NETWORKS = {
         ("Categorical", "Discretized"),
     ),
     "GRU": NetworkCase(neural("GRU", width=4, depth=2), ("GaussianMixture", "Categorical")),
+    "AnyOrder": NetworkCase(
+        unsettled(neural("AnyOrder", int, width=8, depth=2)),
+        ("Categorical", "Spline", "PerPosition", "MultivariateGaussian"),
+    ),
+    "Scaled": NetworkCase(scaled, ("StudentT",)),
     "StateSpace": NetworkCase(state_space, ("MultivariateGaussian",), ("covariates",)),
     "SARIMA": NetworkCase(sarima, ("Gaussian", "StudentT(df)"), ("covariates",), 1),
     "Trend": NetworkCase(lambda *_: filters.Trend(np.array(0.5)), ("Gaussian",), (), 1),

@@ -11,6 +11,7 @@ import pytest
 from numpy.testing import assert_allclose
 from scipy.special import logsumexp
 
+from ardist import networks
 from tests.catalog import HEADS, NETWORKS, PAIRS, build
 
 ORDER = np.array([2, 0, 3, 1])
@@ -25,6 +26,8 @@ def by_the_definition(d, value):
         inputs["covariates"] = d.covariates[np.r_[:before, before + ORDER]]
     if d.context is not None:
         inputs["context"] = d.context
+    if isinstance(d.network, networks.AnyOrder):
+        inputs["positions"] = np.r_[:before, before + ORDER]
 
     def term(t):
         known = jnp.arange(len(x)).reshape(-1, *(1,) * (x.ndim - 1)) < before + t

@@ -80,7 +80,7 @@ def test_the_ways_in_and_out_use_public_methods_only():
 def test_private_names_of_others_are_read_in_one_module():
     for path, nodes in FILES.items():
         own = {node.name for node in nodes if isinstance(node, ast.FunctionDef)} | {"_replace"}
-        if path not in (Path("_base/private_names.py"), Path("_distribution/__init__.py")):
+        if path != Path("_base/private_names.py") and package(path) != "_distribution":
             assert private_attributes(path) <= own, path
 
 

@@ -35,6 +35,7 @@ SCORES = {
     "Switching": -6.58755,
     "Trend": -12.51059,
 }
+SINCE_FORMAT_2 = {"AnyOrder", "Scaled"}
 
 
 def like(name):
@@ -52,6 +53,11 @@ def test_released_files_still_open(name):
     assert abs(score(like(name)) - SCORES[name]) > 1e-3
 
 
+def test_a_file_of_format_1_needs_like():
+    with pytest.raises(ValueError, match=r"as format 1 does\. Pass `like=`"):
+        ardist.load(FIXTURES / "AR.safetensors")
+
+
 def test_every_network_with_arrays_has_a_file():
     assert {*networks.__all__, *filters.__all__} - SCORES.keys() == {
         "from_pacf",
@@ -62,6 +68,7 @@ def test_every_network_with_arrays_has_a_file():
         "Reordered",
         "Shifted",
         "Window",
+        *SINCE_FORMAT_2,
     }
 
 
@@ -106,8 +113,8 @@ def test_files_that_do_not_fit_are_refused(tmp_path):
     path.write_bytes(path.read_bytes()[:-3])
     with pytest.raises(ValueError, match="truncated"):
         ardist.load(path, d)
-    safetensors.numpy.save_file({}, path, {"ardist_format": "2"})
-    with pytest.raises(ValueError, match="format 2, but this release reads format 1"):
+    safetensors.numpy.save_file({}, path, {"ardist_format": "3"})
+    with pytest.raises(ValueError, match="format 3, but this release reads formats 1 to 2"):
         ardist.load(path, d)
 
 

@@ -15,7 +15,7 @@ from numpyro.infer.util import log_density
 
 import ardist
 from ardist import AutoregressiveDistribution, heads, networks
-from ardist._fit import _ADAM, _epoch
+from ardist._fit.training import ADAM, _epoch
 from tests.catalog import ar1, nuts
 
 Y = np.asarray(ar1(0.8, 21).sample(jax.random.key(1), (64,)))
@@ -66,10 +66,14 @@ def test_each_device_draws_for_its_own_keys(mesh, key):
 @pytest.mark.slow
 def test_fit_sums_gradients_and_moves_no_rows(mesh, key, monkeypatch):
     options, calls = {"batch_size": 16, "max_epochs": 3, "progress": False}, []
-    expected = ardist.fit(key, *panel(), **options)[1]["train"]
-    monkeypatch.setattr("ardist._fit._epoch", lambda *args: calls.append(args) or _epoch(*args))
-    assert_allclose(ardist.fit(key, *panel(splitter(mesh)), **options)[1]["train"], expected, 1e-5)
-    assert calls[0][0] is _ADAM and collectives(_epoch.lower(*calls[0])) == {"all-reduce"}
+    expected = ardist.fit(key, *panel(), validation=0, **options)[1]["train"]
+    found = ardist.fit(key, *panel(splitter(mesh)), validation=0, **options)[1]["train"]
+    assert_allclose(found, expected, 1e-5)
+    monkeypatch.setattr(
+        "ardist._fit.training._epoch", lambda *args: calls.append(args) or _epoch(*args)
+    )
+    assert ardist.fit(key, *panel(splitter(mesh)), **options)[1]["validation"]
+    assert calls[0][0] is ADAM and collectives(_epoch.lower(*calls[0])) == {"all-reduce"}
 
 
 def model(prefix, y):

@@ -74,11 +74,16 @@ def impute_exactly(events: Events, key: PRNGKeyArray, x: Array, num_draws: int) 
     given = x, len(events.layout.event_shape)
     log_marginal = events.map(Event.log_prob, given, fused=None, is_clean=False)
     keys = keys_for(key, (as_count("num_draws", num_draws), *log_marginal.shape))
-    draws = events.map(_by_network, given, keys)
+    draws = events.map(_exactly, given, keys)
     return Imputation(draws, log_marginal, jnp.full(log_marginal.shape, float(num_draws)))
 
 
-def _by_network(event: Event, value: Array, key: PRNGKeyArray) -> Array:
+def _exactly(event: Event, value: Array, key: PRNGKeyArray) -> Array:
+    if event.network.traits.reads_positions:  # whose gaps come last
+        drawn = fill(event, value, jnp.ones(event.layout.position_shape, bool), key)
+        is_valid = event.clean(event.read(value))[1].all()
+        return jnp.where(is_valid, drawn, jnp.nan if is_float(drawn) else -1)
+
     def draw(rows: Array, **inputs: Array) -> Array:
         drawn = event.network.impute(key, rows, **inputs).astype(rows.dtype)
         return jnp.where(inputs["observed"], rows, drawn)

@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from .._base.columns import names_of, readable
-from .._distribution import AutoregressiveDistribution, column_names, position_shape
+from .._distribution import AutoregressiveDistribution
+from .._distribution.access import column_names, position_shape
 from .._numpyro.sites import TIMES, Site, unwrap
 from .groups import Options, label
 from .times import as_index

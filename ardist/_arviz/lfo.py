@@ -11,7 +11,7 @@ from numpyro.infer import MCMC
 from tqdm.auto import tqdm
 
 from .._base.arrays import as_count
-from .._distribution import position_shape
+from .._distribution.access import position_shape
 from .._numpyro.sites import (
     GAPS,
     Site,

@@ -15,7 +15,8 @@ from numpyro.primitives import Messenger
 
 from .._base.arrays import as_key
 from .._base.private_names import model_arguments
-from .._distribution import AutoregressiveDistribution, position_shape
+from .._distribution import AutoregressiveDistribution
+from .._distribution.access import position_shape
 from .._numpyro.gaps import Gaps
 from .._numpyro.replay import Posterior
 from .._numpyro.sites import Site, convert_data, observed_series, rewrap, unwrap

@@ -67,6 +67,8 @@ class Packed:
     @classmethod
     def of(cls, value: Any, ranks: Sequence[int] = ()) -> Self:
         """`ranks` overrides the rank of the first arrays. Undeclared ones have no batch axes."""
+        if isinstance(value, cls):
+            return value
         leaves, treedef = jax.tree.flatten(value)
         arrays: list[Any] = []
         for i, constraint in enumerate(declared_constraints(value)):

@@ -26,3 +26,9 @@ def with_layout(layout: PartitionSpec, fn: Callable[..., Any], *args: Any) -> An
         if (mesh := jax.typeof(leaf).sharding.mesh).explicit_axes:
             return auto_axes(fn, out_sharding=NamedSharding(mesh, layout))(*args)
     return fn(*args)
+
+
+def like_rows(fn: Callable[[Any], Any], array: Any) -> Any:
+    """`fn(array)`, which has as many axes, split over the devices as `array` is."""
+    placed = lambda array: with_layout(jax.typeof(array).sharding.spec, fn, array)  # noqa: E731
+    return jax.jit(placed, out_shardings=getattr(array, "sharding", None))(array)

@@ -1,4 +1,4 @@
-"""The five checks that `AutoregressiveDistribution.check` runs."""
+"""The checks that `AutoregressiveDistribution.check` runs."""
 
 import math
 import warnings
@@ -13,13 +13,15 @@ from numpyro.distributions import Distribution
 
 from .._base.arrays import as_key, is_concrete
 from .._core.batching import Events
+from ..networks._adapter import as_network
 from .causality import check_causality, find_randomness
 from .consistency import check_chain_rule, check_incremental
+from .orders import check_orders
 from .quadrature import integrate
 from .report import Report, Result, skip
 from .scale import on_the_models_scale, transform_fault
 from .statistics import FALSE_ALARM_RATE, check_normalization, check_sampling
-from .subject import Subject
+from .subject import Subject, unpadded
 
 NAMES = ("causality", "normalization", "chain_rule", "sampling", "incremental")
 MAX_MEMBERS = 8
@@ -38,13 +40,16 @@ def run_checks(
     rng = np.random.default_rng(np.asarray(jax.random.key_data(as_key(key))))
     for flat in chosen:
         index = tuple(int(i) for i in np.unravel_index(flat, shape))
-        given = _unpadded(events.member(index))
+        given = unpadded(events.member(index))
         member = on_the_models_scale(given)
         with warnings.catch_warnings(), np.errstate(all="ignore"):
             warnings.filterwarnings("ignore", "Out-of-support")
             # Enumeration scores outcomes that some positions cannot take.
             d = as_distribution(member).replace(validate_args=False)
             found = _check_one(subject := Subject(member, d, rng), len(chosen))
+            is_usable = not found["chain_rule"].skipped
+            if as_network(d.network).traits.reads_positions and is_usable:
+                found["orders"] = check_orders(subject, as_distribution)
             if (
                 "transform" in given.parts
                 and (fault := transform_fault(given, subject)) is not None
@@ -61,15 +66,6 @@ def run_checks(
 
 def _severity(result: Result) -> int:
     return 0 if result.skipped else 1 if result.passed else 2
-
-
-def _unpadded(events: Events) -> Events:
-    """The event with every step counted, as `sample` draws it."""
-    parts = events.without("observed").parts
-    if parts.pop("lengths", None) is not None and "covariates" in parts:
-        covariates = jnp.nan_to_num(parts["covariates"].value, posinf=0, neginf=0)
-        parts["covariates"] = parts["covariates"].with_arrays([covariates])
-    return replace(events, parts=parts)
 
 
 def _check_one(subject: Subject, members: int) -> dict[str, Result]:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -24,6 +24,15 @@ def flatten_rows(outputs: PyTree) -> Array:
     """A pytree of outputs as one `(rows, outputs)` matrix."""
     leaves = jax.tree.leaves(outputs)
     return jnp.concatenate([leaf.reshape(len(leaf), -1) for leaf in leaves], 1).astype(float)
+
+
+def unpadded(events: Events) -> Events:
+    """The event with every step counted, as `sample` draws it."""
+    parts = events.without("observed").parts
+    if parts.pop("lengths", None) is not None and "covariates" in parts:
+        covariates = jnp.nan_to_num(parts["covariates"].value, posinf=0, neginf=0)
+        parts["covariates"] = parts["covariates"].with_arrays([covariates])
+    return replace(events, parts=parts)
 
 
 @dataclass(frozen=True)
@@ -79,7 +88,7 @@ class Subject:
         count = int(np.clip(256 // self.steps, 2, 16))
         draws = self.draws[np.arange(count) % len(self.draws)]
         noise = self.rng.normal(size=(count, 2, *draws.shape[1:]))
-        return self.run(_vary, draws, noise, np.arange(count) % 2 == 0)
+        return self.run(vary, draws, noise, np.arange(count) % 2 == 0)
 
     @cached_property
     def finite_range(self) -> tuple[int, int] | None:
@@ -124,7 +133,7 @@ def _in_turn(event: Event, *args: Array, each: Callable[..., PyTree], **options:
     return jax.lax.map(lambda row: each(event, *row, **options), args)
 
 
-def _vary(event: Event, x: Array, noise: Array, keep: Array) -> tuple[Array, Array]:
+def vary(event: Event, x: Array, noise: Array, keep: Array) -> tuple[Array, Array]:
     """Half of the points are the model's own draws. The rest reach where it seldom goes."""
     x = event.clean(x)[0]
     x = jnp.where(per_row(jnp.all(jnp.abs(x) < 1e9, range(1, x.ndim)), x), x, event.filler())

@@ -115,7 +115,8 @@ class Events:
     def takes_gaps(self) -> bool:
         """Whether the network and the head allow `observed=`."""
         network, head = as_network(self.parts["network"].value), as_head(self.parts["head"].value)
-        return network.traits.gaps is not None and network.is_exact_under(head)
+        is_exact = network.traits.gaps is not None and network.is_exact_under(head)
+        return is_exact or network.traits.reads_positions
 
     @property
     def step_support(self) -> Constraint:
@@ -167,7 +168,8 @@ def _of_event(events: Events) -> dict[str, Packed]:
 def _event(layout: Layout, network: Network, head: Head, **arrays: Array) -> Event:
     if "order" in arrays:
         arrays["order"] = decode_order(arrays["order"])
-    return Event(layout=layout, network=as_network(network), head=as_head(head), **arrays)  # type: ignore[arg-type]
+    event = Event(layout=layout, network=as_network(network), head=as_head(head), **arrays)  # type: ignore[arg-type]
+    return event.with_gaps_last()
 
 
 @partial(jax.jit, static_argnums=(2, 3, 4))

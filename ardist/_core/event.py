@@ -11,6 +11,7 @@ from numpyro.distributions import Distribution
 from numpyro.distributions.constraints import Constraint
 
 from .._base.arrays import is_float, per_row
+from .._base.orders import moved_first
 from .._base.overflow import despite_unused_overflow
 from .._base.transforms import Rescaled
 from ..heads._interface import AbstractHead, Position, squeeze_single_output
@@ -37,21 +38,36 @@ class Event(Series, Generic[N, H]):
     network: N
     head: H
     is_clean: bool = False  # whether the counted values are known to be in the support
+    as_ordered: "Event | None" = None  # this one before its gaps were moved last, if they were
+
+    def with_gaps_last(self) -> "Event":
+        """A network that serves every order integrates gaps out by stopping before them."""
+        if self.observed is None or not self.network.traits.reads_positions:
+            return self
+        order = moved_first(self.to_stored(self.counted).ravel(), self.order)
+        return replace(self, order=order, as_ordered=self)
 
     def conditions(self) -> list[Bool[Array, ""]]:
         valid = super().conditions()
         required = self.network.required_order(len(self.history), self.steps)
         if required is not None and self.order is not None:
             valid.append(jnp.all(self.order == jnp.array(required)))
-        if self.network.traits.gaps == "steps" and self.layout.step_shape:
+        takes_steps = self.network.traits.gaps == "steps" or self.as_ordered is not None
+        if takes_steps and self.layout.step_shape:
             flags, axes = self.observed_rows(), self.layout.step_axes
             valid.append(jnp.all(flags.all(axes) == flags.any(axes)))
         return valid
 
     def inputs(self, drawing: bool = False) -> Inputs:
-        if self.prefix_lengths is None or not self.network.traits.checks_prefix:
-            return super().inputs(drawing)
-        return super().inputs(drawing) | {"prefix_length": self.prefix_lengths}
+        inputs, traits = super().inputs(drawing), self.network.traits
+        if traits.gaps is None:
+            inputs.pop("observed", None)
+        if traits.reads_positions:
+            before = jnp.arange(len(self.history))
+            inputs["positions"] = self.rows(before, self.first_row + self.positions)
+        if traits.checks_prefix and self.prefix_lengths is not None:
+            inputs["prefix_length"] = self.prefix_lengths  # type: ignore[assignment]
+        return inputs
 
     def can_start(self) -> Bool[Array, ""]:
         rows = self.rows(self.history, self.filler())
@@ -166,6 +182,8 @@ class Event(Series, Generic[N, H]):
         return self.to_stored(self.terms(self.read(value)) + self.log_slopes(value))
 
     def _outputs_given(self, x: Array, valid: Array) -> PyTree:
+        if self.as_ordered is not None and self.network.traits.gaps is None:
+            valid &= self.counted  # It would read the filler in a gap.
         return jax.tree.map(
             lambda rows: self.unless_invalid(_unless_after_invalid(valid, rows)),
             self.shielded(self.outputs, x),
@@ -203,7 +221,8 @@ class Event(Series, Generic[N, H]):
 
     def continued(self, value: Array, covariates: Array | None) -> dict[str, Array]:
         """The arguments of the event that follows `value`."""
-        return self.after(value, self.clean(self.read(value))[1], covariates)
+        event = self.as_ordered or self
+        return event.after(value, event.clean(event.read(value))[1], covariates)
 
     def supports(self) -> Constraint:
         """One step's support, with bounds that broadcast against a whole event."""

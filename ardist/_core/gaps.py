@@ -17,12 +17,13 @@ def as_observed(
     observed: Data, layout: Layout, network: AbstractNetwork, head: AbstractHead
 ) -> Bool[Array, "..."]:
     """One flag for each entry of the events."""
-    if network.traits.gaps is None:
+    if network.traits.gaps is None and not network.traits.reads_positions:
         raise NotImplementedError(
             f"The network {name_of(network)} cannot integrate gaps out, so it refuses `observed=`. "
-            "Make the gaps latent with `ardist.observe`, or use one of `ardist.filters`."
+            "Make the gaps latent with `ardist.observe`, or use one of `ardist.filters` or "
+            "`networks.AnyOrder`."
         )
-    if not network.is_exact_under(head):
+    if not (network.traits.reads_positions or network.is_exact_under(head)):
         raise NotImplementedError(
             f"{name_of(network)} is not exact under the head {name_of(head)}, so it refuses "
             "`observed=`. Use the filter itself under its own `head`, or `ardist.observe`."
@@ -44,7 +45,7 @@ def as_observed(
 def refuse_partial_steps(
     name: str, flags: Array | np.ndarray, layout: Layout, network: AbstractNetwork
 ) -> None:
-    if network.traits.gaps == "steps" and is_concrete(flags):
+    if network.traits.gaps != "entries" and is_concrete(flags):
         flags, axes = np.asarray(flags), layout.step_axes
         if count := (flags.any(axes) & ~flags.all(axes)).sum():
             raise NotImplementedError(

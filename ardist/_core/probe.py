@@ -21,6 +21,7 @@ from .._base.private_names import trace_dependence
 from .._base.supports import OneOf, integers
 from ..heads._adapter import as_head
 from ..heads._interface import AbstractHead, Greedy, Position, name_of, squeeze_single_output
+from ..networks._adapter import as_network
 from ..networks._interface import Network
 from .series import Layout
 
@@ -128,13 +129,15 @@ def _network_outputs(
         inputs["covariates"] = shapes.covariates.update(shape=(rows, shapes.covariates.shape[-1]))
     if shapes.context is not None:
         inputs["context"] = shapes.context.update(shape=shapes.context.shape[-1:])
+    if as_network(network).traits.reads_positions:
+        inputs["positions"] = ShapeDtypeStruct((rows,), jnp.result_type(int))
     try:
         outputs, (_, used) = trace_dependence(lambda x, inputs: network(x, **inputs), x, inputs)
     except Exception as error:
         passed = "".join(f", `{name}=` of shape {value.shape}" for name, value in inputs.items())
         error.add_note(f"The network was passed one event: {x.dtype} of shape {x.shape}{passed}.")
         raise
-    for name in inputs:
+    for name in inputs.keys() - {"positions"}:
         if not used[name]:
             raise ValueError(f"The network ignores `{name}`. Use it there, or do not pass it.")
     found = [leaf.shape for leaf in jax.tree.leaves(outputs)]

@@ -66,7 +66,9 @@ def is_clean(value: Array, events: Events) -> bool:
         return True
     if not is_concrete(counted := events.counted):
         return False
-    has_steps = counted.reshape(-1, events.layout.steps).any(1).all()
+    has_steps = (
+        "lengths" not in events.parts or counted.reshape(-1, events.layout.steps).any(1).all()
+    )
     return bool(has_steps and (inside | ~counted).all())
 
 

@@ -3,7 +3,6 @@
 import copy
 from typing import Any, Self
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray, Shaped
@@ -19,10 +18,9 @@ from .._base.arrays import (
     as_shape,
     broadcast_batch_shapes,
     is_concrete,
-    is_float,
     leading,
 )
-from .._base.columns import matched, readable
+from .._base.columns import matched
 from .._base.containers import Data, as_array, refuse_missing
 from .._base.packing import Packed
 from .._base.supports import PaddedSupport
@@ -41,6 +39,7 @@ from ..heads._interface import Head, name_of
 from ..heads._tempering import Tempered
 from ..networks._adapter import as_network
 from ..networks._interface import Network
+from .access import also_observed, with_gaps
 
 
 def _argument(name: str) -> Any:
@@ -72,7 +71,8 @@ class AutoregressiveDistribution(Distribution):
         lengths: `(...)` integers: only so many steps count, whatever pads the rest.
         prefix_lengths: `(...)` integers: only so many values of `prefix` exist.
         observed: `(..., *event_shape)` or `(..., *positions)` booleans: only these values exist,
-            and the others are integrated out. Only for a filter under its own head.
+            and the others are integrated out. Only for a filter under its own head, or for a
+            network such as `AnyOrder`, which then takes these positions first.
         transform: An elementwise NumPyro `Transform` from the model's scale to the data's. Its
             parameters broadcast against `(..., *event_shape)`. All values that go in or come out
             are on the data's scale, and each term has its Jacobian.
@@ -187,7 +187,11 @@ class AutoregressiveDistribution(Distribution):
         return self._events.map(Event.step_log_probs, self._value("x", x))
 
     def conditionals(self, x: Data) -> Distribution:
-        """Each step's distribution given the earlier ones, with batch shape `(..., *positions)`."""
+        """Each step's distribution given the earlier ones, with batch shape `(..., *positions)`.
+
+        Under `observed=` they are given the observed past. `AnyOrder` takes the gaps last, so
+        each gap's is given all the observed values.
+        """
         given = self._value("x", x)
         shape = np.broadcast_shapes(self.batch_shape, leading(*given))
         stacked = self._events.map(Event.conditionals, given)
@@ -220,11 +224,9 @@ class AutoregressiveDistribution(Distribution):
         top_p: Data | None = None,
     ) -> Shaped[Array, "..."]:
         """Ancestral draws, `(*sample_shape, *batch_shape, *event_shape)`, from `tempered(...)`."""
-        whole = (
-            self._with(self._events.expand(self.batch_shape).without("observed"))
-            if self.observed is not None
-            else self
-        )
+        whole = self
+        if self.observed is not None and not as_network(self.network).traits.reads_positions:
+            whole = self._with(self._events.expand(self.batch_shape).without("observed"))
         events = whole.tempered(temperature, top_k=top_k, top_p=top_p)._events
         shape = as_shape("sample_shape", sample_shape) + events.shape
         return events.map(sampling.sample, keys_for(key, shape))
@@ -343,7 +345,7 @@ class AutoregressiveDistribution(Distribution):
         says if those collapse.
         """
         if self._events.takes_gaps:
-            given = _also_observed(self, self.replace(observed=observed).observed)
+            given = also_observed(self, self.replace(observed=observed).observed)
             return imputation.impute_exactly(given._events, key, given._value("x", x)[0], num_draws)
         return imputation.impute(self._events, key, x, observed, num_draws, num_particles)
 
@@ -356,7 +358,10 @@ class AutoregressiveDistribution(Distribution):
         return beam.beam_search(self._events, self._events.step_support, width)
 
     def check(self, key: PRNGKeyArray) -> Report:
-        """Tests causality, normalization, the chain rule, the sampler and the cache."""
+        """Tests causality, normalization, the chain rule, the sampler and the cache.
+
+        For a network that reads positions, it also reports how far other orders disagree.
+        """
         return run_checks(key, self._events, self._with)
 
     def expand(self, batch_shape: int | Shape) -> Self:
@@ -386,59 +391,6 @@ class _SeriesMask(MaskedDistribution):
         value = as_value("value", value, events)
         warn_if_time_is_a_batch_axis(events, leading(value, self.event_dim))
         return super().log_prob(value)
-
-
-def position_shape(d: AutoregressiveDistribution) -> Shape:
-    return d.event_shape[: d.event_dim - len(d.step_shape)]
-
-
-def as_events(
-    name: str, d: AutoregressiveDistribution, value: Data, may_have_gaps: bool = False
-) -> Array:
-    """`value` as `d.log_prob` would accept it, with errors that call it `name`."""
-    return as_value(name, value, d._events) if may_have_gaps else d._value(name, value)[0]
-
-
-def takes_gaps(d: AutoregressiveDistribution) -> bool:
-    """Whether `d` allows `observed=`."""
-    return d._events.takes_gaps
-
-
-def with_gaps(name: str, d: AutoregressiveDistribution, y: Data) -> AutoregressiveDistribution:
-    """`d` with each NaN of `y` as a gap, if it allows `observed=`."""
-    if not d._events.takes_gaps or not is_float(values := as_value(name, y, d._events)):
-        return d
-    if not is_concrete(values):
-        return _also_observed(d, ~jnp.isnan(values))
-    gaps, exists = np.isnan(np.asarray(values)), d._events.exists
-    has_gaps = (gaps & exists if is_concrete(exists) else gaps).any()
-    return _also_observed(d, ~gaps) if has_gaps else d
-
-
-def _also_observed(d: AutoregressiveDistribution, flags: Mask) -> AutoregressiveDistribution:
-    if d.observed is None:
-        return d.replace(observed=flags)
-    own = d._events.aligned()["observed"].value
-    with jax.ensure_compile_time_eval():
-        both = own & flags
-    return d.replace(observed=both)
-
-
-def column_names(d: AutoregressiveDistribution) -> dict[str, list[str]]:
-    """For each array argument of `d` whose columns have names, those."""
-    found = {name: d._events.names(name) for name in ARRAYS}
-    return {k: readable(names) for k, names in found.items() if names is not None and names.any()}
-
-
-def require_same_columns(
-    d: AutoregressiveDistribution, names: dict[str, list[str]], owner: str
-) -> None:
-    for name, own in column_names(d).items():
-        if names.get(name, own) != own:
-            raise ValueError(
-                f"The columns of `{name}` are {names[name]} in {owner}, but {own} here. "
-                "Put them in the same order."
-            )
 
 
 def require_distribution(name: str, d: object) -> None:

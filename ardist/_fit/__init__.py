@@ -1,38 +1,33 @@
 """Maximum likelihood by teacher forcing."""
 
 import math
+import numbers
+import sys
 import warnings
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import jax
-import jax.numpy as jnp
-import numpy as np
 import optax
-from jaxtyping import Array, PRNGKeyArray
-from optax.contrib import reduce_on_plateau
-from tqdm.auto import trange
+from jaxtyping import PRNGKeyArray
 
 from .._base.arrays import as_count, as_key, leading
 from .._base.containers import Data
 from .._base.weights import weights_of
-from .._distribution import (
-    AutoregressiveDistribution,
-    as_events,
-    column_names,
-    require_distribution,
-    require_same_columns,
-    with_gaps,
-)
-from .problem import Dataset, free_weights, with_free_weights
+from .._distribution import AutoregressiveDistribution, require_distribution
+from .._distribution.access import as_events, column_names, require_same_columns, with_gaps
+from ..networks._adapter import as_network
+from .datasets import Dataset
+from .holding_out import hold_out
+from .reports import describe, warn_of_raw_scales, warn_of_spikes
+from .training import ADAM, LBFGS, Pace, train
+from .weights import free_weights, with_free_weights
+from .windows import cut_into_windows
 
 _BATCH_SIZE = 64
 _FEW_WEIGHTS = 200
-_EPOCHS, _LBFGS_EPOCHS = 1000, 10_000
-_LBFGS = optax.lbfgs(memory_size=30)
-_ADAM = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(3e-3, weight_decay=0.01))
+_HELD_OUT = 0.1
 
 
 def fit(
@@ -41,6 +36,7 @@ def fit(
     data: Data,
     *,
     validation: Data | tuple[AutoregressiveDistribution, Data] | None = None,
+    window: int | None = None,
     trainable: str | Sequence[str] | None = None,
     optimizer: optax.GradientTransformation | None = None,
     batch_size: int | None = None,
@@ -59,22 +55,27 @@ def fit(
         key: Seeds the shuffling.
         d: The distribution, with its starting weights.
         data: `(..., *event_shape)`: one event or many. Mini-batches cut the first batch axis, of
-            the data and of every array of `d` that has it. For a filter, a NaN is a gap.
-        validation: Data for `d`, or `(d_validation, data)` where it has its own prefix,
-            covariates or lengths. Its loss picks the best weights; without it, the training
-            loss does.
+            the data and of every array of `d` that has it. For a filter or `AnyOrder`, a NaN is a
+            gap.
+        validation: Data for `d`; or `(d_validation, data)` where it has its own prefix, covariates
+            or lengths; or the share of `data` to hold out. Its loss picks the best weights;
+            without any, the training loss does. By default the share is 0.1 for a neural network,
+            and 0 for a statistical model.
+        window: Trains on random windows of so many steps, each with the rows before it as its
+            prefix. For long or ragged series.
         trainable: Names such as `"head"` or `"network.layers[0]"`: only these are trained.
         optimizer: Any Optax optimiser. By default, a statistical model or one of up to 200
-            weights is fitted by L-BFGS on all the data at once. Larger networks, mini-batches and
-            scheduled sampling get AdamW at 0.003, halved whenever a quarter of `patience` passes
-            without a better loss.
-        batch_size: Events per mini-batch; 64 unless L-BFGS is used.
+            weights is fitted by L-BFGS on all the data at once. Larger networks, mini-batches,
+            windows, fresh orders and scheduled sampling get AdamW, with weights averaged over time.
+            Its rate is 0.01, or less past 100,000 weights, and is halved whenever a quarter of
+            `patience` passes without a better loss.
+        batch_size: Events or windows per mini-batch; 64 unless L-BFGS is used.
         max_epochs: The most passes over the data. By default 1,000, or 10,000 for L-BFGS, with a
             warning if the loss is still falling then.
         patience: Stops after this many epochs without a better loss.
         scheduled_sampling: The probability that the network reads its own one-step draw in
             place of a value. Above 0, this is no longer maximum likelihood.
-        progress: Shows a progress bar.
+        progress: Shows what is trained, what stays fixed and what is held out, and a progress bar.
 
     Returns:
         The distribution with the best weights, and the `"train"` and `"validation"` loss after
@@ -85,74 +86,74 @@ def fit(
     patience = as_count("patience", patience)
     if not 0 <= scheduled_sampling <= 1:
         raise ValueError(f"`scheduled_sampling` must be from 0 to 1, but got {scheduled_sampling}.")
-    free = free_weights(d, trainable)
+    free, traits = free_weights(d, trainable), as_network(d.network).traits
     is_small = sum(array.size for array in free.values()) <= _FEW_WEIGHTS
     weights = weights_of(network=d.network, head=d.head)
     is_statistical = all(weights[name].constraint is not None for name in free)
-    at_once = (is_small or is_statistical) and optimizer is None and not scheduled_sampling
+    is_neural = not is_statistical and (traits.is_neural or not is_small)
+    is_random = scheduled_sampling or window is not None or traits.reads_positions
+    at_once = (is_small or is_statistical) and optimizer is None and not is_random
     size = math.inf if at_once else _BATCH_SIZE
     size = size if batch_size is None else as_count("batch_size", batch_size)
-    train = _dataset("data", d, data, size, scheduled_sampling or None)
-    held_out = None if validation is None else _validation_set(d, validation, size)
+    max_epochs = None if max_epochs is None else as_count("max_epochs", max_epochs)
+
+    whole = replace(_dataset("data", d, data), scheduled_sampling=scheduled_sampling or None)
+    validation = _HELD_OUT * is_neural if validation is None else validation
+    kept, held_out, words = _split(key, d, whole, validation)
+    kept = _in_batches(kept, size, window, is_training=True)
+    held_out = held_out and _in_batches(held_out, size, window)
+    if is_neural:
+        warn_of_raw_scales(whole)
+    if progress:
+        print(describe(d, free) + words, file=sys.stderr)
     if optimizer is None:
-        optimizer = _LBFGS if at_once and train.batches == 1 else _ADAM
-    epochs = _LBFGS_EPOCHS if optimizer is _LBFGS else _EPOCHS
-    epochs = epochs if max_epochs is None else as_count("max_epochs", max_epochs)
-
-    history: dict[str, list[float]] = {"train": [], "validation": []}
-    state, best, best_loss, stale = optimizer.init(free), None, math.inf, 0
-    plateau = reduce_on_plateau(0.5, max(patience // 4, 1), rtol=0, atol=np.finfo(float).tiny)
-    schedule, lower_rate = plateau.init(jnp.zeros(())), jax.jit(plateau.update)
-    try:
-        for epoch in (bar := trange(epochs, disable=not progress, desc="fit", unit="epoch")):
-            rate = schedule.scale
-            free, state, losses = _epoch(optimizer, free, state, train, held_out, rate, key, epoch)
-            losses = {name: float(loss) for name, loss in losses.items()}
-            for name, loss in losses.items():
-                history[name].append(loss)
-            bar.set_postfix(losses, refresh=False)
-            if not all(map(math.isfinite, losses.values())):
-                _warn(
-                    f"The loss became non-finite in epoch {epoch + 1} ({losses}). Look for data "
-                    "outside the head's support, standardise it, or lower the learning rate",
-                    best,
-                )
-                break
-            loss, stale = losses.get("validation", losses["train"]), stale + 1
-            if loss < best_loss:
-                best, best_loss, stale = free, loss, 0
-            if stale >= patience:
-                break
-            if optimizer is _ADAM:
-                _, schedule = lower_rate({}, schedule, value=loss)
-        else:
-            if max_epochs is None:
-                _warn(f"The loss was still falling after {epochs} epochs: raise `max_epochs`", best)
-    except KeyboardInterrupt:
-        _warn(f"Training was interrupted after {len(history['train'])} epochs", best)
-    return d if best is None else with_free_weights(d, best), history
+        optimizer = LBFGS if at_once and kept.batches == 1 else ADAM
+    pace = Pace.of(free, kept, is_neural)
+    best, history = train(
+        key, free, optimizer, pace, kept, held_out, max_epochs, patience, progress
+    )
+    if best is None:
+        return d, history
+    warn_of_spikes(_in_batches(replace(whole, d=with_free_weights(whole.d, best)), size))
+    return with_free_weights(d, best), history
 
 
-def _warn(what: str, best: dict[str, Array] | None) -> None:
-    weights = "starting weights" if best is None else "best weights so far"
-    warnings.warn(f"{what}. `fit` returns the {weights}.", stacklevel=3)
-
-
-def _dataset(
-    name: str,
-    d: AutoregressiveDistribution,
-    data: Data,
-    size: float,
-    scheduled_sampling: float | None = None,
-) -> Dataset:
+def _dataset(name: str, d: AutoregressiveDistribution, data: Data) -> Dataset:
     d = with_gaps(name, d, data)
-    whole = Dataset(d, as_events(name, d, data), scheduled_sampling, 1)
+    whole = Dataset(d, as_events(name, d, data))
     if math.prod(whole.shape) * whole.steps == 0:
         raise ValueError(f"`{name}` is empty: it has shape {whole.values.shape}.")
-    return replace(whole, batch_size=int(min(size, whole.rows)))
+    return whole
 
 
-def _validation_set(d: AutoregressiveDistribution, validation: Any, size: float) -> Dataset:
+def _in_batches(
+    data: Dataset, size: float, window: int | None = None, is_training: bool = False
+) -> Dataset:
+    data = data if window is None else cut_into_windows(data, window, is_training)
+    return replace(data, batch_size=int(min(size, data.rows)))
+
+
+def _split(
+    key: PRNGKeyArray, d: AutoregressiveDistribution, whole: Dataset, validation: Any
+) -> tuple[Dataset, Dataset | None, str]:
+    """The data to train on, those to stop by, and a line for the user if `fit` chose them."""
+    if not isinstance(validation, numbers.Real):
+        return whole, _validation_set(d, validation), ""
+    if not 0 <= (share := float(validation)) < 1:
+        raise ValueError(f"As a share, `validation` must be from 0 to below 1, but got {share}.")
+    if not share:
+        return whole, None, ""
+    if (parts := hold_out(key, whole, share)) is None:
+        warnings.warn(
+            f"`data` of shape {whole.values.shape} is too small to hold any out, so nothing stops "
+            "the network from learning it by heart. Pass `validation=0` to accept that.",
+            stacklevel=3,
+        )
+        return whole, None, ""
+    return *parts[:2], f"\nIt holds out {parts[2]} to stop by. `validation=0` trains on all."
+
+
+def _validation_set(d: AutoregressiveDistribution, validation: Any) -> Dataset:
     ranks = {"prefix": 1 + len(d.step_shape), "covariates": 2, "context": 1, "order": 1}
     ranks |= {"lengths": 0, "prefix_lengths": 0}
     if isinstance(validation, tuple) and isinstance(validation[0], AutoregressiveDistribution):
@@ -168,38 +169,4 @@ def _validation_set(d: AutoregressiveDistribution, validation: Any, size: float)
             "`d` has a prefix, covariates, context, lengths or gaps for each training series, "
             "which do not belong to `validation`. Pass `validation=(d.replace(...), data)`."
         )
-    return _dataset("validation", d, validation, size)
-
-
-@partial(jax.jit, static_argnums=0)
-def _epoch(
-    optimizer: optax.GradientTransformation,
-    free: dict[str, Array],
-    state: optax.OptState,
-    train: Dataset,
-    held_out: Dataset | None,
-    rate: Array,
-    key: PRNGKeyArray,
-    epoch: int,
-) -> tuple[dict[str, Array], optax.OptState, dict[str, Array]]:
-    def step(carry: tuple, batch: tuple[Array, PRNGKeyArray]) -> tuple[tuple, Array]:
-        free, state = carry
-        loss_of = lambda free: train.loss(free, *batch)  # noqa: E731
-        loss, grad = jax.value_and_grad(loss_of)(free)
-        updates, state = optax.with_extra_args_support(optimizer).update(
-            grad, state, free, value=loss, grad=grad, value_fn=loss_of
-        )
-        return (
-            optax.apply_updates(free, jax.tree.map(lambda u: rate.astype(u.dtype) * u, updates)),
-            state,
-        ), loss
-
-    order_key, noise_key = jax.random.split(jax.random.fold_in(key, epoch))
-    in_order = jnp.tile(jnp.arange(train.batches)[:, None], train.batch_size)
-    picks = jax.random.permutation(order_key, in_order, independent=True)
-    batches = picks, jax.random.split(noise_key, train.batches)
-    (free, state), losses = jax.lax.scan(step, (free, state), batches)
-    if held_out is None:
-        return free, state, {"train": train.mean_loss(free, key)}
-    running = losses.mean() * train.steps
-    return free, state, {"train": running, "validation": held_out.mean_loss(free, key)}
+    return _dataset("validation", d, validation)

@@ -1,160 +1,125 @@
-"""Saves and loads the arrays of a network and a head.
+"""Saves and loads a distribution. docs/training.md describes the formats."""
 
-Format 1 is a safetensors file with one tensor per array, named as in `weights_of`. Its metadata
-holds `ardist_format`, and `settings`: the classes, and the constructor arguments such as lags or
-bin edges, that change what the arrays mean without changing their shapes. If the inputs'
-columns have names, `columns` lists them.
-"""
-
-import dataclasses
 import json
 import os
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
-import equinox as eqx
-import jax
-import jax.numpy as jnp
-import numpy as np
 import safetensors
 import safetensors.numpy
 
-from .. import filters, heads, networks
-from .._base.arrays import is_float
-from .._base.weights import weights_of, with_weights
-from .._distribution import (
-    AutoregressiveDistribution,
-    column_names,
-    require_distribution,
-    require_same_columns,
-)
+from .._distribution import AutoregressiveDistribution, require_distribution
+from .._distribution.access import column_names, require_same_columns
+from . import matching
+from .contents import Header, Tensors, contents, restore
 
-FORMAT = 1
-_PUBLIC = {
-    getattr(module, name) for module in (filters, heads, networks) for name in module.__all__
-}
+FORMAT = 2
 
 
 def save(path: str | os.PathLike[str], d: AutoregressiveDistribution) -> None:
-    """Writes the arrays of `d.network` and `d.head` to a safetensors file, atomically."""
+    """Writes `d` to a safetensors file, atomically: its parts, and all its other arguments.
+
+    Those include the prefix, the covariates and the context, which may be your data.
+    """
     require_distribution("d", d)
-    arrays = {
-        name: _as_tensor(weight.value)
-        for name, weight in weights_of(network=d.network, head=d.head).items()
-    }
-    if not arrays:
-        raise ValueError(
-            "The network and the head hold no arrays to save. A function hides those that it "
-            "closes over: use an Equinox module or `jax.tree_util.Partial`."
-        )
-    metadata = {"ardist_format": str(FORMAT), "settings": json.dumps(_settings(d))}
-    if names := column_names(d):
-        metadata["columns"] = json.dumps(names)
+    tensors, header = contents(d)
+    entries = {"settings": matching.settings_of(d), "columns": column_names(d), "model": header}
+    metadata = {name: json.dumps(x) for name, x in (entries | {"ardist_format": FORMAT}).items()}
     path = Path(path)
     with tempfile.TemporaryDirectory(dir=path.parent) as folder:
         draft = Path(folder, path.name)
         with draft.open("wb") as file:
-            file.write(safetensors.numpy.save(arrays, metadata))
+            file.write(safetensors.numpy.save(tensors, metadata))
             file.flush()
             os.fsync(file.fileno())
         os.replace(draft, path)
 
 
 def load(
-    path: str | os.PathLike[str], like: AutoregressiveDistribution
+    path: str | os.PathLike[str], like: AutoregressiveDistribution | None = None
 ) -> AutoregressiveDistribution:
-    """`like`, with the arrays that `save` wrote. Its order, prefix and other inputs stay."""
-    require_distribution("like", like)
+    """The distribution that `save` wrote. It imports and runs nothing that the file chooses.
+
+    Args:
+        path: The file.
+        like: Needed for your own functions and classes, and for a file of format 1. The result is
+            `like` with the saved arrays: its length, prefix and other inputs stay. It is refused if
+            its parts, its order or its transform differ from the saved ones.
+    """
+    if like is not None:
+        require_distribution("like", like)
+    tensors, entries = _read(path)
+    header = entries.get("model")
+    if like is None:
+        return _alone(path, tensors, header)
+    with _blaming(path):
+        differences = matching.compare_parts(like, tensors, entries["settings"])
+        if header is not None:
+            differences |= matching.compare_arguments(like, tensors, header)
+    _refuse(path, differences)
+    require_same_columns(like, entries.get("columns", {}), str(path))
+    loaded = matching.with_saved_weights(like, tensors)
+    if header is not None:
+        with _blaming(path, "does not match `like`"):
+            differences = matching.compare_code(loaded, tensors, header)
+        _refuse(path, differences)
+    return loaded
+
+
+def _read(path: str | os.PathLike[str]) -> tuple[Tensors, Header]:
+    """safetensors refuses a tensor that is larger than the file, before it reads any."""
     try:
         with safetensors.safe_open(path, "numpy") as file:
             metadata = file.metadata() or {}
-            saved = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+            tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
     except safetensors.SafetensorError as error:
         raise ValueError(f"{path} is truncated, or is not a safetensors file: {error}") from error
-    if (version := metadata.get("ardist_format")) != str(FORMAT):
+    if (version := metadata.get("ardist_format")) not in ("1", "2"):
         raise ValueError(
-            f"{path} has the ardist format {version}, but this release reads format {FORMAT}. "
-            "Either `ardist.save` did not write it, or a newer release did: upgrade."
+            f"{path} has the ardist format {version}, but this release reads formats 1 to "
+            f"{FORMAT}. Either `ardist.save` did not write it, or a newer release did: upgrade."
         )
-    parts = {"network": like.network, "head": like.head}
-    current = {name: weight.value for name, weight in weights_of(**parts).items()}
-    in_file, in_like = (
-        {name: _describe(value) for name, value in arrays.items()} for arrays in (saved, current)
+    with _blaming(path):
+        names = ("settings", *["model"] * (version != "1"), *{"columns"} & metadata.keys())
+        return tensors, {name: json.loads(metadata[name]) for name in names}
+
+
+def _alone(
+    path: str | os.PathLike[str], tensors: Tensors, header: Header | None
+) -> AutoregressiveDistribution:
+    if header is None:
+        lacks = "only the arrays, as format 1 does"
+    else:
+        with _blaming(path):
+            if not header["foreign"]:
+                return restore(tensors, header)
+            lacks = f"no copy of {', '.join(header['foreign'])}"
+    raise ValueError(
+        f"{path} holds {lacks}. Pass `like=`: a distribution that is built as the saved one was."
     )
-    settings, own_settings = json.loads(metadata["settings"]), _settings(like)
-    for name in settings.keys() & own_settings.keys():
-        in_file[name], in_like[name] = settings[name], own_settings[name]
-    differences = [
-        f"\n  {name}: {in_file.get(name, 'absent')} in the file, "
-        f"{in_like.get(name, 'absent')} in `like`"
-        for name in in_like | in_file
-        if in_file.get(name) != in_like.get(name)
-    ]
+
+
+@contextmanager
+def _blaming(path: str | os.PathLike[str], what: str = "is damaged") -> Iterator[None]:
+    try:
+        yield
+    except (
+        ValueError,
+        TypeError,
+        LookupError,
+        AttributeError,
+        ArithmeticError,
+        RuntimeError,
+    ) as error:
+        raise ValueError(f"{path} {what}: {type(error).__name__}: {error}") from error
+
+
+def _refuse(path: str | os.PathLike[str], differences: matching.Differences) -> None:
     if differences:
+        lines = (f"\n  {k}: {a} in the file, {b} in `like`" for k, (a, b) in differences.items())
         raise ValueError(
-            f"{path} does not match `like`; build it as the saved one was:" + "".join(differences)
+            f"{path} does not match `like`. Build it as the saved one was, and `replace` what "
+            "should differ afterwards:" + "".join(lines)
         )
-    require_same_columns(like, json.loads(metadata.get("columns", "{}")), str(path))
-    values = [_restore(saved[name], value) for name, value in current.items()]
-    return like.replace(**with_weights(values, **parts))
-
-
-def _is_key(value: Any) -> bool:
-    return isinstance(value, jax.Array) and jnp.issubdtype(value.dtype, jax.dtypes.prng_key)
-
-
-def _as_tensor(value: Any) -> np.ndarray:
-    return np.array(jax.random.key_data(value) if _is_key(value) else value, order="C")
-
-
-def _describe(value: Any) -> str:
-    """Floats of any width match each other, so that a float32 file opens in float64."""
-    value = jax.random.key_data(value) if _is_key(value) else value
-    kind = (
-        "float"
-        if isinstance(value, float) or is_float(value)
-        else np.asarray(value).dtype.name.rstrip("0123456789")
-    )
-    return f"{kind} of shape {np.shape(value)}"
-
-
-def _restore(tensor: np.ndarray, like: Any) -> Any:
-    if _is_key(like):
-        return jax.random.wrap_key_data(jnp.asarray(tensor), impl=jax.random.key_impl(like))
-    if type(like) in (int, float):
-        return tensor.item()
-    return jnp.asarray(tensor, jax.dtypes.canonicalize_dtype(like.dtype))
-
-
-def _settings(d: AutoregressiveDistribution) -> dict[str, str]:
-    """The classes and public static fields of ardist's own modules."""
-    found = {}
-
-    def visit(prefix: str, tree: Any) -> None:
-        for path, node in jax.tree.leaves_with_path(
-            tree, is_leaf=lambda n: isinstance(n, eqx.Module)
-        ):
-            if not isinstance(node, eqx.Module):
-                continue
-            if type(node) in _PUBLIC:
-                found[prefix + jax.tree_util.keystr(path)] = type(node).__name__
-            for field in dataclasses.fields(node):
-                name, value = (
-                    f"{prefix}{jax.tree_util.keystr(path)}.{field.name}",
-                    getattr(node, field.name, None),
-                )
-                if not field.metadata.get("static"):
-                    visit(name, value)
-                elif type(node).__module__.startswith("ardist.") and field.name[0] != "_":
-                    found[name] = str(_rounded(value))
-
-    for part in ("network", "head"):
-        visit(part, getattr(d, part))
-    return found
-
-
-def _rounded(setting: Any) -> Any:
-    return jax.tree.map(
-        lambda x: float(f"{np.float32(x):.7g}") if isinstance(x, float) else x, setting
-    )

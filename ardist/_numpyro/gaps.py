@@ -17,23 +17,17 @@ from .._base.arrays import Shape, is_concrete
 from .._base.containers import Data
 from .._base.private_names import has_unconstrained_form
 from .._base.supports import integers
-from .._distribution import (
-    AutoregressiveDistribution,
-    as_events,
-    position_shape,
-    require_distribution,
-    takes_gaps,
-    with_gaps,
-)
+from .._distribution import AutoregressiveDistribution, require_distribution
+from .._distribution.access import as_events, position_shape, takes_gaps, with_gaps
 from .sites import GAPS, times_of
 
 
 def observe(name: str, d: AutoregressiveDistribution, y: Data | None) -> Shaped[Array, "..."]:
     """Like `numpyro.sample(name, d, obs=y)`, but each NaN in `y` is a gap.
 
-    A filter under its own head integrates the gaps out. For any other distribution they become the
-    latent site `name + "_missing"`: one vector, in the row-major order of `y`. Their only density
-    is that of `d`, so the posterior is exact. Padding is never latent.
+    A filter under its own head integrates the gaps out, and so does `AnyOrder`. For any other
+    distribution they become the latent site `name + "_missing"`: one vector, in the row-major order
+    of `y`. Their only density is that of `d`, so the posterior is exact. Padding is never latent.
 
     Args:
         name: The name of the observed site.

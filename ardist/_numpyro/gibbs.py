@@ -17,7 +17,7 @@ from numpyro.util import is_prng_key
 
 from .._base.private_names import trace_dependence
 from .._base.supports import finite_range
-from .._distribution import position_shape
+from .._distribution.access import position_shape
 from ..networks._adapter import as_network
 from .gaps import DiscreteGaps
 from .sites import Site, Trace, unwrap

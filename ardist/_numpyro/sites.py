@@ -16,7 +16,8 @@ from numpyro.distributions import (
 from .._base.arrays import Mask
 from .._base.containers import is_instance
 from .._base.private_names import mask_of
-from .._distribution import AutoregressiveDistribution, as_events, position_shape
+from .._distribution import AutoregressiveDistribution
+from .._distribution.access import as_events, position_shape
 
 Site = dict[str, Any]  # one of NumPyro's messages
 Trace = dict[str, Site]

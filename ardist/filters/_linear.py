@@ -24,7 +24,7 @@ from ._kalman import Model, Rows, Start
 
 # A hidden part, row by row: `offset + loading @ state`, and whether it is a vector.
 Part = tuple[Float[Array, "rows K S"], Float[Array, "rows K"] | float, bool]
-_LONGEST_SEARCH = 2000
+_LONGEST_SEARCH, _MOST_STATES = 2000, 2048
 
 
 class State(NamedTuple):
@@ -60,6 +60,18 @@ class LinearFilter(AbstractNetwork):
     def size(self) -> int | None:
         """K, unless only a call with covariates can tell."""
         return 1
+
+    @property
+    def lag_states(self) -> int:
+        """How many states its periods, lags and differences ask for."""
+        return 0
+
+    def __check_init__(self) -> None:
+        if (states := self.lag_states) > _MOST_STATES:
+            raise ValueError(
+                f"This {type(self).__name__} needs {states:,} states, and the limit is "
+                f"{_MOST_STATES:,}. For a long season, use `Seasonal(..., harmonics=)`."
+            )
 
     @property
     def varies(self) -> bool:

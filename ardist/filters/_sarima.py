@@ -106,6 +106,13 @@ class SARIMA(LinearFilter):
                 )
 
     @property
+    def lag_states(self) -> int:
+        period = self.period or 0
+        ar = self.ar.shape[-1] + period * self.seasonal_ar.shape[-1]
+        ma = self.ma.shape[-1] + period * self.seasonal_ma.shape[-1]
+        return max(ar, ma + 1) + self.d + period * self.seasonal_d
+
+    @property
     def _differences(self) -> np.ndarray:
         """The differencing polynomial, from the power 0 up."""
         factors = [[1, -1]] * self.d + [[1, *[0] * ((self.period or 1) - 1), -1]] * self.seasonal_d

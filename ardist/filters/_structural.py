@@ -114,13 +114,13 @@ class Seasonal(LinearFilter):
             )
 
     @property
-    def _states(self) -> int:
+    def lag_states(self) -> int:
         if self.harmonics is None:
             return int(self.period) - 1
         return 2 * self.harmonics - (2 * self.harmonics == self.period)  # whose sine is always 0
 
     def model(self) -> Model:
-        size, pairs, none = self._states, self.harmonics, jnp.zeros((1, 1))
+        size, pairs, none = self.lag_states, self.harmonics, jnp.zeros((1, 1))
         if pairs is None:
             noise = jnp.zeros((size, size)).at[0, 0].set(self.scale**2)
             dynamics = Dynamics(
@@ -146,7 +146,7 @@ class Seasonal(LinearFilter):
         return lambda covariates: dynamics
 
     def start(self, covariates: Array | None) -> Start:
-        return _unknown(self._states)
+        return _unknown(self.lag_states)
 
     def hidden(self, rows: Rows, count: int) -> dict[str, Part]:
         return {"season": (loadings(self.model(), rows, count), 0.0, False)}
@@ -193,6 +193,10 @@ class Structural(LinearFilter):
     @property
     def size(self) -> int | None:
         return next((part.size for part in self.parts.values() if part.size is not None), None)
+
+    @property
+    def lag_states(self) -> int:
+        return sum(part.lag_states for part in self.parts.values())
 
     @property
     def traits(self) -> Traits:

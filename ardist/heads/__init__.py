@@ -6,6 +6,7 @@ from ._discretized import Discretized
 from ._finite import Bernoulli, Categorical, DiscretizedLogisticMixture
 from ._interface import AbstractHead, Traits
 from ._per_position import PerPosition
+from ._spline import Spline
 from ._student import StudentT
 from ._zero_inflated import ZeroInflated
 
@@ -21,6 +22,7 @@ __all__ = [
     "NegativeBinomial",
     "PerPosition",
     "Poisson",
+    "Spline",
     "StudentT",
     "Traits",
     "ZeroInflated",

@@ -1,5 +1,6 @@
 """Causal networks: each maps the earlier values of one event to outputs for every row."""
 
+from ._any_order import AnyOrder
 from ._arma import ARMA
 from ._conv import CausalConv
 from ._gru import GRU
@@ -7,6 +8,7 @@ from ._interface import AbstractNetwork, Incremental, Traits
 from ._linear import AR, VAR, StationaryAR
 from ._made import MADE
 from ._pixelcnn import PixelCNN
+from ._scaled import Scaled
 from ._tables import Markov, Table
 from ._transformer import Transformer
 from ._volatility import EGARCH, GARCH
@@ -21,12 +23,14 @@ __all__ = [
     "MADE",
     "VAR",
     "AbstractNetwork",
+    "AnyOrder",
     "CausalConv",
     "Incremental",
     "Markov",
     "PixelCNN",
     "Recurrent",
     "Reordered",
+    "Scaled",
     "Shifted",
     "StationaryAR",
     "Table",

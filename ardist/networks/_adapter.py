@@ -94,7 +94,11 @@ def as_network(network: Network) -> AbstractNetwork:
             return network
         own = network.traits
         traits = Traits(
-            has_cache=own.has_cache, cache_grows=own.cache_grows, vocab_size=own.vocab_size
+            has_cache=own.has_cache,
+            cache_grows=own.cache_grows,
+            vocab_size=own.vocab_size,
+            reads_positions=own.reads_positions,
+            is_neural=own.is_neural,
         )
     else:
         traits = Traits(has_cache=_has_cache(network), cache_grows=hasattr(network, "reserve"))

@@ -17,7 +17,7 @@ Inputs = dict[str, Array]  # the keyword arguments that a network is passed
 Row = Int[Array, ""]
 
 # The inputs that have one entry for each row. The others are shared by all rows.
-ROW_INPUTS = ("covariates", "observed")
+ROW_INPUTS = ("covariates", "observed", "positions")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,9 +34,17 @@ class Traits:
         memory: It reads no value more than so many rows back. None is no limit.
         gaps: It takes `observed=`, flags of the shape of its rows, and reads only the values that
             they mark. Those may be any `"entries"` of a step, or only whole `"steps"`. It has
-            `impute` too. A NaN in its prefix is a gap.
+            `impute` too, unless it reads positions. A NaN in its prefix is a gap.
         checks_prefix: Not every prefix will do, so it has `can_start` and `why_not`. Where only
             some of the prefix exists, it is passed `prefix_length=`, in `prefill` too.
+        reads_positions: It takes `positions=`, where each row is stored: the prefix counts from 0,
+            and the event follows it. So one set of weights serves every order. `fit` draws fresh
+            orders, and `observed=` is allowed under any head. Without `gaps`, only the first gap
+            has a conditional.
+        is_neural: It can learn its data by heart, so `fit` holds some out however few its weights.
+        fades: It forgets by degrees, and no weight belongs to one row. So `fit` may cut the prefix
+            of a window short.
+        scales_itself: It reads values on any scale, so `fit` does not ask for standardised ones.
     """
 
     has_cache: bool = False
@@ -47,6 +55,10 @@ class Traits:
     memory: int | None = None
     gaps: Literal["steps", "entries"] | None = None
     checks_prefix: bool = False
+    reads_positions: bool = False
+    is_neural: bool = False
+    fades: bool = False
+    scales_itself: bool = False
 
 
 class AbstractNetwork(Parameterized):
@@ -93,7 +105,7 @@ class AbstractNetwork(Parameterized):
     def is_exact_under(self, head: object) -> bool:
         """Whether its hidden parts and gaps are integrated out exactly under `head`.
 
-        Only then are `observed=` and `smooth` allowed.
+        Only then is `smooth` allowed, and `observed=` unless it reads positions.
         """
         return False
 

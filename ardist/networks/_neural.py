@@ -139,7 +139,11 @@ class Sequential(AbstractNetwork):
     @property
     def traits(self) -> Traits:
         return Traits(
-            has_cache=True, skips_rows=True, stays_finite=True, vocab_size=self.vocab_size
+            has_cache=True,
+            skips_rows=True,
+            stays_finite=True,
+            vocab_size=self.vocab_size,
+            is_neural=True,
         )
 
     @property

@@ -118,7 +118,7 @@ class Transformed(Wrapper):
     Lags before the start are zero after the transform.
 
     Args:
-        network: AbstractNetwork network.
+        network: Any network.
         fn: An elementwise function.
     """
 
@@ -139,7 +139,8 @@ class Transformed(Wrapper):
 
 def _requirements(fn: Network) -> Traits:
     """What holds of `fn` when its rows are moved: its offers are for rows where they stand."""
-    return Traits(vocab_size=as_network(fn).traits.vocab_size)
+    own = as_network(fn).traits
+    return Traits(vocab_size=own.vocab_size, is_neural=own.is_neural)
 
 
 class Shifted(AbstractNetwork):

@@ -11,12 +11,8 @@ from scipy.special import ndtri
 from .._base.arrays import as_key
 from .._base.containers import Data, is_instance
 from .._checks import Report
-from .._distribution import (
-    AutoregressiveDistribution,
-    as_events,
-    position_shape,
-    require_distribution,
-)
+from .._distribution import AutoregressiveDistribution, require_distribution
+from .._distribution.access import as_events, position_shape
 from ._axes import as_time, new_axes
 
 if TYPE_CHECKING:

@@ -30,5 +30,5 @@ data = jax.make_array_from_process_local_data(NamedSharding(mesh, PartitionSpec(
 # Every process builds the same weights from the same key.
 key = jax.random.key(0)
 d = AutoregressiveDistribution(networks.GRU(2, width=16, key=key), heads.Gaussian(), STEPS)
-fitted, history = ardist.fit(key, d, data, max_epochs=10, progress=index == 0)
+fitted, history = ardist.fit(key, d, data, validation=0, max_epochs=10, progress=index == 0)
 print(f"Process {index} holds {len(own)} of {len(data)} series; loss {min(history['train']):.5f}")

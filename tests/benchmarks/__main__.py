@@ -17,6 +17,7 @@ USUAL = [
     "memory",
 ]
 OTHERS = ["fused", "filter_mixing", "jobs", "forecasts", "split", "density", "gpt2", "calibration"]
+OTHERS += ["tables", "imputation", "panel"]
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("names", nargs="*", help=f"of {USUAL + OTHERS}")
 parser.add_argument("--data", default="", help="the folder of the public data sets")

@@ -1,0 +1,35 @@
+"""A few numbers that tell one network and head from another."""
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+
+from .._core.batching import Events
+from .._core.event import Event
+from .subject import flatten_rows, unpadded, vary
+
+_STEPS = 32
+
+
+def fingerprint(events: Events, x: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
+    """The first steps of an event, which are made up unless given, and their terms."""
+    layout = events.layout
+    if 0 in (*events.shape, layout.steps):
+        return np.zeros(0), np.zeros(0)
+    member = unpadded(events.member((0,) * len(events.shape)))
+    if x is None:
+        # Positive, for the sake of a network that reads logs.
+        noise = np.random.default_rng(0).uniform(0.2, 2, (_STEPS, *layout.step_shape))
+        x = np.asarray(member.map(_made_up, (noise, noise.ndim)), float)
+    return x, np.asarray(member.map(_terms, (x, x.ndim)), float)
+
+
+def _made_up(event: Event, noise: Array) -> Array:
+    noise = jnp.resize(noise, (2, event.steps, *noise.shape[1:]))
+    return vary(event, event.filler(), noise, jnp.array(False))[0][:_STEPS]
+
+
+def _terms(event: Event, first: Array) -> Array:
+    x = event.filler().at[: len(first)].set(first.astype(event.layout.dtype))
+    terms = event.terms(x) if event.layout.has_density else flatten_rows(event.outputs(x)).sum(1)
+    return terms[: len(first)]

@@ -1,0 +1,219 @@
+"""Format 2: files that open by themselves, and refuse a `like` that would change their meaning."""
+
+import json
+import sys
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pandas as pd
+import pytest
+import safetensors
+import safetensors.numpy
+from numpy.testing import assert_allclose, assert_array_equal
+from numpyro.distributions import Laplace, Normal, constraints, transforms
+
+import ardist
+from ardist import AutoregressiveDistribution, filters, heads, networks
+from ardist._io import trees
+from tests.catalog import NETWORKS, ar1, build, weights
+
+FIXTURES = Path(__file__).parent / "fixtures/format_2"
+OWN_CODE = {"module", "Window", "Recurrent", "Shifted"}
+X = np.array([1, 2, 1, 2])
+CHAIN = transforms.ComposeTransform(
+    [
+        transforms.IdentityTransform(),
+        transforms.SigmoidTransform(),
+        transforms.SoftplusTransform().inv,
+        transforms.ExpTransform(),
+        transforms.PowerTransform(0.5),
+        transforms.AffineTransform(0.5, np.arange(2.0, 6.0), constraints.positive),
+    ]
+)
+
+
+def with_every_head():
+    columns = [
+        heads.Discretized([-np.inf, 0, 3, np.inf]),
+        heads.ZeroInflated(heads.NegativeBinomial(2.0)),
+        heads.DiscretizedLogisticMixture(2, 3),
+        heads.StudentT(4.0),
+    ]
+    head = heads.PerPosition(columns)
+    network = networks.MADE(4, head.num_params, width=4, depth=1, key=jax.random.key(0))
+    return AutoregressiveDistribution(networks.Reordered(network, range(4)), head, 4)
+
+
+MODELS = {
+    name: lambda name=name, case=case: build(name, case.heads[0], 4, before=2, inputs=True)
+    for name, case in NETWORKS.items()
+    if name not in OWN_CODE
+}
+MODELS |= {
+    "heads": with_every_head,
+    "Spline": lambda: build("AnyOrder", "Spline", 4, order=[2, 0, 3, 1], observed=X > 1),
+    "transforms": lambda: ar1(0.5, transform=CHAIN),
+    "tempered": lambda: build("Markov", "Categorical", 4, 2).tempered(0.7, top_k=3),
+    "ragged": lambda: ar1([0.5, 0.2], prefix=[1, 2], lengths=[4, 2], prefix_lengths=[1, 2]),
+    "own start": lambda: ar1(0.5).replace(network=networks.Shifted(jnp.sqrt, 3)),
+    "window": lambda: ar1(0.5).replace(network=networks.Window(jnp.tanh, 1)),
+    "vmapped": lambda: jax.vmap(lambda w: ar1(0).replace(network=networks.Shifted(jnp.log, w)))(
+        jnp.array([1.0, 2.0])
+    ).expand((3, 2)),
+}
+
+
+def score(d):
+    x = np.resize(X, d.event_shape)
+    return d.log_prob(x if d.support(x).all() else x - 1)
+
+
+def record(*names):
+    """Writes the fixtures of new parts. Never write an old one again."""
+    path = FIXTURES / "scores.json"
+    scores = json.loads(path.read_text()) if path.exists() else {}
+    for name in names:
+        ardist.save(FIXTURES / f"{name}.safetensors".replace(" ", "_"), MODELS[name]())
+        scores[name] = round(float(score(MODELS[name]()).sum()), 5)
+    path.write_text(json.dumps(scores, indent=1) + "\n")
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_old_and_new_files_open_alone(name, tmp_path):
+    d, old = MODELS[name](), FIXTURES / f"{name}.safetensors".replace(" ", "_")
+    ardist.save(tmp_path / "d", d)
+    for loaded in ardist.load(tmp_path / "d"), ardist.load(tmp_path / "d", d):
+        assert jax.tree.structure(loaded) == jax.tree.structure(d.replace()) or name == "vmapped"
+        assert_array_equal(score(loaded), score(d), strict=True)
+    expected = json.loads((FIXTURES / "scores.json").read_text())[name]
+    assert np.isfinite(expected)
+    for loaded in ardist.load(old), ardist.load(old, d):
+        assert_allclose(score(loaded).sum(), expected, rtol=1e-4)
+
+
+def test_every_listed_name_is_in_a_fixture():
+    headers = "".join(header_of(path) for path in FIXTURES.glob("*.safetensors"))
+    listed = {*trees._MODULES, *trees._TRANSFORMS}
+    # These two are met only beside a user's own functions.
+    assert {name for name in listed if f'"{name}"' not in headers} == {
+        "Recurrent",
+        "NormalOfAnySize",
+    }
+
+
+def header_of(path):
+    with safetensors.safe_open(path, "numpy") as file:
+        return file.metadata()["model"]
+
+
+def test_a_float32_file_opens_in_float64(x64):
+    d = ardist.load(FIXTURES / "GRU.safetensors")
+    assert d.network.start.dtype == d.covariates.dtype == score(d).dtype == np.float64
+
+
+def test_names_of_columns_are_restored(tmp_path):
+    table = pd.DataFrame({"a" * 40: np.arange(4.0), "b": 1.0})
+    d = ar1(0).replace(network=networks.AR([0.5], covariate_coef=[1, -2]), covariates=table)
+    ardist.save(tmp_path / "d", d)
+    assert score(ardist.load(tmp_path / "d").replace(covariates=table.iloc[:, ::-1])) == score(d)
+
+
+def counts(fn):
+    network = networks.Transformed(networks.AR([0.5]), fn)
+    return AutoregressiveDistribution(network, heads.Poisson(), 4)
+
+
+def shifted(start):
+    fn = jax.tree_util.Partial(jnp.multiply, weights(1))
+    return ar1(0).replace(network=networks.Shifted(fn, start))
+
+
+def recurrent(state, share=0.5):
+    network = networks.Recurrent(lambda s: s, lambda s, x: share * s + x, state)
+    return ar1(0).replace(network=network)
+
+
+def scaled(scale):
+    return ar1(0.5, transform=transforms.AffineTransform(0, scale))
+
+
+UNLIKE = {
+    "order": (lambda: ar1(0.5, order=[1, 0, 2, 3]), lambda: ar1(0.5), r"\[1 0 2 3\] in the file"),
+    "function": (lambda: counts(jnp.log1p), lambda: counts(jnp.sqrt), "log1p in the file, sqrt"),
+    "lambda": (lambda: counts(lambda x: jnp.log1p(x)), lambda: counts(jnp.sqrt), "own functions"),
+    "listed, then not": (lambda: counts(jnp.log1p), lambda: counts(lambda x: x), "own functions"),
+    "closure": (lambda: recurrent(0.0), lambda: recurrent(0.0, 0.6), "own functions"),
+    "head": (
+        lambda: ar1(0.5).replace(head=lambda out: Normal(out)),
+        lambda: ar1(0.5).replace(head=lambda out: Laplace(out)),
+        "own functions",
+    ),
+    "start": (lambda: shifted(1), lambda: shifted(2), r"network.start: 1.0 in the file, 2.0"),
+    "state": (lambda: recurrent(0.0), lambda: recurrent(1e-6), "network.state: 0.0 in the file"),
+    "no transform": (lambda: scaled(2), lambda: ar1(0.5), "AffineTransform.* in the file, None"),
+    "other scale": (lambda: scaled(2), lambda: scaled(3), r"\[2\.\] in the file, \[3\.\]"),
+    "image": (lambda: ar1(0.5, (2, 3)), lambda: ar1(0.5, (3, 2)), r"event_shape: \(2, 3\)"),
+}
+
+
+@pytest.mark.parametrize("case", UNLIKE)
+def test_a_like_with_another_meaning_is_refused(case, tmp_path):
+    saved, other, message = UNLIKE[case]
+    ardist.save(tmp_path / "d", saved())
+    assert ardist.load(tmp_path / "d", saved()).event_shape == saved().event_shape
+    with pytest.raises(ValueError, match=message):
+        ardist.load(tmp_path / "d", other())
+
+
+def test_own_code_needs_like_and_may_be_for_another_length(tmp_path):
+    def model(offsets):
+        network = jax.tree_util.Partial(lambda w, x: w * offsets + 0 * x, weights(1))
+        return AutoregressiveDistribution(network, heads.Gaussian(1.0), len(offsets))
+
+    ardist.save(tmp_path / "d", model(np.arange(4)))
+    assert ardist.load(tmp_path / "d", model(np.arange(6))).event_shape == (6,)
+    with pytest.raises(ValueError, match=r"no copy of `network` \(Partial\)\. Pass `like=`"):
+        ardist.load(tmp_path / "d")
+
+
+def edited(tmp_path, d, old, new, **tensors):
+    ardist.save(path := tmp_path / "d", d)
+    header = header_of(path)
+    assert old in header
+    metadata = {"ardist_format": "2", "settings": "{}", "model": header.replace(old, new)}
+    safetensors.numpy.save_file(safetensors.numpy.load_file(path) | tensors, path, metadata)
+    return path
+
+
+def seasonal():
+    return ar1(0).replace(
+        network=filters.SARIMA(1.0, seasonal_ma=0.5, period=4), head=heads.Gaussian()
+    )
+
+
+EDITS = {
+    "class": (lambda: ar1(0.5), '"AR"', '"antigravity.fly"', "not on ardist's lists"),
+    "function": (lambda: counts(jnp.log1p), '"log1p"', '"load"', "not on ardist's lists"),
+    "field": (lambda: ar1(0.5), '"intercept"', '"__class__"', "has the fields"),
+    "lag": (lambda: ar1(0.5), '{"tuple": [1]}', '{"tuple": [1000000000000]}', "`lags` of its AR"),
+    "event": (lambda: ar1(0.5), '"event_shape": [4]', '"event_shape": [4, 1000000000000]', "limit"),
+    "batch": (lambda: ar1(0.5), '"batch_shape": []', '"batch_shape": [1000000000000]', "limit"),
+    "states": (seasonal, '"period": 4', '"period": 1000000', "1,000,001 states"),
+    "parameter": (lambda: ar1(0.5), '"scale": 1.0', '"scale": -1.0', "`scale` of Gaussian"),
+    "nesting": (lambda: ar1(0.5), "null", "[" * 100_000, "damaged"),
+}
+
+
+@pytest.mark.parametrize("case", EDITS)
+def test_an_edited_header_is_refused(case, tmp_path):
+    model, old, new, message = EDITS[case]
+    with pytest.raises(ValueError, match=message):
+        ardist.load(edited(tmp_path, model(), old, new))
+    assert "antigravity" not in sys.modules
+
+
+def test_an_empty_array_cannot_declare_a_vast_batch(tmp_path):
+    with pytest.raises(ValueError, match="is empty, but has the shape"):
+        ardist.load(edited(tmp_path, ar1(0.5), "AR", "AR", prefix=np.zeros((10**12, 0))))
