@@ -1,5 +1,6 @@
 """If one of these fails, another library has moved a name that `_base/private_names.py` reads."""
 
+import jax
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
@@ -31,3 +32,10 @@ def test_a_run_keeps_its_arguments(key):
     assert private_names.has_run(mcmc)
     assert private_names.model_arguments(mcmc) == ((1.0,), {"b": 2.0})
     assert private_names.max_tree_depth(mcmc) == 4
+
+
+def test_eager_code_is_told_from_traced_code():
+    seen = [private_names.is_eager()]
+    for transform in (jax.jit, jax.grad, jax.vmap):
+        transform(lambda x: (seen.append(private_names.is_eager()), x.sum())[1])(np.ones(2))
+    assert seen == [True, False, False, False]

@@ -9,6 +9,7 @@ from numpyro.infer import MCMC
 from tqdm.auto import tqdm
 
 from .._base.arrays import as_count
+from .._base.compiling import light_jit
 from .._numpyro.sites import GAPS, TIMES, Trace, observed_series, unwrap
 from .axes import Axes, require_one_time_axis
 from .groups import Options
@@ -62,7 +63,7 @@ def backtest(
         )
     refuse_leaks(refits, {int(origins[0]), int(origins[-1])}, horizon)
 
-    @jax.jit
+    @light_jit
     def forecast(draws: dict[str, Array], origin: Array, key: PRNGKeyArray) -> Array:
         def at_draw(trace: Trace, key: PRNGKeyArray) -> Array:
             d, rows = observed_series(trace)[refits.name], None
@@ -95,7 +96,7 @@ def backtest(
     draws[:, ~np.moveaxis(in_series, time_axis, 0)[origins - 1][:, None].repeat(horizon, 1)] = (
         np.nan
     )
-    ties = np.asarray(jax.random.uniform(tie_key, observed.shape))
+    ties = np.random.default_rng(np.asarray(jax.random.key_data(tie_key))).random(observed.shape)
     dims = ["origin", "lead", *others]
     coords: dict[str, Any] = {"origin": origins, "lead": np.arange(1, horizon + 1), **others}
     if TIMES in refits.trace[refits.name]["infer"]:

@@ -11,6 +11,7 @@ from numpyro.infer import MCMC
 from tqdm.auto import tqdm
 
 from .._base.arrays import as_count
+from .._base.compiling import light_jit
 from .._distribution.access import position_shape
 from .._numpyro.sites import (
     GAPS,
@@ -96,7 +97,7 @@ class _Terms:
         self.gaps, self.scored = gap_steps(site), scored_steps(site)
         self.times = np.flatnonzero(self.scored.reshape(-1, self.steps).any(0))
         self._refuse_partial_gaps(site, first)
-        self.terms = jax.jit(self._terms)
+        self.terms = light_jit(self._terms)
 
     def _refuse_partial_gaps(self, site: Site, first: int) -> None:
         if GAPS not in site["infer"] or first >= len(self.times):

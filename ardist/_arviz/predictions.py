@@ -33,7 +33,8 @@ def forecasts(
         if own.d.covariates is not None and not _is_ragged(own):
             rows = covariates.get(name) if isinstance(covariates, dict) else covariates
             _require_the_same_times(rows, times[name][-horizon:])
-    posterior.first_trace()  # whose numbers are concrete, so that bad covariates raise
+    if covariates is not None or any(own.d.order is not None for own in axes.values()):
+        posterior.first_trace()  # whose numbers are concrete, so that bad ones raise
     draws = posterior.map(lambda at, _: {n: at[f"{n}_forecast"]["value"] for n in axes}, key)
     return {label(n): _dated(np.asarray(draws[n]), axes[n], times[n], horizon) for n in axes}
 

@@ -14,6 +14,7 @@ from numpyro.infer import MCMC
 from numpyro.primitives import Messenger
 
 from .._base.arrays import as_key
+from .._base.compiling import light_jit
 from .._base.private_names import model_arguments
 from .._distribution import AutoregressiveDistribution
 from .._distribution.access import position_shape
@@ -64,7 +65,7 @@ class Refits:
         self.posterior.require_draws(lambda at: at[site]["fn"].log_prob(at[site]["value"]))
         draws = self.posterior.draws
         self.latent = [name for name in draws if self.trace[name]["type"] == "sample"]
-        self.run_chain = jax.jit(self._run_chain)
+        self.run_chain = light_jit(self._run_chain)
 
     def cutoffs(self, origin: Any) -> dict[str, Any]:
         """Series of different lengths are taken to end at the same time."""

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+from jax._src.core import trace_state_clean
 from jax.interpreters.partial_eval import dce_jaxpr
 from jaxtyping import Array, PyTree
 from numpyro.distributions import Distribution, MaskedDistribution, biject_to
@@ -20,6 +21,11 @@ def trace_dependence(fn: Callable[..., PyTree], *args: PyTree) -> tuple[PyTree, 
     return results, jax.tree.unflatten(
         jax.tree.structure(args), used[-len(jax.tree.leaves(args)) :]
     )
+
+
+def is_eager() -> bool:
+    """Whether this code runs at once: not under `jit`, `scan`, `vmap` or `grad`."""
+    return trace_state_clean()
 
 
 def has_unconstrained_form(constraint: Constraint) -> bool:

@@ -6,12 +6,12 @@ from collections.abc import Callable
 from dataclasses import replace
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jaxtyping import PRNGKeyArray
 from numpyro.distributions import Distribution
 
 from .._base.arrays import as_key, is_concrete
+from .._base.private_names import is_eager
 from .._core.batching import Events
 from ..networks._adapter import as_network
 from .causality import check_causality, find_randomness
@@ -30,7 +30,7 @@ MAX_MEMBERS = 8
 def run_checks(
     key: PRNGKeyArray, events: Events, as_distribution: Callable[[Events], Distribution]
 ) -> Report:
-    if not is_concrete(key, events, jnp.zeros(1)):
+    if not (is_eager() and is_concrete(key, events)):
         raise TypeError("`check` needs concrete numbers. Call it outside `jit`, `vmap` and `grad`.")
     shape = events.shape
     if (size := math.prod(shape)) * events.layout.steps == 0:

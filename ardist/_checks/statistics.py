@@ -5,8 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PRNGKeyArray
 from numpyro.distributions import Distribution
-from scipy.special import logsumexp
-from scipy.stats import binom
+from scipy.special import bdtr, bdtrc, logsumexp
 
 from .._base.supports import holds_integers
 from .._core.event import Event
@@ -119,5 +118,5 @@ def _counts_differ(subject: Subject, rate: float) -> bool:
     outcomes = np.ravel_multi_index(tuple(digits), (high - low + 1,) * len(digits))
     counts, total = np.bincount(outcomes, minlength=len(probs)), len(outcomes)
     lower, upper = (np.clip(probs * (1 + sign * subject.eps**0.5), 0, 1) for sign in (-1, 1))
-    tails = np.minimum(binom.cdf(counts, total, lower), binom.sf(counts - 1, total, upper))
+    tails = np.minimum(bdtr(counts, total, lower), bdtrc(counts - 1, total, upper))
     return bool((tails < rate / (2 * len(probs))).any())

@@ -13,6 +13,7 @@ from jaxtyping import Array, PRNGKeyArray, PyTree
 from numpyro.distributions import Distribution, biject_to, constraints
 
 from .._base.arrays import per_row
+from .._base.compiling import light_jit
 from .._base.supports import finite_range, of_member
 from .._core.batching import Events
 from .._core.event import Event
@@ -121,8 +122,7 @@ class Subject:
         )
 
 
-# A check runs once, so compiling is most of its cost.
-@partial(jax.jit, static_argnums=(2, 3), compiler_options={"xla_backend_optimization_level": 1})
+@partial(light_jit, static_argnums=(2, 3))
 def _run(
     events: Events, args: tuple[Array, ...], fn: Callable[..., PyTree], options: tuple
 ) -> PyTree:

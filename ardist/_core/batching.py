@@ -13,6 +13,7 @@ from numpyro.distributions.constraints import Constraint
 
 from .._base.arrays import Mask, Shape, as_key, broadcast_batch_shapes, is_concrete, leading
 from .._base.columns import Names
+from .._base.compiling import light_jit
 from .._base.packing import Packed
 from .._base.sharding import batch_layout, with_layout
 from .._base.transforms import image
@@ -172,7 +173,7 @@ def _event(layout: Layout, network: Network, head: Head, **arrays: Array) -> Eve
     return event.with_gaps_last()
 
 
-@partial(jax.jit, static_argnums=(2, 3, 4))
+@partial(light_jit, static_argnums=(2, 3, 4))
 def _map(
     events: Events,
     args: list[PyTree],

@@ -8,6 +8,7 @@ import numpy as np
 from jaxtyping import Array
 
 from .._base.arrays import is_concrete
+from .._base.compiling import light_jit
 from .._base.supports import holds_integers
 from .._base.weights import weights_of
 from .._distribution import AutoregressiveDistribution
@@ -103,7 +104,7 @@ def _terms(data: Dataset) -> np.ndarray:
     return by_batch.reshape(-1, *by_batch.shape[2:])[: data.rows]
 
 
-@jax.jit
+@light_jit
 def _terms_of_batch(data: Dataset, i: int) -> Array:
     batch = data.batch(data.d, jnp.full(data.batch_size, i), None)
     return batch.d.step_log_probs(batch.values)

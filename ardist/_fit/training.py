@@ -11,6 +11,7 @@ import optax
 from jaxtyping import Array, PRNGKeyArray
 from tqdm.auto import trange
 
+from .._base.compiling import light_jit
 from .datasets import Dataset
 
 Weights = dict[str, Array]
@@ -57,7 +58,7 @@ def train(
     """The best weights, if any had a finite loss."""
     epochs = max_epochs or (_LBFGS_EPOCHS if optimizer is LBFGS else _EPOCHS)
     history: History = {"train": [], "validation": []}
-    state = _State(weights, weights, optimizer.init(weights))
+    state = _State(weights, weights, _start(optimizer, weights))
     best, best_loss, stale = None, math.inf, 0
     try:
         for epoch in (bar := trange(epochs, disable=not progress, desc="fit", unit="epoch")):
@@ -91,6 +92,11 @@ def train(
 def _warn(what: str, best: Weights | None) -> None:
     weights = "starting weights" if best is None else "best weights so far"
     warnings.warn(f"{what}. `fit` returns the {weights}.", stacklevel=4)
+
+
+@partial(light_jit, static_argnums=(0,))
+def _start(optimizer: optax.GradientTransformation, weights: Weights) -> optax.OptState:
+    return optimizer.init(weights)
 
 
 @partial(jax.jit, static_argnums=0)

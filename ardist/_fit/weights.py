@@ -3,11 +3,13 @@
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array
 from numpyro.distributions import biject_to, constraints
 
-from .._base.arrays import is_float
+from .._base.arrays import is_concrete, is_float
 from .._base.weights import Weight, weights_of, with_weights
 from .._distribution import AutoregressiveDistribution
 
@@ -56,7 +58,14 @@ def free_weights(
     }
 
 
+def _is_finite(array: Array) -> bool:
+    """Asked of NumPy, since JAX would compile a program for each shape of weight."""
+    return is_concrete(array) and bool(np.isfinite(np.asarray(array)).all())
+
+
 def _unconstrain(weight: Weight) -> Array:
+    if weight.constraint is None and _is_finite(weight.value):
+        return jax.device_put(weight.value)
     free = biject_to(weight.constraint or constraints.real).inv(jnp.asarray(weight.value))
     return jnp.nan_to_num(free, posinf=_FAR, neginf=-_FAR).astype(weight.value.dtype)
 
@@ -67,6 +76,8 @@ def with_free_weights(
     def value(name: str, weight: Weight) -> Any:
         if name not in free:
             return weight.value
+        if weight.constraint is None and _is_finite(weight.value):
+            return free[name]
         if weight.constraint is None:
             # A logit of -inf marks something impossible, and stays.
             return jnp.where(jnp.isinf(weight.value), weight.value, free[name])

@@ -1,4 +1,4 @@
-"""Saves and loads a distribution. docs/training.md describes the formats."""
+"""Saves and loads a distribution. docs/files.md describes the formats."""
 
 import json
 import os

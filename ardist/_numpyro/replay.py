@@ -12,6 +12,7 @@ from numpyro import handlers
 from numpyro.infer import MCMC, SVI, Predictive
 from numpyro.primitives import Messenger
 
+from .._base.compiling import light_jit
 from .._base.private_names import has_run, model_arguments, trace_dependence
 from .sites import Site, Trace, convert_data
 
@@ -117,8 +118,11 @@ class Posterior:
             model_key, own_key = jax.random.split(given[1])
             return fn(self.trace(given[0], model_key), own_key)
 
-        flat = {
-            name: v.reshape(shape[0] * shape[1], *v.shape[2:]) for name, v in self.draws.items()
-        }
-        results = jax.lax.map(at_draw, (flat, jax.random.split(key, shape[0] * shape[1])))
-        return jax.tree.map(lambda a: a.reshape(shape + a.shape[1:]), results)
+        @light_jit
+        def at_all(draws: dict[str, Any], key: PRNGKeyArray) -> Any:
+            count = shape[0] * shape[1]
+            flat = {name: v.reshape(count, *v.shape[2:]) for name, v in draws.items()}
+            results = jax.lax.map(at_draw, (flat, jax.random.split(key, count)))
+            return jax.tree.map(lambda a: a.reshape(shape + a.shape[1:]), results)
+
+        return at_all(self.draws, key)

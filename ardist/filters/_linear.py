@@ -12,6 +12,7 @@ from jaxtyping import Array, Bool, Float, PRNGKeyArray
 from numpyro.distributions import Distribution, MultivariateNormal, Normal
 
 from .._base.arrays import default_float, per_row
+from .._base.compiling import light_jit
 from ..heads import AbstractHead, Gaussian, MultivariateGaussian
 from ..networks import AbstractNetwork, Traits
 from ..networks._interface import Row
@@ -236,7 +237,7 @@ class LinearFilter(AbstractNetwork):
             jnp.asarray(observed),
             jnp.asarray(index > 0),
         )
-        suffices = jax.jit(lambda n: self._after(longer, jnp.zeros(observed.shape), n).is_valid)
+        suffices = light_jit(lambda n: self._after(longer, jnp.zeros(observed.shape), n).is_valid)
         if not suffices(count):
             return None
         return bisect.bisect(range(count), False, before + 1, key=lambda n: bool(suffices(n)))

@@ -15,7 +15,7 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from .._base.arrays import as_count
 from ._interface import AbstractNetwork, Row, Traits
-from ._neural import Dense, Encoder, Sizes, require_rows
+from ._neural import Dense, Encoder, Sizes, normal, require_rows
 
 # A pair's weight starts at 1, and has further to go than the other weights.
 _PAIR_PACE = 3.0
@@ -69,9 +69,9 @@ class AnyOrder(AbstractNetwork):
         self.encoder = eqx.tree_at(lambda e: e.values, encoder, encoder.values / math.sqrt(size))
         self.presence = self.gains = jnp.zeros((size, width))
         self.pairs = jnp.zeros((size, size))
-        self.queries = 0.3 * jax.random.normal(keys[1], (size, width))
+        self.queries = normal(keys[1], (size, width), 1 / 0.3)
         self.layers = [Dense(width, width, key) for key in keys[3:]]
-        self.output = jax.random.normal(keys[2], (size, width, out_size)) / (10 * math.sqrt(width))
+        self.output = normal(keys[2], (size, width, out_size), 10 * math.sqrt(width))
         self.output_bias = jnp.zeros((size, out_size))
 
     @property

@@ -17,7 +17,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from .._base.arrays import as_count, lookup
 from ._interface import AbstractNetwork, Row, Traits
 from ._lags import lagged
-from ._neural import Dense, Sizes, require_rows
+from ._neural import Dense, Sizes, normal, require_rows
 
 _EMBEDDING_SIZE = 16
 _DIRECT_LAGS = 4
@@ -74,15 +74,13 @@ class MADE(AbstractNetwork):
         self.inputs = Sizes(vocab_size, in_size, covariate_size, context_size)
         keys = iter(jax.random.split(key, depth + 5))
         per_value = min(vocab_size or 1, _EMBEDDING_SIZE)
-        self.embedding = (
-            None if vocab_size is None else jax.random.normal(next(keys), (vocab_size, per_value))
-        )
+        self.embedding = None if vocab_size is None else normal(next(keys), (vocab_size, per_value))
         features = self.inputs.components * per_value + (covariate_size or 0)
         sizes = [size * features, *[width] * depth, size * out_size]
         self.layers = [Dense(a, b, key=next(keys)) for a, b in pairwise(sizes)]
         lags = min(max(-(-size // width), _DIRECT_LAGS), size)
         shape = lags, features, size, out_size
-        self.direct = jax.random.normal(next(keys), shape) / (10 * lags * features)
+        self.direct = normal(next(keys), shape, 10.0 * lags * features)
         self.context = None
         if context_size is not None:
             self.context = [

@@ -2,6 +2,7 @@
 
 import abc
 import math
+from functools import partial
 from typing import Any
 
 import equinox as eqx
@@ -10,7 +11,22 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from .._base.arrays import as_count, lookup
+from .._base.compiling import light_jit
 from ._interface import AbstractNetwork, Cache, Row, Traits
+
+
+# Outside `jit`, each operation on each new shape would be compiled apart.
+@partial(light_jit, static_argnums=(1,))
+def normal(key: PRNGKeyArray, shape: tuple[int, ...], divisor: float = 1.0) -> Array:
+    return jax.random.normal(key, shape) / divisor
+
+
+@partial(light_jit, static_argnums=(1, 2))
+def _weight_and_bias(
+    key: PRNGKeyArray, inputs: int, outputs: int, root: float
+) -> tuple[Array, Array]:
+    values = jax.random.uniform(key, (inputs + 1, outputs), minval=-1) / root
+    return values[1:], values[0]
 
 
 class Dense(eqx.Module):
@@ -24,8 +40,8 @@ class Dense(eqx.Module):
     bias: Float[Array, " outputs"] | None
 
     def __init__(self, inputs: int, outputs: int, key: PRNGKeyArray, use_bias: bool = True) -> None:
-        values = jax.random.uniform(key, (inputs + 1, outputs), minval=-1) / math.sqrt(inputs)
-        self.weight, self.bias = values[1:], values[0] if use_bias else None
+        self.weight, bias = _weight_and_bias(key, inputs, outputs, math.sqrt(inputs))
+        self.bias = bias if use_bias else None
 
     def __call__(self, x: Array) -> Array:
         return x @ self.weight if self.bias is None else x @ self.weight + self.bias
@@ -95,7 +111,7 @@ class Encoder(eqx.Module):
     def __init__(self, inputs: Sizes, width: int, key: PRNGKeyArray, channels: int = 1) -> None:
         keys = jax.random.split(key, 3)
         shape = channels, inputs.components, inputs.vocab_size or 1, width
-        self.values = jax.random.normal(keys[0], shape) / math.sqrt(4 * inputs.components)
+        self.values = normal(keys[0], shape, math.sqrt(4 * inputs.components))
         self.covariates, self.context = (
             None if size is None else Dense(size, width, use_bias=False, key=key)
             for size, key in zip((inputs.covariate_size, inputs.context_size), keys[1:])
@@ -126,7 +142,7 @@ class Sequential(AbstractNetwork):
     def _build_ends(self, inputs: Sizes, width: int, out_size: int, key: PRNGKeyArray) -> None:
         keys = jax.random.split(key, 3)
         self.encoder = Encoder(inputs, as_count("width", width), keys[0])
-        self.start = jax.random.normal(keys[1], (width,)) / 2
+        self.start = normal(keys[1], (width,), 2.0)
         self.output = output_layer(width, as_count("out_size", out_size), keys[2])
 
     @abc.abstractmethod

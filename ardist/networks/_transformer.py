@@ -10,7 +10,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from .._base.arrays import as_count
 from ._interface import Cache, Traits
-from ._neural import Dense, Sequential, Sizes, require_rows
+from ._neural import Dense, Sequential, Sizes, normal, require_rows
 
 Keys = Float[Array, "heads size rows"]
 Values = Float[Array, "heads rows size"]
@@ -127,7 +127,7 @@ class Transformer(Sequential):
         inputs = Sizes(vocab_size, in_size, covariate_size, context_size)
         self._build_ends(inputs, width, out_size, key)
         shape = as_count("max_steps", max_steps), width
-        self.positions = jax.random.normal(position_key, shape) / 2
+        self.positions = normal(position_key, shape, 2.0)
         self.blocks = [_Block(width, num_heads, key) for key in keys]
         self.norm = eqx.nn.LayerNorm(width)
 

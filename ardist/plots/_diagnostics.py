@@ -9,6 +9,7 @@ from jaxtyping import Array, PRNGKeyArray
 from scipy.special import ndtri
 
 from .._base.arrays import as_key
+from .._base.compiling import light_jit
 from .._base.containers import Data, is_instance
 from .._checks import Report
 from .._distribution import AutoregressiveDistribution, require_distribution
@@ -23,7 +24,7 @@ _BINS = 10
 _MAX_LAG = 30
 
 
-@jax.jit
+@light_jit
 def _pit(key: PRNGKeyArray, d: AutoregressiveDistribution, x: Array) -> Array:
     """Each value's rank among draws from its conditional, with ties broken at random.
 

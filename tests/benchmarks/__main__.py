@@ -12,6 +12,7 @@ USUAL = [
     "filters",
     "posteriordb",
     "startup",
+    "waiting",
     "scaling",
     "lfo",
     "memory",

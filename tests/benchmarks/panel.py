@@ -32,11 +32,11 @@ def months(steps):
 def ours(seed):
     key, lengths = jax.random.key(seed), np.array(list(map(len, SERIES)))
     y = np.array([np.pad(series, (0, max(lengths) - len(series))) for series in SERIES])
-    head, sizes = heads.StudentT(), {"width": 32, "dilations": (1, 3, 12), "kernel_size": 3}
+    head, sizes = heads.Spline(6), {"width": 32, "dilations": (1, 2, 4, 8, 12, 12)}
     network = networks.CausalConv(head.num_params, **sizes, covariate_size=12, key=key)
     inputs = {"lengths": lengths, "covariates": months(np.arange(y.shape[1]))}
     d = AutoregressiveDistribution(networks.Scaled(network, 12), head, y.shape[1], **inputs)
-    d, _ = ardist.fit(key, d, y, window=36, progress=False)
+    d, _ = ardist.fit(key, d, y, window=48, progress=False)
     future = d.forecast(y, HORIZON, covariates=months(lengths[:, None] + np.arange(HORIZON)))
     return np.asarray(future.sample(key, (DRAWS,)))
 

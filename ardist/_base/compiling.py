@@ -1,0 +1,26 @@
+"""A `jit` for the calls that a user waits on, whose cost is mostly their compiling."""
+
+import functools
+from collections.abc import Callable
+from typing import ParamSpec, TypeVar
+
+import jax
+
+from .private_names import is_eager
+
+P = ParamSpec("P")
+R = TypeVar("R")
+# On a CPU this compiles in a half to two thirds of the time, and runs about as fast.
+_LIGHT = {"xla_backend_optimization_level": 1}
+
+
+def light_jit(fn: Callable[P, R], static_argnums: tuple[int, ...] = ()) -> Callable[P, R]:
+    """Inside a larger program it is a plain `jit`, since only the outermost may have options."""
+    light = jax.jit(fn, static_argnums=static_argnums, compiler_options=_LIGHT)
+    plain = jax.jit(fn, static_argnums=static_argnums)
+
+    @functools.wraps(fn)
+    def call(*args: P.args, **kwargs: P.kwargs) -> R:
+        return (light if is_eager() else plain)(*args, **kwargs)
+
+    return call
