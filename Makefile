@@ -2,6 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python
+INSTALL += $(if $(OLDEST),--constraint $(VENV)/oldest.txt)
 EXAMPLES := $(filter-out %/distributed.py,$(wildcard docs/examples/*.py))
 
 .PHONY: demo test test-slow lint docs examples bench peers
@@ -36,6 +37,7 @@ peers: $(VENV)/.peers
 $(VENV)/.product: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet --disable-pip-version-check uv
+	grep -oE '[a-z]+>=[0-9.]+"' pyproject.toml | sed 's/>=/==/; s/"//' > $(VENV)/oldest.txt
 	$(INSTALL) --editable ".[plots]"
 	touch $@
 

@@ -32,18 +32,23 @@ plugins:
             docstring_options: {warn_missing_types: false, warn_unknown_params: false}
 nav:
   - Start:
-      - Tutorial: index.md
+      - A tour: index.md
       - How it works: concepts.md
+      - From other libraries: translations.md
       - Examples: examples.md
+  - Jobs:
+      - Forecast a series: forecasts.md
+      - Compare models: arviz.md
+      - Fill gaps: gaps.md
+      - Estimate a density: density.md
+      - Priors and guides: numpyro.md
   - Guides:
       - Network, head and order: choosing.md
-      - Sampling and tempering: sampling.md
-      - NumPyro: numpyro.md
-      - Time series: time-series.md
       - Trends, seasons and regimes: filters.md
-      - Forecasts and backtests: forecasts.md
-      - ArviZ: arviz.md
-      - Training and saving: training.md
+      - Panels, covariates and starts: time-series.md
+      - Training: training.md
+      - Saving and loading: files.md
+      - Sampling and tempering: sampling.md
       - The checks: checks.md
       - Your own network or head: extending.md
       - Flax and TFP: other-libraries.md

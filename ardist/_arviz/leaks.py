@@ -9,20 +9,25 @@ import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from .._base.containers import as_array, is_instance
+from .._base.rewriting import Put, changed, members, numbers_in, put_inside
 from .._numpyro.gaps import Gaps
 from .._numpyro.replay import Posterior
 from .._numpyro.sites import GAPS, Trace, observed_series, unwrap
 from .refits import Refits
 
 Facts = dict[str, np.ndarray]
-Put = Callable[[Any], Any]  # gives a container with one member replaced
-Verdict = tuple[str | None, bool]
+
+
+class Verdict(NamedTuple):
+    """What came of one change to an argument, which did reach a series."""
+
+    leak: str | None  # the fact that moved with it
+    is_sure: bool  # that it changed the future alone
 
 
 def _facts(trace: Trace, refits: Refits, origin: int, horizon: int) -> Facts:
@@ -47,45 +52,6 @@ def _facts(trace: Trace, refits: Refits, origin: int, horizon: int) -> Facts:
         terms = terms.reshape(-1, refits.sizes[name])[:, : int(cutoffs[name])]
         facts[f"the earlier values or terms of '{name}'"] = terms
     return {name: np.asarray(values, float) for name, values in facts.items()}
-
-
-def _numbers(data: Any) -> np.ndarray | None:
-    try:
-        return np.array(as_array("data", data), float)
-    except (TypeError, ValueError):  # It holds no numbers, or not only those.
-        return None
-
-
-def _changed(data: Any, new: np.ndarray) -> Any:
-    """`data` in its own kind of container, with the entries of `new` that are not NaN."""
-    is_changed = ~np.isnan(new)
-    if is_instance(data, "pandas", "Series") or is_instance(data, "pandas", "DataFrame"):
-        return data.astype(float).mask(is_changed, new)
-    if is_instance(data, "xarray", "DataArray"):
-        return data.copy(data=np.where(is_changed, new, data))
-    changed = data.copy() if isinstance(data, np.ndarray) else np.array(as_array("data", data))
-    changed[is_changed] = new[is_changed]
-    return changed
-
-
-def _members(data: Any) -> list[tuple[Any, Put]]:
-    """What a container holds, each with a function that puts another in its place."""
-
-    def put(key: Any, new: Any) -> Any:
-        if isinstance(data, tuple):
-            return getattr(data, "_make", tuple)((*data[:key], new, *data[key + 1 :]))
-        own = data.copy()
-        own[key] = new
-        return own
-
-    is_table = is_instance(data, "pandas", "DataFrame") and data.shape[1] <= len(data)
-    if is_table or isinstance(data, dict) or is_instance(data, "xarray", "Dataset"):
-        return [(value, partial(put, key)) for key, value in data.items()]
-    return [(v, partial(put, i)) for i, v in enumerate(data)] if isinstance(data, tuple) else []
-
-
-def _put_inside(outer: Put, inner: Put, new: Any) -> Any:
-    return outer(inner(new))
 
 
 def _later_as_least(values: np.ndarray, axis: int, cutoff: int) -> np.ndarray:
@@ -120,14 +86,15 @@ class _Search:
         except (TypeError, ValueError, LookupError):  # So the change was not one of its series.
             return None
 
-    def _moved(self, trace: Trace) -> str | None:
-        """What moved that should not have, or None if no series changed at all."""
+    def _judge(self, is_sure: bool, trace: Trace) -> Verdict | None:
+        """None if no series changed at all."""
         now = self._series(trace)
         if not (names := {n for n, before in self.series.items() if not _agree(before, now[n])}):
             return None
         found = _facts(trace, self.refits, self.origin, self.horizon)
         self.tested |= names
-        return next((k for k, fact in self.expected.items() if not _agree(fact, found[k])), "")
+        moved = (name for name, fact in self.expected.items() if not _agree(fact, found[name]))
+        return Verdict(next(moved, None), is_sure)
 
     def _traced_future(self, values: np.ndarray, run: Callable[..., Any]) -> np.ndarray | None:
         """Numbers the entries, and sees where the numbers come out in the series.
@@ -152,23 +119,23 @@ class _Search:
             new[entries] = _later_as_least(before, axis, cutoff)[is_own]
         return None if np.isnan(new).all() else new.reshape(values.shape)
 
-    def verdicts(self, argument: Any, data: Any, put: Put) -> Iterator[Verdict]:
-        """For each reading of `data`: what leaks under it, and whether it is known to be right."""
+    def verdicts(self, argument: Any, data: Any, put: Put) -> Iterator[Verdict | None]:
+        """One for each way to read `data` as holding a series."""
 
         def run(new: np.ndarray, read: Callable[[Trace], Any]) -> Any:
-            return self._run(argument, put(_changed(data, new)), read)
+            return self._run(argument, put(changed(data, new)), read)
 
-        values, steps = _numbers(data), self.refits.steps
+        values, steps = numbers_in(data), self.refits.steps
         if values is not None and values.size >= min(self.refits.sizes.values()):
             if (new := self._traced_future(values, run)) is not None:
-                yield run(new, self._moved), True
+                yield run(new, partial(self._judge, True))
                 return
             # Any axis that is long enough may be time, with the series at its end.
             for axis in (axis for axis, size in enumerate(values.shape) if size >= steps):
                 cutoff = values.shape[axis] - steps + self.origin
-                yield run(_later_as_least(values, axis, cutoff), self._moved), False
-        for member, put_member in _members(data):
-            yield from self.verdicts(argument, member, partial(_put_inside, put, put_member))
+                yield run(_later_as_least(values, axis, cutoff), partial(self._judge, False))
+        for member, put_member in members(data):
+            yield from self.verdicts(argument, member, partial(put_inside, put, put_member))
 
 
 def _arguments(posterior: Posterior) -> dict[Any, Any]:
@@ -180,11 +147,11 @@ def refuse_leaks(refits: Refits, origins: set[int], horizon: int) -> None:
     for origin in sorted(origins):
         search = _Search(refits, origin, horizon)
         for argument, value in _arguments(refits.posterior).items():
-            verdicts = list(search.verdicts(argument, value, lambda new: new))
-            leaks = [what for what, is_sure in verdicts if what and is_sure]
+            verdicts = list(filter(None, search.verdicts(argument, value, lambda new: new)))
+            leaks = [leak for leak, is_sure in verdicts if leak and is_sure]
             # A guessed reading may change the past too. So one that finds nothing clears them all.
-            if all(what != "" for what, _ in verdicts):
-                leaks += [what for what, _ in verdicts if what]
+            if all(leak for leak, _ in verdicts):
+                leaks += [leak for leak, _ in verdicts if leak]
             if leaks:
                 raise ValueError(
                     f"The forecast from step {origin} would see its future: {leaks[0]} changes "

@@ -148,12 +148,17 @@ def _not_numbers(label: str, kind: object, example: object) -> TypeError:
     )
 
 
+def index_of(data: Any, axis: int) -> Any:
+    """The pandas index of an axis, counted back from -1, if the container has one."""
+    if is_instance(data, "xarray", "DataArray") and data.ndim >= -axis:
+        return data.indexes.get(data.dims[axis])
+    is_pandas = is_instance(data, "pandas", "Series") or is_instance(data, "pandas", "DataFrame")
+    return data.axes[axis] if is_pandas and data.ndim >= -axis else None
+
+
 def dates_of_rows(table: Any) -> Any:
     """The pandas index of the axis before the last, if it holds dates or periods."""
-    if is_instance(table, "xarray", "DataArray") and table.ndim >= 2:
-        index = table.indexes.get(table.dims[-2])
-    else:
-        index = table.index if is_instance(table, "pandas", "DataFrame") else None
+    index = index_of(table, -2)
     if index is None or not index.inferred_type.startswith(("date", "period")):
         return None
     import pandas as pd

@@ -85,7 +85,7 @@ def head_reads_position(d: AutoregressiveDistribution) -> bool:
 
 def packed_parts(d: AutoregressiveDistribution) -> list[Packed]:
     """The network and the head, whose `ranks` tell their arrays' batch axes."""
-    return [d._events.parts[name] for name in ("network", "head")]
+    return [d._events.aligned()[name] for name in ("network", "head")]
 
 
 def encoded_names(d: AutoregressiveDistribution) -> dict[str, str]:

@@ -20,7 +20,8 @@ _LISTED = 6
 _LARGEST_SIZE, _LEAST_SPREAD = 100, 0.01
 # A spike: the density at a repeated value would give this much mass to the gap around it.
 _SPIKE = 5
-_FEWEST_TIES, _MOST_VALUES = 5, 2**18
+_FEWEST_TIES, _MOST_COLUMNS = 5, 2000
+_TABLE = 30  # With fewer events than this, all positions are taken as one column.
 
 
 def describe(d: AutoregressiveDistribution, free: dict[str, Array]) -> str:
@@ -69,7 +70,7 @@ def warn_of_raw_scales(data: Dataset) -> None:
     if (found := _real_values(data)) is None:
         return
     values = np.ma.masked_invalid(found)
-    columns = values if len(values) >= 30 else values.reshape(-1, 1)
+    columns = values if len(values) >= _TABLE else values.reshape(-1, 1)
     sizes, spreads = np.ma.median(np.abs(columns), 0).filled(0), columns.std(0).filled(0)
     is_odd = (sizes > _LARGEST_SIZE) | ((spreads > 0) & (spreads < _LEAST_SPREAD))
     if is_odd.any():
@@ -114,9 +115,10 @@ def warn_of_spikes(data: Dataset) -> None:
     """A density can grow without limit at a repeated value, and held-out rows reward that too."""
     if (values := _real_values(data)) is None:
         return
-    pooled = len(values) < 30
+    pooled = len(values) < _TABLE
     columns = values.reshape(1, -1) if pooled else values.T
-    ties = [(i, *tie) for i, column in enumerate(columns) for tie in _ties(column[:_MOST_VALUES])]
+    searched = range(0, len(columns), -(-len(columns) // _MOST_COLUMNS))
+    ties = [(i, *tie) for i in searched for tie in _ties(columns[i])]
     if not ties:
         return
     terms = _terms(data).reshape(1, -1) if pooled else _terms(data).reshape(values.shape).T

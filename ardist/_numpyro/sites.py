@@ -14,7 +14,7 @@ from numpyro.distributions import (
 )
 
 from .._base.arrays import Mask
-from .._base.containers import is_instance
+from .._base.containers import index_of
 from .._base.private_names import mask_of
 from .._distribution import AutoregressiveDistribution
 from .._distribution.access import as_events, position_shape
@@ -54,14 +54,8 @@ def is_observed(site: Site) -> bool:
 
 def times_of(d: AutoregressiveDistribution, data: Any) -> dict[str, Any]:
     """For a site's `infer`: the labels of the data's positions, if they have any."""
-    if len(position_shape(d)) != 1:
-        return {}
-    if is_instance(data, "pandas", "Series") or is_instance(data, "pandas", "DataFrame"):
-        return {TIMES: data.axes[-d.event_dim]} if data.ndim >= d.event_dim else {}
-    if is_instance(data, "xarray", "DataArray") and data.ndim >= d.event_dim:
-        times = data.indexes.get(data.dims[-d.event_dim])
-        return {} if times is None else {TIMES: times}
-    return {}
+    times = index_of(data, -d.event_dim) if len(position_shape(d)) == 1 else None
+    return {} if times is None else {TIMES: times}
 
 
 def convert_data(site: Site) -> None:

@@ -34,12 +34,17 @@ def gru():
     return AutoregressiveDistribution(network, heads.Gaussian(), 1024), 16
 
 
+def any_order():
+    network = networks.AnyOrder(64, 2, width=128, depth=2, key=KEY)
+    return AutoregressiveDistribution(network, heads.Gaussian(), 64), 256
+
+
 def made_as_a_plain_function():
     d, draws = made()
     return d.replace(network=jax.tree_util.Partial(networks.MADE.__call__, d.network)), draws
 
 
-WORKLOADS = made, conv, transformer, pixelcnn, gru, made_as_a_plain_function
+WORKLOADS = made, conv, transformer, pixelcnn, gru, any_order, made_as_a_plain_function
 
 
 def measure(workload):
@@ -48,7 +53,7 @@ def measure(workload):
         jax.jit(lambda d: d.sample(KEY, (draws,))),
         jax.jit(lambda d, x: d.log_prob(x)),
     )
-    first = seconds(lambda: sample(d))
+    first = seconds(lambda: d.sample(KEY, (draws,)))
     x = sample(d)
     assert jax.numpy.isfinite(log_prob(d, x)).all()
     times = race({"sample": lambda: sample(d), "log_prob": lambda: log_prob(d, x)}, rounds=31)
