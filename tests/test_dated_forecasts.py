@@ -172,3 +172,11 @@ def test_each_series_of_a_ragged_panel_has_its_own_times():
     assert future.dims == ("chain", "draw", "shop", "lead", "item")
     assert future["day"].dt.day.values.tolist() == [[6, 7], [4, 5]]
     assert_allclose(future.mean(["chain", "draw", "lead"]), y[[0, 1], [4, 2]], atol=0.03)
+
+
+def test_one_dated_table_for_a_ragged_panel_warns():
+    network, rows = networks.AR([0.5], covariate_coef=[1.0]), np.ones((4, 1))
+    d = AutoregressiveDistribution(network, heads.Gaussian(1.0), 4, covariates=rows, lengths=[4, 2])
+    future = pd.DataFrame(rows, pd.date_range("2024-01-01", periods=4))
+    with pytest.warns(UserWarning, match="begin at 2024-01-01.*`lengths` differ"):
+        d.forecast(np.zeros((2, 4)), 4, covariates=future)

@@ -4,6 +4,7 @@ import warnings
 
 import jax
 import numpy as np
+import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
 from numpyro.distributions.transforms import AffineTransform
@@ -111,3 +112,33 @@ def test_too_little_to_hold_out_warns():
         fit(gru(3), np.arange(3.0), max_epochs=1)
     with pytest.raises(ValueError, match="from 0 to below 1, but got 20"):
         fit(gru(3), np.arange(3.0), validation=20)
+
+
+def test_a_table_s_columns_in_another_order_are_refused(tmp_path):
+    table, network = (
+        pd.DataFrame(TABLE[:, :3], columns=[*"abc"]),
+        networks.AnyOrder(3, 2, width=4, depth=1, key=KEY),
+    )
+    start, swapped = AutoregressiveDistribution(network, heads.Gaussian(), 3), table[[*"bac"]]
+    ardist.save(tmp_path / "d", fit(start, table, max_epochs=1)[0])
+    d = ardist.load(tmp_path / "d").tempered(0.5)
+    for mistake in (
+        lambda: d.log_prob(swapped),
+        lambda: d.log_prob(swapped.iloc[0]),
+        lambda: d.impute(KEY, table, swapped > 0, 1),
+        lambda: ardist.load(tmp_path / "d", start).conditionals(swapped),
+        lambda: fit(start, table, validation=swapped),
+        lambda: fit(start, table, validation=(start, swapped)),
+    ):
+        with pytest.raises(ValueError, match=r"\['b', 'a', 'c'\]"):
+            mistake()
+    with pytest.warns(UserWarning, match=r"\['b', 'a', 'z'\]"):
+        d.log_prob(swapped.rename(columns={"c": "z"}))
+    assert_allclose(d.log_prob(table.set_axis([*"xyz"], axis=1)), d.log_prob(TABLE[:, :3]))
+
+
+def test_raw_covariates_warn():
+    network = networks.GRU(2, width=4, covariate_size=2, key=KEY)
+    years = np.c_[np.ones(6), 2000 + np.arange(6)]
+    with pytest.warns(UserWarning, match="Column 1 of `covariates` is typically 2002"):
+        fit(gru(6).replace(network=network, covariates=years), TABLE, max_epochs=1)

@@ -210,6 +210,19 @@ def test_check_passes_a_right_transform_and_names_a_wrong_one():
     )
 
 
+def test_a_mixed_table_has_its_real_columns_in_their_own_units():
+    loc, scale = np.array([50, 0, 0, -1]), np.array([1e3, 1, 1, 0.1])
+    plain = build("AnyOrder", "PerPosition", 4)
+    d, x = plain.replace(transform=T.AffineTransform(loc, scale)), plain.sample(KEY, (5,))
+    y, seen = loc + scale * x, np.array([True, False, True, False])
+    assert_allclose(d.sample(KEY, (5,)), y, rtol=1e-5)
+    assert_allclose(d.step_log_probs(y), plain.step_log_probs(x) - np.log(scale), atol=1e-4)
+    assert_allclose(d.residuals(KEY, y), plain.residuals(KEY, x), atol=1e-4)
+    expected = loc + scale * plain.impute(KEY, x, seen, 2).draws
+    assert_allclose(d.impute(KEY, y, seen, 2).draws, expected, rtol=1e-4, atol=1e-2)
+    assert d.support(y).all() and not d.support(y + 0.5).any()
+
+
 BY_POSITION = T.AffineTransform(np.arange(4), 1)
 MISTAKES = {
     r"`prefix` needs.*same at every position": lambda: ar1(0.5, prefix=[1], transform=BY_POSITION),
@@ -217,6 +230,10 @@ MISTAKES = {
     r"must broadcast.*shape \(4,\)": lambda: ar1(0.5, 3, transform=BY_POSITION),
     r"head is discrete": lambda: ar1(0.5, transform=EXP).replace(head=heads.Poisson()),
     r"head is discrete, and": lambda: build("Window", "PerPosition", 4, transform=EXP),
+    r"moves position 1": lambda: build("Window", "PerPosition", 4, transform=BY_POSITION),
+    r"is 0 at \(2,\).*constant": lambda: ar1(
+        0.5, transform=T.AffineTransform(0, np.r_[1, 1, 0, 1])
+    ),
     r"acts on vectors": lambda: ar1(0.5, transform=T.OrderedTransform()),
     r"must be an instance": lambda: ar1(0.5, transform=jnp.exp),
     r"is NaN.*nanmean": lambda: ar1(0.5, transform=T.AffineTransform(np.nan, 1)),

@@ -12,8 +12,9 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, PyTree, Shaped
 from numpyro.util import find_stack_level
 
 from .._base.arrays import as_count, broadcast_batch_shapes, is_concrete, is_float, leading, per_row
+from .._base.columns import require_order
 from .._base.containers import Data, as_flags
-from .._core.batching import Events, keys_for
+from .._core.batching import TABLE, Events, keys_for
 from .._core.event import Event
 from .._core.values import as_value, refuse_invalid
 from ..networks._interface import Cache
@@ -50,6 +51,7 @@ def impute(
     particles = max(num_draws, PARTICLES)
     if num_particles is not None:
         particles = as_count("num_particles", num_particles)
+    require_order("observed", observed, events.names(TABLE))
     x, observed = as_value("x", x, events), _as_observed(observed, layout.position_shape)
     given = (x, len(layout.event_shape)), (observed, len(layout.position_shape))
     shapes = {"x": leading(*given[0]), "observed": leading(*given[1])}

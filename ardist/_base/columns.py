@@ -3,19 +3,21 @@
 They are held as numbers. So they pass through `jit` and `vmap`, and other names compile nothing.
 """
 
+import warnings
 import zlib
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
+from numpyro.util import find_stack_level
 
 from .arrays import is_concrete
 from .containers import Data, as_array, is_instance
 
 # For each column, the start of its name and then a checksum of the whole. All 0 if there are none.
 Names = Float[Array, "columns bytes"] | Float[np.ndarray, "columns bytes"]
-_SHOWN = 28
+_SHOWN, WIDTH = 28, 32
 
 
 def _labels(value: Any) -> list[Any] | None:
@@ -35,10 +37,32 @@ def names_of(value: Data | None, count: int) -> Names:
         return next((names for names in nested if names.any()), names_of(None, count))
     labels = _labels(value)
     if labels is None or labels == list(range(count)):
-        return np.zeros((count, _SHOWN + 4), np.float32)
+        return np.zeros((count, WIDTH), np.float32)
     texts = [str(label).encode() for label in labels]
     rows = [text[:_SHOWN].ljust(_SHOWN) + zlib.crc32(text).to_bytes(4) for text in texts]
     return np.array([list(row) for row in rows], np.float32)
+
+
+def text_names(value: Data, count: int) -> Names | None:
+    """The names of a table's columns. Other labels, such as dates, may differ from call to call."""
+    labels = _labels(value)
+    is_text = labels is not None and all(isinstance(label, str) for label in labels)
+    return names_of(value, count) if is_text and np.ndim(value) > 1 else None
+
+
+def require_order(name: str, value: Data | None, names: Names | None) -> None:
+    """A table's columns are not matched by name, because the results would not come back so."""
+    if names is None or not is_concrete(names) or len(_labels(value) or ()) != len(names):
+        return
+    same = (np.asarray(names)[:, None] == (own := names_of(value, len(names)))).all(-1)
+    if (same.any(0) & ~same.diagonal()).any():
+        message = (
+            f"`{name}` has the columns {readable(own)}, but the model was fitted to "
+            f"{readable(names)}. Put them in that order, or pass `.to_numpy()` to go by position."
+        )
+        if same.any(0).all():
+            raise ValueError(message)
+        warnings.warn(message, stacklevel=find_stack_level())
 
 
 def readable(names: Names) -> list[str]:

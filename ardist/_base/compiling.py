@@ -2,25 +2,23 @@
 
 import functools
 from collections.abc import Callable
-from typing import ParamSpec, TypeVar
+from typing import Any
 
 import jax
 
 from .private_names import is_eager
 
-P = ParamSpec("P")
-R = TypeVar("R")
 # On a CPU this compiles in a half to two thirds of the time, and runs about as fast.
 _LIGHT = {"xla_backend_optimization_level": 1}
 
 
-def light_jit(fn: Callable[P, R], static_argnums: tuple[int, ...] = ()) -> Callable[P, R]:
+def light_jit(fn: Callable[..., Any], static_argnums: tuple[int, ...] = ()) -> Callable[..., Any]:
     """Inside a larger program it is a plain `jit`, since only the outermost may have options."""
     light = jax.jit(fn, static_argnums=static_argnums, compiler_options=_LIGHT)
     plain = jax.jit(fn, static_argnums=static_argnums)
 
     @functools.wraps(fn)
-    def call(*args: P.args, **kwargs: P.kwargs) -> R:
-        return (light if is_eager() else plain)(*args, **kwargs)
+    def call(*args: Any) -> Any:
+        return (light if is_eager() else plain)(*args)
 
     return call

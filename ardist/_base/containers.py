@@ -144,7 +144,8 @@ def _number(label: str, item: object) -> object:
 def _not_numbers(label: str, kind: object, example: object) -> TypeError:
     return TypeError(
         f"{label} must hold real numbers, but holds {kind}, such as {example!r:.60}. Drop it, or "
-        "turn it into numbers, such as days since the start or a 0-or-1 column for each class."
+        "turn it into numbers: days since the start, codes from 0 for a `Categorical` head, or as "
+        "a covariate a 0-or-1 column for each class."
     )
 
 

@@ -9,6 +9,8 @@ from jaxtyping import Array, Bool
 from numpyro.distributions import biject_to, constraints
 from numpyro.distributions.transforms import Transform
 
+from .transforms import Image
+
 
 class _Integers(constraints.ParameterFreeConstraint):
     is_discrete = True
@@ -66,7 +68,8 @@ def of_member(support: constraints.Constraint, fn: Callable[[Any], Any]) -> Any:
 
 
 def holds_integers(support: constraints.Constraint) -> Any:
-    return of_member(support, lambda member: member.is_discrete)
+    own = support.base if isinstance(support, Image) else support
+    return of_member(own, lambda member: member.is_discrete)
 
 
 class PaddedSupport(constraints.independent):  # type: ignore[valid-type, misc]

@@ -75,9 +75,9 @@ def _onto_image(image: Image) -> Transform:
     return ComposeTransform([biject_to(narrower), image.transform])
 
 
-def _parts(transform: Transform) -> list[Transform]:
+def parts_of(transform: Transform) -> list[Transform]:
     if isinstance(transform, ComposeTransform):
-        return [inner for part in transform.parts for inner in _parts(part)]
+        return [inner for part in transform.parts for inner in parts_of(part)]
     return [transform]
 
 
@@ -86,7 +86,7 @@ def image(support: Constraint, transform: Transform) -> Constraint:
     base = getattr(support, "base_constraint", support)
     # A chain's `codomain` is that of its last part, which is all the reals after an affine one.
     is_plain = transform.codomain is not constraints.real or all(
-        part.codomain is constraints.real for part in _parts(transform)
+        part.codomain is constraints.real for part in parts_of(transform)
     )
     own = transform.codomain if base is constraints.real and is_plain else Image(base, transform)
     extra = support.event_dim - base.event_dim
@@ -100,7 +100,7 @@ class Rescaled(TransformedDistribution):
         super().__init__(base, transform, validate_args=False)
 
     def _moments(self) -> tuple[Array, Array]:
-        base, parts = self.base_dist, [p for each in self.transforms for p in _parts(each)]
+        base, parts = self.base_dist, [p for each in self.transforms for p in parts_of(each)]
         mean, variance, is_normal = base.mean, base.variance, isinstance(base, Normal)
         for part in parts:
             if isinstance(part, AffineTransform):

@@ -14,14 +14,14 @@ from .._base.columns import Names, matched, names_of
 from .._base.containers import Data, as_array, as_permutation, dates_of_rows
 from .._base.packing import Packed
 from ..heads._adapter import as_head
-from ..heads._interface import AbstractHead
+from ..heads._interface import AbstractHead, name_of
 from ..networks._adapter import as_network
 from ..networks._interface import AbstractNetwork
 from .batching import NAMES, Events, marker
 from .gaps import as_observed, check_start, refuse_partial_steps
 from .probe import Shapes, probe
 from .series import Layout, before_end, encode_order
-from .transforms import pack_transform, refuse_varying, unreached
+from .transforms import pack_transform, refuse_moved_integers, refuse_varying, unreached
 from .values import selected
 
 ARRAYS = ("prefix", "covariates", "context", "lengths", "prefix_lengths", "observed")
@@ -71,7 +71,7 @@ def build_events(
         order = as_permutation("order", order, layout.steps)
         parts["order"] = Packed.of(encode_order(order), [1])
     before, declared = _prefix_size(arrays, layout), as_network(network.value)
-    _check_positions(as_head(head.value), layout)
+    _check_head(as_head(head.value), declared, layout)
     _check_order(declared.required_order(before, layout.steps), order, layout.steps)
     if "prefix_lengths" in arrays and "prefix" not in arrays:
         raise ValueError("`prefix_lengths` says how much of `prefix` exists, but there is none.")
@@ -90,6 +90,8 @@ def build_events(
     events = Events(parts, layout)
     _ = events.shape  # raises if the batch axes do not broadcast
     _check_inputs(arrays, layout, order, declared.traits.vocab_size)
+    if transform is not None and layout.has_integers:
+        refuse_moved_integers(events)
     if transform is not None and "prefix" in arrays:
         _check_prefix_scale(parts["transform"], arrays, layout)
     if declared.traits.checks_prefix:
@@ -125,7 +127,12 @@ def _prefix_has_gaps(arrays: dict[str, Array], layout: Layout, network: Abstract
     return bool(gaps.any())
 
 
-def _check_positions(head: AbstractHead, layout: Layout) -> None:
+def _check_head(head: AbstractHead, network: AbstractNetwork, layout: Layout) -> None:
+    if network.traits.needs_loc_scale and not head.traits.is_loc_scale:
+        raise ValueError(
+            f"{name_of(network)} gives a loc and a log scale first, but {name_of(head)} reads "
+            "other outputs there. Use `StudentT()`, `Spline` or `Gaussian()`."
+        )
     if head.traits.num_positions not in (None, layout.steps):
         raise ValueError(
             f"The head is for {head.traits.num_positions} positions, but `event_shape` "

@@ -27,6 +27,7 @@ from .series import Layout, before_end, decode_order
 # An array, and how many of its trailing axes belong to one event.
 Ranked = tuple[PyTree, int]
 NAMES = " names"  # ends the key of the part that holds the names of another's columns
+TABLE = "data"  # what has the names, if the positions are a table's columns
 
 
 def broadcast_map(fn: Callable[..., PyTree], args: Sequence[Ranked], shape: Shape = ()) -> PyTree:
@@ -132,6 +133,9 @@ class Events:
         if (part := self.parts.get(argument + NAMES)) is None:
             return None
         return part.value[(0,) * (part.value.ndim - 2)]  # `vmap` stacks copies of them
+
+    def named(self, argument: str, names: Names) -> Self:
+        return replace(self, parts=self.parts | {argument + NAMES: Packed.of(names)})
 
     def expand(self, shape: Shape) -> Self:
         return replace(self, parts=self.aligned() | {"marker": marker(shape)})

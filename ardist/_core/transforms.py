@@ -3,13 +3,21 @@
 import jax
 import numpy as np
 from jaxtyping import Array
-from numpyro.distributions.transforms import Transform
+from numpyro.distributions.transforms import AffineTransform, Transform
 
 from .._base.arrays import is_concrete, is_float
 from .._base.containers import as_array
 from .._base.packing import Packed
-from .._base.transforms import invert
+from .._base.private_names import is_eager
+from .._base.supports import holds_integers
+from .._base.transforms import invert, parts_of
+from .batching import Events
 from .series import Layout
+
+_FOR_MIXED_COLUMNS = (
+    " For a table of mixed columns, use one `AffineTransform` whose loc is 0 and whose scale is 1 "
+    "at the discrete ones."
+)
 
 
 def pack_transform(transform: object, layout: Layout) -> Packed:
@@ -22,10 +30,12 @@ def pack_transform(transform: object, layout: Layout) -> Packed:
     name, shape = type(transform).__name__, layout.event_shape
     if transform.domain.event_dim or transform.codomain.event_dim:
         raise ValueError(f"`transform` must act on each number alone, but {name} acts on vectors.")
-    if layout.has_integers:
+    if layout.is_discrete or (layout.has_integers and type(transform) is not AffineTransform):
         raise ValueError(
             f"`transform` is {name}, but the head is discrete, and integers have no other scale. "
             "To transform what the network reads, use `networks.Transformed`."
+            + _FOR_MIXED_COLUMNS
+            * (not layout.is_discrete)
         )
 
     def as_parameter(leaf: object) -> Array:
@@ -51,7 +61,26 @@ def pack_transform(transform: object, layout: Layout) -> Packed:
             "it from `ParameterFreeTransform`."
         ) from error
     arrays = list(map(as_parameter, leaves))
-    return Packed.of(jax.tree.unflatten(structure, arrays), [len(shape)] * len(arrays))
+    transform = jax.tree.unflatten(structure, arrays)
+    for scale in (part.scale for part in parts_of(transform) if isinstance(part, AffineTransform)):
+        if is_concrete(scale) and (zeros := np.argwhere(np.asarray(scale) == 0)).size:
+            raise ValueError(
+                f"The scale of `transform` is 0 at {tuple(zeros[0].tolist())}. If that is the sd "
+                "of a constant column, drop the column."
+            )
+    return Packed.of(transform, [len(shape)] * len(arrays))
+
+
+def refuse_moved_integers(events: Events) -> None:
+    """Where only some columns are discrete, the transform must leave those as they are."""
+    if not (is_eager() and is_concrete(events.parts["transform"], events.parts["head"])):
+        return
+    affine, is_discrete = events.aligned()["transform"].value, holds_integers(events.step_support)
+    if (moved := np.argwhere(is_discrete & ((affine.loc != 0) | (affine.scale != 1)))).size:
+        raise ValueError(
+            f"`transform` moves position {moved[0, -1]}, where the head is discrete."
+            + _FOR_MIXED_COLUMNS
+        )
 
 
 def refuse_varying(transform: Packed, layout: Layout, needs: str) -> None:

@@ -5,14 +5,15 @@ import numpy as np
 from jaxtyping import Array
 
 from .._base.arrays import Mask, broadcast_batch_shapes, is_concrete, is_float, leading
-from .._base.columns import matched
+from .._base.columns import matched, require_order
 from .._base.containers import Data, as_array
-from .batching import Events
+from .batching import TABLE, Events
 
 
 def as_value(name: str, value: Data, events: Events) -> Array:
     """An array of whole events, whose batch axes fit the distribution's."""
     names, event_shape = events.names("prefix"), events.layout.event_shape
+    require_order(name, value, events.names(TABLE))
     has_columns = len(events.layout.step_shape) == 1
     value = matched(name, value, names) if has_columns else as_array(name, value)
     if value.shape[value.ndim - len(event_shape) :] != event_shape:
@@ -89,6 +90,7 @@ def refuse_gaps(name: str, value: Array, events: Events) -> None:
         )
         raise ValueError(
             f"`{name}` holds {count} NaN. {advice} For padding at the end, pass `lengths=`."
+            + " For a table with holes, use `networks.AnyOrder`." * (not events.takes_gaps)
         )
 
 

@@ -20,17 +20,17 @@ from .._base.arrays import (
     is_concrete,
     leading,
 )
-from .._base.columns import matched
+from .._base.columns import matched, require_order
 from .._base.containers import Data, as_array, refuse_missing
 from .._base.packing import Packed
 from .._base.supports import PaddedSupport
 from .._checks import Report, run_checks
 from .._core.arguments import ARRAYS, build_events
-from .._core.batching import Events, Ranked, keys_for
+from .._core.batching import TABLE, Events, Ranked, keys_for
 from .._core.conditionals import unstack
 from .._core.event import Event
 from .._core.fused import find_fused
-from .._core.misuse import warn_if_time_is_a_batch_axis
+from .._core.misuse import warn_if_ends_differ, warn_if_time_is_a_batch_axis
 from .._core.series import decode_order
 from .._core.transforms import refuse_varying
 from .._core.values import as_value, is_clean, refuse_gaps, refuse_invalid
@@ -267,6 +267,7 @@ class AutoregressiveDistribution(Distribution):
             refuse_varying(events.aligned()["transform"], layout, "`forecast`")
         given = seen._value("x", x)
         if covariates is not None:
+            warn_if_ends_differ(events, covariates)
             covariates = matched("covariates", covariates, events.names("covariates"))
         expected = None if self.covariates is None else (horizon, self.covariates.shape[-1])
         if expected != (None if covariates is None else covariates.shape[-2:]):
@@ -321,9 +322,15 @@ class AutoregressiveDistribution(Distribution):
         current |= {"event_shape": self.event_shape, "expanded": leading(parts["marker"].value, 1)}
         is_same = not arguments.keys() & {"prefix", "prefix_lengths"}
         current["prefix_is_whole"] = is_same and not self._events.layout.prefix_has_gaps
-        new = self._with(
-            build_events(parts["network"], parts["head"], known_names=names, **current | arguments)
+        events = build_events(
+            parts["network"], parts["head"], known_names=names, **current | arguments
         )
+        if (
+            table := self._events.names(TABLE)
+        ) is not None and events.layout.event_shape == self.event_shape:
+            require_order("observed", arguments.get("observed"), table)
+            events = events.named(TABLE, table)
+        new = self._with(events)
         if validate is not None:
             new._validate_args = validate
         return new

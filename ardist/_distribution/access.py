@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import jax
@@ -11,19 +10,19 @@ import numpy as np
 from jaxtyping import Array
 
 from .._base.arrays import Mask, Shape, is_concrete, is_float
-from .._base.columns import readable
+from .._base.columns import WIDTH, readable, text_names
 from .._base.containers import Data
 from .._base.packing import Packed
 from .._checks.fingerprint import fingerprint as fingerprint_of
 from .._core.arguments import ARRAYS
-from .._core.batching import NAMES
+from .._core.batching import TABLE
 from .._core.values import as_value
 
 if TYPE_CHECKING:
     from . import AutoregressiveDistribution
 
 
-INPUTS = ARRAYS  # the array arguments, other than the order
+INPUTS = ("order", *ARRAYS)
 
 
 def position_shape(d: AutoregressiveDistribution) -> Shape:
@@ -64,7 +63,7 @@ def also_observed(d: AutoregressiveDistribution, flags: Mask) -> AutoregressiveD
 
 def column_names(d: AutoregressiveDistribution) -> dict[str, list[str]]:
     """For each array argument of `d` whose columns have names, those."""
-    found = {name: d._events.names(name) for name in ARRAYS}
+    found = {name: d._events.names(name) for name in (*ARRAYS, TABLE)}
     return {k: readable(names) for k, names in found.items() if names is not None and names.any()}
 
 
@@ -98,11 +97,17 @@ def with_names(
     d: AutoregressiveDistribution, encoded: dict[str, str]
 ) -> AutoregressiveDistribution:
     """Undoes `encoded_names`."""
-    parts = dict(d._events.parts)
+    events = d._events
     for name, text in encoded.items():
         names = np.frombuffer(bytes.fromhex(text), np.uint8).astype(np.float32)
-        parts[name + NAMES] = Packed.of(names.reshape(parts[name + NAMES].value.shape))
-    return d._with(replace(d._events, parts=parts))
+        events = events.named(name, names.reshape(-1, WIDTH))
+    return d._with(events)
+
+
+def with_table_names(d: AutoregressiveDistribution, data: Data) -> AutoregressiveDistribution:
+    """`d`, which from now on refuses the columns of `data` in another order."""
+    names = text_names(data, d.event_shape[0]) if d.event_dim == 1 else None
+    return d if names is None else d._with(d._events.named(TABLE, names))
 
 
 def fingerprint(

@@ -16,7 +16,13 @@ from .._base.arrays import as_count, as_key, leading
 from .._base.containers import Data
 from .._base.weights import weights_of
 from .._distribution import AutoregressiveDistribution, require_distribution
-from .._distribution.access import as_events, column_names, require_same_columns, with_gaps
+from .._distribution.access import (
+    as_events,
+    column_names,
+    require_same_columns,
+    with_gaps,
+    with_table_names,
+)
 from ..networks._adapter import as_network
 from .datasets import Dataset
 from .holding_out import hold_out
@@ -79,7 +85,9 @@ def fit(
 
     Returns:
         The distribution with the best weights, and the `"train"` and `"validation"` loss after
-        each epoch: minus the mean `log_prob` of an event.
+        each epoch: minus the mean `log_prob` of an event. Beside a validation loss, the training
+        loss is the mean over the epoch's steps. The two differ if their events differ in length or
+        in units.
     """
     require_distribution("d", d)
     as_key(key)
@@ -98,6 +106,7 @@ def fit(
     max_epochs = None if max_epochs is None else as_count("max_epochs", max_epochs)
 
     whole = replace(_dataset("data", d, data), scheduled_sampling=scheduled_sampling or None)
+    d = with_table_names(d, data)
     validation = _HELD_OUT * is_neural if validation is None else validation
     kept, held_out, words = _split(key, d, whole, validation)
     kept = _in_batches(kept, size, window, is_training=True)
@@ -158,7 +167,9 @@ def _validation_set(d: AutoregressiveDistribution, validation: Any) -> Dataset:
     ranks |= {"lengths": 0, "prefix_lengths": 0}
     if isinstance(validation, tuple) and isinstance(validation[0], AutoregressiveDistribution):
         own, validation = validation
-        require_same_columns(own, column_names(d), "the training data")
+        require_same_columns(
+            with_table_names(own, validation), column_names(d), "the training data"
+        )
         d = own.replace(network=d.network, head=d.head)
     elif (
         d.observed is not None

@@ -62,16 +62,29 @@ def _real_values(data: Dataset) -> np.ndarray | None:
     return np.broadcast_to(values, data.shape + position_shape(d)).reshape(-1, data.steps)
 
 
+def _typical_sizes(columns: np.ndarray) -> np.ndarray:
+    return np.ma.median(np.ma.masked_invalid(np.abs(columns)), 0).filled(0)
+
+
 def warn_of_raw_scales(data: Dataset) -> None:
     """A neural network starts from weights that suit values of about 1, and moves them slowly."""
     d = data.d
+    for name in ("covariates", "context"):
+        if (given := getattr(d, name)) is not None and given.size and is_concrete(given):
+            sizes = _typical_sizes(np.asarray(given).reshape(-1, given.shape[-1]))
+            if sizes.max() > _LARGEST_SIZE:
+                warnings.warn(
+                    f"Column {sizes.argmax()} of `{name}` is typically {sizes.max():.4g}, but a "
+                    "neural network learns badly from values so far from 1. Standardise it.",
+                    stacklevel=3,
+                )
     if d.transform is not None or as_network(d.network).traits.scales_itself:
         return
     if (found := _real_values(data)) is None:
         return
     values = np.ma.masked_invalid(found)
     columns = values if len(values) >= _TABLE else values.reshape(-1, 1)
-    sizes, spreads = np.ma.median(np.abs(columns), 0).filled(0), columns.std(0).filled(0)
+    sizes, spreads = _typical_sizes(columns), columns.std(0).filled(0)
     is_odd = (sizes > _LARGEST_SIZE) | ((spreads > 0) & (spreads < _LEAST_SPREAD))
     if is_odd.any():
         column = is_odd.argmax()
@@ -130,7 +143,7 @@ def warn_of_spikes(data: Dataset) -> None:
                 f"The density has collapsed onto the value {value:g}, which `data` holds "
                 f"{is_tied.sum()} times{where}. So `log_prob` flatters the model. Spread rounded "
                 "values over their step with uniform noise, drop a constant column, or use a "
-                "discrete head there, through `heads.PerPosition`.",
+                "discrete head there, through `heads.PerPosition`. For padding, pass `lengths=`.",
                 stacklevel=3,
             )
             return

@@ -47,7 +47,7 @@ def contents(d: AutoregressiveDistribution) -> tuple[Tensors, Header]:
             "closes over: use an Equinox module or `jax.tree_util.Partial`."
         )
     header["transform"], parameters = encode_transform(d, foreign)
-    inputs = {name: x for name in ("order", *INPUTS) if (x := getattr(d, name)) is not None}
+    inputs = {name: x for name in INPUTS if (x := getattr(d, name)) is not None}
     elsewhere = [name for name, x in inputs.items() if not _is_here(x)]
     tensors |= parameters | {k: as_tensor(x) for k, x in inputs.items() if k not in elsewhere}
     header |= {
@@ -104,6 +104,6 @@ def assemble(
             raise ValueError(
                 f"its {what} shape is {shape}, and the limit is {LARGEST_EVENTS:,} entries"
             )
-    inputs = {name: arrays.get(name) for name in ("order", *INPUTS)}
+    inputs = {name: arrays.get(name) for name in INPUTS}
     d = AutoregressiveDistribution(packed[0], packed[1], event_shape, transform=transform, **inputs)  # type: ignore[arg-type]
     return with_names(d, header["names"]).expand(batch_shape)

@@ -60,7 +60,7 @@ def load(
             differences |= matching.compare_arguments(like, tensors, header)
     _refuse(path, differences)
     require_same_columns(like, entries.get("columns", {}), str(path))
-    loaded = matching.with_saved_weights(like, tensors)
+    loaded = matching.with_saved_weights(like, tensors, header)
     if header is not None:
         with _blaming(path, "does not match `like`"):
             differences = matching.compare_code(loaded, tensors, header)

@@ -11,7 +11,7 @@ import numpy as np
 from .._base.arrays import is_float
 from .._base.weights import weights_of, with_weights
 from .._distribution import AutoregressiveDistribution
-from .._distribution.access import fingerprint
+from .._distribution.access import INPUTS, fingerprint, with_names
 from . import trees
 from .contents import PARTS, Header, Tensors, as_arrays, assemble, encode_transform, is_key
 
@@ -142,8 +142,10 @@ def compare_code(
 
 
 def with_saved_weights(
-    like: AutoregressiveDistribution, tensors: Tensors
+    like: AutoregressiveDistribution, tensors: Tensors, header: Header | None
 ) -> AutoregressiveDistribution:
+    if header is not None and tuple(header["event_shape"]) == like.event_shape:
+        like = with_names(like, {k: x for k, x in header["names"].items() if k not in INPUTS})
     values = [_restore(tensors[name], value) for name, value in _weights(like).items()]
     return like.replace(**with_weights(values, network=like.network, head=like.head))
 

@@ -14,7 +14,11 @@ from .. import filters, heads, networks
 from .._base.parameters import definers
 from ..filters._heads import NormalOfAnySize, OfRegimes
 from ..heads._tempering import Tempered
-from ..networks import _conv, _gru, _neural, _pixelcnn, _transformer
+from ..networks._conv import Gated
+from ..networks._gru import Cell
+from ..networks._neural import Dense, Encoder, Sizes
+from ..networks._pixelcnn import Stacks
+from ..networks._transformer import Block
 
 PUBLIC = {
     name: part
@@ -29,14 +33,14 @@ _MODULES = PUBLIC | {
     "Tempered": Tempered,
     "NormalOfAnySize": NormalOfAnySize,
     "OfRegimes": OfRegimes,
-    "Dense": _neural.Dense,
-    "Encoder": _neural.Encoder,
-    "Sizes": _neural.Sizes,
+    "Dense": Dense,
+    "Encoder": Encoder,
+    "Sizes": Sizes,
     "LayerNorm": eqx.nn.LayerNorm,
-    "CausalConv.Layer": _conv._Layer,
-    "GRU.Cell": _gru._Cell,
-    "PixelCNN.Layer": _pixelcnn._Layer,
-    "Transformer.Block": _transformer._Block,
+    "CausalConv.Layer": Gated,
+    "GRU.Cell": Cell,
+    "PixelCNN.Layer": Stacks,
+    "Transformer.Block": Block,
 }
 # Each with its constructor's arguments, which are attributes too.
 _TRANSFORMS = {

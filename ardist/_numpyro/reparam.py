@@ -94,7 +94,7 @@ class _Driven(AbstractHead):
     innovations: Array
     event_dim: int = eqx.field(static=True)
 
-    traits = Traits(reads_position=True)
+    traits = Traits(reads_position=True, is_loc_scale=True)
     num_params = None
 
     @property

@@ -41,7 +41,11 @@ class _Adapted(AbstractHead):
     def traits(self) -> Traits:
         if isinstance(self.head, AbstractHead):
             return replace(self.head.traits, reads_position=self._takes_position)
-        return Traits(tempers=hasattr(self.head, "temper"), reads_position=self._takes_position)
+        return Traits(
+            tempers=hasattr(self.head, "temper"),
+            reads_position=self._takes_position,
+            is_loc_scale=True,  # It cannot say, so its user is trusted.
+        )
 
     @property
     def num_params(self) -> int | None:

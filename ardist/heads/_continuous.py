@@ -37,7 +37,9 @@ class Gaussian(AbstractHead):
 
     arg_constraints: ClassVar = {"scale": constraints.positive}
 
-    traits = Traits(tempers=True)
+    @property
+    def traits(self) -> Traits:
+        return Traits(tempers=True, is_loc_scale=self.scale is None)
 
     @property
     def num_params(self) -> int:

@@ -27,11 +27,13 @@ class Traits:
         tempers: It has `temper`.
         reads_position: Its `distribution` takes `position=`, the step's flat stored position.
         num_positions: It is for events of exactly so many positions. Others are refused.
+        is_loc_scale: Its first two outputs are a loc and a log scale.
     """
 
     tempers: bool = False
     reads_position: bool = False
     num_positions: int | None = None
+    is_loc_scale: bool = False
 
 
 class Tempering(NamedTuple):

@@ -171,7 +171,7 @@ class Spline(AbstractHead):
     bins: int = eqx.field(static=True)
     bound: float = eqx.field(static=True)
 
-    traits = Traits(tempers=True)
+    traits = Traits(tempers=True, is_loc_scale=True)
 
     def __init__(self, bins: int, bound: float = 4.0) -> None:
         self.bins, self.bound = as_count("bins", bins), float(bound)

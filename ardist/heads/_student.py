@@ -85,7 +85,9 @@ class StudentT(AbstractHead):
         df = constraints.greater_than(2.0) if self.standardized else constraints.positive
         return {"df": df, "scale": constraints.positive}
 
-    traits = Traits(tempers=True)
+    @property
+    def traits(self) -> Traits:
+        return Traits(tempers=True, is_loc_scale=self.scale is None)
 
     @property
     def num_params(self) -> int:

@@ -15,7 +15,7 @@ from ._lags import lagged, ring_of, ring_write
 from ._neural import Dense, Sequential, Sizes, gate
 
 
-class _Layer(eqx.Module):
+class Gated(eqx.Module):
     kernel: Dense
     residual: Dense
     lags: tuple[int, ...] = eqx.field(static=True)
@@ -49,7 +49,7 @@ class CausalConv(Sequential):
         key: Seeds the weights.
     """
 
-    layers: list[_Layer]
+    layers: list[Gated]
 
     def __init__(
         self,
@@ -73,7 +73,7 @@ class CausalConv(Sequential):
         self._build_ends(inputs, width, out_size, key)
         kernel_size = as_count("kernel_size", kernel_size)
         self.layers = [
-            _Layer(width, kernel_size, as_count("dilations", dilation), key)
+            Gated(width, kernel_size, as_count("dilations", dilation), key)
             for dilation, key in zip(dilations, keys)
         ]
 

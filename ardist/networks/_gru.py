@@ -12,7 +12,7 @@ from ._interface import Cache, Row, Traits
 from ._neural import Dense, Sequential, Sizes
 
 
-class _Cell(eqx.Module):
+class Cell(eqx.Module):
     input: Dense
     state: Dense
 
@@ -41,7 +41,7 @@ class GRU(Sequential):
         key: Seeds the weights.
     """
 
-    cells: list[_Cell]
+    cells: list[Cell]
 
     def __init__(
         self,
@@ -58,7 +58,7 @@ class GRU(Sequential):
         key, *keys = jax.random.split(key, 1 + as_count("depth", depth))
         inputs = Sizes(vocab_size, in_size, covariate_size, context_size)
         self._build_ends(inputs, width, out_size, key)
-        self.cells = [_Cell(width, key) for key in keys]
+        self.cells = [Cell(width, key) for key in keys]
 
     @property
     def traits(self) -> Traits:

@@ -45,6 +45,8 @@ class Traits:
         fades: It forgets by degrees, and no weight belongs to one row. So `fit` may cut the prefix
             of a window short.
         scales_itself: It reads values on any scale, so `fit` does not ask for standardised ones.
+        needs_loc_scale: Its first two outputs are a loc and a log scale. A head that declares no
+            `is_loc_scale` is refused.
     """
 
     has_cache: bool = False
@@ -59,6 +61,7 @@ class Traits:
     is_neural: bool = False
     fades: bool = False
     scales_itself: bool = False
+    needs_loc_scale: bool = False
 
 
 class AbstractNetwork(Parameterized):

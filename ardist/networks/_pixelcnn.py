@@ -24,7 +24,7 @@ def _to_the_right(x: Float[Array, "*lines columns width"], by: int) -> Array:
     return lax.pad(x, jnp.zeros((), x.dtype), padding)
 
 
-class _Layer(eqx.Module):
+class Stacks(eqx.Module):
     vertical: Dense
     link: Dense
     horizontal: Dense
@@ -71,7 +71,7 @@ class PixelCNN(AbstractNetwork):
     """
 
     encoder: Encoder
-    layers: list[_Layer]
+    layers: list[Stacks]
     hidden: Dense
     output: Dense
     image_shape: tuple[int, ...] = eqx.field(static=True)
@@ -97,7 +97,7 @@ class PixelCNN(AbstractNetwork):
         self.encoder = Encoder(inputs, as_count("width", width), keys[0], channels)
         self.hidden = Dense(width, width, key=keys[1])
         self.output = output_layer(width, channels * as_count("out_size", out_size), keys[2])
-        self.layers = [_Layer(width, key) for key in keys[3:]]
+        self.layers = [Stacks(width, key) for key in keys[3:]]
 
     @property
     def traits(self) -> Traits:

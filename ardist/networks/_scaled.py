@@ -53,8 +53,8 @@ class Scaled(AbstractNetwork):
     Both read only the past, so the density is exact. The head's outputs must begin with a loc and a
     log scale, as those of `Gaussian`, `StudentT` and `Spline` do.
 
-    A series' first value has no past: its loc is 0 and its scale 1e6. After nothing but zeros, the
-    scale is 1.
+    A series' first value has no past: its loc is 0 and its scale 1e6. After `span` zeros in a row
+    the scale is 1, whatever the units.
 
     Args:
         network: A network of scalar steps, usually a `CausalConv` or a `GRU`.
@@ -76,8 +76,10 @@ class Scaled(AbstractNetwork):
         own = self._inner.traits
         memory = None if own.memory is None else own.memory + self.span
         # A mean of the last rows is no mean of those that are observed, nor of a shuffled few.
-        lost = {"gaps": None, "reads_positions": False, "checks_prefix": False}
-        return replace(own, memory=memory, skips_rows=True, scales_itself=True, **lost)  # type: ignore[arg-type]
+        own = replace(own, gaps=None, reads_positions=False, checks_prefix=False)
+        return replace(
+            own, memory=memory, skips_rows=True, scales_itself=True, needs_loc_scale=True
+        )
 
     def required_order(self, before: int, steps: int) -> tuple[int, ...] | None:
         return self._inner.required_order(before, steps)

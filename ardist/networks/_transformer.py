@@ -53,7 +53,7 @@ def _with_room(memory: Cache, rows: int) -> Cache:
     return [(jnp.pad(k, [none, none, more]), jnp.pad(v, [none, more, none])) for k, v in memory]
 
 
-class _Block(eqx.Module):
+class Block(eqx.Module):
     attention_norm: eqx.nn.LayerNorm
     attention_in: Dense
     attention_out: Dense
@@ -102,7 +102,7 @@ class Transformer(Sequential):
     """
 
     positions: Float[Array, "max_steps width"]
-    blocks: list[_Block]
+    blocks: list[Block]
     norm: eqx.nn.LayerNorm
 
     def __init__(
@@ -128,7 +128,7 @@ class Transformer(Sequential):
         self._build_ends(inputs, width, out_size, key)
         shape = as_count("max_steps", max_steps), width
         self.positions = normal(position_key, shape, 2.0)
-        self.blocks = [_Block(width, num_heads, key) for key in keys]
+        self.blocks = [Block(width, num_heads, key) for key in keys]
         self.norm = eqx.nn.LayerNorm(width)
 
     @property

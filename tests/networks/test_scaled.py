@@ -44,3 +44,7 @@ def test_what_it_refuses():
         AutoregressiveDistribution(networks.Scaled(networks.AR([0.5]), 3), heads.Gaussian(1.0), 4)
     with pytest.raises(ValueError, match=r"scalar steps.*\(2,\)"):
         build("Scaled", "MultivariateGaussian", 4)
+    for head in heads.GaussianMixture(1), heads.NegativeBinomial(), heads.StudentT(scale=1.0):
+        inner = networks.GRU(head.num_params, width=2, key=jax.random.key(0))
+        with pytest.raises(ValueError, match="reads other outputs there"):
+            AutoregressiveDistribution(networks.Scaled(inner, 3), head, 4)
