@@ -93,6 +93,10 @@ def _iterating(event: Event, draw: Draw, noise: PyTree) -> Array:
         spoilt = [jnp.isnan(a).any(range(1, a.ndim)) for a in jax.tree.leaves(outputs)]
         return event.each_step(draw, outputs, noise).astype(x.dtype), jnp.stack(spoilt).any(0)
 
-    x = lax.stop_gradient(settle(redraw_and_flag, event.filler()))
+    # With its inputs held fixed, the loop is never differentiated. Before JAX 0.10 that can fail.
+    filler = lax.stop_gradient(event.filler())
+    redraw, inputs = jax.closure_convert(redraw_and_flag, filler)
+    inputs = lax.stop_gradient(inputs)
+    x = settle(lambda x: redraw(x, *inputs), filler)
     differentiable = is_float(x) and not event.layout.is_discrete
     return differentiable_at(redraw_all, x) if differentiable else x
