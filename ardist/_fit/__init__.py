@@ -108,7 +108,7 @@ def fit(
     whole = replace(_dataset("data", d, data), scheduled_sampling=scheduled_sampling or None)
     d = with_table_names(d, data)
     validation = _HELD_OUT * is_neural if validation is None else validation
-    kept, held_out, words = _split(key, d, whole, validation)
+    kept, held_out, words = _split(key, d, whole, validation, size)
     kept = _in_batches(kept, size, window, is_training=True)
     held_out = held_out and _in_batches(held_out, size, window)
     if is_neural:
@@ -143,7 +143,7 @@ def _in_batches(
 
 
 def _split(
-    key: PRNGKeyArray, d: AutoregressiveDistribution, whole: Dataset, validation: Any
+    key: PRNGKeyArray, d: AutoregressiveDistribution, whole: Dataset, validation: Any, size: float
 ) -> tuple[Dataset, Dataset | None, str]:
     """The data to train on, those to stop by, and a line for the user if `fit` chose them."""
     if not isinstance(validation, numbers.Real):
@@ -152,7 +152,7 @@ def _split(
         raise ValueError(f"As a share, `validation` must be from 0 to below 1, but got {share}.")
     if not share:
         return whole, None, ""
-    if (parts := hold_out(key, whole, share)) is None:
+    if (parts := hold_out(key, whole, share, size)) is None:
         warnings.warn(
             f"`data` of shape {whole.values.shape} is too small to hold any out, so nothing stops "
             "the network from learning it by heart. Pass `validation=0` to accept that.",

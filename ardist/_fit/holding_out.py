@@ -17,7 +17,7 @@ _FEW_ROWS, _LONG_SERIES = 10, 50
 
 
 def hold_out(
-    key: PRNGKeyArray, whole: Dataset, share: float
+    key: PRNGKeyArray, whole: Dataset, share: float, batch_size: float
 ) -> tuple[Dataset, Dataset, str] | None:
     """Both parts, and what the second is in words. None if there is too little to split.
 
@@ -31,7 +31,10 @@ def hold_out(
     are_few = rows < 2 or (whole.rows < _FEW_ROWS and whole.steps >= _LONG_SERIES)
     if have_weights or are_few:
         return _by_time(whole, share)
-    count = min(max(round(share * rows), 1), rows - 1)
+    # Sharded rows stay on their devices only in whole batches.
+    is_aligned = shards > 1 and whole.rows > batch_size and not rows % (batch_size / shards)
+    unit = max(int(batch_size // shards), 1) if is_aligned else 1
+    count = min(max(round(share * rows / unit), 1) * unit, rows - unit)
     shuffled = np.asarray(jax.random.permutation(key, rows))
     train, held_out = (
         _rows(whole, np.sort(chosen), shards) for chosen in (shuffled[count:], shuffled[:count])
