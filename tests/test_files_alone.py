@@ -17,7 +17,7 @@ from numpyro.distributions import Laplace, Normal, constraints, transforms
 import ardist
 from ardist import AutoregressiveDistribution, filters, heads, networks
 from ardist._io import trees
-from tests.catalog import NETWORKS, ar1, build, weights
+from tests.catalog import NETWORKS, Dense, ar1, build, weights
 
 FIXTURES = Path(__file__).parent / "fixtures/format_2"
 OWN_CODE = {"module", "Window", "Recurrent", "Shifted"}
@@ -176,6 +176,20 @@ def test_own_code_needs_like_and_may_be_for_another_length(tmp_path):
     assert ardist.load(tmp_path / "d", model(np.arange(6))).event_shape == (6,)
     with pytest.raises(ValueError, match=r"no copy of `network` \(Partial\)\. Pass `like=`"):
         ardist.load(tmp_path / "d")
+
+
+def test_a_model_moves_to_another_length_in_its_own_kind_of_order(tmp_path):
+    ardist.save(tmp_path / "d", ar1(0.5, order=[3, 2, 1, 0]))
+    assert ardist.load(tmp_path / "d", ar1(0.0, 2, order=[1, 0])).network.coef == 0.5
+
+
+@pytest.mark.parametrize("head", ["lambda positive", "lambda moving support", "PerPosition"])
+def test_own_code_is_told_apart_under_any_support(head, tmp_path):
+    d = build("module", head, 4)
+    ardist.save(tmp_path / "d", d)
+    assert_array_equal(ardist.load(tmp_path / "d", d).network.weight, d.network.weight)
+    with pytest.raises(ValueError, match="own functions"):
+        ardist.load(tmp_path / "d", d.replace(network=Dense(d.network.weight, lambda x: x + 1)))
 
 
 def edited(tmp_path, d, old, new, **tensors):

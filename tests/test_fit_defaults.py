@@ -142,3 +142,15 @@ def test_raw_covariates_warn():
     years = np.c_[np.ones(6), 2000 + np.arange(6)]
     with pytest.warns(UserWarning, match="Column 1 of `covariates` is typically 2002"):
         fit(gru(6).replace(network=network, covariates=years), TABLE, max_epochs=1)
+
+
+def test_a_large_markov_table_is_the_frequencies_of_all_the_data():
+    x = np.random.default_rng(0).integers(15, size=(64, 100))
+    d = AutoregressiveDistribution(networks.Markov(np.zeros((15, 15))), heads.Categorical(15), 100)
+    fitted, history = fit(d, x)
+    counts = np.zeros((15, 15))
+    np.add.at(counts, (np.pad(x, [(0, 0), (1, 0)])[:, :-1], x), 1)
+    assert_allclose(
+        jax.nn.softmax(fitted.network.logits), counts / counts.sum(1)[:, None], atol=1e-3
+    )
+    assert not history["validation"]

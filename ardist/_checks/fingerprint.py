@@ -4,9 +4,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
+from .._base.arrays import per_row
 from .._core.batching import Events
 from .._core.event import Event
-from .subject import flatten_rows, unpadded, vary
+from .subject import flatten_rows, unpadded
 
 _STEPS = 32
 
@@ -19,14 +20,19 @@ def fingerprint(events: Events, x: np.ndarray | None) -> tuple[np.ndarray, np.nd
     member = unpadded(events.member((0,) * len(events.shape)))
     if x is None:
         # Positive, for the sake of a network that reads logs.
-        noise = np.random.default_rng(0).uniform(0.2, 2, (_STEPS, *layout.step_shape))
+        noise = np.random.default_rng(0).uniform(size=(_STEPS, *layout.step_shape))
         x = np.asarray(member.map(_made_up, (noise, noise.ndim)), float)
     return x, np.asarray(member.map(_terms, (x, x.ndim)), float)
 
 
 def _made_up(event: Event, noise: Array) -> Array:
-    noise = jnp.resize(noise, (2, event.steps, *noise.shape[1:]))
-    return vary(event, event.filler(), noise, jnp.array(False))[0][:_STEPS]
+    """At each step, the last of a few moves from the filler that stays in the support."""
+    x = filler = event.filler()
+    noise = jnp.resize(noise, filler.shape)
+    for move in (jnp.round(noise), jnp.round(3 * noise), noise / 2, 3 * noise):
+        moved, is_valid = event.clean(filler + move)
+        x = jnp.where(per_row(is_valid, x), moved, x)
+    return x[:_STEPS]
 
 
 def _terms(event: Event, first: Array) -> Array:

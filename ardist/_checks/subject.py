@@ -89,7 +89,7 @@ class Subject:
         count = int(np.clip(256 // self.steps, 2, 16))
         draws = self.draws[np.arange(count) % len(self.draws)]
         noise = self.rng.normal(size=(count, 2, *draws.shape[1:]))
-        return self.run(vary, draws, noise, np.arange(count) % 2 == 0)
+        return self.run(_vary, draws, noise, np.arange(count) % 2 == 0)
 
     @cached_property
     def finite_range(self) -> tuple[int, int] | None:
@@ -133,7 +133,7 @@ def _in_turn(event: Event, *args: Array, each: Callable[..., PyTree], **options:
     return jax.lax.map(lambda row: each(event, *row, **options), args)
 
 
-def vary(event: Event, x: Array, noise: Array, keep: Array) -> tuple[Array, Array]:
+def _vary(event: Event, x: Array, noise: Array, keep: Array) -> tuple[Array, Array]:
     """Half of the points are the model's own draws. The rest reach where it seldom goes."""
     x = event.clean(x)[0]
     x = jnp.where(per_row(jnp.all(jnp.abs(x) < 1e9, range(1, x.ndim)), x), x, event.filler())

@@ -98,7 +98,9 @@ def fit(
     is_small = sum(array.size for array in free.values()) <= _FEW_WEIGHTS
     weights = weights_of(network=d.network, head=d.head)
     is_statistical = all(weights[name].constraint is not None for name in free)
-    is_neural = not is_statistical and (traits.is_neural or not is_small)
+    is_neural = not is_statistical and (
+        not is_small if traits.is_neural is None else traits.is_neural
+    )
     is_random = scheduled_sampling or window is not None or traits.reads_positions
     at_once = (is_small or is_statistical) and optimizer is None and not is_random
     size = math.inf if at_once else _BATCH_SIZE

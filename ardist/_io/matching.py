@@ -88,11 +88,13 @@ def compare_arguments(
 ) -> Differences:
     """The order, the transform, and the shape of all but the series' length."""
     found: Differences = {}
-    if (shape := tuple(header["event_shape"]))[1:] != like.event_shape[1:]:
+    shape = tuple(header["event_shape"])
+    if len(shape) == like.event_dim and shape[1:] != like.event_shape[1:]:
         found["event_shape"] = shape, like.event_shape
-    orders = [None if _is_default(o) else np.asarray(o) for o in (tensors.get("order"), like.order)]
-    if not np.array_equal(*orders):  # type: ignore[arg-type]
-        found["order"] = tuple("the default" if o is None else o for o in orders)  # type: ignore[assignment]
+    before, now = (_order_or_default(order) for order in (tensors.get("order"), like.order))
+    are_for_two_lengths = np.ndim(before) and np.ndim(now) and len(before.T) != len(now.T)
+    if not (are_for_two_lengths or np.array_equal(before, now)):
+        found["order"] = before, now
     tree, parameters = encode_transform(like, [])
     if tree != header["transform"]:
         return found | {"transform": (_outline(header["transform"]), _outline(tree))}
@@ -103,8 +105,9 @@ def compare_arguments(
     return found
 
 
-def _is_default(order: Any) -> bool:
-    return order is None or bool((np.diff(order) == 1).all())
+def _order_or_default(order: Any) -> np.ndarray:
+    is_default = order is None or (np.diff(order) == 1).all()
+    return np.asarray("the default" if is_default else order)
 
 
 def _outline(node: Any) -> str:

@@ -41,7 +41,8 @@ class Traits:
             and the event follows it. So one set of weights serves every order. `fit` draws fresh
             orders, and `observed=` is allowed under any head. Without `gaps`, only the first gap
             has a conditional.
-        is_neural: It can learn its data by heart, so `fit` holds some out however few its weights.
+        is_neural: Whether `fit` holds data out, lest it learn them by heart. None goes by the count
+            of its weights.
         fades: It forgets by degrees, and no weight belongs to one row. So `fit` may cut the prefix
             of a window short.
         scales_itself: It reads values on any scale, so `fit` does not ask for standardised ones.
@@ -58,7 +59,7 @@ class Traits:
     gaps: Literal["steps", "entries"] | None = None
     checks_prefix: bool = False
     reads_positions: bool = False
-    is_neural: bool = False
+    is_neural: bool | None = None
     fades: bool = False
     scales_itself: bool = False
     needs_loc_scale: bool = False

@@ -49,7 +49,9 @@ class Markov(Lagged):
 
     @property
     def traits(self) -> Traits:
-        return replace(super().traits, skips_rows=False, vocab_size=self.vocab_size)
+        return replace(
+            super().traits, skips_rows=False, vocab_size=self.vocab_size, is_neural=False
+        )
 
     @property
     def vocab_size(self) -> int:
