@@ -1,7 +1,7 @@
-"""What users' programs rely on: seeded values and signatures, as release 0.1.0 gave them.
+"""What users' programs rely on: the seeded values of release 0.1.0, and each release's signatures.
 
-The fixtures were written by that release, with `record`. Never write them again. The files of
-format 1 are pinned in `test_serialization.py`.
+The releases wrote the fixtures, with `record`. Never write one again. Saved files are pinned in
+`test_serialization.py` and `test_files_alone.py`.
 """
 
 import inspect
@@ -80,7 +80,7 @@ def seeded_values(name):
 
 def public_names():
     yield from (name for name in ardist.__all__ if callable(getattr(ardist, name)))
-    for module in ("datasets", "heads", "networks", "orderings", "plots"):
+    for module in ("datasets", "filters", "heads", "networks", "orderings", "plots"):
         yield from (f"{module}.{name}" for name in getattr(ardist, module).__all__)
     for name, member in vars(AutoregressiveDistribution).items():
         if inspect.isfunction(member) and not name.startswith("_"):
@@ -92,11 +92,11 @@ def parameters(name):
     return [[p.name, p.kind.name, None if p.default is p.empty else repr(p.default)] for p in found]
 
 
-def record():
+def record(version):
     rounded = lambda a: np.vectorize(lambda x: float(f"{x:.7g}"), [float])(a).tolist()  # noqa: E731
     values = {name: jax.tree.map(rounded, seeded_values(name)) for name in MODELS}
     signatures = {name: parameters(name) for name in public_names()}
-    for file, table in {"values": values, "signatures": signatures}.items():
+    for file, table in {f"values_{version}": values, f"signatures_{version}": signatures}.items():
         lines = (f"{json.dumps(name)}: {json.dumps(entry)}" for name, entry in table.items())
         (FIXTURES / f"released_{file}.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
 
@@ -113,9 +113,10 @@ def test_seeded_values_are_the_released_ones(name):
         assert_allclose(found[what], values, rtol=2e-4, atol=2e-5, equal_nan=False, err_msg=what)
 
 
-def test_every_released_call_still_binds():
+@pytest.mark.parametrize("file", ["signatures", "signatures_0.2"])
+def test_every_released_call_still_binds(file):
     """An argument may gain a default, and new ones must have one. Nothing else may change."""
-    for name, before in released("signatures").items():
+    for name, before in released(file).items():
         now = parameters(name)
         by_name = {argument: (kind, default) for argument, kind, default in now}
         for place, (argument, kind, default) in enumerate(before):
