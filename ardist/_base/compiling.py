@@ -8,7 +8,7 @@ import jax
 
 from .private_names import is_eager
 
-# On a CPU this compiles in a half to two thirds of the time, and runs about as fast.
+# On a CPU this saves up to half of the compiling, and most programs run as fast.
 _LIGHT = {"xla_backend_optimization_level": 1}
 
 
