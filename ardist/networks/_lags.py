@@ -4,6 +4,7 @@ import abc
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -12,6 +13,7 @@ from jaxtyping import Array, Float, PyTree, Shaped
 from .._base.parameters import Scalar
 from ._interface import AbstractNetwork, Row, Traits
 
+# Each slice adds to the compiling, so past this many lags one gather takes their place.
 _FEW_LAGS = 12
 
 
@@ -34,7 +36,17 @@ def lagged(
     """Entry `[t, k]` is `x[from_row + t - lags[k]]`, or `fill` before the start."""
     if not lags:
         return jnp.zeros((len(x) - from_row, 0, *x.shape[1:]), x.dtype)
+    if len(lags) > _FEW_LAGS:
+        return _gathered(x, lags, from_row, fill).swapaxes(0, 1)
     return jnp.stack([delay(x, lag, fill)[from_row:] for lag in lags], axis=1)
+
+
+def _gathered(
+    x: Shaped[Array, "rows *step"], lags: Sequence[int], from_row: int, fill: Scalar
+) -> Shaped[Array, "lags _ *step"]:
+    padded = jnp.concatenate([jnp.full_like(x, fill), x])
+    starts, rows = len(x) + from_row - np.minimum(lags, len(x)), len(x) - from_row
+    return jax.vmap(lambda start: lax.dynamic_slice_in_dim(padded, start, rows))(starts)
 
 
 def weighted_lags(
@@ -51,8 +63,10 @@ def weighted_lags(
     For one series that is a product with one matrix row per lag. In a panel it is `by_slices`.
     Each takes up to twice as long in the other's place.
     """
+    if len(lags) > _FEW_LAGS:
+        return intercept + coef @ _gathered(x, lags, from_row, fill)
     columns = [delay(x, lag, fill)[from_row:] for lag in lags]
-    if len(lags) <= (_FEW_LAGS if by_slices else 1):
+    if by_slices or len(lags) <= 1:
         if by_slices:  # XLA would cut the slices anew for each gradient
             columns = [lax.optimization_barrier(column) for column in columns]
         zeros = jnp.zeros(len(x) - from_row, coef.dtype)

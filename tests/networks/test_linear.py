@@ -1,4 +1,6 @@
+import jax
 import numpy as np
+import pytest
 from numpy.testing import assert_allclose
 from statsmodels.tsa.ar_model import AutoReg
 
@@ -15,6 +17,33 @@ def test_ar_with_seasonal_lags_and_covariates_equals_statsmodels(x64):
     head = heads.Gaussian(fitted.sigma2**0.5)
     d = AutoregressiveDistribution(network, head, 73, prefix=y[:7], covariates=exog)
     assert_allclose(d.log_prob(y[7:]), fitted.llf, rtol=1e-10)
+
+
+@pytest.mark.parametrize("before", [0, 9])
+@pytest.mark.parametrize("batch", [(), (2,)])
+def test_many_lags_give_the_values_and_gradients_of_their_matrix(before, batch):
+    lags, y = [*range(20, 0, -1), 29, 30, 365], RNG.normal(size=30)
+    coef = RNG.normal(size=(*batch, len(lags))) / 5
+    shifts = np.stack([np.eye(30, k=-lag) for lag in lags])
+    to_errors = (np.eye(30) - np.tensordot(coef, shifts, 1))[..., before:, :]
+    errors = to_errors @ y - 0.3
+
+    def log_prob(y):
+        network, head = networks.AR(coef, 0.3, lags=lags), heads.Gaussian(1.0)
+        d = AutoregressiveDistribution(network, head, 30 - before, prefix=y[:before])
+        return d.log_prob(y[before:]).sum()
+
+    value, gradient = jax.value_and_grad(log_prob)(y)
+    assert_allclose(value, -(errors**2 + np.log(2 * np.pi)).sum() / 2, rtol=1e-5)
+    assert_allclose(gradient, -errors.ravel() @ to_errors.reshape(-1, 30), atol=1e-4)
+
+
+def test_the_program_does_not_grow_with_the_lags():
+    def lines(lags):
+        network = networks.AR(np.ones(lags))
+        return str(jax.make_jaxpr(lambda x: network(x))(np.ones(500))).count(" = ")
+
+    assert lines(400) == lines(20)
 
 
 def test_a_million_steps_keep_their_accuracy_in_float32():
