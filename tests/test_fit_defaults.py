@@ -154,3 +154,11 @@ def test_a_large_markov_table_is_the_frequencies_of_all_the_data():
         jax.nn.softmax(fitted.network.logits), counts / counts.sum(1)[:, None], atol=1e-3
     )
     assert not history["validation"]
+
+
+def test_a_column_without_values_is_named():
+    network = networks.AnyOrder(6, 2, width=4, depth=1, key=KEY)
+    d, table = AutoregressiveDistribution(network, heads.Gaussian(), 6), TABLE.copy()
+    table[1:, 2] = table[:, 4] = np.nan
+    with pytest.warns(UserWarning, match="has a value at position 4, so"):
+        fit(d, table, max_epochs=1)

@@ -5,6 +5,7 @@ import pandas as pd
 import pytest
 import xarray as xr
 from numpy.testing import assert_allclose, assert_array_equal
+from scipy import stats
 
 from ardist import filters, heads, plots
 from tests.catalog import Y, ar1, build
@@ -48,6 +49,17 @@ def test_surprise_is_a_line_or_a_map():
     assert_allclose(line, [1.4189385, 2.0439385, 1.0439385, 1.7001885], rtol=1e-6)
     image = plots.surprise(ar1(0.5, (2, 2)), Y.reshape(2, 2)).images[0].get_array()
     assert_allclose(image.ravel(), line)
+
+
+def test_a_nan_is_a_gap_for_a_filter(key):
+    f = filters.SARIMA(1.0, ar=[0.5])
+    d = of_series(f, np.zeros(2000), 0)
+    x = np.array(d.sample(key))
+    x[1::2] = np.nan
+    assert abs(heights(plots.calibration(key, d, x)[0]) - 1).max() < 0.3
+    line = plots.surprise(d, x).lines[0].get_ydata()
+    assert line.mask[1::2].all()
+    assert_allclose(line[2::2], -stats.norm(x[:-2:2] / 4, 1.25**0.5).logpdf(x[2::2]), rtol=1e-4)
 
 
 def test_dependencies_show_the_lags(key):

@@ -8,7 +8,7 @@ import numpy as np
 
 from .._base.columns import names_of, readable
 from .._distribution import AutoregressiveDistribution
-from .._distribution.access import column_names, position_shape
+from .._distribution.access import column_names, position_shape, prefix_size
 from .._numpyro.sites import TIMES, Site, unwrap
 from .groups import Options, label
 from .times import as_index
@@ -36,8 +36,7 @@ class Axes:
         if with_own_times and TIMES in site["infer"]:
             coords.setdefault(dims[-d.event_dim], site["infer"][TIMES])
         labels = {dim: as_index(coords.get(dim, range(size))) for dim, size in zip(dims, shape)}
-        time, steps = dims[-d.event_dim], shape[-d.event_dim]
-        before = 0 if d.prefix is None else d.prefix.shape[-1 - len(d.step_shape)]
+        time, steps, before = dims[-d.event_dim], shape[-d.event_dim], prefix_size(d)
         if len(labels[time]) == before + steps and d.prefix_lengths is None:
             labels[time] = labels[time][before:]
         for dim, size in zip(dims, shape):

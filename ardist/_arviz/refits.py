@@ -1,6 +1,5 @@
 """A fitted model's posterior given only its first steps, compiled once for every origin."""
 
-import math
 import warnings
 from collections.abc import Callable
 from dataclasses import replace
@@ -17,7 +16,7 @@ from .._base.arrays import as_key
 from .._base.compiling import light_jit
 from .._base.private_names import model_arguments
 from .._distribution import AutoregressiveDistribution
-from .._distribution.access import position_shape
+from .._distribution.access import step_count
 from .._numpyro.gaps import Gaps
 from .._numpyro.replay import Posterior
 from .._numpyro.sites import Site, convert_data, observed_series, rewrap, unwrap
@@ -60,7 +59,7 @@ class Refits:
         cut = series if cuts_all else {site: self.d}
         if any(d.order is not None and (np.diff(d.order) != 1).any() for d in cut.values()):
             raise NotImplementedError("A refit needs the default `order`, which has a future.")
-        self.sizes = {name: math.prod(position_shape(d)) for name, d in cut.items()}
+        self.sizes = {name: step_count(d) for name, d in cut.items()}
         self.steps = self.sizes[site]
         self.posterior.require_draws(lambda at: at[site]["fn"].log_prob(at[site]["value"]))
         draws = self.posterior.draws

@@ -29,6 +29,15 @@ def position_shape(d: AutoregressiveDistribution) -> Shape:
     return d.event_shape[: d.event_dim - len(d.step_shape)]
 
 
+def step_count(d: AutoregressiveDistribution) -> int:
+    return d._events.layout.steps
+
+
+def prefix_size(d: AutoregressiveDistribution) -> int:
+    """The rows of the prefix, with its padding."""
+    return 0 if d.prefix is None else d.prefix.shape[-1 - len(d.step_shape)]
+
+
 def as_events(
     name: str, d: AutoregressiveDistribution, value: Data, may_have_gaps: bool = False
 ) -> Array:

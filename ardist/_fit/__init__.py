@@ -26,7 +26,7 @@ from .._distribution.access import (
 from ..networks._adapter import as_network
 from .datasets import Dataset
 from .holding_out import hold_out
-from .reports import describe, warn_of_raw_scales, warn_of_spikes
+from .reports import describe, warn_of_raw_scales, warn_of_spikes, warn_of_unseen_positions
 from .training import ADAM, LBFGS, Pace, train
 from .weights import free_weights, with_free_weights
 from .windows import cut_into_windows
@@ -115,6 +115,7 @@ def fit(
     held_out = held_out and _in_batches(held_out, size, window)
     if is_neural:
         warn_of_raw_scales(whole)
+    warn_of_unseen_positions(whole)
     if progress:
         print(describe(d, free) + words, file=sys.stderr)
     if optimizer is None:

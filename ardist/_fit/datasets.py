@@ -15,7 +15,7 @@ from .._base.overflow import despite_unused_overflow
 from .._base.packing import map_ranked
 from .._base.sharding import with_layout
 from .._distribution import AutoregressiveDistribution
-from .._distribution.access import position_shape
+from .._distribution.access import position_shape, step_count
 from ..networks._adapter import as_network
 from .weights import with_free_weights
 
@@ -43,7 +43,7 @@ def _scheduled_log_prob(
 
 def _in_fresh_orders(batch: Batch, key: PRNGKeyArray) -> AutoregressiveDistribution:
     """A random order for each event. Skipped steps stay first, and padding last."""
-    d, steps = batch.d, math.prod(position_shape(batch.d))
+    d, steps = batch.d, step_count(batch.d)
     shape = np.broadcast_shapes(d.batch_shape, leading(batch.values, d.event_dim))
     ranks, draws = _ranks(d), jax.random.uniform(key, (*shape, steps))
     for end in (batch.skipped, d.lengths):
@@ -53,7 +53,7 @@ def _in_fresh_orders(batch: Batch, key: PRNGKeyArray) -> AutoregressiveDistribut
 
 def _ranks(d: AutoregressiveDistribution) -> Int[Array, "*batch steps"]:
     """The step at which each flat position comes."""
-    return jnp.arange(math.prod(position_shape(d))) if d.order is None else d.order.argsort(-1)
+    return jnp.arange(step_count(d)) if d.order is None else d.order.argsort(-1)
 
 
 @jax.tree_util.register_dataclass
@@ -77,7 +77,7 @@ class Dataset:
 
     @property
     def steps(self) -> int:
-        return math.prod(position_shape(self.d))
+        return step_count(self.d)
 
     @property
     def rows(self) -> int:

@@ -98,6 +98,21 @@ def warn_of_raw_scales(data: Dataset) -> None:
         )
 
 
+def warn_of_unseen_positions(data: Dataset) -> None:
+    """A network with weights for each position learns none for one that is never observed."""
+    d = data.d
+    if not as_network(d.network).traits.reads_positions or not is_concrete(d.counted):
+        return
+    counted = np.broadcast_to(d.counted, d.batch_shape + position_shape(d))
+    unseen = np.flatnonzero(~counted.reshape(-1, data.steps).any(0))
+    if unseen.size:
+        warnings.warn(
+            f"No row of `data` has a value at position {_listed([str(i) for i in unseen])}, so "
+            "the model's draws and densities there mean nothing. Drop such columns.",
+            stacklevel=3,
+        )
+
+
 def _ties(column: np.ndarray) -> list[tuple[float, float]]:
     """The few most repeated values, each with the distance within which as many others lie."""
     known = column[~np.isnan(column)]

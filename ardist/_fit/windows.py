@@ -10,13 +10,9 @@ from jaxtyping import Array, Int, PRNGKeyArray
 from .._base.arrays import as_count, is_concrete, leading, per_row
 from .._base.packing import map_ranked
 from .._distribution import AutoregressiveDistribution
-from .._distribution.access import head_reads_position, position_shape
+from .._distribution.access import head_reads_position, position_shape, prefix_size
 from ..networks._adapter import as_network
 from .datasets import Batch, Dataset
-
-
-def _prefix_size(d: AutoregressiveDistribution) -> int:
-    return 0 if d.prefix is None else d.prefix.shape[-1 - len(d.step_shape)]
 
 
 @jax.tree_util.register_dataclass
@@ -55,7 +51,7 @@ class Windows(Dataset):
         def take(array: Array, rank: int, at: Int[Array, "batch n"]) -> Array:
             return array[(*(i[:, None] for i in own(array, rank)), at)]
 
-        room, rank = _prefix_size(d), d.event_dim
+        room, rank = prefix_size(d), d.event_dim
         known, length = count(d.prefix_lengths, room), count(d.lengths, self.steps)
         first = count(self.skipped, 0)
         shift = 0 if key is None else jax.random.randint(key, first.shape, 0, self.size)
@@ -87,7 +83,7 @@ class Windows(Dataset):
 def cut_into_windows(whole: Dataset, window: int, is_training: bool) -> Windows:
     d, size = whole.d, min(as_count("window", window), whole.steps)
     _require_a_series(d)
-    traits, reach = as_network(d.network).traits, _prefix_size(d) + whole.steps - 1
+    traits, reach = as_network(d.network).traits, prefix_size(d) + whole.steps - 1
     if traits.memory is not None or traits.fades:
         reach = min(reach, size if traits.memory is None else traits.memory)
     first, end = (

@@ -18,7 +18,7 @@ from .._base.containers import Data
 from .._base.private_names import has_unconstrained_form
 from .._base.supports import integers
 from .._distribution import AutoregressiveDistribution, require_distribution
-from .._distribution.access import as_events, position_shape, takes_gaps, with_gaps
+from .._distribution.access import as_events, position_shape, step_count, takes_gaps, with_gaps
 from .sites import GAPS, times_of
 
 
@@ -136,9 +136,7 @@ def _support_of_gaps(d: AutoregressiveDistribution, guess: np.ndarray, gaps: np.
     centre = jnp.nan_to_num(biject_to(base).inv(guess[gaps]), posinf=0, neginf=0)
     spread = 1.0
     if base == constraints.real:
-        changes = np.diff(
-            guess.reshape(-1, math.prod(position_shape(d)), math.prod(d.step_shape)), axis=1
-        )
+        changes = np.diff(guess.reshape(-1, step_count(d), math.prod(d.step_shape)), axis=1)
         sds = np.ma.masked_invalid(changes).std((0, 1)).filled(0).reshape(d.step_shape)
         spread = np.broadcast_to(np.where(sds > 0, sds, 1), gaps.shape)[gaps]
     return _Near(base, centre, jnp.asarray(spread))

@@ -17,7 +17,7 @@ from numpyro.util import is_prng_key
 
 from .._base.private_names import trace_dependence
 from .._base.supports import finite_range
-from .._distribution.access import position_shape
+from .._distribution.access import step_count
 from ..networks._adapter import as_network
 from .gaps import DiscreteGaps
 from .sites import Site, Trace, unwrap
@@ -139,7 +139,7 @@ class _Sweep:
         self.prior: DiscreteGaps = trace[name]["fn"]
         d, gaps = unwrap(trace[self.name]["fn"])[0], self.prior.gaps
         assert d is not None
-        self.d, self.steps = d, math.prod(position_shape(d))
+        self.d, self.steps = d, step_count(d)
         self.batch = gaps.shape[: -d.event_dim]
         order = np.arange(self.steps) if d.order is None else np.asarray(d.order)
         self.order = np.broadcast_to(order, (*self.batch, self.steps)).reshape(-1, self.steps)

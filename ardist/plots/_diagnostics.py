@@ -13,7 +13,7 @@ from .._base.compiling import light_jit
 from .._base.containers import Data, is_instance
 from .._checks import Report
 from .._distribution import AutoregressiveDistribution, require_distribution
-from .._distribution.access import as_events, position_shape
+from .._distribution.access import as_events, position_shape, step_count, with_gaps
 from ._axes import as_time, new_axes
 
 if TYPE_CHECKING:
@@ -38,7 +38,7 @@ def _pit(key: PRNGKeyArray, d: AutoregressiveDistribution, x: Array) -> Array:
 
 def _in_order(d: AutoregressiveDistribution, values: np.ndarray) -> np.ndarray:
     """From `(..., *event_shape)` to `(..., steps, components)`, in the order of generation."""
-    steps = math.prod(position_shape(d))
+    steps = step_count(d)
     values = values.reshape(*values.shape[: -d.event_dim], steps, math.prod(d.step_shape))
     order = np.broadcast_to(np.arange(steps) if d.order is None else d.order, values.shape[:-1])
     return np.take_along_axis(values, order[..., None], -2)
@@ -59,6 +59,7 @@ def calibration(
         axes: Two axes to draw in.
     """
     require_distribution("d", d)
+    d = with_gaps("x", d, x)
     pit = np.asarray(_pit(as_key(key), d, as_events("x", d, x)))
     counted = np.broadcast_to(d.counted[(..., *[None] * len(d.step_shape))], pit.shape)
     pit, counted = _in_order(d, pit), _in_order(d, counted)
@@ -126,6 +127,7 @@ def surprise(d: AutoregressiveDistribution, x: Data, *, ax: "Axes | None" = None
         ax: Where to draw.
     """
     require_distribution("d", d)
+    d = with_gaps("x", d, x)
     positions, terms = position_shape(d), np.asarray(d.step_log_probs(x))
     padding = ~np.broadcast_to(d.counted, terms.shape)
     nats = np.ma.array(-terms, mask=padding).reshape(-1, *positions).mean(0)
