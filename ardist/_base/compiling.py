@@ -8,8 +8,9 @@ import jax
 
 from .private_names import is_eager
 
-# On a CPU this saves up to half of the compiling, and most programs run as fast.
-_LIGHT = {"xla_backend_optimization_level": 1}
+# On a CPU this saves up to half of the compiling, and most programs run as fast. Before JAX 0.9
+# it fails under AVX-512, on a sum over a concatenation.
+_LIGHT = {"xla_backend_optimization_level": 1} if jax.__version_info__ >= (0, 9) else None
 
 
 def light_jit(fn: Callable[..., Any], static_argnums: tuple[int, ...] = ()) -> Callable[..., Any]:
