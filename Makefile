@@ -10,6 +10,11 @@ EXAMPLES := $(filter-out %/distributed.py,$(wildcard docs/examples/*.py))
 demo: $(VENV)/.product
 	$(BIN)/python docs/examples/forecast.py
 
+# The oldest JAX has a second code generator, which compiles the tests faster. The newest lacks it.
+ifdef OLDEST
+test: export XLA_FLAGS = --xla_backend_optimization_level=0 --xla_cpu_use_fusion_emitters=false
+endif
+
 test: $(VENV)/.test
 	$(BIN)/pytest -n 2 --dist worksteal -m "not slow"
 

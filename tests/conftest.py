@@ -23,6 +23,9 @@ settings.register_profile("quick", max_examples=16, derandomize=True, phases=PHA
 settings.register_profile("thorough", max_examples=150, phases=PHASES, **QUIET)
 settings.load_profile("quick")
 
+# Tracing makes so many objects that collecting at Python's usual rate slows the suite.
+gc.set_threshold(100_000)
+
 
 @pytest.fixture
 def key():
