@@ -33,5 +33,5 @@ def _solve(drive: Array, coef: Array, reverse: bool) -> Array:
         y = value + sum(weight * earlier for weight, earlier in zip(weights, recent))
         return [y, *recent[:-1]], y
 
-    weights = list(coef)
+    weights = jnp.unstack(coef)  # JAX cannot iterate over a long, concrete array while it traces.
     return lax.scan(step, [jnp.zeros((), drive.dtype)] * len(coef), drive, reverse=reverse)[1]

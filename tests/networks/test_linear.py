@@ -2,6 +2,7 @@ import jax
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
+from scipy.signal import lfilter
 from statsmodels.tsa.ar_model import AutoReg
 
 from ardist import AutoregressiveDistribution, heads, networks
@@ -51,3 +52,15 @@ def test_a_million_steps_keep_their_accuracy_in_float32():
     errors = y - 0.5 * np.r_[0, y[:-1]].astype(float)
     d = AutoregressiveDistribution(networks.AR([0.5]), heads.Gaussian(1.0), len(y))
     assert_allclose(d.log_prob(y), -(errors**2 + np.log(2 * np.pi)).sum() / 2, rtol=1e-6)
+
+
+def test_a_network_with_a_hundred_recursive_lags_can_be_called_by_itself():
+    y, coef = RNG.normal(size=150), RNG.uniform(size=100) / 200
+    errors = lfilter([1, -0.5], np.r_[1, coef], y)
+    assert_allclose(networks.ARMA([0.5], coef)(y), y - errors, atol=1e-5)
+
+    variances = [2.0] * 100
+    for value in y[:-1]:
+        variances.append(1 + 0.1 * value**2 + coef[::-1] @ variances[-100:])
+    garch = networks.GARCH(1.0, [0.1], coef, initial_variance=2.0)
+    assert_allclose(np.exp(2 * garch(y)[:, 1]), variances[99:], rtol=1e-5)
