@@ -41,7 +41,7 @@ def observe(name: str, d: AutoregressiveDistribution, y: Data | None) -> Shaped[
     if y is None:
         return numpyro.sample(name, d)
     infer = times_of(d, y)
-    y, positions = as_events("y", d, y, may_have_gaps=True), position_shape(d)
+    y = as_events("y", d, y, may_have_gaps=True)
     if takes_gaps(d):
         return numpyro.sample(name, with_gaps("y", d, y), obs=y, infer=infer)
     if not is_concrete(y, d.counted):
@@ -56,7 +56,7 @@ def observe(name: str, d: AutoregressiveDistribution, y: Data | None) -> Shaped[
     if not gaps.any():
         return numpyro.sample(name, d, obs=y, infer=infer)
     known = np.where(counted, values, np.nan)
-    guess = _interpolate(known, math.prod(positions), d.step_shape, d.is_discrete)
+    guess = _interpolate(known, step_count(d), d.step_shape, d.is_discrete)
     guess = np.where(gaps, guess, np.where(counted, values, guess) if d.is_discrete else values)
     if d.is_discrete:
         as_events("y", d, guess)  # which refuses a fraction, before it is rounded below

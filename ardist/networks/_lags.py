@@ -61,7 +61,7 @@ def weighted_lags(
     """`intercept + lagged(x, lags, from_row, fill) @ coef`, with the fastest gradient.
 
     For one series that is a product with one matrix row per lag. In a panel it is `by_slices`.
-    Each takes up to twice as long in the other's place.
+    Each takes up to twice as long in the other's place. Many lags take one gather in both cases.
     """
     if len(lags) > _FEW_LAGS:
         return intercept + coef @ _gathered(x, lags, from_row, fill)
