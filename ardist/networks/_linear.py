@@ -108,6 +108,8 @@ class AR(Lagged):
                 f"`lags` must list {count} distinct lags, one for each entry of the last axis of "
                 f"`coef` {self.coef.shape}, but got {lags}."
             )
+        if isinstance(lags, Array):
+            lags = lags.tolist()  # Iterating over it under `jit` would give tracers.
         self.lags = tuple(as_count("lags", lag) for lag in lags)
         # Its methods see one series, so it is noted here: `weighted_lags` has a form for each.
         self._is_panel = self.coef.ndim > 1

@@ -158,7 +158,8 @@ class MADE(AbstractNetwork):
         require_rows(self, "size", self.size, len(x))
         slots, *_, outputs = self._pass(x, covariates, context)
         recent = lagged(slots.reshape(self.size, -1), range(len(self.direct)))
-        direct = sum((recent[:, k].T[..., None] * w).sum(0) for k, w in enumerate(self.direct))
+        weights = jnp.unstack(self.direct)  # JAX cannot iterate over a long array while it traces.
+        direct = sum((recent[:, k].T[..., None] * w).sum(0) for k, w in enumerate(weights))
         return (outputs.reshape(self.size, -1) + direct)[: len(x)]
 
     def _block_sums(

@@ -64,3 +64,11 @@ def test_a_network_with_a_hundred_recursive_lags_can_be_called_by_itself():
         variances.append(1 + 0.1 * value**2 + coef[::-1] @ variances[-100:])
     garch = networks.GARCH(1.0, [0.1], coef, initial_variance=2.0)
     assert_allclose(np.exp(2 * garch(y)[:, 1]), variances[99:], rtol=1e-5)
+
+
+@pytest.mark.parametrize("count", [2, 100])
+def test_lags_may_be_a_jax_array_under_jit(count):
+    y, coef = RNG.normal(size=150), RNG.normal(size=count) / count
+    lags = jax.numpy.arange(1, count + 1)
+    means = jax.jit(lambda coef, y: networks.AR(coef, lags=lags)(y))(coef, y)
+    assert_allclose(means, lfilter(np.r_[0, coef], 1, y), atol=1e-5)

@@ -60,6 +60,12 @@ def test_pixelcnn_has_no_blind_spot():
     assert_array_equal(seen, np.arange(35) < 4 * 7 + 3)
 
 
+def test_a_made_with_a_hundred_direct_lags_can_be_closed_over():
+    network, x = networks.MADE(200, 2, width=2, depth=1, key=KEY), jnp.sin(jnp.arange(200.0))
+    assert len(network.direct) == 100
+    assert_allclose(jax.jit(lambda x: network(x))(x), network(x), atol=1e-5)
+
+
 LONG = {
     "MADE, narrow": lambda: networks.MADE(300, 2, width=37, depth=2, key=KEY),
     "MADE, wide": lambda: networks.MADE(300, 2, width=600, depth=1, key=KEY),
