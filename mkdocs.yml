@@ -39,16 +39,16 @@ nav:
   - Jobs:
       - Forecast a series: forecasts.md
       - Compare models: arviz.md
-      - Fill gaps: gaps.md
-      - Estimate a density: density.md
-      - Priors and guides: numpyro.md
+      - Gaps and censored values: gaps.md
+      - Model a table: density.md
+      - Latent series, priors and guides: numpyro.md
   - Guides:
       - Network, head and order: choosing.md
       - Trends, seasons and regimes: filters.md
-      - Panels, covariates and starts: time-series.md
+      - Frames, panels and covariates: time-series.md
       - Training: training.md
       - Saving and loading: files.md
-      - Sampling and tempering: sampling.md
+      - Sampling and constraints: sampling.md
       - The checks: checks.md
       - Your own network or head: extending.md
       - Flax and TFP: other-libraries.md

@@ -4,36 +4,35 @@
 # leave it broken, so the top package goes first.
 from numpyro import distributions as _distributions  # noqa: F401
 
-from . import (
-    _fused,  # noqa: F401  (which registers its densities)
-    datasets,
-    filters,
-    heads,
-    networks,
-    orderings,
-    plots,
-)
+from . import datasets, filters, heads, networks, orderings, plots, transforms
 from ._arviz.backtest import backtest
+from ._arviz.comparison import compare_backtests
 from ._arviz.convert import to_arviz
 from ._arviz.lfo import lfo
+from ._arviz.tables import forecast_table
+from ._data.series import TimeSeries
 from ._distribution import AutoregressiveDistribution
 from ._fit import fit
 from ._io.files import load, save
 from ._numpyro.forecasts import forecast
-from ._numpyro.gaps import observe
 from ._numpyro.gibbs import GapGibbs
+from ._numpyro.observations import observe
 from ._numpyro.reparam import InnovationReparam
+from ._tabular import tabular
 from ._tfp import to_tfp
 
 __all__ = [
     "AutoregressiveDistribution",
     "GapGibbs",
     "InnovationReparam",
+    "TimeSeries",
     "backtest",
+    "compare_backtests",
     "datasets",
     "filters",
     "fit",
     "forecast",
+    "forecast_table",
     "heads",
     "lfo",
     "load",
@@ -42,6 +41,8 @@ __all__ = [
     "orderings",
     "plots",
     "save",
+    "tabular",
     "to_arviz",
     "to_tfp",
+    "transforms",
 ]

@@ -8,8 +8,8 @@ import numpy as np
 from jaxtyping import Array, Int, PRNGKeyArray
 
 from ._base.arrays import as_count, as_shape, broadcast_batch_shapes
-from ._base.containers import Data, as_array, as_flags, as_permutation
 from ._base.orders import moved_first
+from ._data.containers import Data, as_array, as_flags, as_permutation
 
 __all__ = ["breadth_first", "observed_first", "random", "reverse", "snake"]
 

@@ -1,6 +1,9 @@
 """Every network and head. An entry here earns the whole contract suite."""
 
+import math
+import sys
 from functools import cache
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -8,10 +11,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
+import pytest
 from numpyro.infer import MCMC, NUTS
 
 from ardist import AutoregressiveDistribution, filters, heads, networks
 
+ROOT = Path(__file__).parents[1]
+FIXTURES = ROOT / "tests/fixtures"
+# The smoke set of the oldest Python leaves out the slow tests, but these matter most there.
+slow_unless_oldest = pytest.mark.slow(after=math.inf if sys.version_info < (3, 12) else 0)
 Y = np.array([1, 2, 0.5, -1])
 
 
@@ -54,9 +62,16 @@ HEADS = {
     "Poisson": HeadCase(heads.Poisson(), 1),
     "NegativeBinomial": HeadCase(heads.NegativeBinomial(), 2),
     "ZeroInflated": HeadCase(heads.ZeroInflated(heads.NegativeBinomial(2.0)), 2),
+    "LogNormal": HeadCase(heads.LogNormal(), 2),
+    "Gamma": HeadCase(heads.Gamma(), 2),
+    "Hurdle(counts)": HeadCase(heads.Hurdle(heads.Poisson()), 2),
+    "Hurdle(amounts)": HeadCase(heads.Hurdle(heads.Gamma(2.0)), 2),
     "MultivariateGaussian": HeadCase(heads.MultivariateGaussian(2), 5, (2,)),
     "MultivariateGaussian(tril)": HeadCase(
         heads.MultivariateGaussian(2, [[1, 0], [0.5, 2]]), 2, (2,)
+    ),
+    "MultivariateStudentT": HeadCase(
+        heads.MultivariateStudentT(2, 6.0, standardized=True), 5, (2,)
     ),
     "PerPosition": HeadCase(heads.PerPosition(COLUMNS), 3),
     "lambda count": HeadCase(lambda out: dist.Poisson(jnp.exp(out)), 1),
@@ -107,40 +122,50 @@ def table(case, rows):
     return networks.Table(joint.reshape((3,) * rows))
 
 
-def slopes(size, *first):
+def covariate_coef(size, *first):
     return None if size is None else weights(*first, size)
 
 
 def linear(case, rows, covariate_size=None):
-    return networks.AR([0.5, -0.3], 0.1, lags=[1, 3], covariate_coef=slopes(covariate_size))
+    return networks.AR([0.5, -0.3], 0.1, lags=[1, 3], covariate_coef=covariate_coef(covariate_size))
 
 
 def regressed(network, *first):
     return lambda case, rows, covariate_size=None: network(
-        covariate_coef=slopes(covariate_size, *first)
+        covariate_coef=covariate_coef(covariate_size, *first)
     )
 
 
 def gjr(case, rows, covariate_size=None):
-    mean = networks.ARMA([0.5], [0.4], covariate_coef=slopes(covariate_size))
+    mean = networks.ARMA([0.5], [0.4], covariate_coef=covariate_coef(covariate_size))
     return networks.GARCH(0.2, [0.1], [0.5], mean, gamma=[0.2, 0.1])
+
+
+def ets(**options):
+    return lambda *_: networks.ETS(0.4, level=2.0, beta=0.1, damping=0.9, gamma=0.2, **options)
+
+
+def dcc(case, rows, covariate_size=None):
+    mean = networks.ARMA([0.5], [], covariate_coef=covariate_coef(covariate_size))
+    margins = networks.GARCH(0.2, 0.1, 0.5, mean), networks.EGARCH(0.1, 0.2, -0.1, 0.5, mean)
+    return networks.DCC(margins, 0.2, 0.6, [[1, 0.3], [0.3, 1]])
 
 
 def state_space(case, rows, covariate_size=None):
     matrices = weights(3, 3) / 2, weights(2, 3, seed=1), np.diag([1, 0.5, 0]), [[1, 0.3], [0.3, 1]]
     return filters.StateSpace(
-        *matrices, state_intercept=0.2, covariate_coef=slopes(covariate_size, 2)
+        *matrices, state_intercept=0.2, covariate_coef=covariate_coef(covariate_size, 2)
     )
 
 
 def sarima(case, rows, covariate_size=None):
     terms = {"ar": 0.5, "ma": 0.3, "seasonal_ar": -0.2, "d": 1, "period": 2, "mean": 0.1}
-    return filters.SARIMA(0.8, **terms, covariate_coef=slopes(covariate_size))
+    return filters.SARIMA(0.8, **terms, covariate_coef=covariate_coef(covariate_size))
 
 
 def structural(case, rows, covariate_size=None):
     parts = {"level": filters.Trend(np.array(0.5)), "rest": filters.SARIMA(0.3, ar=0.5)}
-    return filters.Structural(0.4, **parts, covariate_coef=slopes(covariate_size))
+    return filters.Structural(0.4, **parts, covariate_coef=covariate_coef(covariate_size))
 
 
 def switching(case, rows, **sizes):
@@ -165,7 +190,7 @@ def neural(name, *first, **options):
     return build
 
 
-def unsettled(build):
+def perturbed(build):
     """With every weight off its start, where many are zero."""
 
     def moved(*args, **sizes):
@@ -231,6 +256,11 @@ NETWORKS = {
         ("Gaussian",),
         ("covariates",),
     ),
+    "ETS": NetworkCase(ets(trend=0.1, season=[0.5, 0, -0.5]), ("Gaussian", "StudentT(df)"), ()),
+    "ETS(mul)": NetworkCase(
+        ets(season=[1.2, 0.8], scale=0.3, error="mul", seasonality="mul"), ("Gaussian",), ()
+    ),
+    "DCC": NetworkCase(dcc, ("MultivariateGaussian", "MultivariateStudentT"), ("covariates",)),
     "Markov": NetworkCase(lambda *_: networks.Markov(weights(3, 3, 3)), ("Categorical",), ()),
     "Table": NetworkCase(table, ("Categorical",), ()),
     "MADE": NetworkCase(neural("MADE", int, width=11, depth=2), ("Categorical", "lambda vector")),
@@ -247,7 +277,7 @@ NETWORKS = {
     ),
     "GRU": NetworkCase(neural("GRU", width=4, depth=2), ("GaussianMixture", "Categorical")),
     "AnyOrder": NetworkCase(
-        unsettled(neural("AnyOrder", int, width=8, depth=2)),
+        perturbed(neural("AnyOrder", int, width=8, depth=2)),
         ("Categorical", "Spline", "PerPosition", "MultivariateGaussian"),
     ),
     "Scaled": NetworkCase(scaled, ("StudentT",)),

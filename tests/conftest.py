@@ -1,6 +1,6 @@
 import gc
-import itertools
 import os
+from collections import Counter
 
 # Nearly all of the suite's time is spent compiling small programs that run once.
 # `test_as_users_run.py` runs a few tests again with the optimiser on.
@@ -12,6 +12,7 @@ os.environ["MPLBACKEND"] = "agg"
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")
 
 import jax
+import numpy as np
 import numpyro  # noqa: F401  (before any test file imports ArviZ: see docs/arviz.md)
 import pytest
 from hypothesis import HealthCheck, Phase, settings
@@ -38,13 +39,37 @@ def x64():
         yield
 
 
-FINISHED = itertools.count(1)
-
-
 @pytest.fixture(autouse=True)
 def bounded_memory_maps():
     """Each compiled program holds memory maps, and XLA crashes at Linux's limit of 65,530."""
     yield
-    if next(FINISHED) % 40 == 0:
+    if len(jax.devices()[0].client.live_executables()) > 700:
         jax.clear_caches()
         gc.collect()
+
+
+def reseed(item):
+    """So that what a test draws from its module's `RNG` does not depend on the tests before it."""
+    if (rng := getattr(item.module, "RNG", None)) is not None:
+        rng.bit_generator.state = np.random.default_rng(2).bit_generator.state
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup(item):
+    reseed(item)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_call(item):
+    reseed(item)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """`slow(after=n)` keeps the first `n` cases of a test in the quick set."""
+    seen = Counter()
+    for item in items:
+        for mark in list(item.own_markers):
+            if mark.name == "slow" and seen[item.function] < mark.kwargs.get("after", 0):
+                item.own_markers.remove(mark)
+        seen[item.function] += 1

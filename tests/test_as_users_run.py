@@ -3,23 +3,23 @@
 import os
 import subprocess
 import sys
-from pathlib import Path
 
-import pytest
+from tests.catalog import ROOT, slow_unless_oldest
 
-QUICK = [
-    "tests/test_fused.py::test_units_whose_squares_are_beyond_float32_only_shift_the_density",
-    "tests/test_sampling.py::test_guesses_that_overflow_do_not_reach_the_settled_steps",
-    "tests/test_released.py::test_seeded_values_are_the_released_ones[ragged]",
+TESTS = [
+    "tests/networks/test_gradients.py",
+    "tests/algorithms/test_sampling.py::test_guesses_that_overflow_do_not_reach_the_settled_steps",
+    "tests/core/test_units.py::test_a_long_local_level_near_a_million_is_that_near_zero",
+    "tests/core/test_padding.py::test_scheduled_sampling_stays_finite",
+    "tests/test_contract.py::test_scores_follow_the_definition[MADE-Categorical]",
 ]
-SLOW = ["tests/test_released.py", "tests/test_padding.py", "-k", "AR or Recurrent or MADE"]
 
 
-@pytest.mark.parametrize("tests", [QUICK, pytest.param(SLOW, marks=pytest.mark.slow)])
-def test_with_the_optimiser_on_and_one_device(tests):
+@slow_unless_oldest
+def test_with_the_optimiser_on_and_one_device():
     done = subprocess.run(
-        [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", *tests],
-        cwd=Path(__file__).parents[1],
+        [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", *TESTS],
+        cwd=ROOT,
         env=os.environ | {"XLA_FLAGS": "", "JAX_NUM_CPU_DEVICES": "1"},
         capture_output=True,
         text=True,

@@ -12,10 +12,21 @@ from numpy.testing import assert_allclose
 from scipy.special import logsumexp
 
 from ardist import networks
-from tests.catalog import HEADS, NETWORKS, PAIRS, build
+from ardist._checks.consistency import _full_and_cached
+from tests.catalog import ANY_NETWORK, HEADS, NETWORKS, PAIRS, build
 
 ORDER = np.array([2, 0, 3, 1])
 FIRST_PAIRS = [(name, case.heads[0]) for name, case in NETWORKS.items()]
+# Every network and every head, but not their product: they meet only in the outputs.
+COVERING_PAIRS = FIRST_PAIRS + [
+    ("module", head) for head in ANY_NETWORK if head not in dict(FIRST_PAIRS).values()
+]
+UNCACHED = {"module", "Shifted"}
+QUICK = {"AR", "GARCH", "VAR", "MADE", "Markov", "Recurrent"}
+
+
+def cases(pairs):
+    return [pytest.param(*p, marks=() if p[0] in QUICK else pytest.mark.slow) for p in pairs]
 
 
 def by_the_definition(d, value):
@@ -40,7 +51,7 @@ def by_the_definition(d, value):
     return jax.lax.map(term, jnp.arange(4))[ORDER.argsort()]
 
 
-@pytest.mark.parametrize(("network", "head"), PAIRS)
+@pytest.mark.parametrize(("network", "head"), cases(COVERING_PAIRS))
 def test_scores_follow_the_definition(network, head, key):
     d = build(network, head, 4, before=2, inputs=True, order=ORDER)
 
@@ -58,23 +69,21 @@ def test_scores_follow_the_definition(network, head, key):
     assert_allclose(total, expected.sum(), rtol=1e-4)
 
 
-@pytest.mark.parametrize(("network", "head"), [p for p in PAIRS if HEADS[p[1]].classes])
+@pytest.mark.parametrize(("network", "head"), cases(p for p in PAIRS if HEADS[p[1]].classes))
 def test_mass_is_one(network, head):
     outcomes = list(itertools.product(range(HEADS[head].classes), repeat=4))
     d = build(network, head, 4, before=2, inputs=True, order=ORDER)
     assert abs(logsumexp(d.log_prob(outcomes))) < 1e-5
 
 
-@pytest.mark.parametrize(("network", "head"), FIRST_PAIRS)
-@pytest.mark.parametrize("before", [pytest.param(0, marks=pytest.mark.slow), 3])
-def test_the_cache_draws_what_the_bare_function_draws(network, head, before, key):
-    d = build(
-        network, head, 5, before=max(before, NETWORKS[network].least_prefix), inputs=bool(before)
-    )
-    bare = d.replace(network=lambda x, **inputs: d.network(x, **inputs))
-    draws = d.sample(key, (3,))
-    assert np.all(d.support(draws))  # or NaN and -1 would agree with themselves
-    assert_allclose(draws, bare.sample(key, (3,)), rtol=1e-4, atol=1e-5)
+@pytest.mark.parametrize(("network", "head"), cases(p for p in FIRST_PAIRS if p[0] not in UNCACHED))
+def test_the_cache_gives_the_outputs_of_the_full_pass(network, head):
+    """From the shortest prefix, and from a longer one."""
+    d = build(network, head, 5, before=NETWORKS[network].least_prefix, inputs=True)
+    x = np.random.default_rng(0).integers(HEADS[head].classes or 3, size=d.event_shape)
+    full, *cached = d._events.map(_full_and_cached, (x.astype(d.dtype), d.event_dim))
+    for outputs in cached:
+        assert_allclose(outputs, np.asarray(full)[-len(outputs) :], 1e-4, 1e-5, equal_nan=False)
 
 
 @pytest.mark.slow

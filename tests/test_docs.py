@@ -4,6 +4,8 @@ from pathlib import Path
 import arviz as az
 import pytest
 
+from tests.catalog import slow_unless_oldest
+
 DOCS = Path(__file__).parents[1] / "docs"
 PAGES = {
     page.name: blocks
@@ -12,8 +14,10 @@ PAGES = {
 }
 
 
-# NNX imports only on the older Python of CI, which leaves out the slow tests.
-MARKS = {page: () if "import nnx" in "".join(PAGES[page]) else pytest.mark.slow for page in PAGES}
+# NNX imports only on the older Python.
+MARKS = {
+    p: slow_unless_oldest if "import nnx" in "".join(PAGES[p]) else pytest.mark.slow for p in PAGES
+}
 
 
 @pytest.mark.parametrize("page", [pytest.param(page, marks=MARKS[page]) for page in PAGES])

@@ -17,7 +17,11 @@ SCRIPTS = sorted((Path(__file__).parents[1] / "docs/examples").glob("*.py"))
 @pytest.fixture
 def small(monkeypatch, tmp_path):
     def short_chain(self, kernel, start=MCMC.__init__, **options):
-        start(self, kernel, **options | {"num_warmup": 30, "num_samples": 60})
+        start(
+            self,
+            kernel,
+            **options | {"num_warmup": 30, "num_samples": min(options["num_samples"], 60)},
+        )
 
     def few_steps(self, key, steps, *args, run=SVI.run, **options):
         return run(self, key, 20, *args, **options)

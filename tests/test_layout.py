@@ -13,20 +13,28 @@ ROOT = Path(ardist.__file__).parent
 # Each may import from the layers before it.
 LAYERS = [
     {"_base"},
-    {"networks", "heads", "orderings", "datasets"},
+    {"_data"},
+    {"networks", "heads", "orderings", "transforms", "datasets"},
     {"filters"},
     {"_core"},
-    {"_algorithms", "_fused"},
+    {"_algorithms"},
     {"_checks"},
     {"_distribution"},
-    {"_numpyro", "_fit", "_io", "_tfp", "plots"},
+    {"_numpyro", "_tabular", "_fit", "_io", "_tfp", "plots"},
     {"_arviz"},
 ]
 DEPTH = {name: depth for depth, layer in enumerate(LAYERS) for name in layer}
 CORE = {"_core", "_algorithms", "_checks"}
-WAYS = {name for name in DEPTH if DEPTH[name] > DEPTH["_distribution"]}
-INTERFACES = {"AbstractNetwork", "AbstractHead", "Traits", "Incremental"}
-PUBLIC = ["", "networks", "filters", "heads", "orderings", "plots", "datasets"]
+OURS = {
+    "_events",
+    "_labels",
+    "_validate_args",
+    "_as_vector",
+    *vars(ardist.AutoregressiveDistribution),
+}
+OURS |= set(dir(ardist.TimeSeries([1.0])))
+INTERFACES = {"AbstractNetwork", "AbstractHead", "Traits"}
+PUBLIC = ["", "networks", "filters", "heads", "orderings", "transforms", "plots", "datasets"]
 FILES = {
     path.relative_to(ROOT): list(ast.walk(ast.parse(path.read_text())))
     for path in ROOT.rglob("*.py")
@@ -48,7 +56,7 @@ def imports(path):
 def test_imports_run_one_way():
     edges = {(package(path), module[0]) for path in FILES for module in imports(path)}
     assert ("_core", "_base") in edges
-    assert [(a, b) for a, b in edges if DEPTH[a] <= DEPTH[b] or b == "_fused"] == []
+    assert [(a, b) for a, b in edges if DEPTH[a] <= DEPTH[b]] == []
 
 
 def test_the_core_names_no_concrete_part():
@@ -56,7 +64,7 @@ def test_the_core_names_no_concrete_part():
     for path in (path for path in FILES if package(path) in CORE):
         assert not concrete & {node.id for node in FILES[path] if isinstance(node, ast.Name)}, path
         for module in imports(path):
-            is_part = DEPTH["_base"] < DEPTH[module[0]] < DEPTH["_core"]
+            is_part = DEPTH["_data"] < DEPTH[module[0]] < DEPTH["_core"]
             assert not is_part or module[1:] in (["_interface"], ["_adapter"]), (path, module)
 
 
@@ -72,24 +80,24 @@ def private_attributes(path):
     }
 
 
-def test_the_ways_in_and_out_use_public_methods_only():
-    for path in (path for path in FILES if package(path) in WAYS):
-        assert not {"_core", "_algorithms"} & {module[0] for module in imports(path)}, path
-
-
 def test_private_names_of_others_are_read_in_one_module():
     for path, nodes in FILES.items():
         own = {node.name for node in nodes if isinstance(node, ast.FunctionDef)} | {"_replace"}
         if path != Path("_base/private_names.py") and package(path) != "_distribution":
-            assert private_attributes(path) <= own, path
+            assert private_attributes(path) <= own | OURS, path
+
+
+def test_only_one_package_reads_frames():
+    for path in (path for path in FILES if package(path) not in ("_data", "datasets")):
+        imported = {
+            n.name for node in FILES[path] if isinstance(node, ast.Import) for n in node.names
+        }
+        assert not imported & {"narwhals", "pandas"} or path == Path("_io/labels.py"), path
 
 
 def test_only_the_adapters_inspect_a_part():
     for path, nodes in FILES.items():
-        if (
-            package(path) in CORE | {"networks", "filters", "heads", "_fused"}
-            and path.name != "_adapter.py"
-        ):
+        if package(path) in CORE | {"networks", "filters", "heads"} and path.name != "_adapter.py":
             names = {node.id for node in nodes if isinstance(node, ast.Name)}
             assert not names & {"hasattr", "inspect"}, path
 

@@ -67,7 +67,16 @@ def cases(draw):
     if head.endswith("regimes"):
         tempering = {}
     elif not head.startswith(
-        ("lambda", "Poisson", "NegativeBinomial", "Zero", "PerPosition", "StudentT")
+        (
+            "lambda",
+            "Poisson",
+            "NegativeBinomial",
+            "Zero",
+            "Hurdle",
+            "Gamma",
+            "PerPosition",
+            "StudentT",
+        )
     ):
         tempering["temperature"] = draw(st.sampled_from([1, 0.3, 1.5]))
     return Case(network, head, steps, before, batch, arguments, tempering)

@@ -9,15 +9,15 @@ import pytest
 from hatchling.builders.wheel import WheelBuilder
 
 ROOT = Path(__file__).parents[1]
-CODE = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
+CODE = "\n".join(re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL))
 
 
-def test_the_first_block_is_the_demo():
+def test_its_code_is_the_demo():
     assert (ROOT / "docs/examples/forecast.py").read_text().endswith(CODE)
 
 
 @pytest.mark.slow
-def test_the_first_block_runs_from_a_built_wheel(tmp_path):
+def test_its_code_runs_from_a_built_wheel(tmp_path):
     (wheel,) = WheelBuilder(str(ROOT)).build(directory=str(tmp_path), versions=["standard"])
     zipfile.ZipFile(wheel).extractall(tmp_path / "site")
     assert (tmp_path / "site/ardist/py.typed").exists()
@@ -28,6 +28,6 @@ def test_the_first_block_runs_from_a_built_wheel(tmp_path):
         text=True,
     )
     assert str(tmp_path / "site") in output
-    assert re.search(r"no season +2 ", output) and (tmp_path / "forecast.png").exists()
-    low, high = (float(re.search(rf"^{q} +(\S+)", output, re.M)[1]) for q in ("0.05", "0.95"))
+    assert re.search(r"elpd_loo +-130\d", output) and (tmp_path / "forecast.png").exists()
+    _, low, _, high = map(float, re.search(r"1977-05-01 (.*)", output)[1].split())
     assert 333 < low < high < 338 and high - low > 1

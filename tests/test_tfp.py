@@ -49,6 +49,15 @@ def test_a_tfp_head_has_the_right_support_and_dtype(name, key):
         assert np.isfinite(d.log_prob(biject_to(d.support)(jnp.array([-4.0, 4]))))
 
 
+@pytest.mark.parametrize(("low", "high"), [(0.0, np.inf), (-np.inf, 3.0)])
+def test_a_truncated_normal_with_one_bound(low, high):
+    d, y = ar1(0.5).replace(head=lambda out: tfd.TruncatedNormal(out, 1.0, low, high)), np.abs(Y)
+    means = np.r_[0, y[:-1]] / 2
+    expected = stats.truncnorm.logpdf(y, low - means, high - means, means)
+    assert_allclose(d.step_log_probs(y), expected, rtol=1e-5)
+
+
+@pytest.mark.slow
 def test_a_vector_tfp_head_passes_the_checks(key):
     head = lambda loc: tfd.MultivariateNormalDiag(loc, jnp.array([1.0, 2]))  # noqa: E731
     assert AutoregressiveDistribution(networks.VAR(np.tri(2)[None] / 2), head, (3, 2)).check(key)
@@ -69,6 +78,7 @@ def hmc(log_prob, start, key, bijector):
     return np.asarray(jax.jit(run)())[200:]
 
 
+@pytest.mark.slow
 def test_as_a_likelihood_in_a_joint_distribution(key):
     @tfd.JointDistributionCoroutineAutoBatched
     def joint():

@@ -59,10 +59,8 @@ def _search(event: Event, width: int, low: int, high: int, events: int) -> tuple
         )
         parents, values = best // len(classes), classes[best % len(classes)]
         caches = jax.tree.map(lambda a: a[parents], caches)
-        return (jax.vmap(stepper.absorb, (0, None, 0))(caches, t, values), totals), (
-            values,
-            parents,
-        )
+        caches = jax.vmap(stepper.absorb, (0, None, 0))(caches, t, values)
+        return (caches, totals), (values, parents)
 
     caches = jax.vmap(lambda: start, axis_size=width)()
     totals = jnp.full(width, -jnp.inf).at[0].set(0)

@@ -17,11 +17,11 @@ def _any_in_row(flags: Array) -> Bool[Array, " rows"]:
     return flags.any(range(1, flags.ndim))
 
 
-def settle(update: Callable[[Array], tuple[Array, Array]], filler: Array) -> Array:
+def solve_fixed_point(update: Callable[[Array], tuple[Array, Array]], filler: Array) -> Array:
     """Iterates from `filler`. `update` also flags the rows that it computed from NaN.
 
     The rows before the first one that a pass changes were final, so that one is now final too.
-    Each pass thus settles at least one row, and usually many.
+    Each pass thus makes at least one more row final, and usually many.
     """
     index = jnp.arange(len(filler))
 
@@ -29,25 +29,29 @@ def settle(update: Callable[[Array], tuple[Array, Array]], filler: Array) -> Arr
         return jnp.where(flags, index, len(filler)).min()
 
     def one_pass(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        # The first `settled` rows are final, and the rest are guesses. `is_fresh` says that every
-        # guess is still the harmless `filler`.
-        x, settled, is_fresh = state
-        new, spoilt = update(x)
-        spoilt |= _any_in_row(~jnp.isfinite(new))
-        is_open = index >= settled
-        reach = jnp.minimum(first(is_open & _any_in_row(new != x)) + 1, len(filler))
+        # The first `converged` rows are final, and the rest are guesses. `is_fresh` says that every
+        # guess is still the placeholder `filler`.
+        x, converged, is_fresh = state
+        new, has_nan = update(x)
+        has_nan |= _any_in_row(~jnp.isfinite(new))
+        is_guess = index >= converged
+        unchanged_until = jnp.minimum(first(is_guess & _any_in_row(new != x)) + 1, len(filler))
         # A row that ignores a later guess can still get NaN from it: a masked weight of 0 times
         # a guess that overflowed is NaN. So a NaN row is not taken as final, unless it is the
-        # first open one and no guess could have caused it.
-        trusted = jnp.maximum(first(is_open & spoilt), settled + is_fresh)
-        now_settled = jnp.minimum(reach, trusted)
-        x = jnp.where(per_row(is_open, x), new, x)
-        # Guesses that are running away start again, and all do if this pass settled nothing.
-        is_final = index < now_settled
+        # first that is not final and no guess could have caused it.
+        trusted = jnp.maximum(first(is_guess & has_nan), converged + is_fresh)
+        now_converged = jnp.minimum(unchanged_until, trusted)
+        x = jnp.where(per_row(is_guess, x), new, x)
+        # Guesses that diverge are reset, and all are if this pass made no row final.
+        is_final = index < now_converged
         largest = jnp.max(jnp.abs(x), where=per_row(is_final, x), initial=1).astype(float)
-        wild = spoilt | _any_in_row(~(jnp.abs(x) <= _GUESS_LIMIT * largest))
-        stuck = now_settled == settled
-        return jnp.where(per_row(~is_final & (wild | stuck), x), filler, x), now_settled, stuck
+        diverges = has_nan | _any_in_row(~(jnp.abs(x) <= _GUESS_LIMIT * largest))
+        stuck = now_converged == converged
+        return (
+            jnp.where(per_row(~is_final & (diverges | stuck), x), filler, x),
+            now_converged,
+            stuck,
+        )
 
     start = filler, jnp.zeros((), int), jnp.ones((), bool)
     return lax.while_loop(lambda state: state[1] < len(filler), one_pass, start)[0]
@@ -71,7 +75,7 @@ def differentiable_at(update: Callable[[Array], Array], solution: Array) -> Arra
             return linear((v, zeros))[0]
 
         def solve(step: Callable[[Array], Array], b: Array) -> Array:
-            return settle(lambda v: (b + step(v), jnp.zeros(len(b), bool)), zeros)
+            return solve_fixed_point(lambda v: (b + step(v), jnp.zeros(len(b), bool)), zeros)
 
         def solve_transposed(_: Callable, b: Array) -> Array:
             pull_back = jax.vjp(jacobian, zeros)[1]

@@ -29,7 +29,9 @@ class Stepper:
     def conditional(self, outputs: PyTree, step: Array) -> Distribution:
         return self.event.conditional(outputs, self.event.positions[step])
 
-    def run(self, step: Callable[..., tuple[PyTree, PyTree]], given: PyTree) -> PyTree:
+    def run(
+        self, step: Callable[..., tuple[PyTree, PyTree]], given: PyTree, scan: Callable = lax.scan
+    ) -> PyTree:
         """Scans `step(cache, (t, given[t]))`, in a few stages if the cache can grow."""
         steps, results = self.event.steps, []
         can_grow = self.cached and self.network.traits.cache_grows
@@ -40,9 +42,9 @@ class Stepper:
             if first:
                 cache = self.network.reserve(cache, len(self.event.history) + end)
             own = jax.tree.map(operator.itemgetter(slice(first, end)), (jnp.arange(steps), given))
-            cache, result = lax.scan(step, cache, own)
+            cache, result = scan(step, cache, own)
             results.append(result)
-        return jax.tree.map(lambda *parts: jnp.concatenate(parts), *results)
+        return jax.tree.map(lambda *stages: jnp.concatenate(stages), *results)
 
     def start(self, steps: int) -> PyTree:
         """The cache before step 0, with room for so many steps."""

@@ -1,17 +1,17 @@
 """The names and labels of an observed series' axes."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from .._base.columns import names_of, readable
+from .._data.frames import only_counts
+from .._data.timelines import Timeline
+from .._data.times import for_results
 from .._distribution import AutoregressiveDistribution
-from .._distribution.access import column_names, position_shape, prefix_size
-from .._numpyro.sites import TIMES, Site, unwrap
+from .._numpyro.sites import Site, unwrap
 from .groups import Options, label
-from .times import as_index
 
 if TYPE_CHECKING:
     from pandas import Index
@@ -20,35 +20,43 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Axes:
-    """Those of the batch, of the positions and of a step."""
+    """The axes of an observed site: those of the batch, of the positions and of a step."""
 
     d: AutoregressiveDistribution
-    labels: dict[str, "Index"]
+    labels: dict[str, "Index"]  # If the series have different times, that dim counts steps.
+    timeline: Timeline | None  # None if the data have no times, or `coords` gives others
+    mask: np.ndarray  # of the series
 
     @classmethod
-    def of(cls, site: Site, options: Options, with_own_times: bool) -> "Axes":
-        """`with_own_times` takes the times from the data's own index, unless `coords` has them."""
-        d, _ = unwrap(site["fn"])
+    def of(cls, site: Site, options: Options) -> "Axes":
+        """The labels are the data's own, unless `coords` has others."""
+        d, mask = unwrap(site["fn"])
         assert d is not None
         shape = np.broadcast_shapes(d.shape(), np.shape(site["value"]))
         dims = _name_dims(site, d, len(shape) - len(d.step_shape), options)
-        coords: dict[str, Any] = dict(options.coords or {})
-        if with_own_times and TIMES in site["infer"]:
-            coords.setdefault(dims[-d.event_dim], site["infer"][TIMES])
-        labels = {dim: as_index(coords.get(dim, range(size))) for dim, size in zip(dims, shape)}
-        time, steps, before = dims[-d.event_dim], shape[-d.event_dim], prefix_size(d)
-        if len(labels[time]) == before + steps and d.prefix_lengths is None:
-            labels[time] = labels[time][before:]
+        labels = {dim: for_results(options.labels(dim, n)) for dim, n in zip(dims, shape)}
+        time, steps, given = dims[-d.event_dim], shape[-d.event_dim], options.coords or {}
+        if len(labels[time]) == d._layout.prefix_size + steps and d.prefix_lengths is None:
+            labels[time] = labels[time][-steps:]
         for dim, size in zip(dims, shape):
             if len(labels[dim]) != size:
                 raise ValueError(
                     f"`coords` must have {size} labels for '{dim}', but has {len(labels[dim])}."
                 )
-        if names := column_names(d).get("prefix"):
-            labels[dims[-1]] = _in_order(
-                labels[dims[-1]], names, with_own_times and dims[-1] not in coords
-            )
-        return cls(d, labels)
+        ids, own = d._labels.series_ids, {dims[-1]: d._labels.names.get("columns")}
+        if len(dims) > d.event_dim and not (ids is None or (only_counts(ids) and not ids.name)):
+            own[dims[-d.event_dim - 1]] = ids  # type: ignore[assignment]
+        for dim, names in own.items():
+            if names is not None and len(names) == len(labels[dim]):
+                labels[dim] = _in_order(labels[dim], names) if dim in given else for_results(names)
+        timeline = None if time in given else d._labels.timeline
+        if timeline is not None and timeline.is_shared:
+            labels[time] = for_results(timeline.time)[timeline.index]
+        return cls(d, labels, timeline, np.asarray(mask))
+
+    @property
+    def has_shared_times(self) -> bool:
+        return self.timeline is None or self.timeline.is_shared
 
     @property
     def dims(self) -> list[str]:
@@ -63,28 +71,60 @@ class Axes:
     def batch(self) -> list[str]:
         return self.dims[: -self.d.event_dim]
 
-    def of_draws(self, draws: np.ndarray, labels: Mapping[str, Any]) -> "DataArray":
-        """`labels` are those of the axes after the chain and the draw."""
-        import xarray as xr
+    @property
+    def in_series(self) -> np.ndarray:
+        """`(..., steps)`: which steps come before the end of their series."""
+        steps = len(self.labels[self.time])
+        lengths = np.asarray(steps if self.d.lengths is None else self.d.lengths)
+        return np.arange(steps) < lengths[..., None]
 
-        own = {"chain": np.arange(len(draws)), "draw": np.arange(draws.shape[1]), **labels}
-        return xr.DataArray(draws, own, list(own))
+
+def of_draws(draws: np.ndarray, labels: Mapping[str, Any]) -> "DataArray":
+    """`labels` are those of the axes after the chain and the draw."""
+    import xarray as xr
+
+    return xr.DataArray(draws, labels, ["chain", "draw", *labels])
 
 
-def _in_order(labels: "Index", names: list[str], is_unlabelled: bool) -> "Index":
-    """The labels of a step's variables, which follow the order of the prefix's named columns."""
-    if is_unlabelled:
-        return as_index(names)
-    own = readable(names_of(labels.to_series(), len(labels)))
-    is_permutation = sorted(own) == sorted(set(names))
-    return labels[[own.index(name) for name in names]] if is_permutation else labels
+def at_steps(
+    name: str, axes: Axes, keep: np.ndarray, array: np.ndarray, has_draws: bool
+) -> "DataArray":
+    """An array at the steps in `keep`. Unless those are a rectangle, they share one dim."""
+    import xarray as xr
+
+    dims = axes.dims[: array.ndim - 2 * has_draws]
+    whole = xr.DataArray(
+        array, {dim: axes.labels[dim] for dim in dims}, ["chain", "draw"] * has_draws + dims
+    )
+    used = [keep.any(tuple(set(range(keep.ndim)) - {axis})) for axis in range(keep.ndim)]
+    if keep[np.ix_(*used)].all() and axes.has_shared_times:
+        return whole.isel(dict(zip(dims, used)))
+    flat = whole.isel({dim: xr.Variable(f"{name}_step", i) for dim, i in zip(dims, keep.nonzero())})
+    if axes.timeline is None or axes.has_shared_times:
+        return flat
+    dates = np.broadcast_to(axes.timeline.dates, keep.shape)[keep]
+    return flat.assign_coords({axes.time: (f"{name}_step", dates)})
+
+
+def _in_order(labels: "Index", names: Any) -> "Index":
+    """The user's `coords`, in the order of the data's own labels if they are those."""
+    given, own = list(map(str, labels)), list(map(str, names))
+    return labels[list(map(given.index, own))] if sorted(given) == sorted(set(own)) else labels
+
+
+def with_labels_of(axes: Iterable[Axes], options: Options) -> Options:
+    """Options whose `coords` give every site under a plate of series the ids of those series."""
+    found = {dim: own.labels[dim] for own in axes for dim in own.batch}
+    return replace(options, coords=(options.coords or {}) | found)
 
 
 def _name_dims(site: Site, d: AutoregressiveDistribution, rank: int, options: Options) -> list[str]:
-    name, positions = label(site["name"]), len(position_shape(d))
+    name, positions = label(site["name"]), len(d._layout.position_shape)
     dims = [f"{name}_dim_{i}" for i in range(rank + len(d.step_shape))]
     if positions == 1:
         dims[rank - 1] = "time"
+    if rank > positions and (ids := d._labels.series_ids) is not None and ids.name is not None:
+        dims[rank - positions - 1] = label(str(ids.name))
     absorbed = site["fn"].event_dim - d.event_dim
     for frame in site["cond_indep_stack"]:
         dims[rank - positions - absorbed + frame.dim] = label(frame.name)
@@ -96,7 +136,7 @@ def _name_dims(site: Site, d: AutoregressiveDistribution, rank: int, options: Op
 
 
 def require_one_time_axis(what: str, d: AutoregressiveDistribution) -> None:
-    if len(position_shape(d)) != 1:
+    if len(d._layout.position_shape) != 1:
         raise NotImplementedError(
-            f"{what} needs a series with one axis of positions, but has {position_shape(d)}."
+            f"{what} needs a series with one axis of positions, but has {d._layout.position_shape}."
         )

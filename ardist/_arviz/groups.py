@@ -8,11 +8,12 @@ import numpy as np
 import numpyro
 from jaxtyping import Array
 
-from .._base.containers import Data
+from .._data.times import for_results
+from .._numpyro.replay import Posterior
 from .._numpyro.sites import Trace
 
 if TYPE_CHECKING:
-    from xarray import Dataset
+    from xarray import DataArray, Dataset
 
 Arrays = dict[str, Any]
 Dims = dict[str, list[str]]
@@ -46,7 +47,7 @@ class Options:
     predictions_constant_data: Arrays | None = None
     log_likelihood: bool = True
     index_origin: int | None = None
-    coords: dict[str, Data] | None = None
+    coords: dict[str, Any] | None = None
     dims: Dims | None = None
     pred_dims: Dims | None = None
     extra_event_dims: Dims | None = None
@@ -59,13 +60,23 @@ class Options:
         library, first = (
             ("library", "default_dims") if is_old_arviz() else ("inference_library", "sample_dims")
         )
-        return az.dict_to_dataset(
+        dataset = az.dict_to_dataset(
             {label(name): array for name, array in jax.device_get(list(arrays.items()))},
-            coords=self.coords,
+            coords=self.coords and {dim: for_results(own) for dim, own in self.coords.items()},
             dims={label(name): list(names) for name, names in dims.items()},
             index_origin=self.index_origin,
             **{library: numpyro, first: ["chain", "draw"] if has_draws else []},
         )
+        # ArviZ 0.x does not apply `index_origin` to these.
+        sizes = {dim: dataset.sizes[dim] for dim in ("chain", "draw") if dim in dataset.dims}
+        return dataset.assign_coords({d: np.asarray(self.labels(d, n)) for d, n in sizes.items()})
+
+    def labels(self, dim: str, size: int) -> Any:
+        """Those that ArviZ gives a dim."""
+        import arviz as az
+
+        first = az.rcParams["data.index_origin"] if self.index_origin is None else self.index_origin
+        return (self.coords or {}).get(dim, range(first, first + size))
 
     def site_dims(self, trace: Trace) -> Dims:
         """Each site's plates, and then its `event_dims`."""
@@ -97,16 +108,16 @@ def sample_stats(fields: Arrays, max_tree_depth: int | None) -> dict[str, np.nda
     return stats
 
 
-def _by_chain(draws: Array, shape: tuple[int, int]) -> Array:
+def _by_chain(draws: Array, shape: tuple[int, ...]) -> Array:
     """`Predictive` gives the draws of all chains along one axis."""
     if draws.shape[:2] == shape:
         return draws
     return draws.reshape(*shape, *draws.shape[1:]) if len(draws) == np.prod(shape) else draws[None]
 
 
-def given_groups(options: Options, trace: Trace, draws: Arrays) -> dict[str, "Dataset"]:
+def given_groups(options: Options, trace: Trace, posterior: Posterior) -> dict[str, "Dataset"]:
     """The groups of the posterior's draws, and of the arrays that the user passed."""
-    inferred, shape = options.site_dims(trace), np.shape(next(iter(draws.values())))[:2]
+    inferred, draws, shape = options.site_dims(trace), posterior.draws, posterior.sample_shape
     dims, future_dims = (inferred if d is None else d for d in (options.dims, options.pred_dims))
     groups = {"posterior": options.dataset(draws, dims)}
     for group, own_dims in {"posterior_predictive": dims, "predictions": future_dims}.items():
@@ -136,3 +147,22 @@ def as_arviz(groups: dict[str, "Dataset"]) -> Any:
     if is_old_arviz():
         return az.InferenceData(**groups)  # type: ignore[arg-type]
     return xr.DataTree.from_dict(groups)
+
+
+def labelled(array: "DataArray", options: Options) -> "DataArray":
+    bare = {str(dim): size for dim, size in array.sizes.items() if dim not in array.coords}
+    return array.assign_coords({dim: np.asarray(options.labels(dim, n)) for dim, n in bare.items()})
+
+
+def merged(given: "Dataset | None", arrays: dict[str, "DataArray"], attrs: dict) -> "Dataset":
+    """A coordinate that two arrays fill differently gets the later one's name: xarray would pad."""
+    import xarray as xr
+
+    dataset = xr.Dataset(attrs=attrs) if given is None else given.copy()
+    for name, array in arrays.items():
+        if name in dataset:
+            raise ValueError(f"'{name}' is the name of two arrays in one group. Rename your own.")
+        shared = [c for c in array.coords if c in dataset.coords]
+        clashes = [c for c in shared if not array[c].variable.equals(dataset[c].variable)]
+        dataset[name] = array.rename({c: f"{name}_{c}" for c in clashes})
+    return dataset

@@ -1,6 +1,8 @@
 """Small facts about arrays, shapes and counts."""
 
 import operator
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, TypeAlias
 
 import jax
@@ -14,6 +16,19 @@ Shape = tuple[int, ...]
 
 # Flags that are NumPy's while they are concrete, so that they stay so under `jit`.
 Mask: TypeAlias = Bool[Array, "..."] | Bool[np.ndarray, "..."]
+
+
+@contextmanager
+def full_precision() -> Iterator[None]:
+    """By default a recent GPU rounds the factors of a product to 10 bits.
+
+    A CPU does not round them, and takes a slower route if it is asked not to.
+    """
+    with jax.default_matmul_precision(None if jax.default_backend() == "cpu" else "highest"):
+        yield
+
+
+matmul = full_precision()(jnp.matmul)
 
 
 def is_concrete(*trees: PyTree) -> bool:

@@ -10,12 +10,12 @@ from jaxtyping import Array, PyTree
 from .arrays import is_float
 
 
-def despite_unused_overflow(fn: Callable[[], PyTree]) -> PyTree:
+def with_finite_gradients(fn: Callable[[], PyTree]) -> PyTree:
     """`fn()`, differentiable in all that it closes over.
 
     A recursion may overflow in rows that are then masked out. Reverse mode multiplies their zero
-    cotangents by the infinite slopes that it stored for them, and gets NaN. So the stored slopes
-    are made finite. That needs nothing from `fn`, and so serves any network.
+    cotangents by the infinite derivatives that it stored for them, and gets NaN. So the stored
+    derivatives are made finite. That needs nothing from `fn`, and so serves any network.
     """
     traced, shapes = jax.make_jaxpr(fn, return_shape=True)()
 
@@ -24,10 +24,13 @@ def despite_unused_overflow(fn: Callable[[], PyTree]) -> PyTree:
 
     def with_tangents(primals: tuple[list], tangents: tuple[list]) -> tuple[list, list]:
         moving = {i: t for i, t in enumerate(tangents[0]) if type(t) is not SymbolicZero}
-        results, linear = jax.linearize(
-            lambda moved: evaluate([moved.get(i, x) for i, x in enumerate(primals[0])]),
-            {i: primals[0][i] for i in moving},
-        )
+
+        def of_moved(moved: dict[int, Array]) -> list[Array]:
+            return evaluate([moved.get(i, x) for i, x in enumerate(primals[0])])
+
+        # A second derivative differentiates the derivatives, which overflow in the same rows.
+        at = {i: primals[0][i] for i in moving}
+        results, linear = with_finite_gradients(lambda: jax.linearize(of_moved, at))
         return results, jax.tree.map(_finite, linear)(moving)
 
     guarded = jax.custom_jvp(evaluate)
@@ -35,7 +38,10 @@ def despite_unused_overflow(fn: Callable[[], PyTree]) -> PyTree:
     return jax.tree.unflatten(jax.tree.structure(shapes), guarded(list(traced.consts)))
 
 
-def _finite(slope: Array) -> Array:
-    # NaN becomes 1 and not 0, since it may be a divisor.
-    slope = jnp.asarray(slope)
-    return jnp.nan_to_num(slope, nan=1) if is_float(slope) else slope
+def _finite(derivative: Array) -> Array:
+    """Replaces values that overflow, or whose derivative could, by 1: they may be divisors."""
+    if not is_float(derivative := jnp.asarray(derivative)):
+        return derivative
+    return jnp.where(
+        jnp.abs(derivative) < float(jnp.finfo(derivative.dtype).max) ** 0.85, derivative, 1
+    )

@@ -9,11 +9,17 @@ import jax
 import numpy as np
 from jaxtyping import Array, PyTree
 
+from .arrays import leading
 from .parameters import declared_constraints
+from .rounding import original, to_device
+
+
+def same_structure(first: PyTree, second: PyTree) -> bool:
+    return len({jax.tree.structure(first), jax.tree.structure(second)}) == 1
 
 
 class Skeleton:
-    """A pytree without arrays, made hashable so that compiled code can be keyed on it."""
+    """The static half of a pytree, made hashable so that compiled code can be keyed on it."""
 
     def __init__(self, tree: PyTree) -> None:
         self.leaves = jax.tree.leaves(tree)
@@ -94,6 +100,10 @@ class Packed:
         return [np.shape(array) for array in self.arrays]
 
     @property
+    def batch_shapes(self) -> list[tuple[int, ...]]:
+        return [leading(array, rank) for array, rank in zip(self.arrays, self.ranks)]
+
+    @property
     def value(self) -> Any:
         arrays = iter(self.arrays)
         leaves = [next(arrays) if isinstance(x, Slot) else x for x in self.skeleton.leaves]
@@ -102,10 +112,10 @@ class Packed:
     def with_arrays(self, arrays: Sequence[Any]) -> Self:
         return type(self)(tuple(arrays), self.skeleton)
 
-    def holding(self, value: PyTree) -> Self:
-        """`value`, packed so that the axes which `vmap` stacked on these arrays stay batch axes.
+    def repacked(self, value: PyTree) -> Self:
+        """Packs `value` in place of this object. Axes that `vmap` stacked stay batch axes.
 
-        That holds for the same arrays in a new wrapper, and for new ones in the same structure.
+        That works for the same arrays in a new wrapper, and for new ones in the same structure.
         """
         new = type(self).of(value)
         if type(self).of(self.value).slots == self.slots:
@@ -118,6 +128,11 @@ class Packed:
         leaves = [next(slots) if isinstance(x, Slot) else x for x in new.skeleton.leaves]
         return type(self)(new.arrays, Skeleton(new.skeleton.treedef.unflatten(leaves)))
 
+    def __reduce__(self) -> tuple[Callable, tuple]:
+        """A pickle keeps the digits that float32 dropped."""
+        originals = {i: a for i, b in enumerate(self.arrays) if (a := original(b)) is not b}
+        return _unpickled, (self.arrays, originals, self.skeleton)
+
     def tree_flatten(self) -> tuple[tuple[Any, ...], Skeleton]:
         return self.arrays, self.skeleton
 
@@ -126,10 +141,19 @@ class Packed:
         return cls(tuple(arrays), skeleton)
 
 
+def unpack(packed: Packed | None) -> Any:
+    return None if packed is None else packed.value
+
+
+def _unpickled(arrays: tuple, originals: dict[int, np.ndarray], skeleton: Skeleton) -> Packed:
+    restored = (to_device(originals[i]) if i in originals else a for i, a in enumerate(arrays))
+    return Packed(tuple(restored), skeleton)
+
+
 def map_ranked(fn: Callable[[Array, int], Array], tree: PyTree) -> PyTree:
     """Like `jax.tree.map` on a distribution, but `fn` also learns each array's event rank."""
     return jax.tree.map(
-        lambda part: part.with_arrays(list(map(fn, part.arrays, part.ranks))),
+        lambda own: own.with_arrays(list(map(fn, own.arrays, own.ranks))),
         tree,
         is_leaf=lambda node: isinstance(node, Packed),
     )

@@ -6,7 +6,6 @@ many trailing axes belong to one event. The axes before those are batch axes.
 """
 
 from collections.abc import Mapping
-from typing import Any
 
 import equinox as eqx
 import jax
@@ -14,15 +13,20 @@ import numpy as np
 from jaxtyping import Array, Float, PyTree
 from numpyro.distributions.constraints import Constraint
 
-from .arrays import as_floats, broadcast_batch_shapes, is_concrete
-from .containers import Data, as_array
+from .arrays import broadcast_batch_shapes, is_concrete
 
-# A Python number is one that `fit` leaves fixed.
 Scalar = Float[Array, "*batch"] | float
 
 
-def definers(part: object, method: str) -> list[type]:
-    """The classes of `part` that define `method`, the one that counts first."""
+class Default(float):
+    """The value of a parameter that the user left out, which `fit` therefore does not train."""
+
+
+ZERO, ONE = Default(0), Default(1)
+
+
+def defining_classes(part: object, method: str) -> list[type]:
+    """The classes of `part` that define `method`, in method resolution order."""
     return [kind for kind in type(part).__mro__ if method in vars(kind)]
 
 
@@ -47,14 +51,8 @@ def declared_constraints(tree: PyTree) -> list[Constraint | None]:
     return found
 
 
-def as_parameter(name: str, value: Data | None) -> Any:
-    """A float array. Python numbers stay so, because `fit` leaves those fixed."""
-    if value is None:
-        return None
-    if type(value) in (int, float):
-        return float(value)  # type: ignore[arg-type]
-    with jax.ensure_compile_time_eval():
-        return as_floats(as_array(name, value))
+def is_number(value: object) -> bool:
+    return type(value) in (int, float, Default)
 
 
 class Parameterized(eqx.Module):

@@ -1,15 +1,20 @@
-"""Every private name of another library that ardist reads. Each has a test that sees it move."""
+"""Every private name of another library that ardist reads. A test fails if one of them changes."""
 
-from collections.abc import Callable
+import copy
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import jax
+import numpy as np
+from jax._src import dtypes
 from jax._src.core import trace_state_clean
 from jax.interpreters.partial_eval import dce_jaxpr
 from jaxtyping import Array, PyTree
-from numpyro.distributions import Distribution, MaskedDistribution, biject_to
+from numpyro import primitives
+from numpyro.distributions import Distribution, MaskedDistribution, biject_to, constraints
 from numpyro.distributions.constraints import Constraint
-from numpyro.infer import MCMC
+from numpyro.infer import HMCECS, MCMC
 
 from .arrays import Shape
 
@@ -26,6 +31,22 @@ def trace_dependence(fn: Callable[..., PyTree], *args: PyTree) -> tuple[PyTree, 
 def is_eager() -> bool:
     """Whether this code runs at once: not under `jit`, `scan`, `vmap` or `grad`."""
     return trace_state_clean()
+
+
+@contextmanager
+def enable_x64() -> Iterator[None]:
+    """`jax.enable_x64`, for code that may read NumPy arrays which a float32 program holds too.
+
+    JAX 0.12 caches each array's converted form by its identity, whatever the width of floats, and
+    then fails on the mixed widths. A view has an identity of its own.
+    """
+    convert = dtypes.canonicalize_value
+    dtypes.canonicalize_value = lambda x: convert(x.view() if type(x) is np.ndarray else x)
+    try:
+        with jax.enable_x64():
+            yield
+    finally:
+        dtypes.canonicalize_value = convert
 
 
 def has_unconstrained_form(constraint: Constraint) -> bool:
@@ -49,7 +70,61 @@ def model_arguments(mcmc: MCMC) -> tuple[tuple[Any, ...], dict[str, Any]]:
     return mcmc._args, mcmc._kwargs
 
 
+def traces_arguments(mcmc: MCMC) -> bool:
+    return mcmc._jit_model_args
+
+
 def max_tree_depth(mcmc: MCMC) -> int | None:
     """NUTS's limit while it samples, which may differ from the one in warm-up."""
     depth = getattr(mcmc.sampler, "_max_tree_depth", None)
     return depth[-1] if isinstance(depth, tuple) else depth
+
+
+def has_proxy(kernel: HMCECS) -> bool:
+    return kernel._proxy is not None
+
+
+def with_model(kernel: Any, model: Callable[..., Any]) -> Any:
+    """A fresh copy of one of NumPyro's kernels that lack `wrap_model`."""
+    kernel = copy.copy(kernel)
+    kernel._model, kernel._sample_fn, kernel._postprocess_fn = model, None, None
+    return kernel
+
+
+def active_handlers() -> list[primitives.Messenger]:
+    """NumPyro's own list, outermost first."""
+    return primitives._PYRO_STACK
+
+
+class _MovingSupport(constraints.independent, constraints.greater_than):  # type: ignore[misc, valid-type]
+    """A support whose bounds may depend on latent values.
+
+    NumPyro maps every draw through the first bounds that it met, unless a site's support is a
+    `greater_than` or an `interval` with an array as its bound. So this class inherits from one.
+    """
+
+    lower_bound = None
+
+    def __init__(self, base: Constraint, ndim: int) -> None:
+        self.__dict__.update(vars(constraints.independent(base, ndim)))
+
+
+biject_to.register(
+    _MovingSupport,
+    lambda s: biject_to(constraints.independent(s.base_constraint, s.reinterpreted_batch_ndims)),
+)
+
+
+def has_array_bounds(support: Constraint) -> bool:
+    return any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(support))
+
+
+def independent_support(base: Constraint, ndim: int, may_move: bool) -> Constraint:
+    """`may_move` tells NumPyro's kernels that the bounds may depend on latent values."""
+    return (_MovingSupport if may_move else constraints.independent)(base, ndim)
+
+
+def is_known_to_move(support: Constraint) -> bool:
+    """Whether it makes NumPyro's kernels find every site's bounds again at each draw."""
+    is_bounded = isinstance(support, constraints.greater_than | constraints.interval)
+    return is_bounded and not all(isinstance(b, int | float) for b in jax.tree.leaves(support))

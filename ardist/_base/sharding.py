@@ -1,7 +1,7 @@
-"""Meshes with explicit axes, which `jax.make_mesh` builds by default.
+"""Support for meshes with explicit axes, which `jax.make_mesh` builds by default.
 
-On those, JAX refuses to map over a split array beside a whole one, as every batch does. So the
-compiler is left to place the work, and only the result's layout is stated.
+On those, JAX refuses to map over a sharded array beside a replicated one, as every batch does. So
+the compiler is left to place the work, and only the result's layout is stated.
 """
 
 from collections.abc import Callable, Sequence

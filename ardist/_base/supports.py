@@ -1,6 +1,5 @@
 """The constraints that NumPyro lacks."""
 
-import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -23,6 +22,27 @@ class _Integers(constraints.ParameterFreeConstraint):
 
 
 integers = _Integers()
+
+
+class _ZeroOrPositive(constraints.ParameterFreeConstraint):
+    """0 has a mass, and the rest a density. So it has no unconstrained form."""
+
+    def __call__(self, x: Array) -> Array:
+        return (x >= 0) & (x < float("inf"))
+
+    def feasible_like(self, prototype: Array) -> Array:
+        return jnp.ones_like(prototype)
+
+
+zero_or_positive = _ZeroOrPositive()
+
+
+def has_mass_at_zero(support: constraints.Constraint) -> bool:
+    return isinstance(support, _ZeroOrPositive)
+
+
+def has_any_mass(support: constraints.Constraint) -> bool:
+    return support.is_discrete or has_mass_at_zero(support)
 
 
 def finite_range(support: constraints.Constraint) -> tuple[Any, Any] | None:
@@ -56,6 +76,9 @@ class OneOf(constraints.Constraint):
     def feasible_like(self, prototype: Array) -> Array:
         return of_member(self, lambda member: member.feasible_like(prototype))
 
+    def __repr__(self) -> str:
+        return f"by position, one of {self.members}"
+
     def tree_flatten(self) -> tuple[tuple, tuple]:
         return (self.index, self.members), (("index", "members"), {})
 
@@ -67,9 +90,13 @@ def of_member(support: constraints.Constraint, fn: Callable[[Any], Any]) -> Any:
     return fn(support)
 
 
-def holds_integers(support: constraints.Constraint) -> Any:
-    own = support.base if isinstance(support, Image) else support
-    return of_member(own, lambda member: member.is_discrete)
+def has_mass(support: constraints.Constraint, value: Any) -> Any:
+    """Whether `value` has a mass, as an integer does, and not a density."""
+
+    def of_plain(own: constraints.Constraint) -> Any:
+        return value == 0 if has_mass_at_zero(own) else own.is_discrete
+
+    return of_member(support.base if isinstance(support, Image) else support, of_plain)
 
 
 class PaddedSupport(constraints.independent):  # type: ignore[valid-type, misc]
@@ -82,6 +109,9 @@ class PaddedSupport(constraints.independent):  # type: ignore[valid-type, misc]
     def __call__(self, x: Array) -> Array:
         return super().__call__(jnp.where(self.exists, x, self.feasible_like(x)))
 
+    def __repr__(self) -> str:
+        return f"{self.base_constraint} at each step that is no padding and no gap"
+
     def tree_flatten(self) -> tuple[tuple, tuple]:
         aux = {"reinterpreted_batch_ndims": self.reinterpreted_batch_ndims}
         return (self.base_constraint, self.exists), (("base_constraint", "exists"), aux)
@@ -89,10 +119,8 @@ class PaddedSupport(constraints.independent):  # type: ignore[valid-type, misc]
 
 @biject_to.register(PaddedSupport)
 def _unconstrain(support: PaddedSupport) -> Transform:
-    warnings.warn(
-        "A latent series has `lengths` or `observed`, so the rest of it has a flat, improper "
-        "density. Leave them out: that does not change the law of the other steps.",
-        stacklevel=2,
+    raise ValueError(
+        "A latent series has `lengths` or `observed`, so the rest of it would have a flat, "
+        "improper density. Leave them out: that does not change the distribution of the other "
+        "steps."
     )
-    whole = constraints.independent(support.base_constraint, support.reinterpreted_batch_ndims)
-    return biject_to(whole)

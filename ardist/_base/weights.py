@@ -1,5 +1,6 @@
 """The arrays of a distribution's network and head, by name."""
 
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -35,3 +36,12 @@ def with_weights(values: list[Any], **parts: PyTree) -> dict[str, PyTree]:
         name: part.with_arrays([next(remaining) for _ in part.arrays]).value
         for name, part in packed.items()
     }
+
+
+def modules_of(parts: dict[str, PyTree]) -> Iterator[tuple[str, eqx.Module]]:
+    """Every module by its name, each before those inside it."""
+    for name, tree in parts.items():
+        if isinstance(tree, eqx.Module):
+            yield name, tree
+        children = jax.tree.leaves_with_path(tree, is_leaf=lambda x, tree=tree: x is not tree)
+        yield from modules_of({name + jax.tree_util.keystr(k): x for k, x in children if k})

@@ -51,7 +51,7 @@ def run_checks(
             if as_network(d.network).traits.reads_positions and is_usable:
                 found["orders"] = check_orders(subject, as_distribution)
             if (
-                "transform" in given.parts
+                given.transform is not None
                 and (fault := transform_fault(given, subject)) is not None
             ):
                 found["normalization"] = fault

@@ -1,4 +1,4 @@
-"""Does each step ignore its own value and the later ones?"""
+"""Checks that each step ignores its own value and the later ones."""
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +15,7 @@ MAX_STEPS = 1024
 
 def find_randomness(subject: Subject) -> Result | None:
     """A network that draws random numbers would look like a leak, so it is told apart first."""
-    first, second = subject.events.map(_twice)
+    first, second = subject.events.map(_outputs_twice)
     if np.allclose(first, second, rtol=64 * subject.eps, atol=64 * subject.eps, equal_nan=True):
         return None
     return Result(
@@ -25,7 +25,7 @@ def find_randomness(subject: Subject) -> Result | None:
     )
 
 
-def _twice(event: Event) -> list[Array]:
+def _outputs_twice(event: Event) -> list[Array]:
     x = event.filler() + 1
     return [flatten_rows(event.outputs(x)) for _ in range(2)]
 

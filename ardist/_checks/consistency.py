@@ -1,4 +1,4 @@
-"""Do the parallel pass, the step-by-step pass and the cache agree?"""
+"""Checks that the parallel pass, the step-by-step pass and the cache agree."""
 
 import jax
 import jax.numpy as jnp

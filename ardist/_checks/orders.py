@@ -1,4 +1,4 @@
-"""For a network that serves every order: are other orders sound, and how far do they disagree?"""
+"""Checks a network that allows any order in random ones, and measures how far they disagree."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -21,7 +21,7 @@ _ORDERS, _DRAWS = 8, 256
 def check_orders(subject: Subject, as_distribution: Callable[[Events], Distribution]) -> Result:
     def in_order(order: np.ndarray) -> Subject:
         code = Packed.of(encode_order(order), [1])  # type: ignore[arg-type]
-        events = replace(subject.events, parts=subject.events.parts | {"order": code})
+        events = replace(subject.events, order=code)
         return Subject(events, as_distribution(events), subject.rng)
 
     others = [in_order(subject.rng.permutation(subject.steps)) for _ in range(_ORDERS)]
@@ -30,12 +30,12 @@ def check_orders(subject: Subject, as_distribution: Callable[[Events], Distribut
             return Result(False, f"in a random order, {result.message}")
     values = subject.run(Event.to_stored, subject.draws[:_DRAWS])
     own = np.asarray(subject.distribution.log_prob(values), float)
-    gaps = own - np.stack([other.distribution.log_prob(values) for other in others])
-    if np.isnan(gaps).any():
+    differences = own - np.stack([other.distribution.log_prob(values) for other in others])
+    if np.isnan(differences).any():
         return Result(False, "in a random order, `log_prob` is NaN for some of the model's draws")
     return Result(
         True,
         f"each order has its own joint. On {len(values)} draws, `log_prob` in {_ORDERS} random "
-        f"orders is {np.abs(gaps).mean():.3g} nats from this order's on average, and "
-        f"{gaps.mean():.3g} lower (the KL divergence)",
+        f"orders is {np.abs(differences).mean():.3g} nats from this order's on average, and "
+        f"{differences.mean():.3g} lower (the KL divergence)",
     )

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +12,7 @@ import numpyro.distributions as dist
 from jaxtyping import Array, PRNGKeyArray
 
 from .._base.arrays import per_row
-from .._base.supports import holds_integers
+from .._base.supports import has_mass
 from .._core.event import Event
 from .subject import MAX_OUTCOMES, Subject
 
@@ -50,8 +51,9 @@ def integrate(subject: Subject) -> Integrals | None:
             return Integrals("summation", steps, *_sum(density, draws, low, high, rng))
     if not layout.step_shape:
         # A table's columns may be of both kinds, and each kind has its rule.
-        kinds = subject.run(_is_discrete, x, steps)
-        found = [_adaptive(density, draws, kind, rng) for kind in np.unique(kinds).tolist()]
+        at_zero, kinds = subject.run(_has_masses, x, steps).T
+        rules = {True: partial(_adaptive, is_discrete=True), False: partial(_beside_zero, at_zero)}
+        found = [rules[kind](density, draws, rng) for kind in np.unique(kinds).tolist()]
         chosen = (np.where(per_row(kinds, a), b, a) for a, b in zip(found[0], found[-1]))
         return Integrals("quadrature", steps, *chosen)
     if layout.is_discrete:
@@ -66,8 +68,9 @@ def _conditional(event: Event, x: Array, step: Array) -> dist.Distribution:
     return event.conditional(outputs, event.positions[step])
 
 
-def _is_discrete(event: Event, x: Array, step: Array) -> Array:
-    return jnp.asarray(holds_integers(_conditional(event, x, step).support))
+def _has_masses(event: Event, x: Array, step: Array) -> Array:
+    """Whether 0 has a mass, and whether the other values do."""
+    return jnp.array([has_mass(_conditional(event, x, step).support, value) for value in (0, 1)])
 
 
 def _draw(event: Event, x: Array, step: Array, keys: PRNGKeyArray) -> Array:
@@ -96,8 +99,24 @@ def _sum(
     return probs.sum(1), np.zeros(len(draws)), upto - at * rng.random(at.shape)
 
 
+def _beside_zero(
+    has_mass: np.ndarray, density: Callable, draws: np.ndarray, rng: np.random.Generator
+) -> tuple:
+    """`_adaptive` for real values, of which 0 may have a mass."""
+    flags = has_mass[:, None]
+    masses = np.where(flags, density(0 * draws[:, :_SPLITS])[:, :1], 0)
+    is_zero = flags & (draws == 0)
+    # A zero is no use as a knot, so a smaller copy of the largest draw takes its place.
+    knots = np.where(is_zero, draws.max(1, keepdims=True) * rng.random(draws.shape), draws)
+    mass, error, levels = _adaptive(
+        lambda x: np.where(flags & (x == 0), 0, density(x)), knots.astype(draws.dtype), rng, False
+    )
+    levels = np.where(is_zero, masses * rng.random(draws.shape), masses + levels)
+    return mass + masses[:, 0], error, levels
+
+
 def _adaptive(
-    density: Callable, draws: np.ndarray, is_discrete: bool, rng: np.random.Generator
+    density: Callable, draws: np.ndarray, rng: np.random.Generator, is_discrete: bool
 ) -> tuple:
     """The trapezoid rule on the draws, refined where the density jumps.
 

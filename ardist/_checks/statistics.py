@@ -1,4 +1,4 @@
-"""Is the mass 1, and do the draws follow it?"""
+"""Checks that the total mass is 1, and that the draws follow the density."""
 
 import jax
 import jax.numpy as jnp
@@ -7,7 +7,7 @@ from jaxtyping import Array, PRNGKeyArray
 from numpyro.distributions import Distribution
 from scipy.special import bdtr, bdtrc, logsumexp
 
-from .._base.supports import holds_integers
+from .._base.supports import has_mass
 from .._core.event import Event
 from .quadrature import Integrals
 from .report import Result, skip
@@ -15,7 +15,7 @@ from .subject import Subject
 
 FALSE_ALARM_RATE = 1e-6
 _TESTS = 8  # families of tests, which share that rate
-_RIVALS = 7
+_REPLICATES = 7
 _LARGEST_ERROR = 0.1
 
 
@@ -51,15 +51,15 @@ def check_sampling(subject: Subject, integrals: Integrals | None, rate: float) -
     """Tests that hold for any right model and any sample size, so `rate` is a true bound."""
     x, rate = subject.draws, rate / _TESTS
     keys = subject.keys(len(x), subject.steps)
-    below, level, sharp, possible = subject.run(_ranks, x, keys, eps=subject.eps)
+    below, level, is_testable, possible = subject.run(_ranks, x, keys, eps=subject.eps)
     if not possible.all():
         return Result(
             False,
             f"at step {(~possible).any(0).argmax()} a draw has no finite `log_prob`: the sampler "
             "leaves the support, or the series overflows",
         )
-    ranks = (below + level * subject.rng.random(level.shape)) / (_RIVALS + 1)
-    ranks[~sharp] = np.nan
+    ranks = (below + level * subject.rng.random(level.shape)) / (_REPLICATES + 1)
+    ranks[~is_testable] = np.nan
     by_step = ranks.transpose(1, 2, 0)
     if (wrong := _not_uniform(by_step, rate)).any():
         step = wrong.any(1).argmax()
@@ -88,14 +88,14 @@ def _ranks(event: Event, x: Array, keys: PRNGKeyArray, eps: float) -> tuple[Arra
     """How many fresh draws from each conditional fall below, and on, the value and its score."""
 
     def rank(distribution: Distribution, value: Array, key: PRNGKeyArray) -> tuple[Array, ...]:
-        rivals = distribution.sample(key, (_RIVALS,))
-        values = jnp.concatenate([value[None], rivals.astype(value.dtype)])
+        replicates = distribution.sample(key, (_REPLICATES,))
+        values = jnp.concatenate([value[None], replicates.astype(value.dtype)])
         scores = jax.vmap(distribution.log_prob)(values)
         columns = jnp.column_stack([values.reshape(len(values), -1), scores])
         # A conditional hardly wider than the rounding of its own values cannot be tested.
-        wide = jnp.all(jnp.ptp(rivals, 0) > 1024 * eps * jnp.abs(rivals).max(0))
+        wide = jnp.all(jnp.ptp(replicates, 0) > 1024 * eps * jnp.abs(replicates).max(0))
         below, level = (columns < columns[0]).sum(0), (columns == columns[0]).sum(0)
-        return below, level, wide | holds_integers(distribution.support)
+        return below, level, wide | has_mass(distribution.support, value)
 
     return *event.each_step(rank, event.outputs(x), x, keys), jnp.isfinite(event.terms(x))
 

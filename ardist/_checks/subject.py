@@ -13,8 +13,8 @@ from jaxtyping import Array, PRNGKeyArray, PyTree
 from numpyro.distributions import Distribution, biject_to, constraints
 
 from .._base.arrays import per_row
-from .._base.compiling import light_jit
-from .._base.supports import finite_range, of_member
+from .._base.compiling import quick_jit
+from .._base.supports import finite_range, has_mass_at_zero, of_member
 from .._core.batching import Events
 from .._core.event import Event
 
@@ -29,11 +29,10 @@ def flatten_rows(outputs: PyTree) -> Array:
 
 def unpadded(events: Events) -> Events:
     """The event with every step counted, as `sample` draws it."""
-    parts = events.without("observed").parts
-    if parts.pop("lengths", None) is not None and "covariates" in parts:
-        covariates = jnp.nan_to_num(parts["covariates"].value, posinf=0, neginf=0)
-        parts["covariates"] = parts["covariates"].with_arrays([covariates])
-    return replace(events, parts=parts)
+    covariates = events.covariates
+    if events.lengths is not None:
+        covariates = jax.tree.map(partial(jnp.nan_to_num, posinf=0, neginf=0), covariates)
+    return replace(events, observed=None, lengths=None, covariates=covariates)
 
 
 @dataclass(frozen=True)
@@ -122,19 +121,23 @@ class Subject:
         )
 
 
-@partial(light_jit, static_argnums=(2, 3))
+@partial(quick_jit, static_argnums=(2, 3))
 def _run(
     events: Events, args: tuple[Array, ...], fn: Callable[..., PyTree], options: tuple
 ) -> PyTree:
-    return events.map(_in_turn, *((arg, arg.ndim) for arg in args), each=fn, **dict(options))
+    return events.map(
+        _map_sequentially, *((arg, arg.ndim) for arg in args), each=fn, **dict(options)
+    )
 
 
-def _in_turn(event: Event, *args: Array, each: Callable[..., PyTree], **options: Any) -> PyTree:
+def _map_sequentially(
+    event: Event, *args: Array, each: Callable[..., PyTree], **options: Any
+) -> PyTree:
     return jax.lax.map(lambda row: each(event, *row, **options), args)
 
 
 def _vary(event: Event, x: Array, noise: Array, keep: Array) -> tuple[Array, Array]:
-    """Half of the points are the model's own draws. The rest reach where it seldom goes."""
+    """Half of the points are the model's own draws. The rest are perturbed, to cover its tails."""
     x = event.clean(x)[0]
     x = jnp.where(per_row(jnp.all(jnp.abs(x) < 1e9, range(1, x.ndim)), x), x, event.filler())
     spread = jnp.maximum(x.astype(float).std(0), 1.0)
@@ -146,7 +149,7 @@ def _vary(event: Event, x: Array, noise: Array, keep: Array) -> tuple[Array, Arr
             return low + (value - low + jump) % size
         if support.is_discrete:
             return value + 1 + (2 * jnp.abs(noise)).astype(int)
-        transform = biject_to(support)
+        transform = biject_to(constraints.positive if has_mass_at_zero(support) else support)
         free = jnp.nan_to_num(transform.inv(value), posinf=0, neginf=0)
         scale = spread if getattr(support, "base_constraint", support) == constraints.real else 1.0
         return transform(free + scale * noise.ravel()[: free.size].reshape(free.shape))

@@ -1,7 +1,7 @@
 """Checks the arguments of a distribution."""
 
-import warnings
 from dataclasses import replace
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,19 +10,20 @@ from jaxtyping import Array
 from numpyro.distributions.transforms import Transform
 
 from .._base.arrays import Shape, as_shape, is_concrete, is_float
-from .._base.columns import Names, matched, names_of
-from .._base.containers import Data, as_array, as_permutation, dates_of_rows
-from .._base.packing import Packed
-from ..heads._adapter import as_head
+from .._base.packing import Packed, unpack
+from .._data.containers import Data, as_array, as_permutation
 from ..heads._interface import AbstractHead, name_of
 from ..networks._adapter import as_network
 from ..networks._interface import AbstractNetwork
-from .batching import NAMES, Events, marker
-from .gaps import as_observed, check_start, refuse_partial_steps
+from .batching import Events, batch_marker
+from .gaps import with_observed, with_prefix_gaps
 from .probe import Shapes, probe
-from .series import Layout, before_end, encode_order
-from .transforms import pack_transform, refuse_moved_integers, refuse_varying, unreached
-from .values import selected
+from .resolution import by_series, has_far_arguments
+from .series import Layout, before_end, decode_order, encode_order
+from .start import check_start
+from .tokens import with_restrictions
+from .transforms import outside_range, pack_transform, refuse_moved_integers, refuse_varying
+from .values import refuse_large_integers, selected
 
 ARRAYS = ("prefix", "covariates", "context", "lengths", "prefix_lengths", "observed")
 
@@ -31,100 +32,111 @@ def build_events(
     network: Packed,
     head: Packed,
     event_shape: int | Shape,
-    order: Data | None,
-    expanded: Shape,
-    known_names: dict[str, Names | None],
-    prefix_is_whole: bool = False,
+    *,
+    order: Data | None = None,
     transform: Transform | None = None,
+    stop_token: int | None = None,
+    expanded: Shape = (),
+    prefix_is_whole: bool = False,
+    covariates_have_gaps: bool = False,
     **given: Data | None,
 ) -> Events:
-    """`known_names` are those of the columns that the network was built or fitted for.
+    """Checks a distribution's arguments, of which `given` holds those in `ARRAYS`.
 
-    `prefix_is_whole` says of a prefix that is traced by now that it had no gap when it was not.
+    `expanded` is the batch shape that `expand` asked for. `prefix_is_whole` says that the prefix is
+    known to have no gap, though it may be traced by now. `covariates_have_gaps` allows a NaN among
+    the covariates of a step whose value is a gap.
     """
-    arrays = {name: as_array(name, given[name]) for name in ARRAYS if given[name] is not None}
-    event_shape = as_shape("event_shape", event_shape)
+    arrays = {name: as_array(name, value) for name, value in given.items() if value is not None}
+    layout = find_layout(network, head, as_shape("event_shape", event_shape), arrays)
+    layout = replace(layout, covariates_have_gaps=covariates_have_gaps and "covariates" in arrays)
+    names = {*arrays, *["order"] * (order is not None)}
+    layout = with_restrictions(layout, as_network(network.value), head.value, stop_token, names)
+    if "prefix_lengths" in arrays and "prefix" not in arrays:
+        raise ValueError("`prefix_lengths` says how much of `prefix` exists, but there is none.")
+    for name, limit in {"lengths": layout.steps, "prefix_lengths": layout.prefix_size}.items():
+        if name in arrays:
+            arrays[name] = _as_lengths(name, arrays[name], limit)
+    observed, ranks = arrays.pop("observed", None), array_ranks(layout)
+    packed: dict[str, Any] = {name: Packed.of(x, [ranks[name]]) for name, x in arrays.items()}
+    if order is not None:
+        order = as_permutation("order", order, layout.steps)
+        packed["order"] = Packed.of(encode_order(order), [1])
+    if transform is not None:
+        packed["transform"] = pack_transform(transform, layout)
+    marker = batch_marker(expanded)
+    events = Events(network=network, head=head, marker=marker, layout=layout, **packed)
+    _ = events.shape  # raises if the batch axes do not broadcast
+
+    adapted = events.adapted_network
+    _check_head(events.adapted_head, adapted, layout)
+    _check_order(adapted.required_order(layout.prefix_size, layout.steps), order, layout.steps)
+    events = events if observed is None else with_observed(observed, events)
+    events = events if prefix_is_whole else with_prefix_gaps(events)
+    _check_inputs(arrays, events.layout, order, adapted.traits.vocab_size)
+    if transform is not None and layout.has_masses:
+        refuse_moved_integers(events)
+    if events.transform is not None and events.prefix is not None:
+        _check_prefix_scale(events.transform, arrays, layout)
+    if adapted.traits.checks_prefix:
+        check_start(events)
+    is_far = has_far_arguments(events, _concrete_prefix(arrays, layout))
+    return events.far_from_zero() if is_far else events
+
+
+def rebuild_events(old: Events, changes: dict[str, Any]) -> Events:
+    """`build_events` on the arguments of `old`, with some of them changed."""
+    parts = {k: getattr(old, k).repacked(changes[k]) for k in changes.keys() & {"network", "head"}}
+    # Packing the arguments again would forget which axes `vmap` had stacked on them. So those
+    # become ordinary batch axes first.
+    events = replace(old, **parts).aligned()
+    current = {name: unpack(getattr(events, name)) for name in (*ARRAYS, "transform")}
+    current["order"] = None if events.order is None else decode_order(events.order.value)
+    current["event_shape"], current["stop_token"] = old.layout.event_shape, old.layout.stop_token
+    current["covariates_have_gaps"] = (
+        old.layout.covariates_have_gaps and "covariates" not in changes
+    )
+    has_same_prefix = not changes.keys() & {"prefix", "prefix_lengths"}
+    return build_events(
+        events.network,
+        events.head,
+        expanded=events.marker.batch_shapes[0],
+        prefix_is_whole=has_same_prefix and not old.layout.prefix_has_gaps,
+        **current | {name: value for name, value in changes.items() if name not in parts},
+    )
+
+
+def array_ranks(layout: Layout) -> dict[str, int]:
+    """For each of `ARRAYS`, how many trailing axes belong to one event."""
+    ranks = 1 + len(layout.step_shape), 2, 1, 0, 0, len(layout.event_shape)
+    return dict(zip(ARRAYS, ranks))
+
+
+def find_layout(
+    network: Packed, head: Packed, event_shape: Shape, arrays: dict[str, Array]
+) -> Layout:
     if not event_shape:
         raise ValueError("`event_shape` needs at least one axis, but got (). Use 1 for one step.")
     if "context" in arrays and arrays["context"].ndim == 0:
         raise ValueError(
             "`context` must have shape (..., C), but has (). Use `context[..., None]`."
         )
-    if (
-        dates := dates_of_rows(given["covariates"])
-    ) is not None and not dates.is_monotonic_increasing:
-        warnings.warn(
-            f"The rows of `covariates` are read by position, oldest first, but their dates do not "
-            f"rise: they run from {dates[0]} to {dates[-1]}. Call `sort_index()` on them.",
-            stacklevel=3,
-        )
-    structs = {name: jax.ShapeDtypeStruct(a.shape, a.dtype) for name, a in arrays.items()}
+    narrow = jax.dtypes.canonicalize_dtype
+    structs = {name: jax.ShapeDtypeStruct(a.shape, narrow(a.dtype)) for name, a in arrays.items()}
     prefix_shape = arrays["prefix"].shape if "prefix" in arrays else None
     shapes = Shapes(event_shape, prefix_shape, structs.get("covariates"), structs.get("context"))
     layout = probe(network, head, shapes)
-
-    parts = {"network": network, "head": head, "marker": marker(expanded)}
-    for name in (name for name in _with_columns(layout) if name in arrays):
-        arrays[name], names = _by_name(name, given[name], known_names.get(name))
-        parts[name + NAMES] = Packed.of(names)
-    if order is not None:
-        order = as_permutation("order", order, layout.steps)
-        parts["order"] = Packed.of(encode_order(order), [1])
-    before, declared = _prefix_size(arrays, layout), as_network(network.value)
-    _check_head(as_head(head.value), declared, layout)
-    _check_order(declared.required_order(before, layout.steps), order, layout.steps)
-    if "prefix_lengths" in arrays and "prefix" not in arrays:
-        raise ValueError("`prefix_lengths` says how much of `prefix` exists, but there is none.")
-    for name, limit in {"lengths": layout.steps, "prefix_lengths": before}.items():
-        if name in arrays:
-            arrays[name] = _as_lengths(name, arrays[name], limit)
-    ranks = {"prefix": 1 + len(layout.step_shape), "covariates": 2, "context": 1}
-    if "observed" in arrays:
-        ranks["observed"] = len(event_shape)
-        arrays["observed"] = as_observed(arrays["observed"], layout, declared, as_head(head.value))
-    if not prefix_is_whole and _prefix_has_gaps(arrays, layout, declared):
-        layout = replace(layout, prefix_has_gaps=True)
-    parts |= {name: Packed.of(array, [ranks.get(name, 0)]) for name, array in arrays.items()}
-    if transform is not None:
-        parts["transform"] = pack_transform(transform, layout)
-    events = Events(parts, layout)
-    _ = events.shape  # raises if the batch axes do not broadcast
-    _check_inputs(arrays, layout, order, declared.traits.vocab_size)
-    if transform is not None and layout.has_integers:
-        refuse_moved_integers(events)
-    if transform is not None and "prefix" in arrays:
-        _check_prefix_scale(parts["transform"], arrays, layout)
-    if declared.traits.checks_prefix:
-        check_start(events)
-    return events
+    needs_float64 = as_network(network.value).traits.needs_float64
+    return replace(layout, in_float64=needs_float64 and layout.dtype == np.float32)
 
 
-def _with_columns(layout: Layout) -> tuple[str, ...]:
-    """The arguments whose last axis lists variables, which may have names."""
-    return ("covariates", "context", "prefix")[: 2 + (len(layout.step_shape) == 1)]
-
-
-def _by_name(name: str, value: Data | None, known: Names | None) -> tuple[Array, Names]:
-    """The array, and the names to remember: the known ones, or else its own."""
-    array = matched(name, value, known)
-    if known is None or len(known) != array.shape[-1]:
-        return array, names_of(value, array.shape[-1])
-    is_blank = is_concrete(known) and not np.any(np.asarray(known))
-    return array, names_of(value, len(known)) if is_blank else known
-
-
-def _prefix_has_gaps(arrays: dict[str, Array], layout: Layout, network: AbstractNetwork) -> bool:
+def _concrete_prefix(arrays: dict[str, Array], layout: Layout) -> np.ndarray | None:
     prefix, lengths = arrays.get("prefix"), arrays.get("prefix_lengths")
-    if prefix is None or network.traits.gaps is None or not is_float(prefix):
-        return False
-    if not is_concrete(prefix, lengths):
-        return True
-    exists = before_end(_prefix_size(arrays, layout), jax.device_get(lengths))
-    gaps = np.isnan(np.asarray(prefix)) & exists.reshape(
-        exists.shape + (1,) * len(layout.step_shape)
-    )
-    refuse_partial_steps("prefix", gaps, layout, network)
-    return bool(gaps.any())
+    if prefix is None or not prefix.size or not is_concrete(prefix, lengths):
+        return None
+    exists = before_end(layout.prefix_size, jax.device_get(lengths))
+    by_entry = exists[(..., *[None] * len(layout.step_shape))]
+    return by_series(prefix, by_entry, layout, layout.prefix_size)
 
 
 def _check_head(head: AbstractHead, network: AbstractNetwork, layout: Layout) -> None:
@@ -151,10 +163,6 @@ def _check_order(required: tuple[int, ...] | None, order: Array | None, steps: i
         )
 
 
-def _prefix_size(arrays: dict[str, Array], layout: Layout) -> int:
-    return arrays["prefix"].shape[-1 - len(layout.step_shape)] if "prefix" in arrays else 0
-
-
 def _as_lengths(name: str, lengths: Array, limit: int) -> Array:
     if lengths.dtype == bool or (is_float(lengths) and not is_concrete(lengths)):
         raise TypeError(f"`{name}` must hold integers, one per series, but is {lengths.dtype}.")
@@ -174,15 +182,16 @@ def _check_inputs(
     if not is_concrete(padding):
         return
     lengths, prefix_lengths, order = jax.device_get(padding)
-    before = _prefix_size(arrays, layout)
+    before = layout.prefix_size
     exists, counted = before_end(before, prefix_lengths), before_end(layout.steps, lengths, order)
     concrete = {name: np.asarray(array) for name, array in arrays.items() if is_concrete(array)}
     read = {"context": concrete.get("context", np.zeros(0)).ravel()}
     if "prefix" in concrete:
+        refuse_large_integers("prefix", arrays["prefix"], layout)
         read["prefix"] = selected(concrete["prefix"], exists, len(layout.step_shape))
         if layout.prefix_has_gaps:
             read["prefix"] = read["prefix"][~np.isnan(read["prefix"])]
-    if "covariates" in concrete:
+    if "covariates" in concrete and not layout.covariates_have_gaps:
         halves = np.split(concrete["covariates"], [before], axis=-2)
         read["covariates"] = np.concatenate(list(map(selected, halves, (exists, counted), (1, 1))))
     for name, values in read.items():
@@ -203,8 +212,8 @@ def _check_prefix_scale(transform: Packed, arrays: dict[str, Array], layout: Lay
     prefix, lengths = arrays["prefix"], arrays.get("prefix_lengths")
     if not is_concrete(transform, prefix, lengths):
         return
-    exists = before_end(_prefix_size(arrays, layout), jax.device_get(lengths))
-    wrong = np.where(unreached(transform.value, prefix, layout), np.asarray(prefix), np.nan)
+    exists = before_end(layout.prefix_size, jax.device_get(lengths))
+    wrong = np.where(outside_range(transform.value, prefix, layout), np.asarray(prefix), np.nan)
     if (bad := (found := selected(wrong, exists, len(layout.step_shape)))[~np.isnan(found)]).size:
         raise ValueError(
             f"`prefix` holds {bad[0]}, which `transform` cannot give. Like all values, it must be "

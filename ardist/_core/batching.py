@@ -1,7 +1,7 @@
 """Batches of events: the only place that knows of batch axes."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from functools import partial
 from typing import Any, Self
 
@@ -11,23 +11,33 @@ import numpy as np
 from jaxtyping import Array, PRNGKeyArray, PyTree
 from numpyro.distributions.constraints import Constraint
 
-from .._base.arrays import Mask, Shape, as_key, broadcast_batch_shapes, is_concrete, leading
-from .._base.columns import Names
-from .._base.compiling import light_jit
-from .._base.packing import Packed
+from .._base.arrays import (
+    Mask,
+    Shape,
+    as_key,
+    broadcast_batch_shapes,
+    default_float,
+    is_concrete,
+    leading,
+)
+from .._base.compiling import quick_jit
+from .._base.float64 import in_float64
+from .._base.overflow import with_finite_gradients
+from .._base.packing import Packed, unpack
+from .._base.private_names import enable_x64
+from .._base.rounding import remainder, unrounded
 from .._base.sharding import batch_layout, with_layout
 from .._base.transforms import image
 from ..heads._adapter import as_head
-from ..heads._interface import Head
+from ..heads._interface import AbstractHead, Head
 from ..networks._adapter import as_network
-from ..networks._interface import Network
+from ..networks._interface import AbstractNetwork, Network
 from .event import Event
 from .series import Layout, before_end, decode_order
+from .tokens import restricted
 
 # An array, and how many of its trailing axes belong to one event.
 Ranked = tuple[PyTree, int]
-NAMES = " names"  # ends the key of the part that holds the names of another's columns
-TABLE = "data"  # what has the names, if the positions are a table's columns
 
 
 def broadcast_map(fn: Callable[..., PyTree], args: Sequence[Ranked], shape: Shape = ()) -> PyTree:
@@ -49,48 +59,80 @@ def keys_for(key: PRNGKeyArray | None, shape: Shape) -> Ranked:
     return (jax.random.split(key, shape) if shape else key), key.ndim
 
 
-def marker(shape: Shape) -> Packed:
+def batch_marker(shape: Shape) -> Packed:
+    """An empty array whose leading axes are the batch axes that `expand` asked for.
+
+    `vmap` and `scan` stack their own axes in front of those. So the batch shape shows even if no
+    argument holds an array.
+    """
     return Packed.of(np.zeros((*shape, 0), np.float32), [1])
 
 
 @jax.tree_util.register_dataclass
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Events:
-    """The parts of an `Event`, each with any batch axes.
+    """The checked arguments of a distribution, each with any batch axes."""
 
-    One part, the marker, is an empty array. Its leading axes are those that `expand` asked for,
-    after any that `vmap` or `scan` have stacked on. So the batch shape shows even if no other part
-    holds an array.
-    """
-
-    parts: dict[str, Packed]
+    network: Packed
+    head: Packed
+    order: Packed | None = None  # as from `encode_order`
+    prefix: Packed | None = None
+    covariates: Packed | None = None
+    context: Packed | None = None
+    lengths: Packed | None = None
+    prefix_lengths: Packed | None = None
+    observed: Packed | None = None
+    transform: Packed | None = None
+    marker: Packed
     layout: Layout = field(metadata={"static": True})
 
-    def aligned(self) -> dict[str, Packed]:
-        """The parts, with any stacked axes turned into batch axes to the left of all others."""
-        slots = [slot for part in self.parts.values() for slot in part.slots]
+    @property
+    def arguments(self) -> dict[str, Packed]:
+        """Those that were given, by the names that `Event` takes."""
+        found = {own.name: getattr(self, own.name) for own in fields(self) if own.name != "marker"}
+        return {name: value for name, value in found.items() if isinstance(value, Packed)}
+
+    def _map_arguments(self, fn: Callable[[Packed], Packed]) -> Self:
+        changed: dict[str, Any] = {name: fn(packed) for name, packed in self.arguments.items()}
+        return replace(self, marker=fn(self.marker), **changed)
+
+    @property
+    def adapted_network(self) -> AbstractNetwork:
+        return as_network(self.network.value)
+
+    @property
+    def adapted_head(self) -> AbstractHead:
+        return as_head(self.head.value)
+
+    @property
+    def memory(self) -> int | None:
+        """No term depends on a value more than so many rows back. None is no limit."""
+        own = None if self.layout.is_constrained else self.adapted_network.traits.memory
+        return None if own is None else max(own, self.layout.stop_token is not None)
+
+    def aligned(self) -> Self:
+        """With the axes that `vmap` or `scan` stacked on as batch axes, left of all others."""
+        slots = [slot for own in (self.marker, *self.arguments.values()) for slot in own.slots]
         depth = max(slot.batch_rank for slot in slots)
 
-        def align(part: Packed) -> Packed:
-            stacked = [np.ndim(a) - s.rank - s.batch_rank for a, s in zip(part.arrays, part.slots)]
+        def align(own: Packed) -> Packed:
+            stacked = [np.ndim(a) - s.rank - s.batch_rank for a, s in zip(own.arrays, own.slots)]
             if max(stacked, default=0) <= 0:
-                return part
+                return own
             arrays = [
                 jnp.expand_dims(a, range(n, n + depth - slot.batch_rank)) if n > 0 else a
-                for a, n, slot in zip(part.arrays, stacked, part.slots)
+                for a, n, slot in zip(own.arrays, stacked, own.slots)
             ]
-            return Packed.of(part.with_arrays(arrays).value, part.ranks)
+            return Packed.of(own.with_arrays(arrays).value, own.ranks)
 
-        return {name: align(part) for name, part in self.parts.items()}
+        return self._map_arguments(align)
 
     @property
     def shape(self) -> Shape:
-        shapes = {}
-        for name, part in self.aligned().items():
-            own = {
-                f"{name}[{i}]": leading(*arg) for i, arg in enumerate(zip(part.arrays, part.ranks))
-            }
-            shapes["expand" if name == "marker" else name] = broadcast_batch_shapes(own)
+        events, shapes = self.aligned(), {}
+        for name, packed in (events.arguments | {"expand": events.marker}).items():
+            own = {f"{name}[{i}]": shape for i, shape in enumerate(packed.batch_shapes)}
+            shapes[name] = broadcast_batch_shapes(own)
         return broadcast_batch_shapes(shapes)
 
     @property
@@ -101,104 +143,114 @@ class Events:
     @property
     def exists(self) -> Mask:
         """Which entries are neither padding nor gaps, `(..., *event_shape)`."""
-        parts, step_shape = self.aligned(), self.layout.step_shape
-        lengths, order = (parts[k].value if k in parts else None for k in ("lengths", "order"))
-        order = None if order is None else decode_order(order)
+        events, step_shape = self.aligned(), self.layout.step_shape
+        lengths, observed = unpack(events.lengths), unpack(events.observed)
+        order = None if events.order is None else decode_order(events.order.value)
         if lengths is not None and is_concrete(lengths):
             lengths = np.asarray(lengths)
         flags = before_end(self.layout.steps, lengths, order)
         flags = flags.reshape(
             flags.shape[:-1] + self.layout.position_shape + (1,) * len(step_shape)
         )
-        observed = parts["observed"].value if "observed" in parts else np.ones(step_shape, bool)
+        observed = np.ones(step_shape, bool) if observed is None else observed
         return flags & (np.asarray(observed) if is_concrete(observed) else observed)
-
-    @property
-    def takes_gaps(self) -> bool:
-        """Whether the network and the head allow `observed=`."""
-        network, head = as_network(self.parts["network"].value), as_head(self.parts["head"].value)
-        is_exact = network.traits.gaps is not None and network.is_exact_under(head)
-        return is_exact or network.traits.reads_positions
 
     @property
     def step_support(self) -> Constraint:
         """On the data's scale, with any bounds laid out to broadcast against whole events."""
         own = self.layout.support
         support = self.map(Event.supports) if own is None else own.tree
-        transform = self.aligned().get("transform")
+        transform = self.aligned().transform
         return support if transform is None else image(support, transform.value)
 
-    def names(self, argument: str) -> Names | None:
-        """The names of the columns of an array argument that has columns."""
-        if (part := self.parts.get(argument + NAMES)) is None:
-            return None
-        return part.value[(0,) * (part.value.ndim - 2)]  # `vmap` stacks copies of them
-
-    def named(self, argument: str, names: Names) -> Self:
-        return replace(self, parts=self.parts | {argument + NAMES: Packed.of(names)})
-
     def expand(self, shape: Shape) -> Self:
-        return replace(self, parts=self.aligned() | {"marker": marker(shape)})
-
-    def without(self, name: str) -> Self:
-        return replace(self, parts={k: part for k, part in self.parts.items() if k != name})
+        return replace(self.aligned(), marker=batch_marker(shape))
 
     def member(self, index: tuple[int, ...]) -> Self:
         """The event at `index` of the batch."""
 
-        def select(array: Array, rank: int) -> Array:
-            sizes = leading(array, rank)
+        def select(array: Array, sizes: Shape) -> Array:
             own = index[len(index) - len(sizes) :]
             return array[tuple(i % size for i, size in zip(own, sizes))] if sizes else array
 
-        parts = {
-            name: Packed.of(part.with_arrays(list(map(select, part.arrays, part.ranks))).value)
-            for name, part in self.aligned().items()
-        }
-        return replace(self, parts=parts | {"marker": marker(())})
+        def of_argument(own: Packed) -> Packed:
+            return Packed.of(own.with_arrays(list(map(select, own.arrays, own.batch_shapes))).value)
+
+        return self.aligned()._map_arguments(of_argument)
 
     def event(self, index: tuple[int, ...]) -> Event:
-        return _event(self.layout, **{k: p.value for k, p in _of_event(self.member(index)).items()})
+        arguments = self.member(index).arguments
+        return _event(self.layout, **{name: packed.value for name, packed in arguments.items()})
 
     def map(self, fn: Callable[..., PyTree], *args: Ranked, **options: Any) -> PyTree:
         """`fn(event, *args, **options)` for each event, compiled once for each `fn` and shape."""
         arrays, ranks = [array for array, _ in args], tuple(rank for _, rank in args)
-        return _map(self, arrays, fn, ranks, tuple(options.items()))
+        events, remainders = self, None
+        if self.layout.in_float64 and default_float() == np.float32:
+            leaves = jax.tree.leaves((list(self.arguments.values()), arrays))
+            remainders = list(map(remainder, leaves))
+            # The program is the same, whatever the reason for float64.
+            events = replace(events, layout=replace(self.layout, is_far_from_zero=False))
+        return _map(events, arrays, remainders, fn, ranks, tuple(options.items()))
 
+    def far_from_zero(self) -> Self:
+        """The same events, computed in float64 because their level dwarfs their noise."""
+        return replace(self, layout=replace(self.layout, in_float64=True, is_far_from_zero=True))
 
-def _of_event(events: Events) -> dict[str, Packed]:
-    return {k: part for k, part in events.aligned().items() if not k.endswith(("marker", NAMES))}
+    def map_unrounded(self, fn: Callable[..., PyTree], *args: Ranked) -> PyTree:
+        """`map` of concrete arrays, with float64 NumPy arrays as its results."""
+        with enable_x64():
+            events = replace(unrounded(self), layout=self.layout.widened())
+            return jax.device_get(events.map(fn, *((unrounded(a), rank) for a, rank in args)))
 
 
 def _event(layout: Layout, network: Network, head: Head, **arrays: Array) -> Event:
     if "order" in arrays:
         arrays["order"] = decode_order(arrays["order"])
     event = Event(layout=layout, network=as_network(network), head=as_head(head), **arrays)  # type: ignore[arg-type]
+    event = replace(event, network=event.network.with_prefix(layout.prefix_size))
+    if layout.is_restricted:
+        return replace(event, **restricted(layout, event.network, event.head, event.first_row))
     return event.with_gaps_last()
 
 
-@partial(light_jit, static_argnums=(2, 3, 4))
+@partial(quick_jit, static_argnums=(3, 4, 5))
 def _map(
     events: Events,
     args: list[PyTree],
+    remainders: list[Array | None] | None,
     fn: Callable[..., PyTree],
     ranks: tuple[int, ...],
     options: tuple[tuple[str, Any], ...],
 ) -> PyTree:
-    parts = _of_event(events)
-    own = [arg for part in parts.values() for arg in zip(part.arrays, part.ranks)]
+    """With `remainders`, one for each array of `events` and `args`, it computes in float64."""
+    arguments = events.aligned().arguments
+    layout = events.layout if remainders is None else events.layout.widened()
+    own = [arg for packed in arguments.values() for arg in zip(packed.arrays, packed.ranks)]
     given = [(leaf, rank) for arg, rank in zip(args, ranks) for leaf in jax.tree.leaves(arg)]
-    structure = jax.tree.structure((list(parts.values()), args))
+    structure = jax.tree.structure((list(arguments.values()), args))
 
     def one_event(*arrays: Array) -> PyTree:
         values, own_args = jax.tree.unflatten(structure, arrays)
-        event = _event(events.layout, **{name: part.value for name, part in zip(parts, values)})
+        event = _event(layout, **{name: packed.value for name, packed in zip(arguments, values)})
         return fn(event, *own_args, **dict(options))
 
     arrays, array_ranks = [a for a, _ in own + given], [rank for _, rank in own + given]
     shape = np.broadcast_shapes(events.shape, *(leading(*arg) for arg in given))
+    may_overflow = (
+        fn in (Event.log_prob, Event.step_log_probs, Event.conditionals)
+        and (events.lengths is not None or events.prefix_lengths is not None)
+        and not events.adapted_network.traits.stays_finite
+    )
 
     def each_event(*arrays: Array) -> PyTree:
-        return broadcast_map(one_event, list(zip(arrays, array_ranks)), shape)
+        mapped = partial(broadcast_map, one_event, list(zip(arrays, array_ranks)), shape)
+        # Outside the `vmap`, because JAX cannot batch the tangent of a network's `custom_vjp`.
+        return with_finite_gradients(mapped) if may_overflow else mapped()
 
-    return with_layout(batch_layout(own + given, len(shape)), each_event, *arrays)
+    def widened(*arrays: Array) -> PyTree:
+        aligned = (r if r is None else r.reshape(a.shape) for r, a in zip(remainders or (), arrays))
+        return in_float64(each_event, arrays, list(aligned))
+
+    placement = batch_layout(own + given, len(shape))
+    return with_layout(placement, each_event if remainders is None else widened, *arrays)

@@ -11,8 +11,8 @@ from numpyro.distributions import Distribution
 from numpyro.distributions.constraints import Constraint
 
 from .._base.arrays import Shape
-from .._base.containers import Data, as_array
 from .._base.private_names import set_batch_shape
+from .._data.containers import Data, as_array
 from .batching import Ranked, broadcast_map, keys_for
 
 

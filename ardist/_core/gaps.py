@@ -1,63 +1,134 @@
-"""Checks `observed=`, and whether a network can start from its prefix."""
+"""Decides what becomes of a gap: it is integrated out, made latent, or refused."""
 
+from dataclasses import replace
+from enum import Enum
+
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool
 
-from .._base.arrays import is_concrete
-from .._base.containers import Data, as_array, as_flags
-from ..heads._interface import AbstractHead, name_of
-from ..networks._interface import AbstractNetwork
+from .._base.arrays import Mask, is_concrete, is_float
+from .._base.packing import Packed, unpack
+from .._data.containers import Data, as_array, as_flags
+from ..heads._interface import name_of
 from .batching import Events
-from .event import Event
-from .series import Layout
+from .series import before_end
 
 
-def as_observed(
-    observed: Data, layout: Layout, network: AbstractNetwork, head: AbstractHead
-) -> Bool[Array, "..."]:
+class GapHandling(Enum):
+    """What a network and a head allow. Each value tells the user how to get it."""
+
+    INTEGRATED = (
+        "To integrate gaps out, pass `observed=~np.isnan(y)` to the distribution, or write "
+        "`ardist.observe(name, d, y)` in place of `obs=y`."
+    )
+    LATENT = (
+        "To make gaps latent, write `ardist.observe(name, d, y)` in place of `obs=y`; outside a "
+        "model, fill them with `d.impute`; in `fit`, pass `window=`. For a table with missing "
+        "cells, use `ardist.tabular` with its default network."
+    )
+    LATENT_DISCRETE = (
+        "For gaps in discrete data, write `ardist.observe(name, d, y)` and sample with "
+        "`ardist.GapGibbs`; outside a model, fill them with `d.impute`; in `fit`, pass `window=`. "
+        "For a table with missing cells, use `ardist.tabular` with its default network."
+    )
+
+
+def gap_handling(events: Events) -> GapHandling:
+    network = events.adapted_network
+    is_exact = network.traits.gaps is not None and network.is_exact_under(events.adapted_head)
+    if (is_exact or network.traits.reads_positions) and not events.layout.is_restricted:
+        return GapHandling.INTEGRATED
+    return GapHandling.LATENT_DISCRETE if events.layout.is_discrete else GapHandling.LATENT
+
+
+def integrates_gaps(events: Events) -> bool:
+    return gap_handling(events) is GapHandling.INTEGRATED
+
+
+def refuse_gaps(name: str, value: Array, events: Events) -> None:
+    """Raises on a concrete NaN that is neither padding nor marked by `observed=`."""
+    if not (is_float(value) and is_concrete(value) and (gaps := np.isnan(np.asarray(value))).any()):
+        return
+    if is_concrete(exists := events.exists) and (count := (gaps & exists).sum()):
+        raise ValueError(
+            f"`{name}` holds {count} NaN. {gap_handling(events).value} For padding at the end, "
+            "pass `lengths=`."
+        )
+
+
+def with_gaps_of(value: Array, events: Events) -> Events:
+    """Marks each NaN of `value` as not observed, if gaps can be integrated out."""
+    if not integrates_gaps(events) or not is_float(value):
+        return events
+    if not is_concrete(value):
+        return with_observed(~jnp.isnan(value), events)
+    gaps, exists = np.isnan(np.asarray(value)), events.exists
+    has_gaps = (gaps & exists if is_concrete(exists) else gaps).any()
+    return with_observed(~gaps, events) if has_gaps else events
+
+
+def with_observed(observed: Data | Mask, events: Events) -> Events:
+    """Keeps only the values that `observed` marks, of those that were observed so far."""
+    events = events.aligned()
+    flags = _as_observed(observed, events)
+    if events.observed is not None:
+        with jax.ensure_compile_time_eval():
+            flags = events.observed.value & flags
+    _refuse_partial_steps("observed", flags, events)
+    events = replace(events, observed=Packed.of(flags, [len(events.layout.event_shape)]))
+    _ = events.shape  # raises if the batch axes do not broadcast
+    return events
+
+
+def with_prefix_gaps(events: Events) -> Events:
+    """Marks the prefix as having gaps, if the network can take them and it holds a NaN."""
+    prefix, lengths, layout = unpack(events.prefix), unpack(events.prefix_lengths), events.layout
+    if prefix is None or events.adapted_network.traits.gaps is None or not is_float(prefix):
+        return events
+    if is_concrete(prefix, lengths):
+        exists = before_end(layout.prefix_size, jax.device_get(lengths))
+        gaps = np.isnan(np.asarray(prefix)) & exists[(..., *[None] * len(layout.step_shape))]
+        _refuse_partial_steps("prefix", gaps, events)
+        if not gaps.any():
+            return events
+    return replace(events, layout=replace(layout, prefix_has_gaps=True))
+
+
+def _as_observed(observed: Data | Mask, events: Events) -> Bool[Array, "..."]:
     """One flag for each entry of the events."""
-    if network.traits.gaps is None and not network.traits.reads_positions:
+    network, layout = events.adapted_network, events.layout
+    if network.traits.gaps is None and not integrates_gaps(events):
         raise NotImplementedError(
             f"The network {name_of(network)} cannot integrate gaps out, so it refuses `observed=`. "
             "Make the gaps latent with `ardist.observe`, or use one of `ardist.filters` or "
             "`networks.AnyOrder`."
         )
-    if not (network.traits.reads_positions or network.is_exact_under(head)):
+    if not integrates_gaps(events):
         raise NotImplementedError(
-            f"{name_of(network)} is not exact under the head {name_of(head)}, so it refuses "
-            "`observed=`. Use the filter itself under its own `head`, or `ardist.observe`."
+            f"{name_of(network)} is not exact under the head {name_of(events.adapted_head)}, so it "
+            "refuses `observed=`. Use the filter itself under its own `head`, or `ardist.observe`."
         )
     flags, shape = as_flags("observed", observed), layout.event_shape
-    if flags.shape[-len(shape) :] != shape:
-        if flags.shape[-len(layout.position_shape) :] != layout.position_shape:
-            raise ValueError(
-                f"`observed` must end in the event shape {shape} or in the positions' shape "
-                f"{layout.position_shape}, but has shape {flags.shape}."
-            )
-        numpy = np if is_concrete(flags) else jnp
-        by_entry = numpy.asarray(flags).reshape(flags.shape + (1,) * len(layout.step_shape))
-        flags = as_array("observed", numpy.broadcast_to(by_entry, flags.shape + layout.step_shape))
-    refuse_partial_steps("observed", flags, layout, network)
-    return flags
+    if flags.shape[-len(shape) :] == shape:
+        return flags
+    if flags.shape[-len(layout.position_shape) :] != layout.position_shape:
+        raise ValueError(
+            f"`observed` must end in the event shape {shape} or in the positions' shape "
+            f"{layout.position_shape}, but has shape {flags.shape}."
+        )
+    numpy = np if is_concrete(flags) else jnp
+    by_entry = numpy.asarray(flags).reshape(flags.shape + (1,) * len(layout.step_shape))
+    return as_array("observed", numpy.broadcast_to(by_entry, flags.shape + layout.step_shape))
 
 
-def refuse_partial_steps(
-    name: str, flags: Array | np.ndarray, layout: Layout, network: AbstractNetwork
-) -> None:
+def _refuse_partial_steps(name: str, flags: Mask, events: Events) -> None:
+    network, axes = events.adapted_network, events.layout.step_axes
     if network.traits.gaps != "entries" and is_concrete(flags):
-        flags, axes = np.asarray(flags), layout.step_axes
+        flags = np.asarray(flags)
         if count := (flags.any(axes) & ~flags.all(axes)).sum():
             raise NotImplementedError(
                 f"`{name}` has {count} step(s) that are partly missing, but {name_of(network)} "
                 "takes only whole steps as gaps. Mark all of each such step as missing."
             )
-
-
-def check_start(events: Events) -> None:
-    """Under `jit` nothing is raised, and the network gives its steps no density."""
-    if not is_concrete(events, jnp.zeros(1)) or events.layout.steps == 0:
-        return
-    if not (can_start := np.asarray(events.map(Event.can_start))).all():
-        index = tuple(np.argwhere(~can_start)[0].tolist())
-        raise ValueError(events.event(index).why_not() + (f" (Series {index}.)" if index else ""))

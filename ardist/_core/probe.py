@@ -1,7 +1,8 @@
 """Finds an event's layout by tracing its network and head, and checks that they fit."""
 
 import math
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -18,8 +19,8 @@ from numpyro.primitives import Messenger
 from .._base.arrays import Shape, default_float
 from .._base.packing import Packed, Skeleton
 from .._base.private_names import trace_dependence
-from .._base.supports import OneOf, integers
-from ..heads._adapter import as_head
+from .._base.supports import OneOf, has_any_mass, integers
+from ..heads._adapter import as_head, reads_covariates, with_covariates
 from ..heads._interface import AbstractHead, Greedy, Position, name_of, squeeze_single_output
 from ..networks._adapter import as_network
 from ..networks._interface import Network
@@ -34,6 +35,7 @@ class Shapes:
     prefix: Shape | None
     covariates: ShapeDtypeStruct | None
     context: ShapeDtypeStruct | None
+    network_reads_covariates: bool = True
 
 
 def probe(network: Packed, head: Packed, shapes: Shapes) -> Layout:
@@ -58,17 +60,29 @@ def _probe(packed_network: Packed, packed_head: Packed, shapes: Shapes) -> Layou
             raise TypeError(
                 f"`{name}` must be a function or a callable instance: got {part!r:.80}."
             )
+    if not reads_covariates(head := as_head(head)):
+        return _find_layout(network, head, shapes)
+    if shapes.covariates is None:
+        raise ValueError(f"The head {name_of(head)} asks for `covariates=`, but there are none.")
+    try:
+        return _find_layout(network, head, shapes)
+    except (TypeError, ValueError) as error:  # The covariates may be for the head alone.
+        with suppress(TypeError, ValueError):
+            return _find_layout(network, head, replace(shapes, network_reads_covariates=False))
+        raise error
+
+
+def _find_layout(network: Network, head: AbstractHead, shapes: Shapes) -> Layout:
     with _NoSampleSites():
-        head = as_head(head)
         if (count := head.num_params) is None:
             return _search(network, head, shapes)
-        step, _ = _describe_head(head, ShapeDtypeStruct((count,), default_float()))
+        step, _ = _describe_head(head, ShapeDtypeStruct((count,), default_float()), shapes)
         outputs = _network_outputs(network, shapes, step["step_shape"], step["dtype"])
         return _layout(head, outputs, shapes, step["step_shape"])
 
 
 def _search(network: Network, head: AbstractHead, shapes: Shapes) -> Layout:
-    """A plain head tells the steps' shape and dtype only from outputs, which need both."""
+    """Tries each shape and dtype of a step, since a plain function does not declare them."""
     failures = []
     for rank in range(len(shapes.event)):
         step_shape = shapes.event[len(shapes.event) - rank :]
@@ -125,7 +139,7 @@ def _network_outputs(
     """The shapes of one row of outputs."""
     rows = max(_count_rows(shapes, step_shape), 1)
     x, inputs = ShapeDtypeStruct((rows, *step_shape), dtype), {}
-    if shapes.covariates is not None:
+    if shapes.covariates is not None and shapes.network_reads_covariates:
         inputs["covariates"] = shapes.covariates.update(shape=(rows, shapes.covariates.shape[-1]))
     if shapes.context is not None:
         inputs["context"] = shapes.context.update(shape=shapes.context.shape[-1:])
@@ -149,12 +163,15 @@ def _network_outputs(
     return jax.tree.map(lambda leaf: ShapeDtypeStruct(leaf.shape[1:], leaf.dtype), outputs)
 
 
-def _describe_head(head: AbstractHead, outputs: PyTree) -> tuple[dict[str, Any], Shape]:
+def _describe_head(
+    head: AbstractHead, outputs: PyTree, shapes: Shapes
+) -> tuple[dict[str, Any], Shape]:
     """The fields of `Layout` that the head decides, and its batch shape."""
     seen = []
 
-    def build(row: PyTree, position: Position) -> Distribution:
-        seen.append(head(squeeze_single_output(row), position))
+    def build(row: PyTree, position: Position, covariates: Array | None) -> Distribution:
+        own = head if covariates is None else with_covariates(head, covariates)
+        seen.append(own(squeeze_single_output(row), position))
         return seen[-1]
 
     def draw(*args: PyTree) -> Array:
@@ -163,18 +180,20 @@ def _describe_head(head: AbstractHead, outputs: PyTree) -> tuple[dict[str, Any],
     def bounds(*args: PyTree) -> list[Array]:
         return jax.tree.leaves(build(*args).support)
 
-    args = outputs, ShapeDtypeStruct((), jnp.result_type(int))
+    given = shapes.covariates if reads_covariates(head) else None
+    given = given and given.update(shape=given.shape[-1:])
+    args = outputs, ShapeDtypeStruct((), jnp.result_type(int)), given
     try:
-        value, (_, uses_position) = trace_dependence(draw, *args)
+        value, (_, uses_position, _) = trace_dependence(draw, *args)
     except (TypeError, ValueError, IndexError, KeyError) as error:
-        shapes = jax.tree.map(lambda leaf: str(leaf.shape), outputs)
+        sizes = jax.tree.map(lambda leaf: str(leaf.shape), outputs)
         kind = TypeError if isinstance(error, TypeError) else ValueError
         raise kind(
             f"The head {name_of(head)} cannot read the network's outputs, which have shape "
-            f"{shapes} at each step: {error}"
+            f"{sizes} at each step: {error}"
         ) from error
-    _, (moves, _) = trace_dependence(bounds, *args)
-    step, moves = seen[-1], any(jax.tree.leaves(moves))
+    _, (by_outputs, _, by_covariates) = trace_dependence(bounds, *args)
+    step, moves = seen[-1], any(jax.tree.leaves((by_outputs, by_covariates)))
     support = step.support
     is_discrete = support.is_discrete
     members = support.members if isinstance(support, OneOf) else [support]
@@ -190,14 +209,16 @@ def _describe_head(head: AbstractHead, outputs: PyTree) -> tuple[dict[str, Any],
         "support": None if holds_arrays else Skeleton(support),
         "support_moves": moves,
         "is_discrete": is_discrete,
-        "has_integers": any(member.is_discrete for member in members),
+        "has_masses": any(map(has_any_mass, members)),
         "has_rsample": step.has_rsample and not is_discrete,
         "uses_position": uses_position,
+        "head_reads_covariates": given is not None,
+        "network_reads_covariates": shapes.network_reads_covariates,
     }, step.batch_shape
 
 
 def _layout(head: AbstractHead, outputs: PyTree, shapes: Shapes, step_shape: Shape) -> Layout:
-    step, batch_shape = _describe_head(head, outputs)
+    step, batch_shape = _describe_head(head, outputs, shapes)
     if batch_shape or step["step_shape"] != step_shape:
         raise ValueError(
             f"The head must give one distribution per step, with batch shape () and an event "
@@ -207,4 +228,5 @@ def _layout(head: AbstractHead, outputs: PyTree, shapes: Shapes, step_shape: Sha
             "`.to_event(1)`; for per-series parameters, use `context=`."
         )
     positions = shapes.event[: len(shapes.event) - len(step_shape)]
-    return Layout(position_shape=positions, outputs=Skeleton(outputs), **step)
+    before = 0 if shapes.prefix is None else shapes.prefix[-1 - len(step_shape)]
+    return Layout(position_shape=positions, prefix_size=before, outputs=Skeleton(outputs), **step)

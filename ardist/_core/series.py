@@ -18,7 +18,7 @@ from numpyro.distributions.transforms import Transform
 
 from .._base.arrays import Mask, Shape, default_float, is_concrete, is_float, per_row
 from .._base.packing import Skeleton
-from .._base.transforms import invert
+from .._base.transforms import forward, invert
 from ..heads._interface import Noise
 from ..networks._interface import Inputs
 
@@ -26,21 +26,42 @@ from ..networks._interface import Inputs
 @jax.tree_util.register_static
 @dataclass(frozen=True)
 class Layout:
-    """What is known of an event before any number is."""
+    """The shapes, dtypes and other static facts of one event."""
 
     position_shape: Shape
     step_shape: Shape
+    prefix_size: int  # its rows, with any padding
     dtype: np.dtype
     outputs: Skeleton  # the shapes and dtypes of one row
     noise: Noise | None
     support: Skeleton | None  # of one step; None if it holds arrays
-    support_moves: bool  # with the outputs, so that `support` is only an outer bound
+    support_moves: bool  # whether it depends on the outputs; `support` is then an outer bound
     is_discrete: bool
-    has_integers: bool  # at some position
+    has_masses: bool  # whether some values have a mass and no density, as integers do
     has_density: bool
     has_rsample: bool
     uses_position: bool
-    prefix_has_gaps: bool = False  # or may have: it is traced
+    stop_token: int | None = None
+    is_constrained: bool = False  # whether the head holds an automaton
+    head_reads_covariates: bool = False
+    network_reads_covariates: bool = True  # if there are any
+    prefix_has_gaps: bool = False  # also true if the prefix is traced, and so might have some
+    covariates_have_gaps: bool = False  # whether they may be NaN where the value is a gap
+    in_float64: bool = False  # whether it is computed in float64, though its arrays are float32
+    is_far_from_zero: bool = False  # whether that is because its level dwarfs its noise
+
+    def widened(self) -> "Layout":
+        """The layout with float64 in place of float32."""
+
+        def widen(dtype: np.dtype) -> np.dtype:
+            return np.dtype(float) if dtype == np.float32 else dtype
+
+        rows = jax.tree.map(lambda row: row.update(dtype=widen(row.dtype)), self.outputs.tree)
+        return replace(self, dtype=widen(self.dtype), outputs=Skeleton(rows), in_float64=True)
+
+    @property
+    def is_restricted(self) -> bool:
+        return self.stop_token is not None or self.is_constrained
 
     @property
     def steps(self) -> int:
@@ -84,15 +105,15 @@ def before_end(
     return lengths[..., None] > (np.arange(size) if order is None else order.argsort(-1))
 
 
-def _spoilt(like: Array) -> float | int:
-    """What stands in a prefix for a value that was invalid."""
+def _invalid_marker(like: Array) -> float | int:
+    """The number that stands for an invalid value in a prefix, where NaN means a gap."""
     return jnp.inf if is_float(like) else jnp.iinfo(like.dtype).min
 
 
-def _is_spoilt(values: Array) -> Array | bool:
+def _is_invalid(values: Array) -> Array | bool:
     if is_float(values):
         return ~jnp.isfinite(values)
-    return values == _spoilt(values) if values.dtype.kind == "i" else np.False_  # type: ignore[return-value]
+    return values == _invalid_marker(values) if values.dtype.kind == "i" else np.False_  # type: ignore[return-value]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -189,7 +210,7 @@ class Series:
         return x.reshape(self.layout.position_shape + x.shape[1:])
 
     def read(self, value: Array) -> Shaped[Array, "steps *step"]:
-        """With NaN for a value that the transform cannot have given."""
+        """A stored value as steps on the model's scale; NaN outside the transform's range."""
         if self.transform is None:
             return self.to_steps(value)
         x, _, exists = invert(self.transform, value)
@@ -199,15 +220,20 @@ class Series:
         """Undoes `read`."""
         return self.to_stored(x) if self.transform is None else self.transform(self.to_stored(x))
 
-    def log_slopes(self, value: Array) -> Float[Array, " steps"] | float:
-        """What each step's term gains on the data's scale."""
+    def drawn(self, x: Shaped[Array, "steps *step"]) -> Array:
+        """`written`, with NaN for a draw that the transform would not give back."""
+        stored = self.to_stored(x)
+        return stored if self.transform is None else forward(self.transform, stored)
+
+    def log_det_jacobian(self, value: Array) -> Float[Array, " steps"] | float:
+        """For each step, the log Jacobian determinant of the inverse transform."""
         if self.transform is None:
             return 0.0
         by_entry = self.to_steps(invert(self.transform, value)[1])
         return jnp.where(self.exists, by_entry, 0).sum(self.layout.step_axes)
 
     def transforms(self) -> Transform:
-        """Each step's own, stacked."""
+        """The transform of each step, with its parameters stacked along a first axis."""
         shape = self.layout.event_shape
         return jax.tree.map(lambda a: self.to_steps(jnp.broadcast_to(a, shape)), self.transform)
 
@@ -221,7 +247,7 @@ class Series:
         return rows[jnp.where(index < self.prefix_lengths, index, later)]
 
     def over_rows(self, fn: Callable[[Array, int], PyTree], x: Array) -> PyTree:
-        """The steps' part of `fn(rows, first)`, which gives results from the row `first` on."""
+        """The results of `fn(rows, first)` at the steps. `fn` starts at the row `first`."""
         rows = self.rows(self.history, x)
         if self.prefix_lengths is None:
             return fn(rows, len(self.history))
@@ -238,17 +264,17 @@ class Series:
         return jnp.concatenate([jnp.where(exists, before, jnp.nan), stored])
 
     def unpadded(self, by_step: PyTree) -> PyTree:
-        """With a copy of step 0 as the padding.
+        """Replaces the padding with copies of step 0.
 
-        A NaN that is masked out after a computation still spoils its gradient. So the padding
-        is made harmless before, and only then masked.
+        A NaN that is masked out after a computation still makes its gradient NaN. So the padding
+        is replaced before the computation, and masked after it.
         """
         if self.lengths is None:
             return by_step
         return jax.tree.map(lambda a: jnp.where(per_row(self.in_series, a), a, a[:1]), by_step)
 
     def masked(self, terms: Float[Array, " steps"]) -> Float[Array, " steps"]:
-        """With 0 for the steps that do not count."""
+        """Sets the terms of the padding and of the gaps to 0."""
         return (
             terms
             if self.lengths is None and self.observed is None
@@ -265,14 +291,26 @@ class Series:
         if self.layout.prefix_has_gaps or (self.observed is not None and not drawing):
             whole = replace(self, observed=None, lengths=None)
             inputs["observed"] = (whole if drawing else self).observed_rows()
-        if self.covariates is None:
+        if self.covariates is None or not self.layout.network_reads_covariates:
             return inputs
+        return inputs | {"covariates": self.covariate_rows(drawing)}
+
+    def covariates_at(self, position: Array | int) -> Float[Array, " covariates"]:
+        """One step's row, for the head. Step 0's stands in for the padding's."""
+        assert self.covariates is not None
+        step = position if self.order is None else self._steps_by_position[position]
+        own = jnp.where(step < self.length, position, self.positions[0])
+        row = self.covariates[self.layout.prefix_size + own]
+        return jnp.where(jnp.isfinite(row), row, 1)
+
+    def covariate_rows(self, drawing: bool = False) -> Float[Array, "rows covariates"]:
+        assert self.covariates is not None
         before, during = jnp.split(self.covariates, [len(self.history)])
         during = during if self.order is None else during[self.order]
         if self.lengths is not None:
             kept = self.in_series[:, None] | (drawing & jnp.isfinite(during))
             during = jnp.where(kept, during, jnp.where(jnp.isfinite(during[:1]), during[:1], 0))
-        return inputs | {"covariates": self.rows(before, during)}
+        return self.rows(before, during)
 
     def conditions(self) -> list[Bool[Array, ""]]:
         """What must hold of the arguments, which could not be checked if they were traced."""
@@ -289,7 +327,7 @@ class Series:
             if self.transform is not None:
                 is_whole = invert(self._step_transform, self.prefix)[2]
             is_read = exists & self._prefix_observed
-            valid.append(jnp.all(is_whole & ~_is_spoilt(self.prefix), where=is_read))
+            valid.append(jnp.all(is_whole & ~_is_invalid(self.prefix), where=is_read))
         return valid
 
     def unless_invalid(self, result: Array) -> Array:
@@ -305,7 +343,7 @@ class Series:
         # The prefix keeps its own dtype, so that a fraction in it is still seen not to be a count.
         before = self.history if self.prefix is None else self.prefix
         x = self.to_steps(value).astype(jnp.result_type(value, before, self.layout.dtype, np.int8))
-        x = jnp.where(per_row(valid, x), x, _spoilt(x))
+        x = jnp.where(per_row(valid, x), x, _invalid_marker(x))
         x = x if self.observed is None else jnp.where(self.exists, x, jnp.nan)
         arguments = {"prefix": self.rows(before, x)}
         if self.transform is not None:
@@ -316,5 +354,5 @@ class Series:
             total = jnp.where(in_order, self.first_row + self.length, -1)
             arguments["prefix_lengths"] = self.unless_invalid(total)
         if covariates is not None:
-            arguments["covariates"] = jnp.concatenate([self.inputs()["covariates"], covariates])
+            arguments["covariates"] = jnp.concatenate([self.covariate_rows(), covariates])
         return arguments

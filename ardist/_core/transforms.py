@@ -3,14 +3,20 @@
 import jax
 import numpy as np
 from jaxtyping import Array
-from numpyro.distributions.transforms import AffineTransform, Transform
+from numpyro.distributions.transforms import (
+    AffineTransform,
+    ComposeTransform,
+    IndependentTransform,
+    Transform,
+)
 
-from .._base.arrays import is_concrete, is_float
-from .._base.containers import as_array
-from .._base.packing import Packed
+from .._base.arrays import is_concrete
+from .._base.packing import Packed, unpack
 from .._base.private_names import is_eager
-from .._base.supports import holds_integers
-from .._base.transforms import invert, parts_of
+from .._base.rounding import rearranged
+from .._base.supports import has_mass
+from .._base.transforms import flatten_chain, invert
+from .._data.parameters import with_axes
 from .batching import Events
 from .series import Layout
 
@@ -20,26 +26,36 @@ _FOR_MIXED_COLUMNS = (
 )
 
 
-def pack_transform(transform: object, layout: Layout) -> Packed:
+def _elementwise(transform: Transform) -> Transform:
+    """`IndependentTransform` only sums the Jacobian's terms, which the event does itself."""
+    if isinstance(transform, IndependentTransform):
+        return _elementwise(transform.base_transform)
+    if type(transform) is ComposeTransform:
+        return ComposeTransform(list(map(_elementwise, transform.parts)))
+    return transform
+
+
+def pack_transform(transform: Transform, layout: Layout) -> Packed:
     """Each of its parameters gets all the axes of an event, after any batch axes."""
     if not isinstance(transform, Transform):
         raise TypeError(
             "`transform` must be an instance of a NumPyro `Transform`, such as "
             f"`dist.transforms.ExpTransform()`, but got {transform!r:.80}."
         )
+    transform = _elementwise(transform)
     name, shape = type(transform).__name__, layout.event_shape
     if transform.domain.event_dim or transform.codomain.event_dim:
         raise ValueError(f"`transform` must act on each number alone, but {name} acts on vectors.")
-    if layout.is_discrete or (layout.has_integers and type(transform) is not AffineTransform):
+    if layout.is_discrete or (layout.has_masses and type(transform) is not AffineTransform):
         raise ValueError(
-            f"`transform` is {name}, but the head is discrete, and integers have no other scale. "
-            "To transform what the network reads, use `networks.Transformed`."
+            f"`transform` is {name}, but the head is discrete, or has a mass at 0, which has no "
+            "other scale. To transform what the network reads, use `networks.Transformed`."
             + _FOR_MIXED_COLUMNS
             * (not layout.is_discrete)
         )
 
     def as_parameter(leaf: object) -> Array:
-        array = as_array("transform", leaf)  # type: ignore[arg-type]
+        array = with_axes("transform", leaf, 0)  # type: ignore[arg-type]
         own = (1,) * (len(shape) - array.ndim) + array.shape
         if any(size not in (1, full) for size, full in zip(own[::-1], shape[::-1])):
             raise ValueError(
@@ -50,8 +66,7 @@ def pack_transform(transform: object, layout: Layout) -> Packed:
             raise ValueError(
                 f"A parameter of `transform` is NaN: {array}. For data with gaps, use `np.nanmean`."
             )
-        with jax.ensure_compile_time_eval():
-            return (array if is_float(array) else array.astype(float)).reshape(own)
+        return array if array.shape == own else rearranged(lambda a: a.reshape(own), array)
 
     try:
         leaves, structure = jax.tree.flatten(transform)
@@ -62,7 +77,9 @@ def pack_transform(transform: object, layout: Layout) -> Packed:
         ) from error
     arrays = list(map(as_parameter, leaves))
     transform = jax.tree.unflatten(structure, arrays)
-    for scale in (part.scale for part in parts_of(transform) if isinstance(part, AffineTransform)):
+    for scale in (
+        own.scale for own in flatten_chain(transform) if isinstance(own, AffineTransform)
+    ):
         if is_concrete(scale) and (zeros := np.argwhere(np.asarray(scale) == 0)).size:
             raise ValueError(
                 f"The scale of `transform` is 0 at {tuple(zeros[0].tolist())}. If that is the sd "
@@ -73,12 +90,12 @@ def pack_transform(transform: object, layout: Layout) -> Packed:
 
 def refuse_moved_integers(events: Events) -> None:
     """Where only some columns are discrete, the transform must leave those as they are."""
-    if not (is_eager() and is_concrete(events.parts["transform"], events.parts["head"])):
+    if not (is_eager() and is_concrete(events.transform, events.head)):
         return
-    affine, is_discrete = events.aligned()["transform"].value, holds_integers(events.step_support)
+    affine, is_discrete = unpack(events.aligned().transform), has_mass(events.step_support, 0)
     if (moved := np.argwhere(is_discrete & ((affine.loc != 0) | (affine.scale != 1)))).size:
         raise ValueError(
-            f"`transform` moves position {moved[0, -1]}, where the head is discrete."
+            f"`transform` moves position {moved[0, -1]}, where some values have a mass."
             + _FOR_MIXED_COLUMNS
         )
 
@@ -96,7 +113,7 @@ def refuse_varying(transform: Packed, layout: Layout, needs: str) -> None:
             )
 
 
-def unreached(transform: Transform, values: Array, layout: Layout) -> np.ndarray:
+def outside_range(transform: Transform, values: Array, layout: Layout) -> np.ndarray:
     """Where concrete `(..., n, *step_shape)` values have no counterpart on the model's scale."""
     spare = (1,) * (len(layout.position_shape) - 1)
     split = values.ndim - len(layout.step_shape)

@@ -1,30 +1,42 @@
 """Checks the values that a distribution's methods are given."""
 
+from typing import Any
+
 import jax
 import numpy as np
 from jaxtyping import Array
 
 from .._base.arrays import Mask, broadcast_batch_shapes, is_concrete, is_float, leading
-from .._base.columns import matched, require_order
-from .._base.containers import Data, as_array
-from .batching import TABLE, Events
+from .._base.rounding import original
+from .._data.containers import Data, as_array
+from .batching import Events
+from .series import Layout
+from .tokens import after_stop
 
 
 def as_value(name: str, value: Data, events: Events) -> Array:
     """An array of whole events, whose batch axes fit the distribution's."""
-    names, event_shape = events.names("prefix"), events.layout.event_shape
-    require_order(name, value, events.names(TABLE))
-    has_columns = len(events.layout.step_shape) == 1
-    value = matched(name, value, names) if has_columns else as_array(name, value)
+    value, event_shape = as_array(name, value), events.layout.event_shape
     if value.shape[value.ndim - len(event_shape) :] != event_shape:
-        hint = " The prefix is not part of it." if "prefix" in events.parts else ""
+        hint = " The prefix is not part of it." if events.prefix is not None else ""
         raise ValueError(
             f"`{name}` must end in the event shape {event_shape}, but has shape {value.shape}."
             + hint
         )
     shapes = {"the distribution": events.shape, name: leading(value, len(event_shape))}
     broadcast_batch_shapes(shapes)
+    refuse_large_integers(name, value, events.layout)
     return value
+
+
+def refuse_large_integers(name: str, value: Array, layout: Layout) -> None:
+    if layout.is_discrete and layout.dtype == np.int32 and is_float(value) and is_concrete(value):
+        values = np.asarray(original(value))
+        if (large := values[np.isfinite(values) & (np.abs(values) >= 2**31)]).size:
+            raise ValueError(
+                f"`{name}` holds {large[0]:.0f}, which does not fit in int32. "
+                "Call `numpyro.enable_x64()` first."
+            )
 
 
 def selected(values: np.ndarray, rows: Mask, step_rank: int) -> np.ndarray:
@@ -33,8 +45,8 @@ def selected(values: np.ndarray, rows: Mask, step_rank: int) -> np.ndarray:
     return values[rows]
 
 
-def _in_support(value: Array, events: Events) -> np.ndarray | None:
-    """For each position, or None if that cannot be known here and now."""
+def in_support(value: Array, events: Events) -> np.ndarray | None:
+    """Whether the value at each position is in the support, or None if either is traced."""
     layout = events.layout
     if not is_concrete(value) or value.size == 0:
         return None
@@ -42,7 +54,7 @@ def _in_support(value: Array, events: Events) -> np.ndarray | None:
     if not is_concrete(support):
         return None
     values = np.asarray(value)
-    if layout.step_shape and "observed" in events.parts:  # whose steps may be partly missing
+    if layout.step_shape and events.observed is not None:  # whose steps may be partly missing
         if not is_concrete(exists := events.exists):
             return None
         with jax.ensure_compile_time_eval():
@@ -58,53 +70,43 @@ def _in_support(value: Array, events: Events) -> np.ndarray | None:
 def is_clean(value: Array, events: Events) -> bool:
     """Whether concrete values are in the support, as is step 0, which stands in for padding.
 
-    Left to the compiler, this test on a large constant takes it many seconds.
+    It is tested here, because XLA takes many seconds to fold the test of a large constant.
     """
-    is_plain = events.layout.support is not None and "transform" not in events.parts
-    if not is_plain or (inside := _in_support(value, events)) is None:
+    is_plain = events.layout.support is not None and events.transform is None
+    if not is_plain or (inside := in_support(value, events)) is None:
         return False
-    if inside.all() and "observed" not in events.parts:
+    if inside.all() and events.observed is None:
         return True
     if not is_concrete(counted := events.counted):
         return False
-    has_steps = (
-        "lengths" not in events.parts or counted.reshape(-1, events.layout.steps).any(1).all()
-    )
+    has_steps = events.lengths is None or counted.reshape(-1, events.layout.steps).any(1).all()
     return bool(has_steps and (inside | ~counted).all())
 
 
-def refuse_gaps(name: str, value: Array, events: Events) -> None:
-    """Raises on a concrete NaN that is not padding."""
-    if not (is_float(value) and is_concrete(value) and (gaps := np.isnan(np.asarray(value))).any()):
-        return
-    if is_concrete(exists := events.exists) and (count := (gaps & exists).sum()):
-        advice = (
-            "To integrate gaps out, pass `observed=~np.isnan(y)` to the distribution, or write "
-            "`ardist.observe(name, d, y)` in place of `obs=y`."
-            if events.takes_gaps
-            else "For gaps in discrete data, write `ardist.observe(name, d, y)` and sample with "
-            "`ardist.GapGibbs`; outside a model, fill them with `d.impute`."
-            if events.layout.is_discrete
-            else "To make gaps latent, write `ardist.observe(name, d, y)` in place of `obs=y`; "
-            "outside a model, fill them with `d.impute`."
-        )
-        raise ValueError(
-            f"`{name}` holds {count} NaN. {advice} For padding at the end, pass `lengths=`."
-            + " For a table with holes, use `networks.AnyOrder`." * (not events.takes_gaps)
-        )
-
-
-def refuse_invalid(name: str, value: Array, events: Events, read: Mask | bool = True) -> None:
+def refuse_invalid(
+    name: str, value: Array, events: Events, read: Mask | bool = True, names: Any = None
+) -> None:
     """Raises on a concrete value outside the support, since nothing can be said of later steps."""
     counted = events.counted
-    if not is_concrete(counted, read) or (inside := _in_support(value, events)) is None:
+    if not is_concrete(counted, read) or (inside := in_support(value, events)) is None:
         return
+    stop = events.layout.stop_token
+    if (stray := after_stop(value, events.layout)).any():
+        stray = stray & (np.asarray(value) != stop) & counted & np.asarray(read)
+    if stray.any():
+        index = tuple(np.argwhere(stray)[0].tolist())
+        raise ValueError(
+            f"`{name}` holds {np.broadcast_to(value, stray.shape)[index]} at {index}, after the "
+            f"stop token, which is outside the support. Pad each sequence with {stop}."
+        )
     if (wrong := ~inside & counted & np.asarray(read)).any():
         layout, index = events.layout, tuple(np.argwhere(wrong)[0].tolist())
         found = np.broadcast_to(value, wrong.shape + layout.step_shape)[index]
         support = "" if layout.support is None else f" {layout.support.tree}"
-        support += " under the `transform`" * ("transform" in events.parts)
+        support += " under the `transform`" * (events.transform is not None)
+        where = f", in the column {names[index[-1]]!r}" if names and not layout.step_shape else ""
         raise ValueError(
-            f"`{name}` holds {found} at {index}, which is outside the head's support{support}. "
-            "Correct it, use a head that allows it, or mark padding with `lengths=`."
+            f"`{name}` holds {found} at {index}{where}, which is outside the head's "
+            f"support{support}. Correct it, use a head that allows it, or mark padding with "
+            "`lengths=`."
         )

@@ -1,12 +1,14 @@
 """The distribution."""
 
 import copy
-from typing import Any, Self
+import dataclasses
+import inspect
+from typing import Any, NoReturn, Self, TypeVar
 
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray, Shaped
-from numpyro.distributions import Distribution, MaskedDistribution, constraints
+from numpyro.distributions import Distribution, Independent, MaskedDistribution, constraints
 from numpyro.distributions.batch_util import promote_batch_shape, vmap_over
 from numpyro.distributions.transforms import Transform
 
@@ -20,48 +22,70 @@ from .._base.arrays import (
     is_concrete,
     leading,
 )
-from .._base.columns import matched, require_order
-from .._base.containers import Data, as_array, refuse_missing
-from .._base.packing import Packed
+from .._base.automata import Automaton
+from .._base.packing import same_structure, unpack
+from .._base.private_names import has_array_bounds, independent_support, is_eager
+from .._base.rounding import original
 from .._base.supports import PaddedSupport
 from .._checks import Report, run_checks
-from .._core.arguments import ARRAYS, build_events
-from .._core.batching import TABLE, Events, Ranked, keys_for
+from .._core.arguments import ARRAYS, rebuild_events
+from .._core.batching import Events, Ranked, keys_for
 from .._core.conditionals import unstack
 from .._core.event import Event
-from .._core.fused import find_fused
-from .._core.misuse import warn_if_ends_differ, warn_if_time_is_a_batch_axis
-from .._core.series import decode_order
+from .._core.failures import refuse_failed_draws, refuse_failed_scores
+from .._core.gaps import integrates_gaps, refuse_gaps, with_gaps_of, with_observed
+from .._core.misuse import refuse_time_as_a_batch_axis
+from .._core.resolution import for_values, refuse_unresolved, seems_rounded
+from .._core.series import Layout, decode_order
+from .._core.start import refuse_misleading_start
+from .._core.tokens import StoppingSupport
 from .._core.transforms import refuse_varying
-from .._core.values import as_value, is_clean, refuse_gaps, refuse_invalid
+from .._core.values import as_value, is_clean, refuse_invalid
+from .._data.containers import Data, as_array, refuse_missing
+from .._data.frames import is_instance
+from .._data.labels import Labels, holds_tracers
+from .._data.parameters import labels_of, remember_labels
+from .._data.series import TimeSeries
 from ..heads._adapter import as_head
+from ..heads._constrained import Constrained
 from ..heads._interface import Head, name_of
 from ..heads._tempering import Tempered
 from ..networks._adapter import as_network
 from ..networks._interface import Network
-from .access import also_observed, with_gaps
+from . import labelled
+
+D = TypeVar("D", bound="AutoregressiveDistribution")
 
 
 def _argument(name: str) -> Any:
     def get(self: "AutoregressiveDistribution") -> Any:
-        part = self._events.parts.get(name)
-        return None if part is None else part.value
+        return unpack(getattr(self._events, name))
 
     return property(get)
+
+
+def _no_closed_form(name: str, estimate: str) -> NotImplementedError:
+    return NotImplementedError(
+        f"The {name} of a whole series has no closed form. Estimate it with {estimate}, or take "
+        "that of each step given its past from `d.conditionals(x)`."
+    )
 
 
 class AutoregressiveDistribution(Distribution):
     """`log p(x) = sum over steps t of log head(network(x)[t]).prob(x[t])`.
 
     A whole series or image is one event. Leading axes of the array arguments, of a statistical
-    network's parameters and of a head's fixed parameters are batch axes. Each argument is an
-    attribute.
+    network's parameters and of a head's fixed parameters are batch axes. Each argument but `data`
+    is an attribute. Labelled arrays are matched to each other by their labels, or refused.
 
     Args:
         network: A pure function of one event, `(rows, *step_shape)` in generation order with
             the prefix first. Row `t` of its result may depend on `x[:t]` alone.
-        head: A function from one row of outputs to that step's distribution.
+        head: A function from one row of outputs to that step's distribution. By default a filter's
+            own.
         event_shape: The positions' shape, then the head's own event shape.
+        data: A `TimeSeries`, which gives the event shape, the prefix, the covariates, the lengths
+            and the labels. Any of those that you pass too takes the place of the data's.
         order: `(..., positions)`. `order[t]` is the flat position generated at step `t`. Values go
             in and come out in stored position.
         prefix: `(..., n, *step_shape)` values before step 0, which are read but not scored.
@@ -76,11 +100,15 @@ class AutoregressiveDistribution(Distribution):
         transform: An elementwise NumPyro `Transform` from the model's scale to the data's. Its
             parameters broadcast against `(..., *event_shape)`. All values that go in or come out
             are on the data's scale, and each term has its Jacobian.
-        validate_args: If false, a value that is NaN or outside the support is treated as it is
-            under `jit`, with no error or warning.
+        stop_token: For a finite head: after this value, every step repeats it with probability 1.
+            So a sequence that is padded with it scores as the shorter one. That holds after a
+            prefix that ends in it too.
+        validate_args: If false, bad values and failed results are treated as they are under `jit`,
+            with no error or warning.
     """
 
-    pytree_data_fields = ("_events",)
+    pytree_data_fields: tuple[str, ...] = ("_events",)
+    pytree_aux_fields = ("_labels",)
 
     network, head = _argument("network"), _argument("head")
     prefix, covariates, context = map(_argument, ("prefix", "covariates", "context"))
@@ -90,9 +118,10 @@ class AutoregressiveDistribution(Distribution):
     def __init__(
         self,
         network: Network,
-        head: Head,
-        event_shape: int | Shape,
+        head: Head | None = None,
+        event_shape: int | Shape | None = None,
         *,
+        data: TimeSeries | None = None,
         order: Data | None = None,
         prefix: Data | None = None,
         covariates: Data | None = None,
@@ -101,31 +130,67 @@ class AutoregressiveDistribution(Distribution):
         prefix_lengths: Data | None = None,
         observed: Data | None = None,
         transform: Transform | None = None,
+        stop_token: int | None = None,
         validate_args: bool | None = None,
     ) -> None:
-        arrays = dict(zip(ARRAYS, (prefix, covariates, context, lengths, prefix_lengths, observed)))
-        self._events = build_events(
-            Packed.of(network),
-            Packed.of(head),
-            event_shape,
-            order,
-            (),
-            {},
-            False,
-            transform,
-            **arrays,
-        )
+        if head is None and (head := getattr(network, "head", None)) is None:
+            raise TypeError(
+                f"`head` is needed, since {name_of(network)} has none of its own. Pass one such as "
+                "`ardist.heads.Gaussian()`."
+            )
+        if event_shape is None and data is None:
+            raise TypeError("Pass `event_shape`, such as the number of steps, or else `data=`.")
+        given = dict(zip(ARRAYS, (prefix, covariates, context, lengths, prefix_lengths, observed)))
+        others = {"event_shape": event_shape, "data": data, "order": order, "transform": transform}
+        others["stop_token"] = stop_token
+        arguments = {name: x for name, x in (given | others).items() if x is not None}
+        parts = {"network": network, "head": head}
+        self._events, self._labels = labelled.build(None, Labels(), parts | arguments)
         super().__init__(validate_args=validate_args)
 
-    def _with(self, events: Events) -> Self:
+    @classmethod
+    def _of(cls, events: Events, labels: Labels) -> Self:
+        d = cls.__new__(cls)
+        d._events, d._labels = events, labels
+        Distribution.__init__(d)
+        return d
+
+    @classmethod
+    def tree_unflatten(cls, aux_data: Any, params: Any) -> Self:
+        d = super().tree_unflatten(aux_data, params)
+        if holds_tracers(params):
+            d._labels = d._labels.under_jit()
+        return d
+
+    @property
+    def _layout(self) -> Layout:
+        return self._events.layout
+
+    def _with(self, events: Events, labels: Labels | None = None) -> Self:
         new = copy.copy(self)
-        new._events = events
+        new._events, new._labels = events, labels or self._labels
         return new
+
+    def _read(
+        self, name: str, value: Data, *, with_gaps: bool = False, reorders: bool = False
+    ) -> tuple[Self, Array]:
+        """The distribution with the labels of `value`, and `value` as an array.
+
+        `with_gaps` takes each NaN for a gap, if the network can integrate gaps out. `reorders` is
+        for a result that does not show the order of the series or of a table's columns.
+        """
+        events, labels, x = labelled.read_value(name, value, self._events, self._labels, reorders)
+        with_gaps |= labels.schema is not None and is_concrete(x)
+        return self._with(with_gaps_of(x, events) if with_gaps else events, labels), x
 
     @property
     def order(self) -> Int[Array, "*batch positions"] | None:
-        code = self._events.parts.get("order")
+        code = self._events.order
         return None if code is None else decode_order(code.value)
+
+    @property
+    def stop_token(self) -> int | None:
+        return self._layout.stop_token
 
     @property
     def batch_shape(self) -> Shape:
@@ -133,12 +198,12 @@ class AutoregressiveDistribution(Distribution):
 
     @property
     def event_shape(self) -> Shape:
-        return self._events.layout.event_shape
+        return self._layout.event_shape
 
     @property
     def step_shape(self) -> Shape:
         """The head's own event shape, which ends `event_shape`. Before it are the positions."""
-        return self._events.layout.step_shape
+        return self._layout.step_shape
 
     @property
     def counted(self) -> Mask:
@@ -148,43 +213,64 @@ class AutoregressiveDistribution(Distribution):
     @property
     def dtype(self) -> np.dtype:
         """The dtype of draws, which is the head's."""
-        return self._events.layout.dtype
+        return self._layout.dtype
 
     @property
     def has_rsample(self) -> bool:
-        return self._events.layout.has_rsample
+        return self._layout.has_rsample
 
     @constraints.dependent_property
     def support(self) -> constraints.Constraint:
-        ndim = len(self._events.layout.position_shape)
+        ndim = len(self._layout.position_shape)
+        step, exists = self._events.step_support, self._events.exists
         if self.lengths is None and self.observed is None:
-            return constraints.independent(self._events.step_support, ndim)
-        return PaddedSupport(self._events.step_support, jnp.asarray(self._events.exists), ndim)
+            whole = independent_support(step, ndim, has_array_bounds(step))
+        else:
+            whole = PaddedSupport(step, jnp.asarray(exists), ndim)
+        return whole if self.stop_token is None else StoppingSupport(whole, self._layout, exists)
 
-    def _value(self, name: str, value: Data, is_read: bool = True) -> Ranked:
-        """A value that is only scored may be outside the support, where its density is 0."""
-        value = as_value(name, value, self._events)
+    def _checked(self, name: str, x: Array, is_read: bool = True) -> Ranked:
+        """Refuses a NaN in `x`, and if later steps read it, a value outside the support."""
         if self._validate_args:
-            refuse_gaps(name, value, self._events)
+            refuse_gaps(name, x, self._events)
             if is_read:
-                refuse_invalid(name, value, self._events)
-        return value, self.event_dim
+                refuse_invalid(name, x, self._events, names=self._labels.names.get("columns"))
+        return x, self.event_dim
+
+    def _accurate_for(self, name: str, value: Array, is_result: bool = False) -> Events:
+        """The events, in float64 if `value` needs it.
+
+        `is_result` says that numbers of the size of `value` will be returned, as float32.
+        """
+        events = for_values(value, self._events)
+        if self._validate_args:
+            refuse_unresolved(f"`{name}`", value, events, is_result)
+            if events.layout.prefix_size:
+                refuse_misleading_start(f"`{name}`", value, events)
+        return events
 
     def log_prob(self, value: Data, intermediates: None = None) -> Float[Array, "*batch"]:
         """The exact log density of `(..., *event_shape)` values, from one parallel pass."""
-        x, rank = self._value("value", value, is_read=False)
-        warn_if_time_is_a_batch_axis(self._events, leading(x, rank))
-        fused = find_fused(self.network, self.head, x)
-        log_prob = self._events.map(
-            Event.log_prob, (x, rank), fused=fused, is_clean=is_clean(x, self._events)
-        )
-        if self._validate_args and is_concrete(log_prob) and np.isneginf(log_prob).any():
-            self._validate_sample(x)
+        d, x = self._read("value", value, reorders=True)
+        given, events = d._checked("value", x, is_read=False), d._accurate_for("value", x)
+        refuse_time_as_a_batch_axis(events, leading(*given))
+        log_prob = events.map(Event.log_prob, given, is_clean=is_clean(x, events))
+        if seems_rounded(x, log_prob, events):
+            return d._with(events.far_from_zero()).log_prob(x)
+        if d._validate_args and is_concrete(log_prob):
+            refuse_failed_scores(log_prob, events)
+            if np.isneginf(log_prob).any():
+                d._validate_sample(x)
         return log_prob
 
     def step_log_probs(self, x: Data) -> Float[Array, "..."]:
         """The chain rule's terms, `(..., *positions)`, in stored position; 0 where none counts."""
-        return self._events.map(Event.step_log_probs, self._value("x", x))
+        d, x = self._read("x", x)
+        given = d._checked("x", x)
+        terms = d._accurate_for("x", x).map(Event.step_log_probs, given)
+        if d._validate_args:
+            refuse_failed_scores(terms, d._events)
+        return terms
 
     def conditionals(self, x: Data) -> Distribution:
         """Each step's distribution given the earlier ones, with batch shape `(..., *positions)`.
@@ -192,27 +278,25 @@ class AutoregressiveDistribution(Distribution):
         Under `observed=` they are given the observed past. `AnyOrder` takes the gaps last, so
         each gap's is given all the observed values.
         """
-        given = self._value("x", x)
-        shape = np.broadcast_shapes(self.batch_shape, leading(*given))
-        stacked = self._events.map(Event.conditionals, given)
-        return unstack(
-            stacked, shape + self._events.layout.position_shape, self._events.step_support
-        )
+        d, x = self._read("x", x)
+        shape = np.broadcast_shapes(d.batch_shape, leading(*(given := d._checked("x", x))))
+        stacked = d._accurate_for("x", x, is_result=True).map(Event.conditionals, given)
+        return unstack(stacked, shape + d._layout.position_shape, d._events.step_support)
 
     def residuals(self, key: PRNGKeyArray, x: Data) -> Float[Array, "..."]:
         """Quantile residuals, `(..., *positions)`: under the model, independent standard normals.
 
-        They are NaN where no value counts. `key` spreads a discrete value over its step of the cdf.
+        They are NaN where no value counts. `key` randomises those of discrete values.
         """
         if self.step_shape:
             raise NotImplementedError(
                 f"`residuals` needs scalar steps, but these have shape {self.step_shape}. Use "
                 "`conditionals`, or `plots.calibration`."
             )
-        seen = with_gaps("x", self, x)
-        given = seen._value("x", x)
-        keys = keys_for(key, np.broadcast_shapes(seen.batch_shape, leading(*given)))
-        return seen._events.map(Event.residuals, given, keys)
+        d, x = self._read("x", x, with_gaps=True)
+        given = d._checked("x", x)
+        keys = keys_for(key, np.broadcast_shapes(d.batch_shape, leading(*given)))
+        return d._accurate_for("x", x).map(Event.residuals, given, keys)
 
     def sample(
         self,
@@ -222,115 +306,135 @@ class AutoregressiveDistribution(Distribution):
         temperature: Data = 1.0,
         top_k: int | None = None,
         top_p: Data | None = None,
+        min_p: Data | None = None,
     ) -> Shaped[Array, "..."]:
         """Ancestral draws, `(*sample_shape, *batch_shape, *event_shape)`, from `tempered(...)`."""
         whole = self
         if self.observed is not None and not as_network(self.network).traits.reads_positions:
-            whole = self._with(self._events.expand(self.batch_shape).without("observed"))
-        events = whole.tempered(temperature, top_k=top_k, top_p=top_p)._events
+            whole = self._with(
+                dataclasses.replace(self._events.expand(self.batch_shape), observed=None)
+            )
+        events = whole.tempered(temperature, top_k=top_k, top_p=top_p, min_p=min_p)._events
         shape = as_shape("sample_shape", sample_shape) + events.shape
-        return events.map(sampling.sample, keys_for(key, shape))
+        draws = events.map(sampling.sample, keys_for(key, shape))
+        if self._validate_args:
+            refuse_failed_draws(draws, self._events)
+        return draws
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        # Only `numpyro.sample` asks for intermediates. NumPyro's starting strategies do not, and
+        # they draw under arbitrary parameters and try again after a failure.
+        d = self if kwargs.get("sample_intermediates") else self.replace(validate_args=False)
+        return Distribution.__call__(d, *args, **kwargs)
 
     def tempered(
-        self, temperature: Data = 1.0, *, top_k: int | None = None, top_p: Data | None = None
+        self,
+        temperature: Data = 1.0,
+        *,
+        top_k: int | None = None,
+        top_p: Data | None = None,
+        min_p: Data | None = None,
     ) -> Self:
         """The distribution that these settings sample from, with its own exact `log_prob`.
 
         Each step's conditional is raised to `1 / temperature` (0 is greedy), cut to its `top_k`
-        likeliest values, then to the fewest whose mass reaches `top_p`, and renormalised.
+        likeliest values, then to the fewest whose mass reaches `top_p`, then to those with at least
+        `min_p` times the likeliest one's, and renormalised.
         """
         is_one = is_concrete(temperature) and np.ndim(temperature) == 0 and temperature == 1
-        if is_one and top_k is None and top_p is None:
+        if is_one and top_k is None and top_p is None and min_p is None:
             return self
-        return self.replace(head=Tempered(self.head, temperature, top_k, top_p))
+        return self.replace(head=Tempered(self.head, temperature, top_k, top_p, min_p))
+
+    def constrained(self, transitions: Data, accepting: Data | None = None) -> Self:
+        """The distribution whose every draw an automaton accepts, with its own exact `log_prob`.
+
+        Each step is cut to the values from which an accepting state can still be reached by the
+        last step, and renormalised. That is not this distribution given that the automaton
+        accepts: for that, see `sample_given`.
+
+        Args:
+            transitions: `(states, values)`: each state's next one after each value, or -1. It
+                starts in state 0 at step 0, and reads every step, each repeated stop token too.
+            accepting: `(states,)` booleans; by default all true.
+        """
+        if self._layout.is_constrained:
+            raise ValueError("It is constrained already. Pass the product of the two automata.")
+        return self.replace(head=Constrained(self.head, Automaton(transitions, accepting)))
+
+    def sample_given(
+        self,
+        key: PRNGKeyArray,
+        transitions: Data,
+        accepting: Data | None,
+        num_draws: int,
+        *,
+        num_particles: int | None = None,
+    ) -> imputation.Imputation:
+        """Draws given that an automaton accepts, and the log probability that it does.
+
+        It is the sequential Monte Carlo of `impute`, with `constrained` as the proposal.
+        """
+        events = self.constrained(transitions, accepting)._events
+        return imputation.sample_given(events, key, num_draws, num_particles)
 
     def forecast(self, x: Data, horizon: int, *, covariates: Data | None = None) -> Self:
         """The distribution of the `horizon` steps after `x`, from each series' own end.
 
-        `x` is `(..., *event_shape)`, and `covariates` holds the new rows, `(..., horizon, C)`.
-        Named columns are matched to the distribution's by name.
+        `x` is `(..., *event_shape)`, and `covariates` holds the new rows, `(..., horizon, C)`. A
+        `TimeSeries` brings its own. Labelled rows are matched by their dates, ids and names.
         """
-        horizon, layout = as_count("horizon", horizon, minimum=0), self._events.layout
-        seen = with_gaps("x", self, x)
-        events, order = seen._events, self.order
-        if order is not None and is_concrete(order):
-            if (np.diff(order) != 1).any():
-                raise NotImplementedError(
-                    f"`forecast` needs the default `order`, which has a future, but got {order}."
-                )
-            events = events.expand(events.shape).without("order")
-        if layout.uses_position:
-            raise NotImplementedError(
-                "`forecast` cannot extend a head that reads `position=`. Use `covariates=`."
-            )
-        if self.transform is not None:
-            refuse_varying(events.aligned()["transform"], layout, "`forecast`")
-        given = seen._value("x", x)
-        if covariates is not None:
-            warn_if_ends_differ(events, covariates)
-            covariates = matched("covariates", covariates, events.names("covariates"))
-        expected = None if self.covariates is None else (horizon, self.covariates.shape[-1])
-        if expected != (None if covariates is None else covariates.shape[-2:]):
-            wanted = f"end in shape {expected}" if expected else "be None"
-            raise ValueError(
-                f"The forecast's `covariates` must {wanted}, to match the distribution's, but "
-                f"got {getattr(covariates, 'shape', None)}."
-            )
-        shapes = {"the distribution": self.batch_shape, "x": leading(*given)}
-        broadcast_batch_shapes(shapes | {"covariates": leading(covariates, 2)})
-        arguments = events.map(Event.continued, given, (covariates, 2))
-        shape = (horizon, *layout.step_shape)
-        return self.replace(event_shape=shape, order=None, lengths=None, observed=None, **arguments)
+        horizon = as_count("horizon", horizon, minimum=0)
+        d, x = self._read("x", x, with_gaps=True)
+        events, given = _with_a_future(d._events), d._checked("x", x)
+        rows, labels = labelled.read_future(covariates, horizon, events, d._labels)
+        _check_future_covariates(rows, horizon, d)
+        shapes = {"the distribution": d.batch_shape, "x": leading(*given)}
+        broadcast_batch_shapes(shapes | {"covariates": leading(rows, 2)})
+        inputs = given, (rows, 2)
+        is_far = d._accurate_for("x", x).layout.is_far_from_zero
+        if is_far and is_eager() and is_concrete(events, inputs):
+            arguments = events.map_unrounded(Event.continued, *inputs)
+        else:
+            arguments = events.map(Event.continued, *inputs)
+        arguments |= {"order": None, "lengths": None, "observed": None}
+        arguments["event_shape"] = (horizon, *d.step_shape)
+        arguments["covariates_have_gaps"] = events.layout.covariates_have_gaps
+        # The values that join the prefix must be read as they were when they were steps.
+        pinned = with_prefix_settings(d, events.layout.prefix_size)
+        return d._with(rebuild_events(pinned._events, arguments), labels)
 
     def smooth(self, x: Data) -> dict[str, Distribution]:
-        """A filter's hidden parts, each given all that is observed of the prefix and of `x`.
+        """A filter's hidden components, each given all that is observed of the prefix and of `x`.
 
         Each is a distribution on the model's scale, with batch shape `(..., n + positions)`, prefix
         first. A NaN in `x` is a gap, if the filter takes gaps.
         """
-        if not as_network(self.network).is_exact_under(as_head(self.head)):
+        is_exact = as_network(self.network).is_exact_under(as_head(self.head))
+        if not is_exact or self._layout.is_restricted:
             raise NotImplementedError(
                 "`smooth` needs one of `ardist.filters` under its own `head`, but got "
                 f"{name_of(self.network)} under {name_of(self.head)}."
             )
-        seen = with_gaps("x", self, x)
-        given = seen._value("x", x)
-        shape = np.broadcast_shapes(seen.batch_shape, leading(*given))
-        parts = seen._events.map(Event.smooth, given)
-        return {name: unstack(part, shape, part.support) for name, part in parts.items()}
+        d, x = self._read("x", x, with_gaps=True)
+        shape = np.broadcast_shapes(d.batch_shape, leading(*(given := d._checked("x", x))))
+        events = d._accurate_for("x", x, is_result=self.transform is None)
+        components = events.map(Event.smooth, given)
+        return {name: unstack(own, shape, own.support) for name, own in components.items()}
 
     def replace(self, **arguments: Any) -> Self:
         """A copy with other constructor arguments: how a fitted model moves to a new series.
 
-        Named columns are matched by name to those that they replace, unless the network is new too.
+        `data=` replaces all that a `TimeSeries` gives. Named columns are matched by name to those
+        that they replace, unless the network is new too.
         """
-        known = ("network", "head", "event_shape", "order", *ARRAYS, "transform", "validate_args")
-        if unknown := sorted(arguments.keys() - known):
-            raise TypeError(f"`replace` takes the arguments {known}, but got {unknown}.")
-        validate, parts = arguments.pop("validate_args", None), dict(self._events.parts)
-        stale = arguments if "network" in arguments else ()
-        names = {name: self._events.names(name) for name in ARRAYS if name not in stale}
-        for name in arguments.keys() & {"network", "head"}:
-            parts[name] = parts[name].holding(arguments.pop(name))
-        # The new distribution is packed afresh, and would forget which axes `vmap` had stacked
-        # on this one. So they become ordinary batch axes first.
-        parts = Events(parts, self._events.layout).aligned()
-        current: dict[str, Any] = {
-            name: parts[name].value if name in parts else None for name in (*ARRAYS, "transform")
-        }
-        current["order"] = decode_order(parts["order"].value) if "order" in parts else None
-        current |= {"event_shape": self.event_shape, "expanded": leading(parts["marker"].value, 1)}
-        is_same = not arguments.keys() & {"prefix", "prefix_lengths"}
-        current["prefix_is_whole"] = is_same and not self._events.layout.prefix_has_gaps
-        events = build_events(
-            parts["network"], parts["head"], known_names=names, **current | arguments
-        )
-        if (
-            table := self._events.names(TABLE)
-        ) is not None and events.layout.event_shape == self.event_shape:
-            require_order("observed", arguments.get("observed"), table)
-            events = events.named(TABLE, table)
-        new = self._with(events)
+        if unknown := sorted(arguments.keys() - _ARGUMENTS):
+            raise TypeError(f"`replace` takes the arguments {_ARGUMENTS}, but got {unknown}.")
+        validate = arguments.pop("validate_args", None)
+        if validate is not None and not arguments:
+            new = self._with(self._events)
+        else:
+            new = self._with(*labelled.build(self._events, self._labels, arguments))
         if validate is not None:
             new._validate_args = validate
         return new
@@ -339,22 +443,50 @@ class AutoregressiveDistribution(Distribution):
         self,
         key: PRNGKeyArray,
         x: Data,
-        observed: Data,
+        observed: Data | None,
         num_draws: int,
         *,
         num_particles: int | None = None,
     ) -> imputation.Imputation:
         """Draws of `x`, `(..., *event_shape)`, given its `observed` positions, `(..., *positions)`.
 
-        They are exact wherever `observed=` is allowed, and then `observed` may mark parts of steps.
-        They are exact too if the observed values come first in the order. Otherwise they come from
-        sequential Monte Carlo, by default with `max(num_draws, 1024)` particles, and a warning
-        says if those collapse.
+        With None for `observed`, each NaN or missing cell is a gap. The draws are exact wherever
+        `observed=` is allowed, and then `observed` may mark entries of steps. They are exact too if
+        the observed values come first in the order. Otherwise they come from sequential Monte
+        Carlo, by default with `max(num_draws, 1024)` particles, and a warning says if those
+        collapse.
         """
-        if self._events.takes_gaps:
-            given = also_observed(self, self.replace(observed=observed).observed)
-            return imputation.impute_exactly(given._events, key, given._value("x", x)[0], num_draws)
-        return imputation.impute(self._events, key, x, observed, num_draws, num_particles)
+        rows = x.index if is_instance(x, "pandas", "DataFrame") else None  # type: ignore[union-attr]
+        d, x = self._read("x", x)
+        if observed is None:
+            has_value = ~(np.isnan(np.asarray(x)) if is_concrete(x) else jnp.isnan(x))
+            observed = has_value.all(d._layout.step_axes * (not integrates_gaps(d._events)))
+        observed = labelled.read_flags("observed", observed, d._events, d._labels)
+        if integrates_gaps(d._events):
+            given = d._with(with_observed(observed, d._events))
+            given._checked("x", x)
+            result = imputation.impute_exactly(for_values(x, given._events), key, x, num_draws)
+        else:
+            result = imputation.impute(d._events, key, x, observed, num_draws, num_particles)
+        if d._validate_args:
+            refuse_failed_draws(result.draws, d._events)
+        if rows is not None and d._labels.schema is not None:
+            remember_labels(result.draws, [None, rows, None])
+        return result
+
+    def to_frame(self, x: Data) -> Any:
+        """`(..., columns)` values as the rows of a frame like the one that `tabular` was given.
+
+        The whole `draws` of `impute` keep the index of a pandas frame, once for each draw.
+        """
+        if (schema := self._labels.schema) is None:
+            raise TypeError("`to_frame` needs a distribution that `ardist.tabular` built.")
+        values = original(as_value("x", x, self._events))
+        frame = schema.decode(np.asarray(values).reshape(-1, len(schema.columns)))
+        rows = labels_of(x)[-2] if len(labels_of(x)) > 1 else None
+        if rows is None or schema.library != "pandas" or not len(rows):
+            return frame
+        return frame.set_axis(rows[np.arange(len(frame)) % len(rows)])
 
     def beam_search(self, width: int) -> tuple[Shaped[Array, "..."], Float[Array, "..."]]:
         """The likeliest events found, `(width, ..., *event_shape)`, and their `log_prob`.
@@ -371,6 +503,17 @@ class AutoregressiveDistribution(Distribution):
         """
         return run_checks(key, self._events, self._with)
 
+    @property
+    def mean(self) -> NoReturn:
+        raise _no_closed_form("mean", "`d.sample(key, (n,)).mean(0)`")
+
+    @property
+    def variance(self) -> NoReturn:
+        raise _no_closed_form("variance", "`d.sample(key, (n,)).var(0)`")
+
+    def entropy(self) -> NoReturn:
+        raise _no_closed_form("entropy", "`-d.log_prob(d.sample(key, (n,))).mean(0)`")
+
     def expand(self, batch_shape: int | Shape) -> Self:
         """The same class, with independent copies along new batch axes."""
         old, new = self.batch_shape, as_shape("batch_shape", batch_shape)
@@ -386,18 +529,79 @@ class AutoregressiveDistribution(Distribution):
         """Masks whole series, never steps: see `lengths` and `ardist.observe` for those."""
         if isinstance(mask, bool):
             return super().mask(mask)
-        refuse_missing("mask", flags := as_array("mask", mask))
+        flags = as_array("mask", labelled.read_flags("mask", mask, self._events, self._labels))
+        refuse_missing("mask", flags)
         return _SeriesMask(self, flags)
+
+    def to_event(self, reinterpreted_batch_ndims: int | None = None) -> Distribution:
+        """Takes batch axes into the event, as for any NumPyro distribution."""
+        ndim = super().to_event(reinterpreted_batch_ndims).event_dim - self.event_dim
+        return _JoinedSeries(self, ndim) if ndim else self
+
+
+_ARGUMENTS = tuple(inspect.signature(AutoregressiveDistribution.__init__).parameters)[1:]
+
+
+class _JoinedSeries(Independent):
+    """Like `Independent`, but its support still tells NumPyro that the bounds may be latent."""
+
+    @constraints.dependent_property
+    def support(self) -> constraints.Constraint:
+        own = self.base_dist.support
+        return independent_support(own, self.reinterpreted_batch_ndims, has_array_bounds(own))
 
 
 class _SeriesMask(MaskedDistribution):
     """NumPyro's mask, which checks the value before broadcasting hides its shape."""
 
     def log_prob(self, value: Data, intermediates: None = None) -> Array:
-        events = self.base_dist._events
-        value = as_value("value", value, events)
-        warn_if_time_is_a_batch_axis(events, leading(value, self.event_dim))
-        return super().log_prob(value)
+        d, x = self.base_dist._read("value", value, reorders=True)
+        refuse_time_as_a_batch_axis(d._events, leading(x, self.event_dim))
+        return MaskedDistribution(d, self._mask).log_prob(x)
+
+
+def _with_a_future(events: Events) -> Events:
+    """`events` without a concrete default order. It raises if they cannot be continued."""
+    if events.order is not None and is_concrete(events.order):
+        if (np.diff(order := decode_order(events.order.value)) != 1).any():
+            raise NotImplementedError(
+                f"`forecast` needs the default `order`, which has a future, but got {order}."
+            )
+        events = dataclasses.replace(events.expand(events.shape), order=None)
+    if events.layout.is_constrained:
+        raise NotImplementedError(
+            "An automaton's steps end with the event. Call `forecast` first, and constrain that."
+        )
+    if events.layout.uses_position:
+        raise NotImplementedError(
+            "`forecast` cannot extend a head that reads `position=`. Use `covariates=`."
+        )
+    if (transform := events.aligned().transform) is not None:
+        refuse_varying(transform, events.layout, "`forecast`")
+    return events
+
+
+def _check_future_covariates(
+    rows: Array | None, horizon: int, d: AutoregressiveDistribution
+) -> None:
+    expected = None if d.covariates is None else (horizon, d.covariates.shape[-1])
+    if expected != (None if rows is None else rows.shape[-2:]):
+        wanted = f"end in shape {expected}" if expected else "be None"
+        raise ValueError(
+            f"The forecast's `covariates` must {wanted}, to match the distribution's, but "
+            f"got {getattr(rows, 'shape', None)}."
+        )
+    if rows is not None and is_concrete(rows) and not np.isfinite(values := np.asarray(rows)).all():
+        raise ValueError(
+            f"`covariates` must be finite, but holds {values[~np.isfinite(values)][0]}."
+        )
+
+
+def with_prefix_settings(d: D, before: int) -> D:
+    """`d`, whose network keeps the settings that a prefix of `before` rows gives it."""
+    network = d._events.adapted_network
+    pinned = network.with_prefix(before)
+    return d if same_structure(pinned, network) else d.replace(network=pinned)
 
 
 def require_distribution(name: str, d: object) -> None:
@@ -414,7 +618,8 @@ def _keep_batch_shape(d: AutoregressiveDistribution) -> AutoregressiveDistributi
 def _axes_by_argument(d: AutoregressiveDistribution, **axes: Any) -> AutoregressiveDistribution:
     if unknown := sorted(axes.keys() - {"network", "head", "transform", *ARRAYS}):
         raise TypeError(
-            f"`vmap_over` maps the parts, the transform and {ARRAYS}, but got {unknown}."
+            f"`vmap_over` maps the network, the head, the transform and {ARRAYS}, but got "
+            f"{unknown}."
         )
-    parts: dict[str, Any] = {name: axes.get(name) for name in d._events.parts}
-    return d._with(Events(parts, d._events.layout))
+    given: dict[str, Any] = {name: axes.get(name) for name in (*d._events.arguments, "marker")}
+    return d._with(dataclasses.replace(d._events, **given))

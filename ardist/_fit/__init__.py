@@ -4,36 +4,42 @@ import math
 import numbers
 import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 import optax
-from jaxtyping import PRNGKeyArray
+from jaxtyping import Array, PRNGKeyArray
+from tqdm.auto import tqdm
 
-from .._base.arrays import as_count, as_key, leading
-from .._base.containers import Data
-from .._base.weights import weights_of
+from .._base.arrays import as_count, as_key
+from .._base.private_names import enable_x64
+from .._base.rounding import original, unrounded
+from .._core.resolution import for_values
+from .._core.start import refuse_misleading_start
+from .._core.values import refuse_invalid
+from .._data.containers import Data, as_array
+from .._data.labels import require_same_names
+from .._data.series import TimeSeries
 from .._distribution import AutoregressiveDistribution, require_distribution
-from .._distribution.access import (
-    as_events,
-    column_names,
-    require_same_columns,
-    with_gaps,
-    with_table_names,
-)
-from ..networks._adapter import as_network
+from .._distribution.labelled import read_flags
+from . import policy
 from .datasets import Dataset
-from .holding_out import hold_out
-from .reports import describe, warn_of_raw_scales, warn_of_spikes, warn_of_unseen_positions
-from .training import ADAM, LBFGS, Pace, train
-from .weights import free_weights, with_free_weights
+from .estimation import Estimation, estimate
+from .history import History
+from .reports import describe, refuse_raw_scales, refuse_unseen_positions, warn_of_spikes
+from .training import ADAM, LBFGS, TrainingSchedule, mean_loss, train
+from .validation import hold_out
+from .weights import constrained, trained_weights, unconstrained, with_fitted
 from .windows import cut_into_windows
 
 _BATCH_SIZE = 64
-_FEW_WEIGHTS = 200
 _HELD_OUT = 0.1
+_LARGEST_EXPECTED_GAIN = 1.0  # in nats
 
 
 def fit(
@@ -42,6 +48,7 @@ def fit(
     data: Data,
     *,
     validation: Data | tuple[AutoregressiveDistribution, Data] | None = None,
+    weights: Data | None = None,
     window: int | None = None,
     trainable: str | Sequence[str] | None = None,
     optimizer: optax.GradientTransformation | None = None,
@@ -51,33 +58,39 @@ def fit(
     scheduled_sampling: float = 0.0,
     progress: bool = True,
 ) -> tuple[AutoregressiveDistribution, dict[str, list[float]]]:
-    """Trains the float arrays of the network and the head by maximum likelihood.
+    """Trains the network and the head by maximum likelihood.
 
-    Constrained arrays are trained in their unconstrained form. Python floats, bin edges, and the
-    distribution's prefix, covariates and context are never trained. On Ctrl-C or a non-finite
-    loss it warns and returns the best weights so far.
+    It trains every real parameter that you gave them, as a number, a list or an array, and keeps
+    it within its constraint. A parameter left out keeps its default. Bin edges, and the
+    distribution's prefix, covariates, context and transform, are never trained.
+
+    A statistical model is fitted in float64, from your start and from a few in the data's units.
+    If that does not converge, it raises. On Ctrl-C it warns and returns the best weights so far.
 
     Args:
         key: Seeds the shuffling.
         d: The distribution, with its starting weights.
-        data: `(..., *event_shape)`: one event or many. Mini-batches cut the first batch axis, of
-            the data and of every array of `d` that has it. For a filter or `AnyOrder`, a NaN is a
-            gap.
+        data: A `TimeSeries`, or `(..., *event_shape)`: one event or many. Mini-batches cut the
+            first batch axis, of the data and of every array of `d` that has it. For a filter or
+            `AnyOrder`, a NaN is a gap.
         validation: Data for `d`; or `(d_validation, data)` where it has its own prefix, covariates
             or lengths; or the share of `data` to hold out. Its loss picks the best weights;
             without any, the training loss does. By default the share is 0.1 for a neural network,
-            and 0 for a statistical model.
+            and 0 for a statistical model. The same data always have the same rows held out.
+        weights: `(...)`: how much each event of `data` counts, from 0 up. Only their ratios matter.
+            Held-out events keep theirs.
         window: Trains on random windows of so many steps, each with the rows before it as its
-            prefix. For long or ragged series.
+            prefix. For long or ragged series, and those with gaps, which no window spans.
         trainable: Names such as `"head"` or `"network.layers[0]"`: only these are trained.
-        optimizer: Any Optax optimiser. By default, a statistical model or one of up to 200
-            weights is fitted by L-BFGS on all the data at once. Larger networks, mini-batches,
-            windows, fresh orders and scheduled sampling get AdamW, with weights averaged over time.
-            Its rate is 0.01, or less past 100,000 weights, and is halved whenever a quarter of
-            `patience` passes without a better loss.
-        batch_size: Events or windows per mini-batch; 64 unless L-BFGS is used.
-        max_epochs: The most passes over the data. By default 1,000, or 10,000 for L-BFGS, with a
-            warning if the loss is still falling then.
+        optimizer: Any Optax optimiser, which is run as it is. By default a statistical model, or a
+            network of up to 200 weights, is fitted by L-BFGS on all the data. Larger networks,
+            fresh orders and scheduled sampling get AdamW, with weights averaged over time, as does
+            a neural network on mini-batches or windows. Its rate is 0.01, or less past 100,000
+            weights, and is halved whenever a quarter of `patience` passes without a better loss.
+        batch_size: Events or windows per mini-batch; 64 unless L-BFGS is used. For a statistical
+            model it only saves memory.
+        max_epochs: The most passes over the data, or steps of L-BFGS. By default a network gets
+            1,000, or 10,000 under L-BFGS, with a warning if its loss is still falling then.
         patience: Stops after this many epochs without a better loss.
         scheduled_sampling: The probability that the network reads its own one-step draw in
             place of a value. Above 0, this is no longer maximum likelihood.
@@ -94,45 +107,117 @@ def fit(
     patience = as_count("patience", patience)
     if not 0 <= scheduled_sampling <= 1:
         raise ValueError(f"`scheduled_sampling` must be from 0 to 1, but got {scheduled_sampling}.")
-    free, traits = free_weights(d, trainable), as_network(d.network).traits
-    is_small = sum(array.size for array in free.values()) <= _FEW_WEIGHTS
-    weights = weights_of(network=d.network, head=d.head)
-    is_statistical = all(weights[name].constraint is not None for name in free)
-    is_neural = not is_statistical and (
-        not is_small if traits.is_neural is None else traits.is_neural
-    )
-    is_random = scheduled_sampling or window is not None or traits.reads_positions
-    at_once = (is_small or is_statistical) and optimizer is None and not is_random
+    if scheduled_sampling and d._layout.is_restricted:
+        raise NotImplementedError("`scheduled_sampling` would break a stop token or a constraint.")
+    start, traits = trained_weights(d, trainable), d._events.adapted_network.traits
+    count = sum(map(np.size, start.values()))
+    is_small, is_neural = count <= policy.FEW_WEIGHTS, policy.is_neural(d, start)
+    is_statistical = policy.is_statistical(d, start)
+    is_random = scheduled_sampling or traits.reads_positions
+    is_estimated = (is_small or is_statistical) and not (is_neural or is_random)
+    at_once = is_small and optimizer is None and not is_random and window is None
+    at_once |= is_estimated and optimizer is None and window is None
     size = math.inf if at_once else _BATCH_SIZE
     size = size if batch_size is None else as_count("batch_size", batch_size)
     max_epochs = None if max_epochs is None else as_count("max_epochs", max_epochs)
 
-    whole = replace(_dataset("data", d, data), scheduled_sampling=scheduled_sampling or None)
-    d = with_table_names(d, data)
-    validation = _HELD_OUT * is_neural if validation is None else validation
-    kept, held_out, words = _split(key, d, whole, validation, size)
-    kept = _in_batches(kept, size, window, is_training=True)
-    held_out = held_out and _in_batches(held_out, size, window)
+    whole = _dataset("data", d, data, allows_gaps=window is not None)
+    whole = replace(whole, scheduled_sampling=scheduled_sampling or None)
+    whole = whole if weights is None else replace(whole, event_weights=_relative(weights, whole))
+    d = _with_labels_of_weights(d, whole.d)
     if is_neural:
-        warn_of_raw_scales(whole)
-    warn_of_unseen_positions(whole)
-    if progress:
-        print(describe(d, free) + words, file=sys.stderr)
-    if optimizer is None:
-        optimizer = LBFGS if at_once and kept.batches == 1 else ADAM
-    pace = Pace.of(free, kept, is_neural)
-    best, history = train(
-        key, free, optimizer, pace, kept, held_out, max_epochs, patience, progress
-    )
-    if best is None:
-        return d, history
-    warn_of_spikes(_in_batches(replace(whole, d=with_free_weights(whole.d, best)), size))
-    return with_free_weights(d, best), history
+        refuse_raw_scales(whole)
+    refuse_unseen_positions(whole)
+    refuse_misleading_start("`data`", whole.values, whole.d._events)
+    is_far = for_values(whole.values, whole.d._events).layout.is_far_from_zero
+    validation = _HELD_OUT * is_neural if validation is None else validation
+    given = None if isinstance(validation, numbers.Real) else _validation_set(d, validation, window)
+
+    with enable_x64() if is_far or (is_estimated and optimizer is None) else nullcontext():
+        kept, held_out, start = (whole, given, start)
+        if jax.config.jax_enable_x64:
+            kept = _in_float64(kept)
+            held_out = given and _in_float64(given)
+            start = unrounded(start)
+        free, description = unconstrained(kept.d, start), ""
+        if given is None:
+            kept, held_out, description = _split(kept, float(validation), size)  # type: ignore[arg-type]
+        is_shuffled = not is_estimated or optimizer is not None
+        kept = _in_batches(kept, size, window, is_training=is_shuffled)
+        held_out = held_out and _in_batches(held_out, size, window)
+        if progress:
+            print(describe(d, list(start), count) + description, file=sys.stderr)
+        validate = None if held_out is None else lambda free: float(mean_loss(held_out, free, key))
+        with tqdm(total=max_epochs, disable=not progress, desc="fit", unit="epoch") as bar:
+            history = History(bar, validate)
+            try:
+                if not is_shuffled:
+                    estimate(kept, free, max_epochs, history)
+                else:
+                    default = LBFGS if at_once and kept.batches == 1 else ADAM
+                    steps = optimizer or default, TrainingSchedule.of(free, kept, is_neural)
+                    train(key, free, *steps, kept, held_out, max_epochs, patience, history)
+                    if validate is not None:  # A fitted model is not made worse.
+                        history.keep_if_best(free, validate(free))
+            except KeyboardInterrupt:
+                history.warn(f"Training was interrupted after {len(history)} epochs")
+        best = {} if history.best is None else constrained(kept.d, history.best)
+    fitted = replace(whole, d=with_fitted(whole.d, best))
+    if is_estimated and is_shuffled and held_out is None and max_epochs is None:
+        _require_a_maximum(_in_batches(fitted, size, window), start)
+    if fitted.gaps is None:
+        warn_of_spikes(_in_batches(fitted, size))
+    return _with_labels_of_weights(with_fitted(d, best), whole.d), history.losses
 
 
-def _dataset(name: str, d: AutoregressiveDistribution, data: Data) -> Dataset:
-    d = with_gaps(name, d, data)
-    whole = Dataset(d, as_events(name, d, data))
+def _with_labels_of_weights(
+    d: AutoregressiveDistribution, read: AutoregressiveDistribution
+) -> AutoregressiveDistribution:
+    """`d` with those labels of the data that its weights are for: columns, and any series."""
+    ids = {name: ids for name, ids in read._labels.ids.items() if name in ("network", "head")}
+    return d._with(d._events, replace(d._labels, names=read._labels.names, ids=d._labels.ids | ids))
+
+
+def _relative(weights: Data, data: Dataset) -> Array:
+    aligned = read_flags("weights", weights, data.d._events, data.d._labels)
+    values = np.asarray(original(as_array("weights", aligned)), float)
+    if values.shape != data.shape:
+        raise ValueError(
+            f"`weights` must have one entry for each event of `data`, in the shape {data.shape}, "
+            f"but has shape {values.shape}."
+        )
+    if (wrong := values[~(np.isfinite(values) & (values >= 0))]).size or not values.any():
+        raise ValueError(
+            f"`weights` must be finite, at least 0 and not all 0, but hold {(*wrong, 0)[0]}."
+        )
+    return as_array("weights", values / values.mean())
+
+
+def _in_float64(data: Dataset) -> Dataset:
+    data = unrounded(data)
+    return replace(data, d=data.d.replace(), values=jnp.asarray(data.values))
+
+
+def _require_a_maximum(data: Dataset, names: Iterable[str]) -> None:
+    """An optimiser of the user's own may stall, as Adam does in the wrong units."""
+    with enable_x64():
+        data = _in_float64(data)
+        estimation = Estimation(data, unconstrained(data.d, trained_weights(data.d, list(names))))
+        expected_gain = estimation.problem.expected_gain(estimation.start)
+    if not expected_gain < _LARGEST_EXPECTED_GAIN:
+        raise RuntimeError(
+            f"`optimizer` stopped about {expected_gain:.3g} nats short of the maximum likelihood. "
+            "Leave it out: the default works in any units. Or set `max_epochs`, to accept where it "
+            "stops."
+        )
+
+
+def _dataset(name: str, d: AutoregressiveDistribution, data: Data, allows_gaps: bool) -> Dataset:
+    whole = Dataset(*d._read(name, data, with_gaps=True, reorders=True))
+    if allows_gaps and (gaps := whole.gaps) is not None:  # The windows avoid them.
+        refuse_invalid(name, whole.values, whole.d._events, ~gaps)
+    else:
+        whole.d._checked(name, whole.values)
     if math.prod(whole.shape) * whole.steps == 0:
         raise ValueError(f"`{name}` is empty: it has shape {whole.values.shape}.")
     return whole
@@ -145,42 +230,37 @@ def _in_batches(
     return replace(data, batch_size=int(min(size, data.rows)))
 
 
-def _split(
-    key: PRNGKeyArray, d: AutoregressiveDistribution, whole: Dataset, validation: Any, size: float
-) -> tuple[Dataset, Dataset | None, str]:
-    """The data to train on, those to stop by, and a line for the user if `fit` chose them."""
-    if not isinstance(validation, numbers.Real):
-        return whole, _validation_set(d, validation), ""
-    if not 0 <= (share := float(validation)) < 1:
+def _split(whole: Dataset, share: float, size: float) -> tuple[Dataset, Dataset | None, str]:
+    """The training set, the validation set, and a line for the user about them."""
+    if not 0 <= share < 1:
         raise ValueError(f"As a share, `validation` must be from 0 to below 1, but got {share}.")
     if not share:
         return whole, None, ""
-    if (parts := hold_out(key, whole, share, size)) is None:
+    if (split := hold_out(whole, share, size)) is None:
         warnings.warn(
-            f"`data` of shape {whole.values.shape} is too small to hold any out, so nothing stops "
-            "the network from learning it by heart. Pass `validation=0` to accept that.",
+            f"`data` of shape {whole.values.shape} is too small to hold any out, so there is no "
+            "early stopping to prevent overfitting. Pass `validation=0` to accept that.",
             stacklevel=3,
         )
         return whole, None, ""
-    return *parts[:2], f"\nIt holds out {parts[2]} to stop by. `validation=0` trains on all."
+    kept, held_out, what = split
+    return (
+        kept,
+        held_out,
+        f"\nIt holds out {what} for early stopping. `validation=0` trains on all.",
+    )
 
 
-def _validation_set(d: AutoregressiveDistribution, validation: Any) -> Dataset:
-    ranks = {"prefix": 1 + len(d.step_shape), "covariates": 2, "context": 1, "order": 1}
-    ranks |= {"lengths": 0, "prefix_lengths": 0}
+def _validation_set(d: AutoregressiveDistribution, validation: Any, window: int | None) -> Dataset:
+    kept = "network", "head", *(d._labels.from_data if isinstance(validation, TimeSeries) else ())
+    inputs = (own for name, own in d._events.arguments.items() if name not in kept)
     if isinstance(validation, tuple) and isinstance(validation[0], AutoregressiveDistribution):
         own, validation = validation
-        require_same_columns(
-            with_table_names(own, validation), column_names(d), "the training data"
-        )
-        d = own.replace(network=d.network, head=d.head)
-    elif (
-        d.observed is not None
-        or any(leading(a, d.event_dim) for a in jax.tree.leaves(d.transform))
-        or any(leading(getattr(d, name), rank) for name, rank in ranks.items())
-    ):
+        require_same_names(own._labels.names, d._labels.names, "the training data")
+        d = _with_labels_of_weights(own.replace(network=d.network, head=d.head), d)
+    elif d.observed is not None or any(any(own.batch_shapes) for own in inputs):
         raise ValueError(
             "`d` has a prefix, covariates, context, lengths or gaps for each training series, "
             "which do not belong to `validation`. Pass `validation=(d.replace(...), data)`."
         )
-    return _dataset("validation", d, validation)
+    return _dataset("validation", d, validation, allows_gaps=window is not None)

@@ -1,49 +1,44 @@
 """What `fit` tells its user: what it trains, and what in the data would mislead it."""
 
+import math
 import warnings
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
 from .._base.arrays import is_concrete
-from .._base.compiling import light_jit
-from .._base.supports import holds_integers
-from .._base.weights import weights_of
+from .._base.compiling import quick_jit
+from .._base.parameters import Default
+from .._base.supports import finite_range, has_mass
+from .._base.ties import FEWEST_TIES, ties
+from .._base.weights import modules_of
 from .._distribution import AutoregressiveDistribution
-from .._distribution.access import position_shape
-from ..networks._adapter import as_network
+from ..heads import Categorical, Discretized, Gamma, Hurdle, LogNormal
+from ..networks import GRU, Transformed
+from ..networks._encoded import Encoded
 from .datasets import Dataset
+from .policy import NEURAL, contains, is_scale_equivariant
+from .weights import all_weights, given_weights
 
-_LISTED = 6
-_LARGEST_SIZE, _LEAST_SPREAD = 100, 0.01
+_LISTED, _FEW_COUNTS = 6, 30
+_READ_LOGS = "Wrap it: `networks.Transformed(network, jnp.log1p)`."
+_USE_TABULAR = "For a table with columns of several kinds, use `ardist.tabular`."
+_LARGEST_SIZE, _LARGEST_COUNT, _LEAST_SPREAD = 100, 256, 0.01
 # A spike: the density at a repeated value would give this much mass to the gap around it.
 _SPIKE = 5
-_FEWEST_TIES, _MOST_COLUMNS = 5, 2000
+_MOST_COLUMNS = 2000
 _TABLE = 30  # With fewer events than this, all positions are taken as one column.
 
 
-def describe(d: AutoregressiveDistribution, free: dict[str, Array]) -> str:
-    """The arrays that are trained and the numbers that are not, by name."""
-    parts = {"network": d.network, "head": d.head}
-    size = sum(array.size for array in free.values())
-    text = f"fit trains {size:,} number{'s' * (size != 1)}: {_listed(list(free))}."
-    arrays = [
-        name
-        for name, weight in weights_of(**parts).items()
-        if name not in free and getattr(weight.value, "dtype", np.dtype(int)).kind == "f"
-    ]
-    numbers = [
-        f"{part}{jax.tree_util.keystr(path)} = {leaf:g}"
-        for part, tree in parts.items()
-        for path, leaf in jax.tree.leaves_with_path(tree)
-        if type(leaf) is float
-    ]
-    if arrays:
-        text += f"\nIt leaves what `trainable` does not name: {_listed(arrays)}."
-    if numbers:
-        text += f"\nIt leaves Python numbers fixed: {_listed(numbers)}. Pass an array to train one."
+def describe(d: AutoregressiveDistribution, trained: list[str], count: int) -> str:
+    """The weights that are trained and those that are not, by name."""
+    text = f"fit trains {count:,} number{'s' * (count != 1)}: {_listed(trained)}."
+    if others := [name for name in given_weights(d) if name not in trained]:
+        text += f"\nIt leaves what `trainable` does not name: {_listed(others)}."
+    defaults = [f"{k} = {x:g}" for k, (x, _) in all_weights(d).items() if isinstance(x, Default)]
+    if defaults:
+        text += f"\nIt leaves the defaults: {_listed(defaults)}. Pass a value to train one."
     return text
 
 
@@ -55,74 +50,93 @@ def _listed(names: list[str]) -> str:
 def _real_values(data: Dataset) -> np.ndarray | None:
     """`(events, positions)` of scalar steps: NaN where a value is discrete, or does not count."""
     d = data.d
-    if d.step_shape or d.is_discrete or not is_concrete(d, data.values):
+    if d.step_shape or d.is_discrete or contains(d, Encoded) or not is_concrete(d, data.values):
         return None
-    is_real = np.asarray(d.counted) & ~np.asarray(holds_integers(d.support.base_constraint))
+    is_real = np.asarray(d.counted) & ~np.asarray(has_mass(d.support.base_constraint, data.values))
     values = np.where(is_real, np.asarray(data.values, float), np.nan)
-    return np.broadcast_to(values, data.shape + position_shape(d)).reshape(-1, data.steps)
+    return np.broadcast_to(values, data.shape + d._layout.position_shape).reshape(-1, data.steps)
 
 
 def _typical_sizes(columns: np.ndarray) -> np.ndarray:
     return np.ma.median(np.ma.masked_invalid(np.abs(columns)), 0).filled(0)
 
 
-def warn_of_raw_scales(data: Dataset) -> None:
+def refuse_raw_scales(data: Dataset) -> None:
     """A neural network starts from weights that suit values of about 1, and moves them slowly."""
-    d = data.d
+    d, network = data.d, data.d._events.adapted_network
     for name in ("covariates", "context"):
         if (given := getattr(d, name)) is not None and given.size and is_concrete(given):
             sizes = _typical_sizes(np.asarray(given).reshape(-1, given.shape[-1]))
             if sizes.max() > _LARGEST_SIZE:
-                warnings.warn(
+                raise ValueError(
                     f"Column {sizes.argmax()} of `{name}` is typically {sizes.max():.4g}, but a "
-                    "neural network learns badly from values so far from 1. Standardise it.",
-                    stacklevel=3,
+                    "neural network cannot learn from values so far from 1. Standardise it."
                 )
-    if d.transform is not None or as_network(d.network).traits.scales_itself:
+    if network.traits.vocab_size or contains(d, Encoded) or not is_concrete(data):
         return
-    if (found := _real_values(data)) is None:
+    # Only a loc must be of the data's size. Other heads take a network that reads their logs.
+    reads_logs = d.is_discrete or isinstance(d.head, Discretized | Gamma | Hurdle | LogNormal)
+    if isinstance(network, Transformed) and reads_logs:
         return
-    values = np.ma.masked_invalid(found)
-    columns = values if len(values) >= _TABLE else values.reshape(-1, 1)
+    found = data.on_the_models_scale()
+    assert found is not None  # since the data are concrete
+    values = np.ma.masked_invalid(found).reshape(-1, data.steps, math.prod(d.step_shape))
+    is_table = len(values) >= _TABLE and network.traits.memory is None and not contains(d, GRU)
+    columns = values.reshape(len(values), -1) if is_table else values.reshape(-1, values.shape[-1])
     sizes, spreads = _typical_sizes(columns), columns.std(0).filled(0)
-    is_odd = (sizes > _LARGEST_SIZE) | ((spreads > 0) & (spreads < _LEAST_SPREAD))
-    if is_odd.any():
-        column = is_odd.argmax()
-        where = f" at position {column}" * (columns.shape[1] > 1)
-        warnings.warn(
-            f"`data` has a mean of {columns[:, column].mean():.3g} and an sd of "
-            f"{spreads[column]:.3g}{where}, but a neural network learns badly from values so far "
-            "from 1. For a table, give the distribution `transform=AffineTransform(x.mean(0), "
-            "x.std(0))`. For series, wrap the network in `networks.Scaled`.",
-            stacklevel=3,
+    if reads_logs and not isinstance(d.head, Discretized):
+        is_odd, fix = sizes > _LARGEST_COUNT, _READ_LOGS
+    else:
+        is_small = (spreads > 0) & (spreads < _LEAST_SPREAD) & (columns.count(0) >= FEWEST_TIES)
+        largest = np.ma.filled(abs(columns).max(0), 0)
+        # A nearly constant column, such as an image's corner, is harmless beside ordinary ones.
+        is_small &= (largest < 10 * spreads + sizes) | is_small.all()
+        is_odd = (np.maximum(sizes, spreads) > _LARGEST_SIZE) | is_small
+        fix = (
+            "Give the distribution `transform=AffineTransform(x.mean(0), x.std(0))`. For series "
+            "on many scales, wrap the network in `networks.Scaled`."
         )
+        fix = _USE_TABULAR if d._layout.has_masses else fix
+    if is_odd.any() and not is_scale_equivariant(data):
+        column = is_odd.argmax()
+        where = f" in column {column}" * (columns.shape[1] > 1)
+        raise ValueError(
+            f"The network would read a mean of {columns[:, column].mean():.3g} and an sd of "
+            f"{spreads[column]:.3g}{where}, but a neural network cannot learn from values so far "
+            f"from 1. {fix}"
+        )
+    if not isinstance(network, Transformed):
+        _warn_of_raw_integers(d, found)
 
 
-def warn_of_unseen_positions(data: Dataset) -> None:
+def _warn_of_raw_integers(d: AutoregressiveDistribution, values: np.ndarray) -> None:
+    """Such a model is right, but weak: it depends on the coding, and its draws may explode."""
+    heads = [head for _, head in modules_of({"head": d.head})]
+    classes = max((head.num_classes for head in heads if isinstance(head, Categorical)), default=0)
+    is_count = np.asarray(has_mass(d._events.step_support, 1)).reshape(-1, 1)
+    if classes > 2:
+        what, fix = "classes as numbers", f"Build it with `vocab_size={classes}`."
+    elif not finite_range(d.support) and (values[..., :1] * is_count > _FEW_COUNTS).any():
+        what, fix = "raw counts", _READ_LOGS
+    else:
+        return
+    if contains(d, NEURAL):
+        fix = _USE_TABULAR if d._events.adapted_head.traits.num_positions else fix
+        warnings.warn(f"The network reads {what}, and so will fit poorly. {fix}", stacklevel=4)
+
+
+def refuse_unseen_positions(data: Dataset) -> None:
     """A network with weights for each position learns none for one that is never observed."""
     d = data.d
-    if not as_network(d.network).traits.reads_positions or not is_concrete(d.counted):
+    if not d._events.adapted_network.traits.reads_positions or not is_concrete(d.counted):
         return
-    counted = np.broadcast_to(d.counted, d.batch_shape + position_shape(d))
+    counted = np.broadcast_to(d.counted, d.batch_shape + d._layout.position_shape)
     unseen = np.flatnonzero(~counted.reshape(-1, data.steps).any(0))
     if unseen.size:
-        warnings.warn(
+        raise ValueError(
             f"No row of `data` has a value at position {_listed([str(i) for i in unseen])}, so "
-            "the model's draws and densities there mean nothing. Drop such columns.",
-            stacklevel=3,
+            "the model's draws and densities there would mean nothing. Drop such columns."
         )
-
-
-def _ties(column: np.ndarray) -> list[tuple[float, float]]:
-    """The few most repeated values, each with the distance within which as many others lie."""
-    known = column[~np.isnan(column)]
-    values, counts = np.unique(known, return_counts=True)
-    ties = []
-    for i in np.argsort(-counts)[:3]:
-        if counts[i] >= max(_FEWEST_TIES, len(known) / 100):
-            others = np.sort(np.abs(known[known != values[i]] - values[i]))[: counts[i]]
-            ties.append((values[i], others[-1] if others.size else max(abs(values[i]), 1)))
-    return ties
 
 
 def _terms(data: Dataset) -> np.ndarray:
@@ -133,7 +147,7 @@ def _terms(data: Dataset) -> np.ndarray:
     return by_batch.reshape(-1, *by_batch.shape[2:])[: data.rows]
 
 
-@light_jit
+@quick_jit
 def _terms_of_batch(data: Dataset, i: int) -> Array:
     batch = data.batch(data.d, jnp.full(data.batch_size, i), None)
     return batch.d.step_log_probs(batch.values)
@@ -146,19 +160,19 @@ def warn_of_spikes(data: Dataset) -> None:
     pooled = len(values) < _TABLE
     columns = values.reshape(1, -1) if pooled else values.T
     searched = range(0, len(columns), -(-len(columns) // _MOST_COLUMNS))
-    ties = [(i, *tie) for i in searched for tie in _ties(columns[i])]
-    if not ties:
+    found = [(i, *tie) for i in searched for tie in ties(columns[i])]
+    if not found:
         return
     terms = _terms(data).reshape(1, -1) if pooled else _terms(data).reshape(values.shape).T
-    for i, value, gap in ties:
+    for i, value, gap in found:
         is_tied = columns[i] == value
         if np.median(terms[i][is_tied]) + np.log(gap) > np.log(_SPIKE):
             where = f" at position {i}" * (not pooled)
             warnings.warn(
                 f"The density has collapsed onto the value {value:g}, which `data` holds "
-                f"{is_tied.sum()} times{where}. So `log_prob` flatters the model. Spread rounded "
-                "values over their step with uniform noise, drop a constant column, or use a "
-                "discrete head there, through `heads.PerPosition`. For padding, pass `lengths=`.",
+                f"{is_tied.sum()} times{where}. So `log_prob` is too high. Dequantise rounded "
+                "values with uniform noise, or for a table, use `ardist.tabular`. For zeros use "
+                "`heads.Hurdle`, and for padding pass `lengths=`.",
                 stacklevel=3,
             )
             return

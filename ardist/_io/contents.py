@@ -1,4 +1,4 @@
-"""A distribution as tensors and a header, and back."""
+"""Converts a distribution to the tensors and the header of a saved file, and back."""
 
 import math
 from typing import Any
@@ -7,17 +7,20 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .._base.arrays import default_float, leading
+from .._base.arrays import default_float
 from .._base.packing import Packed
+from .._base.rounding import original, to_device
 from .._base.weights import weights_of
+from .._core.arguments import ARRAYS, build_events
 from .._distribution import AutoregressiveDistribution
-from .._distribution.access import INPUTS, encoded_names, fingerprint, packed_parts, with_names
-from . import trees
+from .fingerprint import fingerprint
+from .labels import decode_labels, encode_labels
+from .parts import Decoder, Stored, encode
 
 Tensors = dict[str, np.ndarray]
 Header = dict[str, Any]
-PARTS = ("network", "head")
-# A size that no array in the file accounts for is refused above these.
+PARTS, INPUTS = ("network", "head"), ("order", *ARRAYS)
+# Limits on the sizes that a file may declare, unless it holds that many array entries.
 _LARGEST_SETTING, LARGEST_EVENTS = 2**20, 2**26
 
 
@@ -26,21 +29,23 @@ def is_key(value: Any) -> bool:
 
 
 def as_tensor(value: Any) -> np.ndarray:
-    return np.array(jax.random.key_data(value) if is_key(value) else value, order="C")
+    return np.array(jax.random.key_data(value) if is_key(value) else original(value), order="C")
 
 
 def encode_transform(d: AutoregressiveDistribution, foreign: list[str]) -> tuple[Any, Tensors]:
     arrays = jax.tree.leaves(d.transform)
     tensors = {f"transform[{i}]": as_tensor(array) for i, array in enumerate(arrays)}
-    named = jax.tree.unflatten(jax.tree.structure(d.transform), map(trees.Stored, tensors))
-    return trees.encode(named, "transform", foreign), tensors
+    named = jax.tree.unflatten(jax.tree.structure(d.transform), map(Stored, tensors))
+    return encode(named, "transform", foreign), tensors
 
 
 def contents(d: AutoregressiveDistribution) -> tuple[Tensors, Header]:
-    d = d.replace()  # which turns the axes that `vmap` stacked into batch axes
+    d = d.replace()  # This turns the axes that `vmap` stacked into batch axes.
+    # `foreign` collects the objects that a file cannot describe, which `load` takes from `like=`.
     parts, foreign = {name: getattr(d, name) for name in PARTS}, list[str]()
-    tensors = {name: as_tensor(weight.value) for name, weight in weights_of(**parts).items()}
-    header = {name: trees.encode(part, name, foreign) for name, part in parts.items()}
+    weights = weights_of(**parts)
+    tensors = {name: as_tensor(weight.value) for name, weight in weights.items()}
+    header = {name: encode(part, name, foreign) for name, part in parts.items()}
     if foreign and not tensors:
         raise ValueError(
             "The network and the head hold no arrays to save. A function hides those that it "
@@ -48,44 +53,53 @@ def contents(d: AutoregressiveDistribution) -> tuple[Tensors, Header]:
         )
     header["transform"], parameters = encode_transform(d, foreign)
     inputs = {name: x for name in INPUTS if (x := getattr(d, name)) is not None}
-    elsewhere = [name for name, x in inputs.items() if not _is_here(x)]
-    tensors |= parameters | {k: as_tensor(x) for k, x in inputs.items() if k not in elsewhere}
+    nonlocal_inputs = [name for name, x in inputs.items() if not _is_local(x)]
+    tensors |= parameters | {k: as_tensor(x) for k, x in inputs.items() if k not in nonlocal_inputs}
+    labels, label_tensors = encode_labels(d._labels)
+    tensors |= label_tensors
     header |= {
-        "foreign": foreign + [f"`{name}` (split over processes)" for name in elsewhere],
+        "foreign": foreign + [f"`{name}` (split over processes)" for name in nonlocal_inputs],
         "event_shape": d.event_shape,
         "batch_shape": d.batch_shape,
-        "ranks": [part.ranks for part in packed_parts(d)],
-        "names": encoded_names(d),
+        "ranks": dict(zip(weights, d._events.network.ranks + d._events.head.ranks)),
+        "labels": labels,
+        "covariates_have_gaps": d._layout.covariates_have_gaps,
+        "stop_token": d.stop_token,
         "float": default_float().name,
     }
-    # A listed function may come back as one that is not listed.
+    # Built-in functions need a fingerprint too, since `like=` may supply a user's own instead.
     has_code = any(callable(leaf) for leaf in jax.tree.leaves(parts)) or bool(foreign)
-    if has_code and not elsewhere and math.prod(d.event_shape) <= LARGEST_EVENTS:
-        header["fingerprint"] = [array.tolist() for array in fingerprint(d)]
+    if has_code and not nonlocal_inputs and math.prod(d.event_shape) <= LARGEST_EVENTS:
+        header["fingerprint"] = [array.tolist() for array in fingerprint(d._events)]
     return tensors, header
 
 
-def _is_here(array: Any) -> bool:
+def _is_local(array: Any) -> bool:
     return (
         not isinstance(array, jax.Array) or array.is_fully_addressable or array.is_fully_replicated
     )
 
 
 def restore(tensors: Tensors, header: Header) -> AutoregressiveDistribution:
-    """A distribution of built-in parts."""
+    """Rebuilds a distribution from the file alone, which needs all its parts to be built in."""
     arrays = as_arrays(tensors, header)
     largest = max(_LARGEST_SETTING, sum(tensor.size for tensor in tensors.values()))
-    *parts, transform = (trees.decode(header[k], arrays, largest) for k in (*PARTS, "transform"))
+    decode = Decoder(arrays, header["ranks"], largest)
+    *parts, transform = (decode(header[name]) for name in (*PARTS, "transform"))
     return assemble(parts, transform, arrays, header)
 
 
 def as_arrays(tensors: Tensors, header: Header) -> dict[str, jax.Array]:
-    """Floats of the width that was the default get that of today's."""
+    """Moves tensors to the device. Floats saved at the default precision get the current one."""
+
+    def was_default_float32(tensor: np.ndarray) -> bool:
+        return tensor.dtype.name == header["float"] == "float32"
+
     for name, tensor in tensors.items():
         if not tensor.size and math.prod(filter(None, tensor.shape)) > _LARGEST_SETTING:
             raise ValueError(f"its array `{name}` is empty, but has the shape {tensor.shape}")
     return {
-        name: jnp.asarray(tensor, float if tensor.dtype.name == header["float"] else None)
+        name: to_device(tensor.astype(default_float()) if was_default_float32(tensor) else tensor)
         for name, tensor in tensors.items()
     }
 
@@ -93,10 +107,15 @@ def as_arrays(tensors: Tensors, header: Header) -> dict[str, jax.Array]:
 def assemble(
     parts: list[Any], transform: Any, arrays: dict[str, jax.Array], header: Header
 ) -> AutoregressiveDistribution:
-    """These parts, on the saved event shape, order and inputs."""
+    """Builds a distribution from `parts` (network, head) and the saved shapes and inputs."""
     event_shape, batch_shape = tuple(header["event_shape"]), tuple(header["batch_shape"])
-    packed = [Packed.of(part, ranks) for part, ranks in zip(parts, header["ranks"], strict=True)]
-    batches = [leading(*array) for part in packed for array in zip(part.arrays, part.ranks)]
+    packed = []
+    for name, part in zip(PARTS, parts):
+        ranks = zip(weights_of(**{name: part}), Packed.of(part).ranks)
+        packed.append(
+            Packed.of(part, [header["ranks"].get(weight, rank) for weight, rank in ranks])
+        )
+    batches = [shape for part in packed for shape in part.batch_shapes]
     stored = max(array.size for array in arrays.values()) if arrays else 0
     shapes = {"event": event_shape, "batch": np.broadcast_shapes(batch_shape, *batches)}
     for what, shape in shapes.items():
@@ -104,6 +123,12 @@ def assemble(
             raise ValueError(
                 f"its {what} shape is {shape}, and the limit is {LARGEST_EVENTS:,} entries"
             )
-    inputs = {name: arrays.get(name) for name in INPUTS}
-    d = AutoregressiveDistribution(packed[0], packed[1], event_shape, transform=transform, **inputs)  # type: ignore[arg-type]
-    return with_names(d, header["names"]).expand(batch_shape)
+    inputs: dict[str, Any] = {name: arrays.get(name) for name in INPUTS}
+    inputs |= {
+        "transform": transform,
+        "stop_token": header.get("stop_token"),
+        "covariates_have_gaps": header.get("covariates_have_gaps", False),
+    }
+    events = build_events(packed[0], packed[1], event_shape, **inputs)
+    labels = decode_labels(header["labels"], arrays)
+    return AutoregressiveDistribution._of(events, labels).expand(batch_shape)

@@ -1,7 +1,9 @@
 """Saves and loads a distribution. docs/files.md describes the formats."""
 
+import hashlib
 import json
 import os
+import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,31 +12,46 @@ from pathlib import Path
 import safetensors
 import safetensors.numpy
 
+from .._data.labels import Labels
 from .._distribution import AutoregressiveDistribution, require_distribution
-from .._distribution.access import column_names, require_same_columns
-from . import matching
+from . import matching, migrations
 from .contents import Header, Tensors, contents, restore
+from .labels import decode_labels
 
-FORMAT = 2
+FORMAT = 3
 
 
 def save(path: str | os.PathLike[str], d: AutoregressiveDistribution) -> None:
-    """Writes `d` to a safetensors file, atomically: its parts, and all its other arguments.
+    """Writes `d` to a safetensors file, atomically: its network, head and other arguments.
 
-    Those include the prefix, the covariates and the context, which may be your data.
+    Those include the prefix, the covariates and the context, which may be your data. A file that is
+    there already keeps its mode, and a link is followed.
     """
     require_distribution("d", d)
     tensors, header = contents(d)
-    entries = {"settings": matching.settings_of(d), "columns": column_names(d), "model": header}
+    entries = {"settings": matching.settings_of(d), "model": header}
     metadata = {name: json.dumps(x) for name, x in (entries | {"ardist_format": FORMAT}).items()}
-    path = Path(path)
+    metadata["checksum"] = checksum(tensors, metadata)
+    path = Path(path).resolve()
     with tempfile.TemporaryDirectory(dir=path.parent) as folder:
         draft = Path(folder, path.name)
         with draft.open("wb") as file:
             file.write(safetensors.numpy.save(tensors, metadata))
             file.flush()
             os.fsync(file.fileno())
+        if path.exists():
+            shutil.copymode(path, draft)
         os.replace(draft, path)
+
+
+def checksum(tensors: Tensors, metadata: dict[str, str]) -> str:
+    """The SHA-256 of all else that a file holds."""
+    texts = {name: text for name, text in metadata.items() if name != "checksum"}
+    layout = {name: (tensor.dtype.name, tensor.shape) for name, tensor in tensors.items()}
+    digest = hashlib.sha256(json.dumps([texts, layout], sort_keys=True).encode())
+    for name in sorted(tensors):
+        digest.update(tensors[name].tobytes())
+    return digest.hexdigest()
 
 
 def load(
@@ -53,16 +70,20 @@ def load(
     tensors, entries = _read(path)
     header = entries.get("model")
     if like is None:
-        return _alone(path, tensors, header)
-    with _blaming(path):
+        return _load_alone(path, tensors, header)
+    like = like if entries["ardist_format"] == FORMAT else migrations.with_old_defaults(like)
+    with _reported_as_fault_of(path):
         differences = matching.compare_parts(like, tensors, entries["settings"])
         if header is not None:
             differences |= matching.compare_arguments(like, tensors, header)
     _refuse(path, differences)
-    require_same_columns(like, entries.get("columns", {}), str(path))
-    loaded = matching.with_saved_weights(like, tensors, header)
+    with _reported_as_fault_of(path):
+        saved = Labels() if header is None else decode_labels(header["labels"], tensors)
+    loaded = matching.with_saved_labels(
+        matching.with_saved_weights(like, tensors), like, saved, str(path)
+    )
     if header is not None:
-        with _blaming(path, "does not match `like`"):
+        with _reported_as_fault_of(path, "does not match `like`"):
             differences = matching.compare_code(loaded, tensors, header)
         _refuse(path, differences)
     return loaded
@@ -74,25 +95,36 @@ def _read(path: str | os.PathLike[str]) -> tuple[Tensors, Header]:
         with safetensors.safe_open(path, "numpy") as file:
             metadata = file.metadata() or {}
             tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
-    except safetensors.SafetensorError as error:
-        raise ValueError(f"{path} is truncated, or is not a safetensors file: {error}") from error
-    if (version := metadata.get("ardist_format")) not in ("1", "2"):
+    except (safetensors.SafetensorError, TypeError) as error:
+        raise ValueError(
+            f"{path} is damaged or truncated, or is not a safetensors file: {error}"
+        ) from error
+    if (version := metadata.get("ardist_format")) not in ("1", "2", "3"):
         raise ValueError(
             f"{path} has the ardist format {version}, but this release reads formats 1 to "
-            f"{FORMAT}. Either `ardist.save` did not write it, or a newer release did: upgrade."
+            f"{FORMAT}. Either `ardist.save` did not write it, or a newer release did: upgrade. Or "
+            "else it is damaged."
         )
-    with _blaming(path):
-        names = ("settings", *["model"] * (version != "1"), *{"columns"} & metadata.keys())
-        return tensors, {name: json.loads(metadata[name]) for name in names}
+    has_checksum = version == "3" or "checksum" in metadata
+    if has_checksum and metadata.get("checksum") != checksum(tensors, metadata):
+        raise ValueError(
+            f"{path} is damaged: its contents do not match its checksum. Restore it from a copy."
+        )
+    with _reported_as_fault_of(path):
+        names = ("settings", *["model"] * (version != "1"))
+        entries = {name: json.loads(metadata[name]) for name in ("ardist_format", *names)}
+        if version == "2":
+            entries["model"] = migrations.from_format_2(entries["model"], tensors)
+        return tensors, entries
 
 
-def _alone(
+def _load_alone(
     path: str | os.PathLike[str], tensors: Tensors, header: Header | None
 ) -> AutoregressiveDistribution:
     if header is None:
         lacks = "only the arrays, as format 1 does"
     else:
-        with _blaming(path):
+        with _reported_as_fault_of(path):
             if not header["foreign"]:
                 return restore(tensors, header)
             lacks = f"no copy of {', '.join(header['foreign'])}"
@@ -102,7 +134,7 @@ def _alone(
 
 
 @contextmanager
-def _blaming(path: str | os.PathLike[str], what: str = "is damaged") -> Iterator[None]:
+def _reported_as_fault_of(path: str | os.PathLike[str], what: str = "is damaged") -> Iterator[None]:
     try:
         yield
     except (

@@ -1,4 +1,4 @@
-"""Holds a file against the distribution that is to take its arrays."""
+"""Compares a file with the distribution `like`, and puts the saved arrays into it."""
 
 import dataclasses
 from typing import Any
@@ -9,11 +9,15 @@ import jax.numpy as jnp
 import numpy as np
 
 from .._base.arrays import is_float
+from .._base.parameters import is_number
+from .._base.rounding import like_array
 from .._base.weights import weights_of, with_weights
+from .._data.frames import show
+from .._data.labels import Labels, require_same_names
 from .._distribution import AutoregressiveDistribution
-from .._distribution.access import INPUTS, fingerprint, with_names
-from . import trees
 from .contents import PARTS, Header, Tensors, as_arrays, assemble, encode_transform, is_key
+from .fingerprint import fingerprint
+from .parts import PUBLIC, constant_name
 
 # For each name, what the file has and what `like` has.
 Differences = dict[str, tuple[Any, Any]]
@@ -37,11 +41,11 @@ def settings_of(d: AutoregressiveDistribution) -> dict[str, str]:
                 visit_module(name, node)
             elif type(node) in (bool, int, float) and name not in weights:
                 found[name] = str(_rounded(node + 0.0))
-            elif (constant := trees.constant_name(node)) is not None:
+            elif (constant := constant_name(node)) is not None:
                 found[name] = constant
 
     def visit_module(name: str, module: eqx.Module) -> None:
-        if type(module) in trees.PUBLIC.values():
+        if type(module) in PUBLIC.values():
             found[name] = type(module).__name__
         for field in dataclasses.fields(module):
             value = getattr(module, field.name, None)
@@ -86,11 +90,13 @@ def compare_parts(
 def compare_arguments(
     like: AutoregressiveDistribution, tensors: Tensors, header: Header
 ) -> Differences:
-    """The order, the transform, and the shape of all but the series' length."""
+    """The order, the stop token, the transform, and the shape of all but the series' length."""
     found: Differences = {}
     shape = tuple(header["event_shape"])
     if len(shape) == like.event_dim and shape[1:] != like.event_shape[1:]:
         found["event_shape"] = shape, like.event_shape
+    if header.get("stop_token") != like.stop_token:
+        found["stop_token"] = header.get("stop_token"), like.stop_token
     before, now = (_order_or_default(order) for order in (tensors.get("order"), like.order))
     are_for_two_lengths = np.ndim(before) and np.ndim(now) and len(before.T) != len(now.T)
     if not (are_for_two_lengths or np.array_equal(before, now)):
@@ -125,9 +131,8 @@ def compare_code(
     x, saved = map(np.array, header["fingerprint"])
     try:
         parts = [loaded.network, loaded.head]
-        own = fingerprint(assemble(parts, loaded.transform, as_arrays(tensors, header), header), x)[
-            1
-        ]
+        d = assemble(parts, loaded.transform, as_arrays(tensors, header), header)
+        own = fingerprint(d._events, x)[1]
     except (TypeError, ValueError, IndexError):
         if loaded.event_shape == tuple(header["event_shape"]):
             raise
@@ -144,11 +149,26 @@ def compare_code(
     }
 
 
-def with_saved_weights(
-    like: AutoregressiveDistribution, tensors: Tensors, header: Header | None
+def with_saved_labels(
+    d: AutoregressiveDistribution, like: AutoregressiveDistribution, saved: Labels, path: str
 ) -> AutoregressiveDistribution:
-    if header is not None and tuple(header["event_shape"]) == like.event_shape:
-        like = with_names(like, {k: x for k, x in header["names"].items() if k not in INPUTS})
+    """`d` with the labels of `like`, and with those that the saved weights are for."""
+    own, ids = like._labels, {k: ids for k, ids in saved.ids.items() if k in PARTS}
+    require_same_names(own.names, saved.names, path)
+    for name in ids if own.series_ids is not None else ():
+        if not ids[name].equals(own.series_ids):
+            raise ValueError(
+                f"The {name} in {path} is for the series {show(ids[name])}, but `like` is for "
+                f"{show(own.series_ids)}."
+            )
+    fits = {k: x for k, x in saved.names.items() if k != "columns" or len(x) == d.event_shape[-1]}
+    kept: dict[str, Any] = {"names": fits | own.names, "ids": own.ids | ids}
+    return d._with(d._events, dataclasses.replace(own, schema=saved.schema, **kept))
+
+
+def with_saved_weights(
+    like: AutoregressiveDistribution, tensors: Tensors
+) -> AutoregressiveDistribution:
     values = [_restore(tensors[name], value) for name, value in _weights(like).items()]
     return like.replace(**with_weights(values, network=like.network, head=like.head))
 
@@ -156,6 +176,6 @@ def with_saved_weights(
 def _restore(tensor: np.ndarray, like: Any) -> Any:
     if is_key(like):
         return jax.random.wrap_key_data(jnp.asarray(tensor), impl=jax.random.key_impl(like))
-    if type(like) in (int, float):
-        return tensor.item()
-    return jnp.asarray(tensor, jax.dtypes.canonicalize_dtype(like.dtype))
+    if is_number(like):
+        return like if like == tensor.item() else tensor.item()  # so that a default stays one
+    return like_array(tensor, like)

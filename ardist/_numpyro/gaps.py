@@ -4,88 +4,64 @@ import copy
 import math
 import warnings
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-import numpyro
 import numpyro.distributions as dist
-from jaxtyping import Array, PRNGKeyArray, Shaped
+from jax.nn import softplus
+from jaxtyping import Array, PRNGKeyArray
 from numpyro.distributions import biject_to, constraints, transforms
 
 from .._base.arrays import Shape, is_concrete
-from .._base.containers import Data
-from .._base.private_names import has_unconstrained_form
+from .._base.private_names import (
+    has_array_bounds,
+    has_unconstrained_form,
+    independent_support,
+)
 from .._base.supports import integers
-from .._distribution import AutoregressiveDistribution, require_distribution
-from .._distribution.access import as_events, position_shape, step_count, takes_gaps, with_gaps
-from .sites import GAPS, times_of
+from .._core.gaps import integrates_gaps
+from .._core.values import as_value
+from .._data.containers import Data
+from .._distribution import AutoregressiveDistribution
+from .censoring import Censoring
+from .sites import for_latent_draws
 
 
-def observe(name: str, d: AutoregressiveDistribution, y: Data | None) -> Shaped[Array, "..."]:
-    """Like `numpyro.sample(name, d, obs=y)`, but each NaN in `y` is a gap.
-
-    A filter under its own head integrates the gaps out, and so does `AnyOrder`. For any other
-    distribution they become the latent site `name + "_missing"`: one vector, in the row-major order
-    of `y`. Their only density is that of `d`, so the posterior is exact. Padding is never latent.
-
-    Args:
-        name: The name of the observed site.
-        d: The distribution. If its head is discrete, latent gaps need the kernel `GapGibbs`.
-        y: `(..., *event_shape)`; for latent gaps, not traced. None samples `d`.
-
-    Returns:
-        `y`, with any latent gaps filled.
-    """
-    require_distribution("d", d)
-    if y is None:
-        return numpyro.sample(name, d)
-    infer = times_of(d, y)
-    y = as_events("y", d, y, may_have_gaps=True)
-    if takes_gaps(d):
-        return numpyro.sample(name, with_gaps("y", d, y), obs=y, infer=infer)
-    if not is_concrete(y, d.counted):
+def gaps_of(d: AutoregressiveDistribution, y: Array, censoring: Censoring | None) -> "Gaps | None":
+    """The distribution of the latent entries of `y`: censored ones, and gaps that `d` needs."""
+    if integrates_gaps(d._events) and censoring is None:
+        return None
+    if not is_concrete(y, exists := d._events.exists, censoring):
         raise TypeError(
-            "`observe` must see where the gaps are, but `y` or `lengths` is traced. Keep "
+            "`observe` must see where the gaps are, but `y`, `lengths` or a bound is traced. Keep "
             "them NumPy arrays, since slicing a JAX array in a model traces it, and do not use "
             "subsampling or `jit_model_args`."
         )
-    step_axes = (..., *[None] * len(d.step_shape))
-    values, counted = np.broadcast_arrays(np.asarray(y), d.counted[step_axes])
-    gaps = np.isnan(values) & counted
-    if not gaps.any():
-        return numpyro.sample(name, d, obs=y, infer=infer)
-    known = np.where(counted, values, np.nan)
-    guess = _interpolate(known, step_count(d), d.step_shape, d.is_discrete)
-    guess = np.where(gaps, guess, np.where(counted, values, guess) if d.is_discrete else values)
-    if d.is_discrete:
-        as_events("y", d, guess)  # which refuses a fraction, before it is rounded below
-    prior = (DiscreteGaps if d.is_discrete else Gaps)(d, guess.astype(d.dtype), gaps)
-    missing = numpyro.sample(f"{name}_missing", prior, infer={"block_plates": _EveryPlate()})
-    if jnp.shape(missing) != prior.event_shape:
-        raise ValueError(
-            f"'{name}_missing' must have shape {prior.event_shape}, one entry for each gap, but "
-            f"has {jnp.shape(missing)}. Use the data that was fitted, and no per-series `mask`."
-        )
-    filled = prior.filled(missing)
-    if not d.is_discrete and any(map(eqx.is_array, jax.tree.leaves(d.support.base_constraint))):
-        # These bounds may be latent. NumPyro would not see that, and would map every draw through
-        # the first ones, unless a deterministic site makes it run the model again.
-        numpyro.deterministic(f"{name}_filled", filled)
-    return numpyro.sample(name, d, obs=filled, infer=infer | {GAPS: gaps})
+    values, exists = np.broadcast_arrays(np.asarray(y), exists)
+    gaps = np.isnan(values) & exists
+    if censoring is not None:
+        values = np.where(censoring.side == 0, values, censoring.bound)
+    elif not gaps.any():
+        return None
+    guess = _interpolate(
+        np.where(exists, values, np.nan), d._layout.steps, d.step_shape, d.is_discrete
+    )
+    guess = np.where(gaps | (~exists & d.is_discrete), guess, values)
+    if d.is_discrete:  # A fraction is refused here, before it is rounded below.
+        d._checked("y", as_value("y", guess, d._events))
+    kind = DiscreteGaps if d.is_discrete else Gaps
+    side = np.zeros(gaps.shape, int) if censoring is None else censoring.side
+    return kind(d, guess.astype(d.dtype), gaps | (side != 0), side)
 
 
-class _EveryPlate:
-    """The gaps of all series share one vector, which no plate may expand."""
-
-    def __contains__(self, name: str) -> bool:
-        return True
+def has_latent_bounds(d: AutoregressiveDistribution) -> bool:
+    return not d.is_discrete and has_array_bounds(d.support.base_constraint)
 
 
 def _interpolate(
     values: np.ndarray, steps: int, step_shape: Shape, is_discrete: bool
 ) -> np.ndarray:
-    """Straight lines through the gaps of each series and component, or else the nearest values."""
+    """Fills the gaps of each series linearly, or for discrete data with the nearest values."""
     columns = values.reshape(-1, steps, math.prod(step_shape)).swapaxes(1, 2).copy()
     for column in (column for series in columns for column in series):
         known = np.flatnonzero(np.isfinite(column))
@@ -100,14 +76,35 @@ def _interpolate(
     return columns.swapaxes(1, 2).reshape(values.shape)
 
 
-class _Near(constraints.Constraint):
+class _Free(transforms.Transform):
+    """`centre + spread * u`. Where `side` is 1 or -1, it stays above or below `centre`."""
+
+    def __init__(self, centre: Array, spread: Array, side: Array) -> None:
+        self.centre, self.spread, self.side = centre, spread, side
+
+    def __call__(self, u: Array) -> Array:
+        return self.centre + self.spread * jnp.where(self.side == 0, u, self.side * softplus(u))
+
+    def _inverse(self, y: Array) -> Array:
+        z = (y - self.centre) / self.spread
+        beyond = jnp.maximum(jnp.where(self.side == 0, 1, self.side * z), 1e-6)
+        return jnp.where(self.side == 0, z, beyond + jnp.log(-jnp.expm1(-beyond)))
+
+    def log_abs_det_jacobian(self, u: Array, y: Array, intermediates: None = None) -> Array:
+        return jnp.log(self.spread) - jnp.where(self.side == 0, 0, softplus(-u))
+
+    def tree_flatten(self) -> tuple[tuple, tuple]:
+        return (self.centre, self.spread, self.side), (("centre", "spread", "side"), {})
+
+
+class _CentredConstraint(constraints.Constraint):
     """The constraint `base`, whose unconstrained form is centred on a guess.
 
     NumPyro starts every latent within 2 of 0 in that form, whatever the units of the data.
     """
 
-    def __init__(self, base: constraints.Constraint, centre: Array, spread: Array) -> None:
-        self.base, self.centre, self.spread = base, centre, spread
+    def __init__(self, base: constraints.Constraint, free: "_Free") -> None:
+        self.base, self.free = base, free
 
     def __call__(self, x: Array) -> Array:
         return self.base(x)
@@ -116,16 +113,17 @@ class _Near(constraints.Constraint):
         return self.base.feasible_like(prototype)
 
     def tree_flatten(self) -> tuple[tuple, tuple]:
-        return (self.base, self.centre, self.spread), (("base", "centre", "spread"), {})
+        return (self.base, self.free), (("base", "free"), {})
 
 
-@biject_to.register(_Near)
-def _from_unconstrained(near: _Near) -> transforms.Transform:
-    affine = transforms.AffineTransform(near.centre, near.spread)
-    return transforms.ComposeTransform([affine, biject_to(near.base)])
+@biject_to.register(_CentredConstraint)
+def _from_unconstrained(centred: _CentredConstraint) -> transforms.Transform:
+    return transforms.ComposeTransform([centred.free, biject_to(centred.base)])
 
 
-def _support_of_gaps(d: AutoregressiveDistribution, guess: np.ndarray, gaps: np.ndarray) -> _Near:
+def _support_of_gaps(
+    d: AutoregressiveDistribution, guess: np.ndarray, gaps: np.ndarray, side: np.ndarray
+) -> _CentredConstraint:
     base = d.support.base_constraint
     if base.event_dim or not has_unconstrained_form(base):
         raise NotImplementedError(
@@ -136,35 +134,44 @@ def _support_of_gaps(d: AutoregressiveDistribution, guess: np.ndarray, gaps: np.
     centre = jnp.nan_to_num(biject_to(base).inv(guess[gaps]), posinf=0, neginf=0)
     spread = 1.0
     if base == constraints.real:
-        changes = np.diff(guess.reshape(-1, step_count(d), math.prod(d.step_shape)), axis=1)
+        changes = np.diff(guess.reshape(-1, d._layout.steps, math.prod(d.step_shape)), axis=1)
         sds = np.ma.masked_invalid(changes).std((0, 1)).filled(0).reshape(d.step_shape)
         spread = np.broadcast_to(np.where(sds > 0, sds, 1), gaps.shape)[gaps]
-    return _Near(base, centre, jnp.asarray(spread))
+    rises = jnp.sign(jax.jvp(biject_to(base), (centre,), (jnp.ones_like(centre),))[1])
+    return _CentredConstraint(base, _Free(centre, jnp.asarray(spread), side[gaps] * rises))
 
 
 class Gaps(dist.Distribution):
     """The flat density of the gaps, which the observed site then scores.
 
     Its draws are imputations, for prior predictions and starting values. A partly missing vector
-    step is then drawn as if it were wholly missing.
+    step is then drawn as if it were wholly missing. Where `side` is not 0 the value is censored,
+    and `guess` is its bound. Its draws are only reflected to the right side of that.
     """
 
-    pytree_data_fields = ("series", "guess", "gaps", "_support", "cutoff")
+    pytree_data_fields = ("series", "guess", "gaps", "side", "_support", "cutoff")
 
     def __init__(
-        self, series: AutoregressiveDistribution, guess: np.ndarray, gaps: np.ndarray
+        self,
+        series: AutoregressiveDistribution,
+        guess: np.ndarray,
+        gaps: np.ndarray,
+        side: np.ndarray,
     ) -> None:
-        self.series, self.guess, self.gaps = series, guess, gaps
-        self._support = constraints.independent(self._entry_support(), 1)
+        self.series, self.guess, self.gaps, self.side = series, guess, gaps, side
+        self._support = independent_support(self._entry_support(), 1, has_latent_bounds(series))
         self.cutoff: Array | None = None
         super().__init__((), (int(gaps.sum()),), validate_args=False)
 
     def _entry_support(self) -> constraints.Constraint:
-        return _support_of_gaps(self.series, self.guess, self.gaps)
+        return _support_of_gaps(self.series, self.guess, self.gaps, self.side)
 
     def filled(self, values: Array) -> Array:
         """The data, with these values in its gaps."""
         return jnp.asarray(self.guess).at[self.gaps.nonzero()].set(values)
+
+    def respects_bounds(self, values: Array) -> Array:
+        return self.side[self.gaps] * (values - self.guess[self.gaps]) >= 0
 
     def scored_before(self, cutoff: Array) -> "Gaps":
         """If the series is scored only before `cutoff`, later gaps need a density of their own."""
@@ -178,29 +185,40 @@ class Gaps(dist.Distribution):
         transform = biject_to(self._support.base_constraint)
         free = transform.inv(value)
         log_probs = dist.Normal().log_prob(free) - transform.log_abs_det_jacobian(free, value)
-        positions = position_shape(self.series)
-        where = self.gaps.nonzero()[-self.series.event_dim :][: len(positions)]
-        is_later = np.ravel_multi_index(where, positions) >= self.cutoff
+        positions = self.series._layout.position_shape
+        rank, where = self.gaps.ndim - self.series.event_dim, self.gaps.nonzero()
+        cutoffs = jnp.broadcast_to(self.cutoff, self.gaps.shape[:rank])[where[:rank]]
+        is_later = np.ravel_multi_index(where[rank:][: len(positions)], positions) >= cutoffs
         return jnp.where(is_later, log_probs, 0).sum(-1)
 
     def sample(self, key: PRNGKeyArray, sample_shape: tuple[int, ...] = ()) -> Array:
         observed = ~self.gaps.any(tuple(range(-len(self.series.step_shape), 0)))
+        series = for_latent_draws(self.series)
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*particles collapsed")  # a rough start will do
-            draws = self.series.impute(key, self.guess, observed, math.prod(sample_shape)).draws
-        return draws[..., self.gaps].reshape(self.shape(sample_shape))
+            draws = series.impute(key, self.guess, observed, math.prod(sample_shape)).draws
+        draws = draws[..., self.gaps].reshape(self.shape(sample_shape))
+        return jnp.where(self.respects_bounds(draws), draws, self._reflected(draws))
+
+    def _reflected(self, draws: Array) -> Array:
+        transform = biject_to(self._support.base_constraint.base)
+        return transform(2 * self._support.base_constraint.free.centre - transform.inv(draws))
 
 
 class DiscreteGaps(Gaps):
-    """Those that `GapGibbs` updates."""
+    """The gaps in discrete data, which `GapGibbs` updates."""
 
     def _entry_support(self) -> constraints.Constraint:
         return integers
 
+    def _reflected(self, draws: Array) -> Array:
+        return jnp.broadcast_to(self.guess[self.gaps], draws.shape)
+
     def _needs_its_kernel(self) -> ValueError:
         return ValueError(
-            f"`y` holds {self.event_shape[0]} NaN, but NUTS alone cannot sample a gap in discrete "
-            "data. Fill gaps with `d.impute`, or sample them with `ardist.GapGibbs(NUTS(model))`."
+            f"`y` holds {self.event_shape[0]} NaN or censored values, but NUTS alone cannot sample "
+            "a gap in discrete data. Fill gaps with `d.impute`, or sample them with "
+            "`ardist.GapGibbs(NUTS(model))`."
         )
 
     @property
@@ -212,7 +230,7 @@ class DiscreteGaps(Gaps):
         return self  # Its density is flat already, and NumPyro's wrapper would ask the above.
 
     def scored_before(self, cutoff: Array) -> "Gaps":
-        return self  # A later gap may wander: nothing reads it, and it does not slow NUTS.
+        return self  # A later gap needs no density: nothing reads it, and NUTS does not move it.
 
     def sample(self, key: PRNGKeyArray | None, sample_shape: Shape = ()) -> Array:
         if key is None:

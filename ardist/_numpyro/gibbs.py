@@ -17,8 +17,6 @@ from numpyro.util import is_prng_key
 
 from .._base.private_names import trace_dependence
 from .._base.supports import finite_range
-from .._distribution.access import step_count
-from ..networks._adapter import as_network
 from .gaps import DiscreteGaps
 from .sites import Site, Trace, unwrap
 
@@ -115,12 +113,12 @@ class _GapUpdates(MCMCKernel):
 
 
 def _log_prob(site: Site) -> Array:
-    log_prob = site["fn"].log_prob(site["value"]).sum()
-    return log_prob if site["scale"] is None else site["scale"] * log_prob
+    log_prob = site["fn"].log_prob(site["value"])
+    return jnp.sum(log_prob if site["scale"] is None else site["scale"] * log_prob)
 
 
-def _colours(series: np.ndarray, steps: np.ndarray, memory: float) -> np.ndarray:
-    """Numbers for the gaps, such that no two with the same number are within `memory` steps."""
+def _colouring(series: np.ndarray, steps: np.ndarray, memory: float) -> np.ndarray:
+    """A graph colouring of the gaps: no two of one colour are within `memory` steps."""
     colours = np.zeros(len(steps), int)
     latest: dict[int, list[int]] = {}  # by series, the step at which each colour was last given
     for gap in np.argsort(steps, kind="stable"):
@@ -139,19 +137,19 @@ class _Sweep:
         self.prior: DiscreteGaps = trace[name]["fn"]
         d, gaps = unwrap(trace[self.name]["fn"])[0], self.prior.gaps
         assert d is not None
-        self.d, self.steps = d, step_count(d)
+        self.d, self.steps = d, d._layout.steps
         self.batch = gaps.shape[: -d.event_dim]
         order = np.arange(self.steps) if d.order is None else np.asarray(d.order)
         self.order = np.broadcast_to(order, (*self.batch, self.steps)).reshape(-1, self.steps)
         self.series, stored = np.divmod(np.flatnonzero(gaps) // math.prod(d.step_shape), self.steps)
         self.at = self.order.argsort(1)[self.series, stored]
-        # If anything else reads the gaps, such as another site, they must take turns.
-        self.is_alone = np.broadcast_shapes(d.batch_shape, self.batch) == self.batch
-        self.is_alone &= not trace_dependence(lambda v: self._scores(v)[1], values)[1][0]
-        memory = as_network(d.network).traits.memory
+        # If anything else reads the gaps, such as another site, they are updated one at a time.
+        self.is_only_reader = np.broadcast_shapes(d.batch_shape, self.batch) == self.batch
+        self.is_only_reader &= not trace_dependence(lambda v: self._scores(v)[1], values)[1][0]
+        memory = d._events.memory
         self.colours = np.arange(len(self.at))
-        if self.is_alone:
-            self.colours = _colours(self.series, self.at, math.inf if memory is None else memory)
+        if self.is_only_reader:
+            self.colours = _colouring(self.series, self.at, math.inf if memory is None else memory)
 
     def _scores(self, values: Array) -> tuple[Array, Array]:
         """The series' terms in the order of generation, and the log density of all else."""
@@ -161,7 +159,7 @@ class _Sweep:
             (_log_prob(s) for s in sites if not isinstance(s["fn"], DiscreteGaps)), jnp.zeros(())
         )
         own = trace[self.name]
-        if not self.is_alone:
+        if not self.is_only_reader:
             return jnp.zeros(self.order.shape), rest + _log_prob(own)
         d, mask = unwrap(own["fn"])
         assert d is not None
@@ -178,7 +176,7 @@ class _Sweep:
         terms, rest = self._scores(guess)
         return jnp.where(jnp.isfinite(terms.sum(1) + rest)[self.series], guess, drawn)
 
-    def _gains(self, changes: Array, is_active: Array) -> Array:
+    def _log_ratios(self, changes: Array, is_active: Array) -> Array:
         """For each active gap, the change of the terms from its step to the next active gap's."""
         marks = jnp.zeros(self.order.shape, int).at[self.series, self.at].max(is_active * self.at)
         rows = np.arange(len(self.order))[:, None]
@@ -217,21 +215,25 @@ class _Sweep:
         """One Metropolis step for every gap, colour by colour."""
         support = self.d.support.base_constraint
         is_possible = jnp.broadcast_to(support(self.prior.filled(proposed)), self.prior.gaps.shape)
-        proposed = jnp.where(is_possible[self.prior.gaps], proposed, values)
+        proposed = jnp.where(
+            is_possible[self.prior.gaps] & self.prior.respects_bounds(proposed), proposed, values
+        )
         thresholds = jnp.log(jax.random.uniform(key, values.shape)) - log_odds
 
         def update(colour: Array, values: Array) -> Array:
             is_active = self.colours == colour
             tried = jnp.stack([values, jnp.where(is_active, proposed, values)])
             (old, new), rest = lax.map(self._scores, tried)
-            gains = self._gains(jnp.where(new == old, 0, new - old), is_active) + rest[1] - rest[0]
-            return jnp.where(is_active & (gains > thresholds), proposed, values)
+            log_ratios = (
+                self._log_ratios(jnp.where(new == old, 0, new - old), is_active) + rest[1] - rest[0]
+            )
+            return jnp.where(is_active & (log_ratios > thresholds), proposed, values)
 
         return lax.fori_loop(0, int(self.colours.max()) + 1, update, values)
 
     def __call__(self, key: PRNGKeyArray, values: Array) -> Array:
         keys = jax.random.split(key, 4)
-        if self.is_alone and not self.d.step_shape:
+        if self.is_only_reader and not self.d.step_shape:
             proposed, log_prob = self._proposals(keys[0])
             values = self._step(keys[1], values, proposed, log_prob(values) - log_prob(proposed))
         return self._step(keys[3], values, self._jumps(keys[2], values), jnp.zeros(()))

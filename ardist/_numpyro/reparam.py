@@ -1,22 +1,27 @@
 """Non-centred latent series."""
 
 import copy
+from itertools import dropwhile
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpyro
 import numpyro.distributions as dist
+from jax.scipy.special import ndtr
 from jaxtyping import Array, PyTree
+from numpyro import handlers
 from numpyro.distributions import Distribution, constraints
 from numpyro.infer.reparam import Reparam
 
-from .._base.containers import Data
-from .._base.private_names import trace_dependence
+from .._base.private_names import active_handlers, trace_dependence
+from .._data.containers import Data
 from ..heads import AbstractHead, Traits
 from ..heads._adapter import as_head
 from ..heads._interface import Head, Position
-from .sites import rewrap, unwrap
+from ..heads._spline import SplineTransformedNormal
+from ..heads._tails import Tails, quantile
+from .sites import for_latent_draws, rewrap, unwrap
 
 _LOCATION_SCALE = (
     dist.Normal,
@@ -26,6 +31,7 @@ _LOCATION_SCALE = (
     dist.Logistic,
     dist.Gumbel,
     dist.MultivariateNormal,
+    dist.MultivariateStudentT,
 )
 
 
@@ -33,19 +39,25 @@ class InnovationReparam(Reparam):
     """Non-centres a latent series, in `numpyro.handlers.reparam`.
 
     It samples the standardised innovations as `<name>_base`, with the series' shape, and runs
-    the recursion on them. The head must be of a location-scale family, with any `df` fixed.
+    the recursion on them. They are of the head's own family if that is a location-scale one with a
+    fixed shape. Under any other continuous head they are normal, and pass through its quantiles.
     """
 
     def __call__(
         self, name: str, fn: Distribution, obs: Data | None
-    ) -> tuple[Distribution | None, Data]:
-        if obs is not None:
+    ) -> tuple[Distribution | None, Data | None]:
+        if obs is not None or _is_set_outside(name, fn):
             return fn, obs
         d, _ = unwrap(fn)
         if d is None:
             raise TypeError(
                 f"InnovationReparam needs an AutoregressiveDistribution, but '{name}' is a "
                 f"{type(fn).__name__}."
+            )
+        if d._layout.has_masses:
+            raise NotImplementedError(
+                f"InnovationReparam needs a continuous head, but some values of '{name}' have a "
+                "mass."
             )
         # The padding has innovations too, and neither they nor their density read the network.
         covariates = None if d.covariates is None else jnp.nan_to_num(d.covariates)
@@ -57,37 +69,69 @@ class InnovationReparam(Reparam):
             covariates=covariates,
         )
         base = numpyro.sample(f"{name}_base", rewrap(fn, innovations.expand(d.batch_shape)))
-        driven = d.replace(head=_Driven(d.head, base, d.event_dim), observed=None)
-        return None, driven.sample(jax.random.key(0))
+        driven = d.replace(head=_GivenInnovations(d.head, base, d.event_dim), observed=None)
+        return None, for_latent_draws(driven).sample(jax.random.key(0))
+
+
+def _is_set_outside(name: str, fn: Distribution) -> bool:
+    """Whether a handler outside `reparam` fixes the site, which it cannot do to a deterministic."""
+    site = {"type": "sample", "name": name, "fn": fn, "is_observed": False, "infer": {}}
+    for outer in dropwhile(lambda h: not isinstance(h, handlers.reparam), active_handlers()[::-1]):
+        if isinstance(outer, handlers.scope | handlers.condition):
+            outer.process_message(site)
+        elif isinstance(outer, handlers.do) and site["name"] in (outer.data or ()):
+            return True
+    return bool(site["is_observed"])
+
+
+def _location_scale(head: Head, outputs: PyTree, position: Position) -> Distribution | None:
+    """The step's distribution, if it is of such a family and the past does not set its shape."""
+
+    def unwrapped(outputs: PyTree) -> Distribution:
+        step = as_head(head)(outputs, position)
+        return step.base_dist if isinstance(step, dist.Independent) else step
+
+    if not isinstance(step := unwrapped(outputs), _LOCATION_SCALE):
+        return None
+    is_t = isinstance(step, dist.StudentT | dist.MultivariateStudentT)
+    moves = is_t and any(jax.tree.leaves(trace_dependence(lambda x: unwrapped(x).df, outputs)[1]))
+    return None if moves else step
 
 
 class _Standardized(eqx.Module):
-    """The head with location 0 and scale 1."""
+    """The distribution of one step's innovation."""
 
     head: Head
 
     def __call__(self, outputs: PyTree, position: Position) -> dist.Distribution:
-        step = as_head(self.head)(outputs, position)
-        inner = _location_scale(step)
-        if isinstance(inner, dist.Normal | dist.MultivariateNormal):
-            return dist.Normal(jnp.zeros(step.event_shape)).to_event()
+        shape = as_head(self.head)(outputs, position).event_shape
+        inner = _location_scale(self.head, outputs, position)
+        if inner is None or isinstance(inner, dist.Normal | dist.MultivariateNormal):
+            return dist.Normal(jnp.zeros(shape)).to_event()
         standard = copy.copy(inner)
-        standard.loc, standard.scale = jnp.zeros(step.event_shape), jnp.ones(step.event_shape)
-        return standard.to_event(step.event_dim)
+        if inner.event_shape:
+            standard.loc, standard.scale_tril = jnp.zeros(shape), jnp.eye(*shape)
+            return standard
+        standard.loc, standard.scale = jnp.zeros(shape), jnp.ones(shape)
+        return standard.to_event(len(shape))
 
 
-def _location_scale(step: Distribution) -> Distribution:
-    inner = step.base_dist if isinstance(step, dist.Independent) else step
-    if not isinstance(inner, _LOCATION_SCALE):
+def _from_normal(step: Distribution, noise: Array) -> Array:
+    if isinstance(step, SplineTransformedNormal):
+        return step.from_noise(noise)
+    if step.event_shape:
         raise NotImplementedError(
-            "InnovationReparam needs a head that gives one of NumPyro's location-scale families "
-            f"({', '.join(family.__name__ for family in _LOCATION_SCALE)}), but got "
-            f"{type(inner).__name__}. For a positive series, model its log."
+            "For vector steps, InnovationReparam needs a location-scale family, but got "
+            f"{type(step).__name__}."
         )
-    return inner
+    if isinstance(step, Tails):
+        return quantile(step, ndtr(noise), ndtr(-noise))
+    if isinstance(step, dist.LogNormal):
+        return jnp.exp(step.loc + step.scale * noise)
+    return step.icdf(ndtr(noise))
 
 
-class _Driven(AbstractHead):
+class _GivenInnovations(AbstractHead):
     """The head whose only value at each position is the one that these innovations give."""
 
     head: Head
@@ -102,16 +146,13 @@ class _Driven(AbstractHead):
         return {"innovations": constraints.independent(constraints.real, self.event_dim)}
 
     def distribution(self, outputs: PyTree, position: Position) -> Distribution:
-        def shape_parameters(outputs: PyTree) -> list[Array]:
-            return jax.tree.leaves(_Standardized(self.head)(outputs, 0))
-
-        if any(jax.tree.leaves(trace_dependence(shape_parameters, outputs)[1])):
-            raise NotImplementedError(
-                "InnovationReparam needs innovations that do not depend on the past, but the "
-                "network sets the head's `df`. Fix it in the head, as in `StudentT(df=4.0)`."
-            )
         step = as_head(self.head)(outputs, position)
-        inner, noise = _location_scale(step), self.innovations.reshape(-1, *step.event_shape)
+        noise = self.innovations.reshape(-1, *step.event_shape)
         noise = noise[position] if len(noise) else noise.sum(0)
-        change = inner.scale_tril @ noise if inner.event_shape else inner.scale * noise
-        return dist.Delta(inner.loc + change, event_dim=step.event_dim, validate_args=False)
+        if (inner := _location_scale(self.head, outputs, position)) is None:
+            value = _from_normal(step, noise)
+        else:
+            value = inner.loc + (
+                inner.scale_tril @ noise if inner.event_shape else inner.scale * noise
+            )
+        return dist.Delta(value, event_dim=step.event_dim, validate_args=False)

@@ -1,7 +1,8 @@
 """Runs a fitted model again at each posterior draw."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -9,15 +10,31 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import PRNGKeyArray, PyTree
 from numpyro import handlers
-from numpyro.infer import MCMC, SVI, Predictive
+from numpyro.infer import HMCECS, MCMC, Gibbs
 from numpyro.primitives import Messenger
 
-from .._base.compiling import light_jit
-from .._base.private_names import has_run, model_arguments, trace_dependence
-from .sites import Site, Trace, convert_data
+from .._base.arrays import is_concrete
+from .._base.compiling import shared_jit
+from .._base.private_names import (
+    enable_x64,
+    has_array_bounds,
+    has_proxy,
+    has_run,
+    is_known_to_move,
+    model_arguments,
+    trace_dependence,
+    traces_arguments,
+)
+from .._base.rounding import unrounded
+from .._core.resolution import for_values, refuse_unresolved
+from .._core.start import refuse_misleading_start
+from .sites import Site, Trace, convert_data, is_latent, observed_series
+from .stepwise import Stepwise
+
+FIXED_BOUNDS = "Sample a value with fixed bounds, and shift or scale that in the model."
 
 
-class _WholePlates(Messenger):
+class WholePlates(Messenger):
     """Turns subsampling off: every observation is scored."""
 
     def process_message(self, msg: Site) -> None:
@@ -39,50 +56,40 @@ class Posterior:
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     draws: dict[str, Any]
+    sample_shape: tuple[int, ...]
+    args_were_traced: bool = False
 
     @classmethod
     def of_mcmc(cls, mcmc: Any) -> "Posterior":
         if not isinstance(mcmc, MCMC):
             raise TypeError(f"Expected a NumPyro `MCMC` that has run, but got {mcmc!r:.80}.")
-        if not has_run(mcmc):
+        steps = getattr(getattr(mcmc.last_state, "hmc_state", mcmc.last_state), "i", -1)
+        if not has_run(mcmc) or (
+            mcmc.last_state is mcmc.post_warmup_state and np.all(steps == mcmc.num_warmup)
+        ):
             raise ValueError("This `MCMC` has no draws yet. Call `mcmc.run(key, ...)` first.")
         if getattr(mcmc.sampler, "model", None) is None:
             raise ValueError("This `MCMC` has no model to replay. Build its kernel from a model.")
-        return cls(mcmc.sampler.model, *model_arguments(mcmc), mcmc.get_samples(True))
-
-    @classmethod
-    def of_svi(
-        cls,
-        key: PRNGKeyArray,
-        svi: SVI,
-        svi_result: Any,
-        model_args: tuple[Any, ...] = (),
-        model_kwargs: dict[str, Any] | None = None,
-        num_samples: int = 1000,
-    ) -> "Posterior":
-        params, kwargs = svi_result.params, svi.static_kwargs | (model_kwargs or {})
-        model = _WholePlates(handlers.substitute(svi.model, params))
-        trace = handlers.trace(handlers.seed(model, 0)).get_trace(*model_args, **kwargs)
-        latent = [
-            name
-            for name, site in trace.items()
-            if site["type"] == "deterministic"
-            or (site["type"] == "sample" and not site["is_observed"])
-        ]
-        guide = _WholePlates(svi.guide)
-        predictive = Predictive(
-            model, guide=guide, params=params, num_samples=num_samples, return_sites=latent
-        )
-        draws = predictive(key, *model_args, **kwargs)
-        return cls(model, tuple(model_args), kwargs, {k: v[None] for k, v in draws.items()})
+        model, draws = WholePlates(mcmc.sampler.model), mcmc.get_samples(True)
+        shape = np.shape(next(iter(draws.values())))[:2]
+        posterior = cls(model, *model_arguments(mcmc), draws, shape, traces_arguments(mcmc))
+        if isinstance(mcmc.sampler, HMCECS):
+            posterior = _without_subsamples(mcmc.sampler, posterior)
+        _refuse_stale_bounds(mcmc.sampler, posterior)
+        return posterior
 
     @property
-    def sample_shape(self) -> tuple[int, int]:
-        return np.shape(next(iter(self.draws.values())))[:2]
+    def first_draw(self) -> dict[str, Any]:
+        def first(values: Any) -> Any:  # JAX would compile two programs for each shape.
+            return jax.device_put(np.asarray(values)[0, 0]) if is_concrete(values) else values[0, 0]
+
+        return {name: first(values) for name, values in self.draws.items()}
 
     def trace(self, draw: dict[str, Any], key: PRNGKeyArray) -> Trace:
+        draw = unrounded(draw) if jax.config.jax_enable_x64 else draw
+
         def latent_value(site: Site) -> Any:
-            return draw.get(site["name"]) if site["type"] == "sample" else None
+            return draw.get(site["name"]) if site["type"] in ("sample", "param") else None
 
         model = handlers.substitute(
             handlers.seed(_WithArrays(self.model), key), substitute_fn=latent_value
@@ -90,16 +97,27 @@ class Posterior:
         return handlers.trace(model).get_trace(*self.args, **self.kwargs)
 
     def first_trace(self) -> Trace:
-        return self.trace({k: v[0, 0] for k, v in self.draws.items()}, jax.random.key(0))
+        return self.trace(self.first_draw, jax.random.key(0))
+
+    def precision(self, trace: Trace) -> Callable[[], AbstractContextManager]:
+        """The context for draws of the data, which need float64 far from zero.
+
+        It raises if float32 had already lost the data's noise in the fit.
+        """
+        is_far = False
+        for name, d in observed_series(trace).items():
+            if isinstance(d, Stepwise):  # The model computes its parameters, in its own precision.
+                continue
+            events = for_values(values := trace[name]["value"], d._events)
+            refuse_unresolved(f"'{name}'", values, events, self.args_were_traced)
+            refuse_misleading_start(f"'{name}'", values, events)
+            is_far |= events.layout.is_far_from_zero
+        return enable_x64 if is_far else nullcontext
 
     def require_draws(self, fn: Callable[[Trace], PyTree]) -> None:
         """Raises if `fn` depends on a site without draws, which would come from its prior."""
-        trace, draw = self.first_trace(), {k: v[0, 0] for k, v in self.draws.items()}
-        absent = {
-            name: site["value"]
-            for name, site in trace.items()
-            if site["type"] == "sample" and not site["is_observed"] and name not in draw
-        }
+        trace, draw = self.first_trace(), self.first_draw
+        absent = values_of(trace, lambda site: is_latent(site) and site["name"] not in draw)
         if not absent:
             return
         key = jax.random.key(0)
@@ -107,7 +125,8 @@ class Posterior:
         if needed := [name for name in absent if any(jax.tree.leaves(used[name]))]:
             raise ValueError(
                 f"The likelihood depends on {needed}, of which the run kept no draws. Do not leave "
-                "them out with `extra_fields`, and sample discrete ones with `DiscreteHMCGibbs`."
+                "them out of the guide or with `extra_fields`, and do not enumerate them: sample "
+                "discrete ones with `DiscreteHMCGibbs`."
             )
 
     def map(self, fn: Callable[[Trace, PRNGKeyArray], Any], key: PRNGKeyArray) -> Any:
@@ -118,7 +137,7 @@ class Posterior:
             model_key, own_key = jax.random.split(given[1])
             return fn(self.trace(given[0], model_key), own_key)
 
-        @light_jit
+        @shared_jit
         def at_all(draws: dict[str, Any], key: PRNGKeyArray) -> Any:
             count = shape[0] * shape[1]
             flat = {name: v.reshape(count, *v.shape[2:]) for name, v in draws.items()}
@@ -126,3 +145,52 @@ class Posterior:
             return jax.tree.map(lambda a: a.reshape(shape + a.shape[1:]), results)
 
         return at_all(self.draws, key)
+
+
+def values_of(trace: Trace, is_wanted: Callable[[Site], bool]) -> dict[str, Any]:
+    return {name: site["value"] for name, site in trace.items() if is_wanted(site)}
+
+
+def moving_bounds(run: Callable[[PyTree], Trace], values: PyTree) -> list[str]:
+    """The latent sites whose bounds depend on `values`."""
+
+    def moves(name: str) -> bool:
+        _, used = trace_dependence(lambda v: jax.tree.leaves(run(v)[name]["fn"].support), values)
+        return any(jax.tree.leaves(used))
+
+    supports = {name: site["fn"].support for name, site in run(values).items() if is_latent(site)}
+    return [
+        name
+        for name, support in supports.items()
+        if not support.is_discrete and has_array_bounds(support) and moves(name)
+    ]
+
+
+def _refuse_stale_bounds(kernel: Any, posterior: Posterior) -> None:
+    trace = posterior.first_trace()
+    is_replayed = any(
+        site["type"] == "deterministic"
+        or (is_latent(site) and is_known_to_move(site["fn"].support))
+        for site in trace.values()
+    )
+    if is_replayed and not isinstance(kernel, Gibbs):
+        return
+    key = jax.random.key(0)
+    if names := moving_bounds(lambda draw: posterior.trace(draw, key), posterior.first_draw):
+        raise ValueError(
+            f"The bounds of {names} are latent, but {type(kernel).__name__} mapped every draw "
+            f"through the first ones. {FIXED_BOUNDS}"
+        )
+
+
+def _without_subsamples(kernel: HMCECS, posterior: Posterior) -> Posterior:
+    """The deterministic sites are computed again, from all the data."""
+    if not has_proxy(kernel):
+        raise NotImplementedError(
+            "HMCECS without a proxy favours the subsamples that fit best, so its draws are not the "
+            "posterior's. Pass `proxy=HMCECS.taylor_proxy(...)`, or use NUTS on all the data."
+        )
+    draws = posterior.map(
+        lambda at, _: {n: at[n]["value"] for n in posterior.draws}, jax.random.key(0)
+    )
+    return replace(posterior, draws=draws)

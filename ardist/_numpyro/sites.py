@@ -1,10 +1,12 @@
 """Finds autoregressive distributions among a NumPyro model's sites."""
 
-import warnings
+import math
+from itertools import zip_longest
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Array
 from numpyro.distributions import (
     Distribution,
     ExpandedDistribution,
@@ -12,20 +14,20 @@ from numpyro.distributions import (
     MaskedDistribution,
     TransformedDistribution,
 )
+from numpyro.handlers import substitute
 
-from .._base.arrays import Mask
-from .._base.containers import index_of
-from .._base.private_names import mask_of
+from .._base.arrays import Mask, Shape
+from .._base.private_names import active_handlers, mask_of
+from .._core.tokens import after_stop
 from .._distribution import AutoregressiveDistribution
-from .._distribution.access import as_events, position_shape
 
 Site = dict[str, Any]  # one of NumPyro's messages
 Trace = dict[str, Site]
 
 # The key under which `observe` marks the latent entries in a site's `infer`.
 GAPS = "ardist_gaps"
-# The one under which the data's own index is kept, once the data have become an array.
-TIMES = "ardist_times"
+# The one under which it keeps the bounds of censoring, to which one-step draws are clipped.
+BOUNDS = "ardist_bounds"
 
 
 def unwrap(fn: Distribution) -> tuple[AutoregressiveDistribution | None, Mask | bool]:
@@ -48,21 +50,29 @@ def rewrap(fn: Distribution, d: AutoregressiveDistribution) -> Distribution:
     return d.mask(unwrap(fn)[1]).to_event(fn.event_dim - d.event_dim)
 
 
+def up_to(d: AutoregressiveDistribution, cutoff: Any) -> AutoregressiveDistribution:
+    """`d`, scored only before the step `cutoff`."""
+    lengths = d._layout.steps if d.lengths is None else d.lengths
+    return d.replace(lengths=jnp.minimum(lengths, cutoff))
+
+
 def is_observed(site: Site) -> bool:
     return site["type"] == "sample" and site["is_observed"]
 
 
-def times_of(d: AutoregressiveDistribution, data: Any) -> dict[str, Any]:
-    """For a site's `infer`: the labels of the data's positions, if they have any."""
-    times = index_of(data, -d.event_dim) if len(position_shape(d)) == 1 else None
-    return {} if times is None else {TIMES: times}
+def is_latent(site: Site) -> bool:
+    return site["type"] == "sample" and not site["is_observed"]
 
 
 def convert_data(site: Site) -> None:
-    """NumPyro keeps `obs=` as it came, and JAX cannot return a pandas or xarray object."""
+    """Makes an observed value an array, and gives its labels to the site's distribution.
+
+    NumPyro keeps `obs=` as it came, and JAX cannot return a frame or a `TimeSeries`.
+    """
     if is_observed(site) and (d := unwrap(site["fn"])[0]) is not None:
-        site["infer"] = site["infer"] | times_of(d, site["value"])
-        site["value"] = as_events("obs", d, site["value"], may_have_gaps=True)
+        read, site["value"] = d._read("obs", site["value"], reorders=True)
+        if read._labels is not d._labels or read._events is not d._events:
+            site["fn"] = rewrap(site["fn"], read)
 
 
 def _is_transformed(fn: Distribution) -> bool:
@@ -72,23 +82,70 @@ def _is_transformed(fn: Distribution) -> bool:
     return isinstance(fn, TransformedDistribution) and unwrap(fn.base_dist)[0] is not None
 
 
+def refuse_repeated_series(trace: Trace) -> None:
+    """NumPyro adds up a `log_prob` over every batch axis, and over every entry of a scale."""
+    for name, site in trace.items():
+        if site["type"] != "sample" or (d := unwrap(site["fn"])[0]) is None:
+            continue
+        fn, shape = site["fn"], np.shape(site["scale"])
+        batch = np.broadcast_shapes(fn.batch_shape, np.shape(site["value"])[: -fn.event_dim])
+        if _broadcast_axes(shape, batch):
+            raise ValueError(
+                f"`handlers.scale` has shape {shape} at '{name}', whose batch shape is {batch}, so "
+                "a whole series is counted once for each entry. Give one weight for each series, "
+                "or weigh steps with `numpyro.factor(name, weights @ d.step_log_probs(y))`."
+            )
+        absorbed, own = fn.event_dim - d.event_dim, np.shape(site["value"])[: -d.event_dim]
+        axes = {axis + absorbed for axis in _broadcast_axes(d.batch_shape, own)}
+        axes -= {frame.dim for frame in site["cond_indep_stack"]}
+        if any(axis > _first_enumerated_dim() for axis in axes):
+            raise ValueError(
+                f"'{name}' has the batch shape {d.batch_shape}, but its data have {own}, so "
+                "several models would each score the same series. A parameter's leading axes are "
+                "for series, never for steps. For a mean that changes over time, use `covariates=` "
+                "and `covariate_coef=`. To count the data several times, declare a `plate`."
+            )
+
+
+def _broadcast_axes(shape: Shape, target: Shape) -> list[int]:
+    """Counted back from -1, the axes of `shape` along which an array of `target` would repeat."""
+    sizes = zip_longest(shape[::-1], target[::-1], fillvalue=1)
+    return [-1 - axis for axis, (size, own) in enumerate(sizes) if size not in (1, own)]
+
+
+def _first_enumerated_dim() -> float:
+    """NumPyro's `enum` handler gives each discrete site an axis, from this one leftwards."""
+    dims = (getattr(handler, "first_available_dim", None) for handler in active_handlers())
+    return next((dim for dim in dims if dim is not None), -math.inf)
+
+
+def for_latent_draws(d: AutoregressiveDistribution) -> AutoregressiveDistribution:
+    """`d` without validation while NumPyro searches for a start, since it retries a failure."""
+    is_search = any(isinstance(handler, substitute) for handler in active_handlers())
+    return d.replace(validate_args=False) if is_search else d
+
+
 def observed_series(trace: Trace) -> dict[str, AutoregressiveDistribution]:
+    refuse_repeated_series(trace)
     sites = {name: unwrap(site["fn"])[0] for name, site in trace.items() if is_observed(site)}
     ours = {name: d for name, d in sites.items() if d is not None}
     if hidden := [name for name in sites if _is_transformed(trace[name]["fn"])]:
-        message = (
+        raise ValueError(
             f"The steps of {hidden} are hidden inside a `TransformedDistribution`. Pass the "
             "transform to the AutoregressiveDistribution itself, as `transform=`."
         )
-        if not ours:
-            raise ValueError(message)
-        warnings.warn(message, stacklevel=2)
     if ours:
         return ours
     raise ValueError(
         f"The model observes no AutoregressiveDistribution (only {list(sites)}), so there is "
         "nothing to continue or to score by step. Pass it the data, as when it was fitted."
     )
+
+
+def as_recorded(site: Site, values: Array) -> Array:
+    """True values as an observed site would record them: at the bound, where they are censored."""
+    lower, upper = site["infer"].get(BOUNDS, (None, None))
+    return values if lower is None else jnp.fmin(jnp.fmax(values, lower), upper)
 
 
 def gap_steps(site: Site) -> np.ndarray:
@@ -103,5 +160,10 @@ def scored_steps(site: Site) -> np.ndarray:
     """Which positions of an observed site hold data that its likelihood counts."""
     d, mask = unwrap(site["fn"])
     assert d is not None
-    mask = np.reshape(mask, np.shape(mask) + (1,) * len(position_shape(d)))
-    return np.broadcast_to(d.counted, d.batch_shape + position_shape(d)) & mask & ~gap_steps(site)
+    mask = np.reshape(mask, np.shape(mask) + (1,) * len(d._layout.position_shape))
+    return (
+        np.broadcast_to(d.counted, d.batch_shape + d._layout.position_shape)
+        & mask
+        & ~gap_steps(site)
+        & ~after_stop(site["value"], d._layout)
+    )

@@ -1,7 +1,7 @@
 """The exact diffuse start, by regression (de Jong, 1991).
 
-The filter is linear in its first mean. So its errors are a regression on the unknown part of the
-start, and least squares gives that part's exact posterior. Solving for all of it at once stays
+The filter is linear in its first mean. So its errors are a regression on the diffuse states,
+and least squares gives their exact posterior. Solving for all of them at once stays
 accurate where resolving one direction per row does not: a few neighbouring values can hardly tell
 a slow season from a trend.
 """
@@ -39,7 +39,7 @@ class Regression(NamedTuple):
 def _widened(model: Model, rows: Rows, start: Start, count: int) -> Float[Array, "S S"]:
     """The first covariance, with about one row's noise along each unknown direction.
 
-    That changes nothing, since a flat law plus noise is flat. But it keeps the first variances
+    That changes nothing, since a flat prior plus noise is flat. But it keeps the first variances
     above 0 where the values have no noise of their own.
     """
     first = model(None if rows.covariates is None else rows.covariates[0])
@@ -62,7 +62,7 @@ def regress(model: Model, rows: Rows, start: Start, count: int) -> Regression:
     whiteners = jax.vmap(whitener)(gains.variance, rows.observed)
     design = whiteners @ responses
     flat, identity = design.reshape(zeros.size, size), jnp.eye(size)
-    # QR has no derivative when the rank is short. So it only straightens the design, as a
+    # QR has no derivative when the rank is short. So it only preconditions the design, as a
     # constant, and the Cholesky factor of what is then nearly an identity carries the derivative.
     padded = lax.stop_gradient(jnp.vstack([flat, 0 * identity]))
     upper = jnp.linalg.qr(padded, "r")
@@ -81,7 +81,7 @@ def resolve(
     found = regress(model, rows, start, len(y))
     mean, (predicted, _) = means(model, rows, found.gains, start.mean, y)
     spread = found.effects @ found.root
-    # Later variances are small differences of the state's. If it is still too vague, they would
+    # Later variances are small differences of the state's. If those are still too large, they would
     # be lost to rounding.
     sds = jnp.linalg.norm(lax.stop_gradient(spread), axis=1)
     largest = (jnp.abs(loadings(model, rows, len(y))).max(0) @ sds) ** 2

@@ -11,7 +11,7 @@ from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 from numpyro.distributions import Distribution, constraints
 
-from .._base.arrays import Shape, per_row
+from .._base.arrays import Shape, matmul, per_row
 from .._base.packing import Skeleton
 from .._base.supports import finite_range, integers, select
 from ..heads import AbstractHead, Gaussian, MultivariateGaussian, Traits
@@ -23,7 +23,7 @@ from ..heads._tails import ContinuousTails, tails
 def normal_outputs(
     loc: Float[Array, " K"], variance: Float[Array, "K K"], is_valid: Bool[Array, ""]
 ) -> Float[Array, " outputs"]:
-    """As `Gaussian` or `MultivariateGaussian` reads them. An invalid row is infinitely wide."""
+    """As `Gaussian` or `MultivariateGaussian` reads them. An invalid row has infinite variance."""
     size = len(loc)
     variance = jnp.where(is_valid, variance, jnp.eye(size))
     if size == 1:
@@ -72,7 +72,7 @@ def member_log_probs(members: list[Distribution], value: Array) -> Float[Array, 
 
 
 class Mixture(ContinuousTails, Distribution):
-    """Of any distributions of one step. NumPyro's own refuses members whose supports differ."""
+    """A mixture of any distributions. NumPyro's refuses components whose supports differ."""
 
     pytree_data_fields = ("logits", "members")
 
@@ -102,7 +102,7 @@ class Mixture(ContinuousTails, Distribution):
         return softmax(self.logits)
 
     def _average(self, fn: Callable[[Distribution], Array]) -> Array:
-        return jnp.stack([fn(member) for member in self.members], -1) @ self.probs
+        return matmul(jnp.stack([fn(member) for member in self.members], -1), self.probs)
 
     @property
     def mean(self) -> Array:
@@ -114,7 +114,7 @@ class Mixture(ContinuousTails, Distribution):
 
     def tails(self, value: Array) -> tuple[Array, Array]:
         below, above = zip(*(tails(member, value) for member in self.members))
-        return jnp.stack(below, -1) @ self.probs, jnp.stack(above, -1) @ self.probs
+        return matmul(jnp.stack(below, -1), self.probs), matmul(jnp.stack(above, -1), self.probs)
 
     def log_prob(self, value: ArrayLike, intermediates: None = None) -> Array:
         return logsumexp(self.logits + member_log_probs(self.members, jnp.asarray(value)), -1)

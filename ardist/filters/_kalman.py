@@ -30,7 +30,7 @@ Model = Callable[[Array | None], Dynamics]
 
 
 class Start(NamedTuple):
-    """The first state is `N(mean, cov) + diffuse @ unknown`, where `unknown` has a flat law."""
+    """The first state is `N(mean, cov) + diffuse @ unknown`, where `unknown` has a flat prior."""
 
     mean: Float[Array, " S"]
     cov: Float[Array, "S S"]
@@ -81,10 +81,11 @@ def update_cov(dynamics: Dynamics, row: Rows, cov: Array) -> tuple[Array, Gains]
     """The covariance once the row is seen."""
     cross = dynamics.observe(cov)
     variance = dynamics.observe(cross.T) + dynamics.observation_cov
-    if len(variance) == 1:  # With small matrices the cost is calls, and this form makes none.
+    if len(variance) == 1:  # This form avoids library calls, which dominate for small matrices.
         seen = True if row.observed is None else row.observed
         precision = jnp.where(seen, 1 / jnp.where(seen, variance, 1), 0)
-        return cov - cross.T * cross * precision, Gains(variance, cross * precision, cov)
+        gain = cross * precision  # first, since the square of `cross` may overflow
+        return cov - cross.T * gain, Gains(variance, gain, cov)
     white = whitener(variance, row.observed)
     return cov - (white @ cross).T @ (white @ cross), Gains(variance, white.T @ white @ cross, cov)
 

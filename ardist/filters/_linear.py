@@ -11,20 +11,21 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 from numpyro.distributions import Distribution, MultivariateNormal, Normal
 
-from .._base.arrays import default_float, per_row
-from .._base.compiling import light_jit
+from .._base.arrays import default_float, full_precision, per_row
+from .._base.compiling import quick_jit
 from ..heads import AbstractHead, Gaussian, MultivariateGaussian
 from ..networks import AbstractNetwork, Traits
 from ..networks._interface import Row
 from . import _kalman as kalman
 from . import _smoothing as smoothing
+from ._arima import Arima
 from ._covariances import lower_root
 from ._diffuse import resolve
 from ._heads import NormalOfAnySize, normal_outputs
 from ._kalman import Model, Rows, Start
 
-# A hidden part, row by row: `offset + loading @ state`, and whether it is a vector.
-Part = tuple[Float[Array, "rows K S"], Float[Array, "rows K"] | float, bool]
+# A hidden component, row by row: `offset + loading @ state`, and whether it is a vector.
+Component = tuple[Float[Array, "rows K S"], Float[Array, "rows K"] | float, bool]
 _LONGEST_SEARCH, _MOST_STATES = 2000, 2048
 
 
@@ -43,23 +44,27 @@ class LinearFilter(AbstractNetwork):
 
     @abc.abstractmethod
     def model(self) -> Model:
-        """Each row's matrices. What the rows share is worked out here, outside the loop."""
+        """Each row's matrices. What the rows share is computed here, outside the loop."""
 
     @abc.abstractmethod
     def start(self, covariates: Array | None) -> Start:
         """The first state, given the first row's covariates."""
 
     @abc.abstractmethod
-    def hidden(self, rows: Rows, count: int) -> dict[str, Part]:
-        """What `smooth` reports."""
+    def components(self, rows: Rows, count: int) -> dict[str, Component]:
+        """The components that `smooth` reports, by name."""
 
     def offset(self, covariates: Float[Array, "*rows C"] | None) -> Array | float:
         """What is added to each value, `(*rows, K)`."""
         return 0.0
 
+    def as_arima(self) -> Arima | None:
+        """The same model, if it is an ARIMA whose start is diffuse in its differences alone."""
+        return None
+
     @property
     def size(self) -> int | None:
-        """K, unless only a call with covariates can tell."""
+        """K, the size of a step; None if it depends on a function of the covariates."""
         return 1
 
     @property
@@ -89,7 +94,12 @@ class LinearFilter(AbstractNetwork):
     @property
     def traits(self) -> Traits:
         return Traits(
-            has_cache=True, skips_rows=True, stays_finite=True, gaps="entries", checks_prefix=True
+            has_cache=True,
+            skips_rows=True,
+            stays_finite=True,
+            gaps="entries",
+            checks_prefix=True,
+            needs_float64=True,  # Each variance is a small difference of larger ones.
         )
 
     def is_exact_under(self, head: object) -> bool:
@@ -106,11 +116,18 @@ class LinearFilter(AbstractNetwork):
                 f"This {type(self).__name__} reads steps of shape {(size,)[: size > 1]}, but got "
                 f"{x.shape[1:]}. Use its own `head`, and end `event_shape` with that shape."
             )
-        y = x.reshape(len(x), size).astype(default_float()) - self.offset(covariates)
+        y = x.reshape(len(x), size).astype(default_float()) - self._offsets(covariates, observed)
         if observed is not None:
             observed = observed.reshape(y.shape)
             y = jnp.where(observed, y, 0)
         return y, Rows(covariates, observed, jnp.arange(len(x)) > 0)
+
+    def _offsets(self, covariates: Array | None, observed: Array | None) -> Array | float:
+        """A gap needs no covariates, so a NaN among those is kept out of the gradient."""
+        if covariates is not None and observed is not None:
+            is_gap = ~observed.any(range(1, observed.ndim))
+            covariates = jnp.where(is_gap[:, None] & jnp.isnan(covariates), 0, covariates)
+        return self.offset(covariates)
 
     def _fresh(self, covariates: Array | None) -> State:
         mean, cov, diffuse, is_valid = self.start(covariates)
@@ -139,6 +156,11 @@ class LinearFilter(AbstractNetwork):
         self, rows: Rows, y: Array, first: int, prefix_length: Row | None
     ) -> tuple[Float[Array, "_ K"], Float[Array, "_ K K"], Bool[Array, " _"]]:
         """The mean and variance of each row from `first` on, and whether it has them."""
+        arima = self.as_arima() if rows.observed is None else None
+        if arima and arima.is_accurate(y) and len(y) > (lost := len(arima.differences) - 1):
+            locs, variances = (jnp.pad(a, (lost, 0))[first:] for a in arima.predictions(y[:, 0]))
+            is_valid = arima.is_valid & (jnp.arange(first, len(y)) >= lost)
+            return locs[:, None], variances[:, None, None], is_valid
         index, unknowns = jnp.arange(len(y)), self.start(_first(rows.covariates)).diffuse.shape[1]
         if unknowns == 0:
             state, locs, variances = self._run(self._fresh(_first(rows.covariates)), rows, y)
@@ -149,8 +171,8 @@ class LinearFilter(AbstractNetwork):
             return locs[first:], variances[first:], (state.is_valid & later)[first:]
         split = min(max(first, -(-unknowns // y.shape[1])), len(y))
         before, after = (
-            jax.tree.map(lambda a, part=part: a[part], (rows, y))
-            for part in (slice(split), slice(split, None))
+            jax.tree.map(lambda a, span=span: a[span], (rows, y))
+            for span in (slice(split), slice(split, None))
         )
         state, *found = self._run(self._after(*before), after[0]._replace(moves=None), after[1])
         locs, variances = (
@@ -158,6 +180,7 @@ class LinearFilter(AbstractNetwork):
         )
         return locs, variances, state.is_valid & (index[first:] >= split)
 
+    @full_precision()
     def __call__(
         self,
         x: Array,
@@ -169,7 +192,7 @@ class LinearFilter(AbstractNetwork):
     ) -> Float[Array, "rows outputs"]:
         y, rows = self._read(x, covariates, observed)
         locs, variances, is_valid = self.predictions(rows, y, from_row, prefix_length)
-        locs = locs + jnp.broadcast_to(self.offset(covariates), y.shape)[from_row:]
+        locs = locs + jnp.broadcast_to(self._offsets(covariates, observed), y.shape)[from_row:]
         return jax.vmap(normal_outputs)(locs, variances, is_valid)
 
     def prefill(self, prefix: Array, rows: int, **inputs: Array) -> State:
@@ -178,7 +201,7 @@ class LinearFilter(AbstractNetwork):
 
     def predict(self, cache: State, t: Row, **inputs: Array) -> tuple[Array, State]:
         covariates = inputs.get("covariates")
-        if covariates is not None:  # An empty prefix has not shown the first row's.
+        if covariates is not None:  # After an empty prefix, the start must be built from these.
             cache = lax.cond(t == 0, lambda: self._fresh(covariates), lambda: cache)
         dynamics, row = self.model()(covariates), Rows(covariates, None, t > 0)
         mean = kalman.advance_mean(dynamics, row, cache.mean)
@@ -207,23 +230,25 @@ class LinearFilter(AbstractNetwork):
         start, name = self.start(_first(rows.covariates)), type(self).__name__
         if not start.is_valid:
             return (
-                f"{name} starts from its stationary law, but its `transition` is not stationary: "
-                "it has an eigenvalue of size 1 or more. Mark such states as `diffuse`, or pass "
-                "`initial_mean` and `initial_cov`."
+                f"{name} starts from its stationary distribution, but its `transition` is not "
+                "stationary: it has an eigenvalue of size 1 or more. Mark such states as "
+                "`diffuse`, or pass `initial_mean` and `initial_cov`."
             )
         before, unknowns = int(inputs.get("prefix_length", before)), start.diffuse.shape[1]
         seen = before * y.shape[1] if rows.observed is None else int(rows.observed[:before].sum())
         facts = f"{name} starts from {unknowns} unknown state(s), which `prefix` must fix"
         if (needed := self._rows_needed(rows, y, before)) is None:
-            names = ", ".join(self.hidden(rows, len(y)))
+            names = ", ".join(self.components(rows, len(y)))
             return (
-                f"{facts}, but its parts ({names}) cannot be told apart, however long that is. Do "
-                "two of them have a level, or the same season? Drop one, or make it stationary."
+                f"{facts}, but its components ({names}) cannot be told apart, however long that "
+                "is. Do two of them have a level, or the same season? Drop one, or make it "
+                "stationary."
             )
         hint = "" if seen < unknowns else " The rest repeat what is known, or differ too little."
         return (
             f"{facts}. It needs {needed} values, but has {before}, with {seen} number(s) observed."
-            f"{hint} The first values have no density, so move {needed - before} more into it."
+            f"{hint} The first values have no density, so move {needed - before} more into it. For "
+            "a latent series, give it a proper start, as with `initial_scale=`."
         )
 
     def _rows_needed(self, rows: Rows, y: Array, before: int) -> int | None:
@@ -237,7 +262,7 @@ class LinearFilter(AbstractNetwork):
             jnp.asarray(observed),
             jnp.asarray(index > 0),
         )
-        suffices = light_jit(lambda n: self._after(longer, jnp.zeros(observed.shape), n).is_valid)
+        suffices = quick_jit(lambda n: self._after(longer, jnp.zeros(observed.shape), n).is_valid)
         if not suffices(count):
             return None
         return bisect.bisect(range(count), False, before + 1, key=lambda n: bool(suffices(n)))
@@ -248,7 +273,7 @@ class LinearFilter(AbstractNetwork):
             self.model(), rows, self.start(_first(rows.covariates)), y
         )
         found = {}
-        for name, (loading, offset, is_vector) in self.hidden(rows, len(y)).items():
+        for name, (loading, offset, is_vector) in self.components(rows, len(y)).items():
             loc, cov = offset + (loading @ means[..., None])[..., 0], loading @ covs @ loading.mT
             root = jax.vmap(lower_root)(cov)
             found[name] = (
@@ -265,7 +290,7 @@ class LinearFilter(AbstractNetwork):
 
 
 def _only(rows: Rows, kept: Bool[Array, " rows"], y: Array) -> Rows:
-    """The other rows leave the state as it is."""
+    """Skips the rows that are not `kept`, which then leave the state as it is."""
     observed = per_row(kept, y) & (
         jnp.ones(y.shape, bool) if rows.observed is None else rows.observed
     )

@@ -10,8 +10,10 @@ from jaxtyping import Array, Bool, Float
 from numpyro.distributions import biject_to, constraints, transforms
 
 from .._base.arrays import is_concrete, per_row
-from .._base.containers import Data
+from .._data.containers import Data
 from ..networks._linear import as_coefficients, levinson
+
+Polynomial = Array | np.ndarray  # its coefficients, from the power 0 up
 
 
 def from_pacf(pacf: Data) -> Float[Array, "*batch p"]:
@@ -44,8 +46,8 @@ def is_stationary(ar: Float[Array, "*batch p"]) -> Bool[Array, "*batch"]:
     return (jnp.abs(to_pacf(lax.stop_gradient(ar))) < 1).all(-1)
 
 
-class Region(constraints.Constraint):
-    """Where `fit` keeps `sign * coefficients` stationary. It refuses nothing by itself."""
+class StationaryRegion(constraints.Constraint):
+    """Makes `fit` keep `sign * coefficients` stationary. As a check, it accepts every value."""
 
     event_dim = 1
 
@@ -59,25 +61,25 @@ class Region(constraints.Constraint):
         return "real"
 
 
-class _IntoRegion(transforms.Transform):
+class _ToStationaryRegion(transforms.Transform):
     domain = codomain = constraints.real_vector
 
-    def __init__(self, region: Region) -> None:
+    def __init__(self, region: StationaryRegion) -> None:
         self.region = region
 
     def __call__(self, x: Array) -> Array:
         # Unlike `tanh`, this does not round to 1 on a long step of the optimiser.
-        return self.region.sign * from_pacf(
-            x / jnp.sqrt(1 + x**2) * (1 - 4 * jnp.finfo(x.dtype).eps)
-        )
+        pacf = x / jnp.sqrt(1 + x**2) * (1 - 4 * float(np.finfo(np.float32).eps))
+        return self.region.sign * from_pacf(pacf)
 
     def _inverse(self, y: Array) -> Array:
         pacf = to_pacf(self.region.sign * y)
-        pacf = jnp.where(jnp.abs(pacf) < 1, pacf, 0.9 * jnp.sign(pacf))  # A start outside moves in.
+        # A start that is not stationary moves inside the region.
+        pacf = jnp.where(jnp.abs(pacf) < 1, pacf, 0.9 * jnp.sign(pacf))
         return pacf / jnp.sqrt(1 - pacf**2)
 
 
-biject_to.register(Region, _IntoRegion)
+biject_to.register(StationaryRegion, _ToStationaryRegion)
 
 
 def product(short: Array, seasonal: Array, period: int) -> Float[Array, " degree+1"]:
@@ -87,6 +89,15 @@ def product(short: Array, seasonal: Array, period: int) -> Float[Array, " degree
     return sum(
         (w * jnp.pad(short, (k * period, span - k * period)) for k, w in weights), jnp.zeros(())
     )
+
+
+def times(p: Polynomial, q: Polynomial) -> Polynomial:
+    """Multiplying and summing fuses with its neighbours, where `jnp.convolve` is a library call."""
+    if isinstance(p, np.ndarray) and isinstance(q, np.ndarray):
+        return np.convolve(p, q)
+    if min(len(p), len(q)) == 1:
+        return p * q
+    return (toeplitz(padded(p, len(p) + len(q) - 1))[:, : len(q)] * q).sum(1)
 
 
 def padded(values: Array | np.ndarray, size: int) -> Array:
@@ -110,9 +121,8 @@ def companion(ar: Float[Array, " S"]) -> Callable[[Array], Array]:
 def hankel(values: Float[Array, " S"]) -> Float[Array, "S S"]:
     """Entry `[i, j]` is `values[i + j]`, or 0 past the end."""
     size = len(values)
-    return jnp.tile(jnp.pad(values, (0, size)), size + 1)[: size * (2 * size + 1)].reshape(
-        size, -1
-    )[:, :size]
+    repeated = jnp.tile(jnp.pad(values, (0, size)), size + 1)[: size * (2 * size + 1)]
+    return repeated.reshape(size, -1)[:, :size]
 
 
 def toeplitz(values: Float[Array, " S"]) -> Float[Array, "S S"]:

@@ -1,5 +1,7 @@
 """Regression with seasonal ARIMA errors."""
 
+from collections import Counter
+from fractions import Fraction
 from functools import reduce
 from typing import ClassVar
 
@@ -11,15 +13,15 @@ from jaxtyping import Array, Bool, Float
 from numpyro.distributions import constraints
 
 from .._base.arrays import as_count, default_float, is_concrete
-from .._base.containers import Data
-from .._base.parameters import Scalar, as_parameter
-from ..networks._interface import Row
-from ..networks._lags import weighted_lags
-from ..networks._linear import as_coefficients, as_slopes, regression
+from .._base.parameters import ZERO, Scalar
+from .._data.containers import Data
+from .._data.parameters import as_parameter
+from ..networks._linear import as_coefficients, as_covariate_coef, regression
+from ._arima import Arima, first_row, seasonal_roots
 from ._kalman import Dynamics, Model, Rows, Start, loadings
-from ._linear import LinearFilter, Part
+from ._linear import Component, LinearFilter
 from ._polynomials import (
-    Region,
+    StationaryRegion,
     companion,
     hankel,
     is_stationary,
@@ -63,10 +65,10 @@ class SARIMA(LinearFilter):
 
     arg_constraints: ClassVar = {
         "scale": constraints.nonnegative,
-        "ar": Region(1),
-        "ma": Region(-1),
-        "seasonal_ar": Region(1),
-        "seasonal_ma": Region(-1),
+        "ar": StationaryRegion(1),
+        "ma": StationaryRegion(-1),
+        "seasonal_ar": StationaryRegion(1),
+        "seasonal_ma": StationaryRegion(-1),
         "mean": constraints.real,
         "covariate_coef": constraints.real_vector,
     }
@@ -82,7 +84,7 @@ class SARIMA(LinearFilter):
         seasonal_ma: Data = (),
         seasonal_d: int = 0,
         period: int | None = None,
-        mean: Data = 0.0,
+        mean: Data = ZERO,
         covariate_coef: Data | None = None,
     ) -> None:
         self.scale, self.mean = as_parameter("scale", scale), as_parameter("mean", mean)
@@ -91,7 +93,7 @@ class SARIMA(LinearFilter):
         self.seasonal_ma = as_coefficients("seasonal_ma", seasonal_ma)
         self.d, self.seasonal_d = as_count("d", d, 0), as_count("seasonal_d", seasonal_d, 0)
         self.period = None if period is None else as_count("period", period, 2)
-        self.covariate_coef = as_slopes(covariate_coef)
+        self.covariate_coef = as_covariate_coef(covariate_coef)
         if period is None and self.seasonal_ar.shape[-1] + self.seasonal_ma.shape[-1] + seasonal_d:
             raise ValueError("SARIMA has seasonal terms, so it needs `period`, but got None.")
 
@@ -141,8 +143,8 @@ class SARIMA(LinearFilter):
     def start(self, covariates: Array | None) -> Start:
         """The state is linear in the differenced series' state and in the unknown past values."""
         ar, ma, is_valid = self._arma()
-        size, coef, shock = self._states(ar, ma), *_harvey_form(ar, ma)
-        first = _first_row(coef, shock, has_ar=len(ar) > 1)
+        size, (coef, first) = self._states(ar, ma), first_row(ar, [ma])
+        shock = padded(ma, len(coef))
         mixed = hankel(coef) @ hankel(shifted(first) + first[0] / 2 * coef)
         cov = hankel(shock) @ hankel(shock) + mixed + mixed.T
         mean = self.mean * lax.cumsum(coef, reverse=True).at[0].set(1)
@@ -155,66 +157,12 @@ class SARIMA(LinearFilter):
             return 0.0
         return regression(self, self.covariate_coef, covariates)[..., None]
 
-    def hidden(self, rows: Rows, count: int) -> dict[str, Part]:
+    def components(self, rows: Rows, count: int) -> dict[str, Component]:
         return {"errors": (loadings(self.model(), rows, count), 0.0, False)}
 
-    def predictions(
-        self, rows: Rows, y: Array, first: int, prefix_length: Row | None
-    ) -> tuple[Array, Array, Array]:
-        """Without gaps the series can be differenced first, and then a row costs S, not S squared.
-
-        That recursion never forgets its rounding, which in float32 is too large near a unit root.
-        """
+    def as_arima(self) -> Arima:
         ar, ma, is_valid = self._arma()
-        differences = self._differences
-        lost, is_accurate = len(differences) - 1, len(ar) == 1 or y.dtype == np.float64
-        if rows.observed is not None or not is_accurate or len(y) <= lost:
-            return super().predictions(rows, y, first, prefix_length)
-        lags = np.flatnonzero(differences)[1:]
-        weights = jnp.asarray(-differences[lags], y.dtype)
-        known = weighted_lags(y[:, 0], weights, self.mean, lags.tolist(), lost, by_slices=True)
-        locs, variances = _chandrasekhar(*_harvey_form(ar, ma), len(ar) > 1, y[lost:, 0] - known)
-        locs, variances = (jnp.pad(a, (lost, 0))[first:, None] for a in (locs + known, variances))
-        return locs, variances[..., None], is_valid & (jnp.arange(first, len(y)) >= lost)
-
-
-def _harvey_form(ar: Array, ma: Array) -> tuple[Float[Array, " S"], Float[Array, " S"]]:
-    """The transition's first column, and the shock's loadings."""
-    size = max(len(ar) - 1, len(ma))
-    return padded(-ar[1:], size), padded(ma, size)
-
-
-def _first_row(coef: Array, shock: Array, has_ar: bool) -> Float[Array, " S"]:
-    """Of the stationary covariance.
-
-    Each entry of that is the one below and to its right, plus terms of the first row. Summed along
-    the diagonals, this gives the first row in terms of itself.
-    """
-    from_shocks = (hankel(shock) * shock).sum(1)
-    if not has_ar:
-        return from_shocks
-    later = (hankel(coef) + toeplitz(coef).T)[:, :-1]
-    itself = jnp.column_stack([(hankel(coef) * coef).sum(1), later])
-    return jnp.linalg.solve(jnp.eye(len(coef)) - itself, from_shocks)
-
-
-def _chandrasekhar(coef: Array, shock: Array, has_ar: bool, y: Array) -> tuple[Array, Array]:
-    """The means and variances of a stationary ARMA.
-
-    Its state's covariance shrinks by rank one at each row. So it is enough to follow its first row,
-    and the direction in which it shrinks.
-    """
-    advance = companion(coef) if has_ar else shifted
-
-    def shrink(carry: tuple[Array, Array], _: None) -> tuple[tuple[Array, Array], Array]:
-        row, direction = carry
-        share = direction[0] / row[0]
-        return (row - share * direction, shifted(direction - share * row)), row
-
-    def follow(mean: Array, given: tuple[Array, Array]) -> tuple[Array, Array]:
-        gain, value = given
-        return advance(mean + gain * (value - mean[0])), mean[0]
-
-    first = _first_row(coef, shock, has_ar)
-    _, rows = lax.scan(shrink, (first, advance(first)), length=len(y))
-    return lax.scan(follow, jnp.zeros_like(first), (rows / rows[:, :1], y))[1], rows[:, 0]
+        roots = sum(
+            [seasonal_roots(self.period or 1)] * self.seasonal_d, Counter({Fraction(0): self.d})
+        )
+        return Arima(self._differences, +roots, [ma], ar, self.mean, is_valid)

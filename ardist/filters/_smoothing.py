@@ -9,9 +9,9 @@ from ._diffuse import Regression, regress
 from ._kalman import Model, Rows, Start, advance_mean, loadings, means, update_mean
 
 
-def _retreat(model: Model, row: Rows, pull: Array) -> Array:
+def _advance_transposed(model: Model, row: Rows, score: Array) -> Array:
     """The transpose of `advance`."""
-    return jax.linear_transpose(model(row.covariates).advance, pull)(pull)[0]
+    return jax.linear_transpose(model(row.covariates).advance, score)(score)[0]
 
 
 def _smoothed(
@@ -20,14 +20,14 @@ def _smoothed(
     """The means of the states and of the values, given `y` and the first state's mean."""
     _, (predicted, states) = means(model, rows, found.gains, mean, y, drifts)
 
-    def step(pull: Array, given: tuple) -> tuple[Array, tuple[Array, Array]]:
-        # `pull` is the gradient of the later values' log density in this row's state.
+    def step(score: Array, given: tuple) -> tuple[Array, tuple[Array, Array]]:
+        # `score` is the gradient of the later values' log density in this row's state.
         row, gains, white, loading, error, state = given
-        surprise = white.T @ (white @ error) - gains.gain @ pull
-        pull = pull + surprise @ loading
-        state = state + gains.cov @ pull
-        value = loading @ state + model(row.covariates).observation_cov @ surprise
-        return _retreat(model, row, pull), (state, value)
+        smoothing_error = white.T @ (white @ error) - gains.gain @ score
+        score = score + smoothing_error @ loading
+        state = state + gains.cov @ score
+        value = loading @ state + model(row.covariates).observation_cov @ smoothing_error
+        return _advance_transposed(model, row, score), (state, value)
 
     by_row = rows, found.gains, found.whiteners, loadings(model, rows, len(y))
     start = jnp.zeros_like(states[0])
@@ -54,7 +54,7 @@ def marginals(
         information = (
             kept - loading.T @ (gains.gain @ kept) + (white @ loading).T @ (white @ loading)
         )
-        earlier = _retreat(model, row, _retreat(model, row, information).T)
+        earlier = _advance_transposed(model, row, _advance_transposed(model, row, information).T)
         return (earlier + earlier.T) / 2, gains.cov - gains.cov @ information @ gains.cov
 
     def response(direction: Array) -> Array:
@@ -83,8 +83,8 @@ def draw(
         mean = advance_mean(dynamics, row, mean, drifts=False)
         return update_mean(gain, mean, error), dynamics.observe(mean) + error
 
-    _, made_up = lax.scan(
+    _, simulated = lax.scan(
         step, jnp.zeros_like(gains.gain[0, 0]), (rows, gains.gain, errors[..., 0])
     )
     found = regress(model, rows, start, len(y))
-    return made_up + _given_all(model, rows, start, found, y - made_up)[1]
+    return simulated + _given_all(model, rows, start, found, y - simulated)[1]

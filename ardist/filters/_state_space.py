@@ -4,20 +4,20 @@ from collections.abc import Callable
 from dataclasses import replace
 
 import equinox as eqx
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 from numpyro.distributions import constraints
 
 from .._base.arrays import default_float, is_concrete
-from .._base.containers import Data, as_flags
-from .._base.parameters import as_parameter
+from .._base.parameters import ZERO, Default, is_number
+from .._data.containers import Data, as_flags
+from .._data.parameters import as_parameter, with_axes
 from ..networks import Traits
 from ..networks._linear import as_coefficients, regression
 from ._covariances import covariance, is_stable, stationary_cov
 from ._kalman import Dynamics, Model, Rows, Start
-from ._linear import LinearFilter, Part
+from ._linear import Component, LinearFilter
 
 Matrix = Float[Array, "*batch rows columns"] | Callable[[Array], Array]
 _REAL_MATRIX = constraints.independent(constraints.real, 2)
@@ -36,17 +36,14 @@ _ARGUMENTS = {
 
 
 def _as_matrix(name: str, value: Data | Callable | None) -> Matrix | None:
-    """A number or a vector is one row. A Python number stays fixed in `fit`."""
+    """A number or a vector is one row."""
     if value is None or callable(value):
         return value
-    if type(value) in (int, float):
-        return as_parameter(name, value)
-    with jax.ensure_compile_time_eval():
-        return jnp.atleast_2d(as_parameter(name, value))
+    return as_parameter(name, value) if is_number(value) else with_axes(name, value, 2)
 
 
 def _as_vector(name: str, value: Data | None) -> Array | float | None:
-    if value is None or type(value) in (int, float):
+    if value is None or is_number(value):
         return as_parameter(name, value)
     return as_coefficients(name, value)
 
@@ -54,7 +51,7 @@ def _as_vector(name: str, value: Data | None) -> Array | float | None:
 def _times(matrix: Array) -> Callable[[Array], Array]:
     if matrix.size > 64:
         return lambda state: matrix @ state
-    # XLA fuses this form with its neighbours, and a small product's cost is its call.
+    # For a small matrix this beats a call of `dot`, because XLA fuses it with its neighbours.
     return lambda state: (matrix.reshape(matrix.shape + (1,) * (state.ndim - 1)) * state).sum(1)
 
 
@@ -80,7 +77,8 @@ class StateSpace(LinearFilter):
         initial_mean: `(..., S)`: of `s[0]`. By default the stationary one, under row 0's matrices.
         initial_cov: `(..., S, S)`: likewise.
         diffuse: `(S,)` booleans: the states of which nothing is known at first. The prefix must
-            fix them. The others' stationary law is that of their own block of the matrices.
+            fix them. The others' stationary distribution is that of their own block of the
+            matrices.
     """
 
     transition: Matrix
@@ -102,8 +100,8 @@ class StateSpace(LinearFilter):
         state_cov: Data | Callable[[Array], Array],
         observation_cov: Data | Callable[[Array], Array] | None = None,
         *,
-        state_intercept: Data = 0.0,
-        intercept: Data = 0.0,
+        state_intercept: Data = ZERO,
+        intercept: Data = ZERO,
         covariate_coef: Data | None = None,
         initial_mean: Data | None = None,
         initial_cov: Data | None = None,
@@ -113,7 +111,7 @@ class StateSpace(LinearFilter):
         for name, value in zip(_ARGUMENTS, (*given, covariate_coef, initial_mean, initial_cov)):
             convert: Callable = _as_matrix if len(_ARGUMENTS[name][1]) == 2 else _as_vector
             setattr(self, name, convert(name, value))
-        self._drifts = not (isinstance(self.state_intercept, float) and self.state_intercept == 0)
+        self._drifts = not isinstance(self.state_intercept, Default)
         self.diffuse = None
         if diffuse is not None:
             if not is_concrete(flags := as_flags("diffuse", diffuse)) or flags.ndim != 1:
@@ -211,6 +209,6 @@ class StateSpace(LinearFilter):
             return self.intercept
         return self.intercept + regression(self, jnp.atleast_2d(self.covariate_coef).T, covariates)
 
-    def hidden(self, rows: Rows, count: int) -> dict[str, Part]:
+    def components(self, rows: Rows, count: int) -> dict[str, Component]:
         size = len(self._at(None if rows.covariates is None else rows.covariates[0])[0])
         return {"state": (jnp.broadcast_to(jnp.eye(size), (count, size, size)), 0.0, True)}

@@ -1,8 +1,10 @@
-"""Structural time series: a trend, a season, and the sum of any such parts (Harvey, 1989)."""
+"""Structural time series: a trend, a season, and the sum of any such components (Harvey, 1989)."""
 
 import math
 import numbers
+from collections import Counter
 from dataclasses import replace
+from fractions import Fraction
 from itertools import accumulate
 from typing import ClassVar
 
@@ -14,50 +16,68 @@ from jaxtyping import Array, Float
 from numpyro.distributions import constraints
 
 from .._base.arrays import as_count, per_row
-from .._base.containers import Data
-from .._base.parameters import Scalar, as_parameter
+from .._base.parameters import ONE, Scalar
+from .._data.containers import Data
+from .._data.parameters import as_parameter
 from ..networks import Traits
 from ..networks._adapter import as_network
-from ..networks._linear import as_slopes, regression
+from ..networks._linear import as_covariate_coef, regression
+from ._arima import Arima, seasonal_roots
 from ._kalman import Dynamics, Model, Rows, Start, loadings
-from ._linear import LinearFilter, Part
-from ._polynomials import companion
+from ._linear import Component, LinearFilter
+from ._polynomials import Polynomial, companion, times
 
 
-def _unknown(size: int) -> Start:
-    return Start(jnp.zeros(size), jnp.zeros((size, size)), jnp.eye(size))
+def _start(size: int, scale: Scalar | None) -> Start:
+    """Independent normals round 0, or without a scale, a diffuse start."""
+    if scale is None:
+        return Start(jnp.zeros(size), jnp.zeros((size, size)), jnp.eye(size))
+    return Start(jnp.zeros(size), scale**2 * jnp.eye(size), jnp.zeros((size, 0)))
 
 
 class Trend(LinearFilter):
     """`level[t] = level[t-1] + slope[t-1] + noise`, and `slope[t] = damping * slope[t-1] + noise`.
 
-    Both start unknown, so it takes one value of the prefix, or two with a slope. `smooth` gives
-    `"level"` and any `"slope"`. Leading axes of the parameters are batch axes.
+    Both have a diffuse start, so it takes one value of the prefix, or two with a slope. `smooth`
+    gives `"level"` and any `"slope"`. Leading axes of the parameters are batch axes.
 
     Args:
         level: `(...)`: the sd of the level's noise.
         slope: `(...)`: the sd of the slope's noise. With None there is no slope, and with 0 it is
             constant.
         damping: `(...)`, from 0 to 1.
+        initial_scale: `(...)`: the first level and slope are normal round 0, with this sd. Then it
+            needs no prefix, and can be a latent series.
     """
 
     level: Scalar
     slope: Scalar | None
     damping: Scalar
+    initial_scale: Scalar | None
 
     arg_constraints: ClassVar = {
         "level": constraints.nonnegative,
         "slope": constraints.nonnegative,
         "damping": constraints.unit_interval,
+        "initial_scale": constraints.positive,
     }
 
-    def __init__(self, level: Data, slope: Data | None = None, *, damping: Data = 1.0) -> None:
+    def __init__(
+        self,
+        level: Data,
+        slope: Data | None = None,
+        *,
+        damping: Data = ONE,
+        initial_scale: Data | None = None,
+    ) -> None:
+        self.initial_scale = as_parameter("initial_scale", initial_scale)
         self.level, self.slope = as_parameter("level", level), as_parameter("slope", slope)
         self.damping = as_parameter("damping", damping)
         if slope is None and not (isinstance(self.damping, float) and self.damping == 1):
             raise ValueError(
                 f"`damping` is {damping}, but there is no slope to damp. Pass `slope`."
             )
+        self.damping = ONE if slope is None else self.damping
 
     def model(self) -> Model:
         def advance(state: Array) -> Array:
@@ -71,9 +91,20 @@ class Trend(LinearFilter):
         return lambda covariates: dynamics
 
     def start(self, covariates: Array | None) -> Start:
-        return _unknown(1 if self.slope is None else 2)
+        return _start(1 if self.slope is None else 2, self.initial_scale)
 
-    def hidden(self, rows: Rows, count: int) -> dict[str, Part]:
+    def as_arima(self) -> Arima | None:
+        if self.initial_scale is not None:
+            return None
+        difference, level = np.array([1.0, -1]), jnp.array([self.level])
+        if self.slope is None:
+            return Arima(difference, Counter({Fraction(0): 1}), [level])
+        # The first slope is diffuse, so the damping counts as a difference.
+        damping = jnp.array([1.0, -self.damping])
+        noises: list[Polynomial] = [level * damping, jnp.array([self.slope])]
+        return Arima(times(difference, damping), Counter({Fraction(0): 2}), noises)
+
+    def components(self, rows: Rows, count: int) -> dict[str, Component]:
         size = len(self.start(None).mean)
         picks = jnp.broadcast_to(jnp.eye(size)[:, None, None], (size, count, 1, size))
         return {name: (pick, 0.0, False) for name, pick in zip(("level", "slope"), picks)}
@@ -82,8 +113,8 @@ class Trend(LinearFilter):
 class Seasonal(LinearFilter):
     """Seasons that sum to noise over any one period, or Fourier pairs that each drift.
 
-    They start unknown, so it takes `period - 1` values of the prefix, or `2 * harmonics`. A row
-    costs the square of that number: for a long period, such as 168 hours, use `harmonics`.
+    They have a diffuse start, so it takes `period - 1` values of the prefix, or `2 * harmonics`. A
+    row costs the square of that number: for a long period, such as 168 hours, use `harmonics`.
     `smooth` gives `"season"`. Leading axes of `scale` are batch axes.
 
     Args:
@@ -91,15 +122,29 @@ class Seasonal(LinearFilter):
         scale: `(...)`: the sd of the noise, for each Fourier term if there are any. With 0 the
             pattern is fixed.
         harmonics: How many Fourier pairs, up to half of `period`.
+        initial_scale: `(...)`: the first states are normal round 0, with this sd. Then it needs no
+            prefix, and can be a latent series.
     """
 
     scale: Scalar
     period: float = eqx.field(static=True)
     harmonics: int | None = eqx.field(static=True)
+    initial_scale: Scalar | None
 
-    arg_constraints: ClassVar = {"scale": constraints.nonnegative}
+    arg_constraints: ClassVar = {
+        "scale": constraints.nonnegative,
+        "initial_scale": constraints.positive,
+    }
 
-    def __init__(self, period: float, scale: Data, *, harmonics: int | None = None) -> None:
+    def __init__(
+        self,
+        period: float,
+        scale: Data,
+        *,
+        harmonics: int | None = None,
+        initial_scale: Data | None = None,
+    ) -> None:
+        self.initial_scale = as_parameter("initial_scale", initial_scale)
         if not isinstance(period, numbers.Real):
             raise TypeError(f"`period` must be a concrete number, but got {period!r:.80}.")
         if not 2 <= period < math.inf:
@@ -146,22 +191,29 @@ class Seasonal(LinearFilter):
         return lambda covariates: dynamics
 
     def start(self, covariates: Array | None) -> Start:
-        return _unknown(self.lag_states)
+        return _start(self.lag_states, self.initial_scale)
 
-    def hidden(self, rows: Rows, count: int) -> dict[str, Part]:
+    def as_arima(self) -> Arima | None:
+        """The roots of a few harmonics lie close together, so their product would lose digits."""
+        if self.initial_scale is not None or self.harmonics is not None:
+            return None
+        roots = seasonal_roots(int(self.period)) - seasonal_roots(1)
+        return Arima(np.ones(int(self.period)), roots, [jnp.array([self.scale])])
+
+    def components(self, rows: Rows, count: int) -> dict[str, Component]:
         return {"season": (loadings(self.model(), rows, count), 0.0, False)}
 
 
 class Structural(LinearFilter):
-    """The sum of named parts, a regression and white noise.
+    """The sum of named components, a regression and white noise.
 
-    The prefix must be as long as the parts' own, added up. `smooth` gives each part's share of the
-    sum, under its name. Leading axes of the parameters are batch axes.
+    The prefix must be as long as the components' own, added up. `smooth` gives each component's
+    share of the sum, under its name. Leading axes of the parameters are batch axes.
 
     Args:
         noise: `(...)`: the sd of the white noise.
         covariate_coef: `(..., C)`, for a distribution with covariates.
-        **parts: Each a `Trend`, `Seasonal`, `SARIMA` or `StateSpace`.
+        **parts: The components. Each is a `Trend`, `Seasonal`, `SARIMA` or `StateSpace`.
     """
 
     noise: Scalar
@@ -177,51 +229,57 @@ class Structural(LinearFilter):
         self, noise: Data, *, covariate_coef: Data | None = None, **parts: LinearFilter
     ) -> None:
         if not parts:
-            raise ValueError("Structural needs a part, as in `level=filters.Trend(0.1)`: got none.")
-        for name, part in parts.items():
-            if not isinstance(as_network(part), LinearFilter):
+            raise ValueError(
+                "Structural needs a component, as in `level=filters.Trend(0.1)`: got none."
+            )
+        for name, component in parts.items():
+            if not isinstance(as_network(component), LinearFilter):
                 raise TypeError(
-                    f"The part `{name}` must be a Trend, Seasonal, SARIMA or StateSpace, but got "
-                    f"{part!r:.80}."
+                    f"The component `{name}` must be a Trend, Seasonal, SARIMA or StateSpace, but "
+                    f"got {component!r:.80}."
                 )
-        if len({part.size for part in parts.values()} - {None}) > 1:
-            sizes = {name: part.size for name, part in parts.items()}
-            raise ValueError(f"The parts must have steps of one size, but have {sizes}.")
-        self.noise, self.covariate_coef = as_parameter("noise", noise), as_slopes(covariate_coef)
+        if len({component.size for component in parts.values()} - {None}) > 1:
+            sizes = {name: component.size for name, component in parts.items()}
+            raise ValueError(f"The components must have steps of one size, but have {sizes}.")
+        self.noise = as_parameter("noise", noise)
+        self.covariate_coef = as_covariate_coef(covariate_coef)
         self.parts = dict(sorted(parts.items()))  # as JAX will keep them
 
     @property
     def size(self) -> int | None:
-        return next((part.size for part in self.parts.values() if part.size is not None), None)
+        return next(
+            (component.size for component in self.parts.values() if component.size is not None),
+            None,
+        )
 
     @property
     def lag_states(self) -> int:
-        return sum(part.lag_states for part in self.parts.values())
+        return sum(component.lag_states for component in self.parts.values())
 
     @property
     def traits(self) -> Traits:
-        stays_finite = all(part.traits.stays_finite for part in self.parts.values())
+        stays_finite = all(component.traits.stays_finite for component in self.parts.values())
         return replace(super().traits, stays_finite=stays_finite)
 
     def model(self) -> Model:
-        models = [part.model() for part in self.parts.values()]
+        models = [component.model() for component in self.parts.values()]
 
         def of_row(covariates: Array | None) -> Dynamics:
-            parts = [model(covariates) for model in models]
-            ends = list(accumulate(len(part.drift) for part in parts))
+            blocks = [model(covariates) for model in models]
+            ends = list(accumulate(len(block.drift) for block in blocks))
 
             def pieces(state: Array) -> zip:
-                return zip(parts, jnp.split(state, ends[:-1]))
+                return zip(blocks, jnp.split(state, ends[:-1]))
 
-            noise = self.noise**2 * jnp.eye(len(parts[0].observation_cov))
+            noise = self.noise**2 * jnp.eye(len(blocks[0].observation_cov))
             return Dynamics(
-                lambda state: jnp.concatenate([part.advance(own) for part, own in pieces(state)]),
-                jnp.concatenate([part.drift for part in parts]),
-                block_diag(*(part.state_cov for part in parts)),
+                lambda state: jnp.concatenate([block.advance(own) for block, own in pieces(state)]),
+                jnp.concatenate([block.drift for block in blocks]),
+                block_diag(*(block.state_cov for block in blocks)),
                 lambda state: sum(
-                    (part.observe(own) for part, own in pieces(state)), jnp.zeros(())
+                    (block.observe(own) for block, own in pieces(state)), jnp.zeros(())
                 ),
-                sum((part.observation_cov for part in parts), noise),
+                sum((block.observation_cov for block in blocks), noise),
             )
 
         if self.varies:
@@ -229,28 +287,37 @@ class Structural(LinearFilter):
         dynamics = of_row(None)
         return lambda covariates: dynamics
 
+    def as_arima(self) -> Arima | None:
+        total: Arima | None = Arima(np.ones(1), Counter(), [jnp.array([self.noise])])
+        for component in self.parts.values():
+            own = component.as_arima()
+            total = total and own and total.plus(own)
+        return total
+
     @property
     def varies(self) -> bool:
-        return any(part.varies for part in self.parts.values())
+        return any(component.varies for component in self.parts.values())
 
     def start(self, covariates: Array | None) -> Start:
-        means, covs, diffuse, valid = zip(*(part.start(covariates) for part in self.parts.values()))
+        means, covs, diffuse, valid = zip(
+            *(component.start(covariates) for component in self.parts.values())
+        )
         is_valid = jnp.array(valid).all()
         return Start(jnp.concatenate(means), block_diag(*covs), block_diag(*diffuse), is_valid)
 
     def offset(self, covariates: Array | None) -> Array | float:
-        total = sum(part.offset(covariates) for part in self.parts.values())
+        total = sum(component.offset(covariates) for component in self.parts.values())
         if self.covariate_coef is None:
             return total
         return total + regression(self, self.covariate_coef, covariates)[..., None]
 
-    def hidden(self, rows: Rows, count: int) -> dict[str, Part]:
-        own = [loadings(part.model(), rows, count) for part in self.parts.values()]
+    def components(self, rows: Rows, count: int) -> dict[str, Component]:
+        own = [loadings(component.model(), rows, count) for component in self.parts.values()]
         return {
             name: (
                 jnp.concatenate([each * (j == i) for j, each in enumerate(own)], -1),
-                part.offset(rows.covariates),
+                component.offset(rows.covariates),
                 own[i].shape[1] > 1,
             )
-            for i, (name, part) in enumerate(self.parts.items())
+            for i, (name, component) in enumerate(self.parts.items())
         }

@@ -13,9 +13,9 @@ from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 from numpyro.distributions import Distribution, constraints
 
 from .._base.arrays import as_count, default_float, is_concrete, per_row
-from .._base.containers import Data
-from .._base.parameters import as_parameter
 from .._base.supports import select
+from .._data.containers import Data
+from .._data.parameters import as_parameter
 from ..heads import AbstractHead
 from ..heads._adapter import as_head
 from ..heads._finite import Classes
@@ -25,20 +25,20 @@ from ..networks._adapter import as_network
 from ..networks._interface import ROW_INPUTS, Cache, Inputs, Network, Row
 from ._heads import OfRegimes, member_log_probs
 
-# The log of "impossible". With -inf, a transition of 0 would put NaN in the gradient.
-_NEVER = -1e30
+# A finite stand-in for log(0). With -inf, a transition of 0 would put NaN in the gradient.
+_LOG_ZERO = -1e30
 
 
 def _log(probs: Array) -> Array:
-    return jnp.where(probs == 0, _NEVER, jnp.log(jnp.where(probs == 0, 1, probs)))
+    return jnp.where(probs == 0, _LOG_ZERO, jnp.log(jnp.where(probs == 0, 1, probs)))
 
 
 def _normalized(scores: Array) -> Array:
-    return jnp.maximum(log_softmax(jnp.maximum(scores, _NEVER)), _NEVER)
+    return jnp.maximum(log_softmax(jnp.maximum(scores, _LOG_ZERO)), _LOG_ZERO)
 
 
-def _exact(log_probs: Array) -> Array:
-    return jnp.where(log_probs < _NEVER / 2, -jnp.inf, log_probs)
+def _with_infinities(log_probs: Array) -> Array:
+    return jnp.where(log_probs < _LOG_ZERO / 2, -jnp.inf, log_probs)
 
 
 def _for_regimes(inputs: Inputs) -> Inputs:
@@ -53,9 +53,10 @@ class Switching(AbstractNetwork):
     the regimes' too, are batch axes.
 
     Args:
-        transition: `(..., R, R)`. Entry `[i, j]` is the chance of regime `j` after regime `i`.
+        transition: `(..., R, R)`. Entry `[i, j]` is the probability of regime `j` after regime `i`.
         regimes: `R` pairs of any network and any head.
-        initial: `(..., R)`: the chances at row `start`. By default the chain's stationary law.
+        initial: `(..., R)`: the probabilities at row `start`. By default the chain's stationary
+            distribution.
         start: The rows before this one only fill the regimes' lags. The filter learns from all
             later ones, in the prefix too.
     """
@@ -97,8 +98,8 @@ class Switching(AbstractNetwork):
             moves = (np.asarray(self.transition) > 0) | np.eye(len(regimes), dtype=bool)
             if not np.linalg.matrix_power(moves, len(regimes)).all(-2).any(-1).all():
                 raise ValueError(
-                    f"`transition` {self.transition} has several stationary laws, since no regime "
-                    "can be reached from all the others. Pass `initial`."
+                    f"`transition` {self.transition} has several stationary distributions, since "
+                    "no regime can be reached from all the others. Pass `initial`."
                 )
 
     @property
@@ -117,7 +118,11 @@ class Switching(AbstractNetwork):
             has_cache=all(traits.has_cache for traits in own),
             gaps="steps" if all(traits.memory == 0 for traits in own) else None,
             vocab_size=min((t.vocab_size for t in own if t.vocab_size is not None), default=None),
+            needs_float64=any(traits.needs_float64 for traits in own),
         )
+
+    def start_error(self, before: int) -> float:
+        return max(network.start_error(min(before, self.start)) for network in self._networks)
 
     def required_order(self, before: int, steps: int) -> tuple[int, ...] | None:
         orders = {network.required_order(before, steps) for network in self._networks} - {None}
@@ -131,7 +136,8 @@ class Switching(AbstractNetwork):
     def _log_initial(self) -> Float[Array, " R"]:
         if self.initial is not None:
             return _log(self.initial.astype(default_float()))
-        # Only the chances of leaving are read: one minus a chance of staying would lose digits.
+        # Only the probabilities of leaving are read: one minus a probability of staying would lose
+        # digits.
         leaving = self.transition * (1 - jnp.eye(len(self.regimes)))
         flows = leaving - jnp.diag(leaving.sum(1))
         flows = flows / jnp.maximum(jnp.abs(flows).max(), jnp.finfo(flows.dtype).tiny)
@@ -142,39 +148,39 @@ class Switching(AbstractNetwork):
         heads = [as_head(head) for _, head in self.regimes]
         return [head(squeeze_single_output(own)) for head, own in zip(heads, outputs)]
 
-    def _evidence(
+    def _log_likelihoods(
         self, outputs: list[PyTree], t: Row, value: Array, observed: Array | None
     ) -> Array:
         """The log density of one row's value under each regime, or 0 if the row says nothing."""
         counts = (t >= self.start) & (True if observed is None else observed.all())
         log_probs = member_log_probs(self._distributions(outputs), value)
-        return jnp.where(counts, jnp.maximum(log_probs, _NEVER), 0)
+        return jnp.where(counts, jnp.maximum(log_probs, _LOG_ZERO), 0)
 
-    def _next(self, predicted: Array, t: Row, evidence: Array) -> tuple[Array, Array]:
-        """The log chances of the next row's regimes, and of this row's once it is seen."""
-        filtered = _normalized(predicted + evidence)
-        moved = jnp.maximum(logsumexp(filtered[:, None] + _log(self.transition), 0), _NEVER)
+    def _next(self, predicted: Array, t: Row, log_likelihoods: Array) -> tuple[Array, Array]:
+        """The log probabilities of the next row's regimes, and of this row's once it is seen."""
+        filtered = _normalized(predicted + log_likelihoods)
+        moved = jnp.maximum(logsumexp(filtered[:, None] + _log(self.transition), 0), _LOG_ZERO)
         return jnp.where(t >= self.start, moved, predicted), filtered
 
     def _filter(self, x: Array, inputs: Inputs) -> tuple[list[PyTree], Array, Array, Array]:
-        """The regimes' outputs, and the log chances after all rows, before each and given each."""
+        """The regimes' outputs, and their final, predicted and filtered log probabilities."""
         index = jnp.arange(len(x))
         outputs = [network(x, **_for_regimes(inputs)) for network in self._networks]
-        evidence = jax.vmap(self._evidence)(outputs, index, x, inputs.get("observed"))
+        log_likelihoods = jax.vmap(self._log_likelihoods)(outputs, index, x, inputs.get("observed"))
 
         def step(predicted: Array, row: tuple) -> PyTree:
             after, filtered = self._next(predicted, *row)
             return after, (predicted, filtered)
 
-        last, (predicted, filtered) = lax.scan(step, self._log_initial(), (index, evidence))
+        last, (predicted, filtered) = lax.scan(step, self._log_initial(), (index, log_likelihoods))
         return outputs, last, predicted, filtered
 
     def __call__(self, x: Array, **inputs: Array) -> tuple[Array, list[Distribution]]:
         outputs, _, predicted, _ = self._filter(x, inputs)
-        return _exact(predicted), jax.vmap(self._distributions)(outputs)
+        return _with_infinities(predicted), jax.vmap(self._distributions)(outputs)
 
     def prefill(self, prefix: Array, rows: int, **inputs: Array) -> Cache:
-        """The log chances, the regimes' caches, and room for their outputs."""
+        """The log probabilities, the regimes' caches, and room for their outputs."""
         own = _for_regimes(inputs)
         caches = [network.prefill(prefix, rows, **own) for network in self._networks]
         predicted = self._filter(prefix, inputs)[1] if len(prefix) else self._log_initial()
@@ -189,17 +195,18 @@ class Switching(AbstractNetwork):
             n.predict(own, t, **_for_regimes(inputs)) for n, own in zip(self._networks, cache[1])
         ]
         outputs, caches = map(list, zip(*found))
-        return (_exact(cache[0]), self._distributions(outputs)), (cache[0], caches, outputs)
+        prediction = _with_infinities(cache[0]), self._distributions(outputs)
+        return prediction, (cache[0], caches, outputs)
 
     def absorb(self, cache: Cache, t: Row, value: Array, **inputs: Array) -> Cache:
         predicted, caches, outputs = cache
-        evidence = self._evidence(outputs, t, value, inputs.get("observed"))
+        log_likelihoods = self._log_likelihoods(outputs, t, value, inputs.get("observed"))
         own = _for_regimes(inputs)
         caches = [n.absorb(before, t, value, **own) for n, before in zip(self._networks, caches)]
-        return self._next(predicted, t, evidence)[0], caches, outputs
+        return self._next(predicted, t, log_likelihoods)[0], caches, outputs
 
     def _given_next(self, filtered: Array, t: Row) -> Float[Array, "R R"]:
-        """Entry `[j, i]` is the log chance of regime `i` at row `t`, given `j` at the next."""
+        """Entry `[j, i]` is the log probability of regime `i` at row `t`, given `j` at the next."""
         joint = filtered + jnp.where(t >= self.start, _log(self.transition).T, 0)
         return jax.vmap(_normalized)(joint)
 
@@ -211,7 +218,7 @@ class Switching(AbstractNetwork):
         filtered = self._filter(x, inputs)[3]
         rows = filtered[:-1], jnp.arange(len(x) - 1)
         _, smoothed = lax.scan(step, filtered[-1], rows, reverse=True)
-        return {"regime": Classes(_exact(jnp.vstack([smoothed, filtered[-1]])))}
+        return {"regime": Classes(_with_infinities(jnp.vstack([smoothed, filtered[-1]])))}
 
     def impute(self, key: PRNGKeyArray, x: Array, **inputs: Array) -> Array:
         """Draws the regimes backwards, and then each value from its own."""

@@ -1,14 +1,16 @@
 """Heads: each maps one step's outputs to a NumPyro distribution."""
 
-from ._continuous import Gaussian, GaussianMixture, MultivariateGaussian
+from ._continuous import Gaussian, GaussianMixture
 from ._counts import NegativeBinomial, Poisson
 from ._discretized import Discretized
 from ._finite import Bernoulli, Categorical, DiscretizedLogisticMixture
 from ._interface import AbstractHead, Traits
+from ._multivariate import MultivariateGaussian, MultivariateStudentT
 from ._per_position import PerPosition
+from ._positive import Gamma, LogNormal
 from ._spline import Spline
 from ._student import StudentT
-from ._zero_inflated import ZeroInflated
+from ._zero_inflated import Hurdle, ZeroInflated
 
 __all__ = [
     "AbstractHead",
@@ -16,9 +18,13 @@ __all__ = [
     "Categorical",
     "Discretized",
     "DiscretizedLogisticMixture",
+    "Gamma",
     "Gaussian",
     "GaussianMixture",
+    "Hurdle",
+    "LogNormal",
     "MultivariateGaussian",
+    "MultivariateStudentT",
     "NegativeBinomial",
     "PerPosition",
     "Poisson",

@@ -1,25 +1,28 @@
 """Any callable as an `AbstractHead`. No other code inspects a head."""
 
 import inspect
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
+import jax
+import jax.numpy as jnp
 import numpyro.distributions as dist
-from jaxtyping import PyTree
+from jaxtyping import Array, PyTree
 from numpyro.distributions import Distribution
 
-from .._base.parameters import Scalar, definers
+from .._base.parameters import Scalar, defining_classes
 from . import _noise
-from ._finite import Bit
+from ._finite import Bit, Classes, logits_of
 from ._from_tfp import FromTFP, is_tfp
 from ._interface import AbstractHead, Head, Noise, Position, Tempering, Traits, name_of
-from ._normals import ByLogScale, ByScale
+from ._normals import NormalByLogScale, NormalByScale
 
 # By exact class, because a subclass may sample in another way.
 _NOISE = {
     dist.Normal: _noise.NORMAL,
-    ByScale: _noise.NORMAL,
-    ByLogScale: _noise.NORMAL,
+    NormalByScale: _noise.NORMAL,
+    NormalByLogScale: _noise.NORMAL,
     dist.MultivariateNormal: _noise.MULTIVARIATE_NORMAL,
     Bit: _noise.BERNOULLI,
 }
@@ -27,6 +30,7 @@ _NOISE = {
 
 class _Adapted(AbstractHead):
     head: Any
+    covariates: Array | None = None  # the step's row, if the head asks for it
 
     @property
     def __name__(self) -> str:
@@ -41,11 +45,8 @@ class _Adapted(AbstractHead):
     def traits(self) -> Traits:
         if isinstance(self.head, AbstractHead):
             return replace(self.head.traits, reads_position=self._takes_position)
-        return Traits(
-            tempers=hasattr(self.head, "temper"),
-            reads_position=self._takes_position,
-            is_loc_scale=True,  # It cannot say, so its user is trusted.
-        )
+        # A plain function cannot declare what its outputs mean, so its user is trusted.
+        return Traits(reads_position=self._takes_position, is_loc_scale=True)
 
     @property
     def num_params(self) -> int | None:
@@ -55,9 +56,15 @@ class _Adapted(AbstractHead):
         return self.distribution(outputs, position)  # It reads the outputs as they come.
 
     def distribution(self, outputs: PyTree, position: Position | None) -> Distribution:
-        found = (
-            self.head(outputs, position=position) if self._takes_position else self.head(outputs)
-        )
+        given: dict[str, Any] = {"position": position} if self._takes_position else {}
+        if self.covariates is None:
+            found = self.head(outputs, **given)
+        elif isinstance(self.head, AbstractHead) and not _takes_covariates(self.head):
+            given = given if self.head.traits.reads_position else {}
+            own = outputs if self.num_params is None else self.head._as_vector(outputs)
+            found = self.head.distribution(own, covariates=self.covariates, **given)
+        else:
+            found = self.head(outputs, covariates=self.covariates, **given)
         if is_tfp(found):
             return FromTFP(found)
         if not isinstance(found, Distribution):
@@ -71,11 +78,10 @@ class _Adapted(AbstractHead):
         return self.head.temper(distribution, settings)
 
     def check_temperature(self, temperature: Scalar) -> None:
-        if hasattr(self.head, "check_temperature"):
-            self.head.check_temperature(temperature)
+        self.head.check_temperature(temperature)
 
     def noise(self, distribution: Distribution) -> Noise | None:
-        if isinstance(self.head, AbstractHead) and definers(self.head, "noise")[0] is type(
+        if isinstance(self.head, AbstractHead) and defining_classes(self.head, "noise")[0] is type(
             self.head
         ):
             return self.head.noise(distribution)
@@ -83,6 +89,46 @@ class _Adapted(AbstractHead):
 
 
 def as_head(head: Head) -> AbstractHead:
-    """A class that overrides its parent's distribution loses the parent's ways to speed it up."""
-    makers = set(definers(head, "__call__") + definers(head, "distribution")) - {AbstractHead}
+    """`head` with the whole interface. A subclass with another distribution loses `noise`."""
+    if not isinstance(head, AbstractHead | type) and hasattr(head, "temper"):
+        raise TypeError(
+            f"{name_of(head)} has `temper`, but is no `AbstractHead`, so that would not be used. "
+            "Subclass `ardist.heads.AbstractHead`, and set `traits = heads.Traits(tempers=True)`."
+        )
+    makers = set(defining_classes(head, "__call__") + defining_classes(head, "distribution")) - {
+        AbstractHead
+    }
     return head if isinstance(head, AbstractHead) and len(makers) == 1 else _Adapted(head)
+
+
+def _takes_covariates(fn: Any) -> bool:
+    with suppress(TypeError, ValueError):  # It is no function, or has no signature.
+        return "covariates" in inspect.signature(fn).parameters
+    return False
+
+
+def _asks_for_covariates(node: Any) -> bool:
+    is_class = isinstance(node, AbstractHead)
+    return _takes_covariates(node) or (is_class and _takes_covariates(node.distribution))
+
+
+def reads_covariates(head: Head) -> bool:
+    """Whether it asks for `covariates=`, or a head inside it does."""
+    return any(map(_asks_for_covariates, jax.tree.leaves(head, _asks_for_covariates)))
+
+
+def with_covariates(head: AbstractHead, row: Array) -> AbstractHead:
+    """Gives a step's row to each head that asks for it, so that no wrapper need pass it on."""
+
+    def given(node: Any) -> Any:
+        return _Adapted(node, row) if _asks_for_covariates(node) else node
+
+    return jax.tree.map(given, head, is_leaf=_asks_for_covariates)
+
+
+def unless_stopped(distribution: Distribution, has_stopped: Array, stop: int) -> Distribution:
+    """A finite `distribution`, or after the end of its sequence, the stop token for certain."""
+    logits = logits_of("`stop_token`", distribution)
+    certain = jnp.where(jnp.arange(len(logits)) == stop, 0, -jnp.inf)
+    kind = type(distribution) if isinstance(distribution, Classes) else Classes
+    return kind(jnp.where(has_stopped == 1, certain, logits))

@@ -15,7 +15,7 @@ from numpyro.distributions import Distribution, constraints
 from numpyro.distributions.util import promote_shapes
 
 from .._base.arrays import Shape
-from .._base.parameters import as_parameter
+from .._data.parameters import as_parameter
 from ._finite import inside
 from ._interface import AbstractHead, Tempering, Traits, name_of
 from ._special import LOG_ROOT_2PI, deviance, stirling_error
@@ -23,7 +23,7 @@ from ._tails import Tails, integral
 
 # Past this, JAX's samplers lose digits in float32, and a normal expansion is the more exact.
 _LARGE = 1000.0
-LARGEST_LOG = 80.0
+_LARGEST_LOG = 80.0
 
 
 def _draw_poisson(key: PRNGKeyArray, rate: Array) -> Array:
@@ -39,7 +39,17 @@ def _draw_poisson(key: PRNGKeyArray, rate: Array) -> Array:
     return jnp.where(fits, jnp.where(is_large, large, small), -1)
 
 
-def log_peak(log_count: Array) -> Array:
+def draw_log_gamma(key: PRNGKeyArray, log_concentration: Array, shape: Shape) -> Array:
+    """The log of a gamma draw with a mean of 1."""
+    (small_key, large_key), r = jax.random.split(key), jnp.exp(log_concentration)
+    small = jax.random.loggamma(small_key, jnp.minimum(r, _LARGE), shape) - log_concentration
+    # A gamma's cube root is nearly normal (Wilson and Hilferty, 1931).
+    z, large_r = jax.random.normal(large_key, shape), jnp.maximum(r, _LARGE)
+    large = 3 * jnp.log1p(z / (3 * jnp.sqrt(large_r)) - 1 / (9 * large_r))
+    return jnp.where(r > _LARGE, large, small)
+
+
+def log_prob_at_mean(log_count: Array) -> Array:
     """The Poisson log probability of a count that equals the mean."""
     return -stirling_error(log_count) - log_count / 2 - LOG_ROOT_2PI
 
@@ -48,32 +58,37 @@ def log_peak(log_count: Array) -> Array:
 def _poisson_log_prob(count: Array, log_mean: Array) -> Array:
     mean, positive = jnp.exp(log_mean), jnp.maximum(count, 1)
     log_count = jnp.log(positive)
-    log_prob = log_peak(log_count) - deviance(positive, mean - positive, log_mean - log_count)
+    log_prob = log_prob_at_mean(log_count) - deviance(
+        positive, mean - positive, log_mean - log_count
+    )
     return jnp.where(count == 0, -mean, jnp.where(mean == jnp.inf, -mean, log_prob))
 
 
-def poisson_slope(tangent: Array, _: Array, count: Array, log_mean: Array) -> Array:
+def _derivative(tangent: Array, _: Array, count: Array, log_mean: Array) -> Array:
     return tangent * (count - jnp.exp(log_mean))
 
 
-_poisson_log_prob.defjvps(None, poisson_slope)
+_poisson_log_prob.defjvps(None, _derivative)
 
 
 def _count_tails(
-    log_fall: Callable[[Array, Array], Array], value: Array, log_mean: Array, log_r: Array | float
+    log_decrease: Callable[[Array, Array], Array],
+    value: Array,
+    log_mean: Array,
+    log_r: Array | float,
 ) -> tuple[Array, Array]:
-    """A tail is an integral over the log mean. The one that misses the integrand's peak is taken.
+    """A tail is an integral over the log mean. It integrates the tail without the peak.
 
-    `log_fall(count, log mean)` is the log of how fast the cdf falls as the log mean grows.
+    `log_decrease(count, log mean)` is the log of how fast the cdf falls as the log mean grows.
     """
     count, log_mean = jnp.broadcast_arrays(jnp.floor(jnp.clip(value, 0, 1e30)), log_mean)
     is_low = log_mean > jnp.log1p(count)
-    log_mean = jnp.clip(log_mean, -10 * LARGEST_LOG, LARGEST_LOG)
+    log_mean = jnp.clip(log_mean, -10 * _LARGEST_LOG, _LARGEST_LOG)
     slope = (jnp.exp(log_mean) - count - 1) * sigmoid(log_r - log_mean)
     curvature = (count + 1) * sigmoid(log_r - jnp.log1p(count))
 
     def density(step: Array) -> Array:
-        return jnp.exp(log_fall(count, log_mean + jnp.where(is_low, step, -step)))
+        return jnp.exp(log_decrease(count, log_mean + jnp.where(is_low, step, -step)))
 
     side = integral(density, 1 / (jnp.abs(slope) + jnp.sqrt(curvature) / 2))
     below, above = jnp.where(is_low, side, 1 - side), jnp.where(is_low, 1 - side, side)
@@ -106,10 +121,10 @@ class PoissonCounts(Tails, Distribution):
         return inside(self.support, value, log_prob)
 
     def tails(self, value: Array) -> tuple[Array, Array]:
-        def log_fall(count: Array, log_mean: Array) -> Array:
+        def log_decrease(count: Array, log_mean: Array) -> Array:
             return _poisson_log_prob(count, log_mean) + log_mean
 
-        return _count_tails(log_fall, value, self.log_mean, jnp.inf)
+        return _count_tails(log_decrease, value, self.log_mean, jnp.inf)
 
     def sample(self, key: PRNGKeyArray, sample_shape: Shape = ()) -> Array:
         return _draw_poisson(key, jnp.broadcast_to(self.mean, self.shape(sample_shape)))
@@ -146,13 +161,13 @@ class NegativeBinomialCounts(Tails, Distribution):
     def log_prob(self, value: ArrayLike, intermediates: None = None) -> Array:
         value = jnp.asarray(value)
         k = jnp.maximum(value.astype(self.log_mean.dtype), 1)
-        log_k, log_r = jnp.log(k), jnp.minimum(self.log_concentration, LARGEST_LOG)
-        r, capped = jnp.exp(log_r), jnp.minimum(self.log_mean, LARGEST_LOG)
+        log_k, log_r = jnp.log(k), jnp.minimum(self.log_concentration, _LARGEST_LOG)
+        r, capped = jnp.exp(log_r), jnp.minimum(self.log_mean, _LARGEST_LOG)
         # The logs of (r + k) / r and (r + mean) / r. The deviances are a binomial's: r of r + k.
         by_count, by_mean = softplus(log_k - log_r), softplus(self.log_mean - log_r)
         excess = (k - jnp.exp(capped)) * sigmoid(log_r - capped)
         log_prob = (
-            log_peak(log_k)
+            log_prob_at_mean(log_k)
             + stirling_error(log_r + by_count)
             - stirling_error(log_r)
             - by_count / 2
@@ -162,22 +177,20 @@ class NegativeBinomialCounts(Tails, Distribution):
         return inside(self.support, value, jnp.where(value == 0, -r * by_mean, log_prob))
 
     def tails(self, value: Array) -> tuple[Array, Array]:
-        log_r = jnp.minimum(self.log_concentration, LARGEST_LOG)
+        log_r = jnp.minimum(self.log_concentration, _LARGEST_LOG)
 
-        def log_fall(count: Array, log_mean: Array) -> Array:
+        def log_decrease(count: Array, log_mean: Array) -> Array:
             log_share = softplus(jnp.log(count) - log_r) - softplus(log_mean - log_r)
             return NegativeBinomialCounts(log_mean, log_r).log_prob(count) + log_mean + log_share
 
         return _count_tails(
-            log_fall, value, jnp.broadcast_to(self.log_mean, self.batch_shape), log_r
+            log_decrease, value, jnp.broadcast_to(self.log_mean, self.batch_shape), log_r
         )
 
     def sample(self, key: PRNGKeyArray, sample_shape: Shape = ()) -> Array:
-        keys, shape, r = jax.random.split(key, 3), self.shape(sample_shape), self.concentration
-        small = jax.random.loggamma(keys[0], jnp.minimum(r, _LARGE), shape) - self.log_concentration
-        # A gamma's cube root is nearly normal (Wilson and Hilferty, 1931).
-        large = 3 * jnp.log1p(jax.random.normal(keys[1], shape) / (3 * jnp.sqrt(r)) - 1 / (9 * r))
-        return _draw_poisson(keys[2], jnp.exp(self.log_mean + jnp.where(r > _LARGE, large, small)))
+        keys = jax.random.split(key)
+        logs = draw_log_gamma(keys[0], self.log_concentration, self.shape(sample_shape))
+        return _draw_poisson(keys[1], jnp.exp(self.log_mean + logs))
 
 
 class _CountHead(AbstractHead):
@@ -191,7 +204,8 @@ class _CountHead(AbstractHead):
             )
         if isinstance(distribution, dist.DiscreteUniform):
             return distribution
-        mode = jnp.nan_to_num(distribution.mode, nan=-1).astype(int)
+        fits = distribution.mode < 0.99 * jnp.iinfo(jnp.result_type(int)).max
+        mode = jnp.where(fits, distribution.mode, -1).astype(int)
         return dist.DiscreteUniform(mode, mode, validate_args=False)
 
 

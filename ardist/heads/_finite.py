@@ -13,7 +13,8 @@ from jax.typing import ArrayLike
 from jaxtyping import Array, Float, PRNGKeyArray
 from numpyro.distributions import Distribution, constraints
 
-from .._base.arrays import Shape, as_count
+from .._base.arrays import Shape, as_count, is_concrete, matmul
+from .._base.supports import finite_range
 from . import _noise
 from ._interface import AbstractHead, Noise, Tempering, Traits
 from ._logits import temper_logits
@@ -49,6 +50,19 @@ def _within(value: Array, last: int, below: Array, above: Array) -> tuple[Array,
     outside = jnp.where(jnp.isnan(value), value, value >= last)
     is_inside = (value >= 0) & (value < last)
     return jnp.where(is_inside, below, outside), jnp.where(is_inside, above, 1 - outside)
+
+
+def logits_of(user: str, distribution: Distribution) -> Float[Array, " classes"]:
+    """Those of the values 0, 1 and so on, of one step's distribution."""
+    if isinstance(distribution, dist.CategoricalLogits):
+        return distribution.logits
+    bounds = None if distribution.event_shape else finite_range(distribution.support)
+    if bounds is None or not is_concrete(bounds) or bounds[0] != 0:
+        raise NotImplementedError(
+            f"{user} needs a head of the scalar values 0, 1 and so on up to a last one, such as "
+            f"`Categorical`, but got a {type(distribution).__name__}."
+        )
+    return jax.vmap(distribution.log_prob)(jnp.arange(int(bounds[1]) + 1))
 
 
 class Classes(Tails, dist.CategoricalLogits):
@@ -164,7 +178,7 @@ class LogisticLevels(Tails, Distribution):
 
     @property
     def mean(self) -> Array:
-        return jnp.exp(self.logits) @ jnp.arange(self.levels)
+        return matmul(jnp.exp(self.logits), jnp.arange(self.levels))
 
     def log_prob(self, value: ArrayLike, intermediates: None = None) -> Array:
         value = jnp.asarray(value)

@@ -51,6 +51,8 @@ def _support(d: Any) -> constraints.Constraint:
         return constraints.simplex
     elif name.startswith(("MultivariateNormal", "MultivariateStudentT")):
         return constraints.real_vector
+    elif name in ("TruncatedNormal", "TruncatedCauchy"):  # whose bijectors need finite bounds
+        return _between(d.parameters["low"], d.parameters["high"])
     elif len(d.event_shape) == 0 and (bijector := d.experimental_default_event_space_bijector()):
         return _image(bijector, d.dtype)
     raise NotImplementedError(
@@ -62,12 +64,20 @@ def _image(bijector: Any, dtype: Any) -> constraints.Constraint:
     """The interval onto which a scalar bijector maps the real line."""
     with jax.ensure_compile_time_eval():
         ends = [bijector.forward(np.array(end, dtype)) for end in (-np.inf, np.inf)]
-    if not is_concrete(ends) or np.ndim(ends[0]):
-        return constraints.interval(jnp.minimum(*ends), jnp.maximum(*ends))
-    low, high = sorted(map(float, ends))
-    if np.isinf(low):
-        return constraints.real if np.isinf(high) else constraints.less_than_eq(high)
-    return constraints.greater_than_eq(low) if np.isinf(high) else constraints.interval(low, high)
+        if is_concrete(ends) and np.isnan(ends).any():
+            raise NotImplementedError(
+                f"The support of a TFP distribution with the bijector {bijector.name} is not "
+                "known. Give it finite bounds, or return a NumPyro distribution from the head."
+            )
+        return _between(jnp.minimum(*ends), jnp.maximum(*ends))
+
+
+def _between(low: Any, high: Any) -> constraints.Constraint:
+    low, high = (float(x) if is_concrete(x) and not np.ndim(x) else x for x in (low, high))
+    has_low, has_high = (not (is_concrete(x) and np.isinf(x).all()) for x in (low, high))
+    if not has_low:
+        return constraints.less_than_eq(high) if has_high else constraints.real
+    return constraints.interval(low, high) if has_high else constraints.greater_than_eq(low)
 
 
 class FromTFP(Tails, Distribution):

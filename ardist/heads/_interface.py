@@ -43,12 +43,13 @@ class Tempering(NamedTuple):
     top_k: int | None
     top_p: Scalar | None
     greedy: bool
+    min_p: Scalar | None = None
 
     def refuse_truncation(self, head: Head) -> None:
-        if self.top_k is not None or self.top_p is not None:
+        if any(cut is not None for cut in (self.top_k, self.top_p, self.min_p)):
             raise NotImplementedError(
                 f"{name_of(head)} has no finite set of values to rank, so it cannot do "
-                "`top_k` or `top_p`. Use `temperature`, or a head such as `Discretized`."
+                "`top_k`, `top_p` or `min_p`. Use `temperature`, or a head such as `Discretized`."
             )
 
 
@@ -74,7 +75,7 @@ class AbstractHead(Parameterized):
         """A NumPyro distribution, from `(..., num_params)` floats on the link scale."""
 
     def temper(self, distribution: Distribution, settings: Tempering) -> Distribution:
-        """`distribution` under the `temperature`, `top_k`, `top_p` and `greedy` of `settings`."""
+        """`distribution` under the `temperature`, `top_k`, `top_p` and others of `settings`."""
         raise NotImplementedError(
             f"The head {name_of(self)} has no `temper` method. Add it, or take it out of "
             f"{self.traits}."
@@ -97,7 +98,7 @@ class AbstractHead(Parameterized):
     ) -> Float[Array, ""]:
         """A scalar value's quantile residual. By default it needs only the distribution's `cdf`.
 
-        `uniform`, between 0 and 1, spreads an integer over its step of the cdf.
+        `uniform`, between 0 and 1, randomises the residual of an integer.
         """
         return residual(distribution, value, uniform)
 
@@ -105,7 +106,7 @@ class AbstractHead(Parameterized):
         self, distribution: Distribution, value: Array, observed: Bool[Array, "*step"]
     ) -> Float[Array, ""]:
         """The log density of a vector step's `observed` entries, for a network that takes those."""
-        raise NotImplementedError(f"The head {name_of(self)} cannot score part of a step.")
+        raise NotImplementedError(f"The head {name_of(self)} cannot score a partly observed step.")
 
     def __call__(self, outputs: PyTree, position: Position | None = None) -> Distribution:
         if self.num_params is not None:
@@ -133,7 +134,7 @@ class AbstractHead(Parameterized):
 
 
 class Greedy(Distribution):
-    """What is left of a continuous distribution at temperature 0: one point, and no density."""
+    """A continuous distribution at temperature 0: a point mass, which has no density."""
 
     pytree_data_fields = ("value", "_support")
 

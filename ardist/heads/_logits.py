@@ -1,4 +1,4 @@
-"""Temperature, top-k and top-p on a finite set of values."""
+"""Temperature, top-k, top-p and min-p on a finite set of values."""
 
 import jax
 import jax.numpy as jnp
@@ -13,19 +13,19 @@ from ._interface import Tempering
 def temper_logits(
     scores: Float[Array, "*batch classes"], settings: Tempering, log_sizes: Scalar = 0.0
 ) -> Float[Array, "*batch classes"]:
-    """Logits after temperature, then top-k, then top-p.
+    """Logits after temperature, then top-k, then top-p, then min-p.
 
     Class `i` has the log density `scores[i]`, by which it is ranked, over an extent of
     `exp(log_sizes[i])`.
     """
     temperature, classes = settings.temperature, scores.shape[-1]
     possible = scores != -jnp.inf
-    gaps = jnp.where(possible, scores - lax.stop_gradient(scores.max(-1, keepdims=True)), 0.0)
+    shifted = jnp.where(possible, scores - lax.stop_gradient(scores.max(-1, keepdims=True)), 0.0)
     # The processor flushes denormal numbers to zero, so those temperatures are greedy too.
-    frozen = jnp.abs(temperature) < jnp.finfo(scores.dtype).tiny
+    is_greedy = jnp.abs(temperature) < jnp.finfo(scores.dtype).tiny
     best = jnp.arange(classes) == scores.argmax(-1, keepdims=True)
-    logits = gaps / jnp.where(frozen, 1.0, temperature) + log_sizes
-    logits = jnp.where(jnp.where(frozen, best, possible), logits, -jnp.inf)
+    logits = shifted / jnp.where(is_greedy, 1.0, temperature) + log_sizes
+    logits = jnp.where(jnp.where(is_greedy, best, possible), logits, -jnp.inf)
     valid = (temperature >= 0) & ~jnp.isnan(scores).any(-1, keepdims=True)
     if settings.top_k is not None and settings.top_k < classes:
         kept = _likeliest(scores, jnp.ones(scores.shape, jnp.int32), settings.top_k)
@@ -36,13 +36,19 @@ def temper_logits(
         kept = _likeliest(scores, jax.nn.softmax(logits), needed)
         logits = jnp.where(kept | (settings.top_p == 1), logits, -jnp.inf)
         valid &= (settings.top_p > 0) & (settings.top_p <= 1)
+    if settings.min_p is not None:
+        densities = lax.stop_gradient(logits - log_sizes)
+        # A share that is `min_p` but for rounding has reached it.
+        least = jnp.log(settings.min_p) * (1 + (slack := 16 * jnp.finfo(scores.dtype).eps)) - slack
+        logits = jnp.where(densities - densities.max(-1, keepdims=True) >= least, logits, -jnp.inf)
+        valid &= (settings.min_p >= 0) & (settings.min_p <= 1)
     return jnp.where(valid, logits, jnp.nan)
 
 
 def _likeliest(scores: Array, weights: Array, needed: Scalar) -> Bool[Array, "*batch classes"]:
-    """The fewest classes, best score first and ties to the lower index, that weigh `needed`.
+    """The fewest classes whose weights sum to `needed`, by score and then by lower index.
 
-    It finds the lowest score kept bit by bit: on a CPU that is many times faster than a sort.
+    It bisects on the bits of the lowest score kept: on a CPU that is many times faster than a sort.
     """
     scores, weights = lax.stop_gradient((scores, weights))
     width = jnp.finfo(scores.dtype).bits

@@ -5,6 +5,7 @@ import jax.numpy as jnp
 from jaxtyping import Array
 from numpyro.distributions import Distribution
 
+from .._base.arrays import matmul
 from ._interface import Noise
 
 
@@ -13,7 +14,7 @@ def _shift_and_scale(distribution: Distribution, noise: Array) -> Array:
 
 
 def _shift_and_correlate(distribution: Distribution, noise: Array) -> Array:
-    return distribution.loc + distribution.scale_tril @ noise
+    return distribution.loc + matmul(distribution.scale_tril, noise)
 
 
 def _threshold(distribution: Distribution, noise: Array) -> Array:

@@ -1,4 +1,4 @@
-"""Forms of the normal distribution, each with the cheapest gradient for what it is given."""
+"""The normal distribution by its scale and by its log scale, each with a cheap gradient."""
 
 from typing import Any
 
@@ -18,7 +18,7 @@ def _log_density(value: Array, loc: Array, scale: Array) -> Array:
 
 
 @_log_density.defjvp
-def _in_few_passes(primals: Any, tangents: Any) -> tuple[Array, Array]:
+def _log_density_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
     """On a large panel each intermediate array costs a pass over memory, and autodiff has many."""
     value, loc, scale = primals
     z = (value - loc) / scale
@@ -26,12 +26,12 @@ def _in_few_passes(primals: Any, tangents: Any) -> tuple[Array, Array]:
     return -0.5 * z**2 - (jnp.log(scale) + LOG_ROOT_2PI), tangent
 
 
-class ByScale(dist.Normal):
+class NormalByScale(dist.Normal):
     def log_prob(self, value: ArrayLike, intermediates: None = None) -> Array:
         return _log_density(as_floats(value), self.loc, self.scale)
 
 
-class ByLogScale(dist.Normal):
+class NormalByLogScale(dist.Normal):
     pytree_data_fields = ("loc", "scale", "log_scale")
 
     def __init__(self, loc: Array, log_scale: Array) -> None:

@@ -106,7 +106,7 @@ class PerPosition(AbstractHead):
         return Traits(tempers=True, reads_position=True, num_positions=self.num_positions)
 
     def _distinct(self) -> tuple[list[Head], list[int]]:
-        """Every member is computed at every position, so equal heads with no numbers share one."""
+        """The distinct heads, and each position's index into them. All run at every position."""
         keys = [
             head if all(map(callable, jax.tree.leaves(head))) else i
             for i, head in enumerate(self.heads)

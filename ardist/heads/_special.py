@@ -1,4 +1,4 @@
-"""Functions that keep their digits: a safe `exp`, and the pieces of log-gamma (Loader, 2000)."""
+"""Numerically stable functions: a safe `exp`, and the terms of log-gamma (Loader, 2000)."""
 
 import math
 
@@ -45,10 +45,10 @@ stirling_error = jax.custom_jvp(_stirling_error)
 
 
 @stirling_error.defjvp
-def _by_one_slope(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+def _with_one_derivative(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
     """Reverse mode would store an array for each term of the series, and this stores one."""
-    error, slope = jax.jvp(_stirling_error, primals, (jnp.ones_like(primals[0]),))
-    return error, slope * tangents[0]
+    error, derivative = jax.jvp(_stirling_error, primals, (jnp.ones_like(primals[0]),))
+    return error, derivative * tangents[0]
 
 
 def deviance(x: Array, excess: Array, log_ratio: Array) -> Array:
@@ -56,9 +56,9 @@ def deviance(x: Array, excess: Array, log_ratio: Array) -> Array:
 
     Near `m = x` the two terms cancel, and a series takes over.
     """
-    # Six terms are exact to the last digit within this reach, which is wider in float32.
-    reach = 0.5 if jnp.finfo(excess.dtype).bits < 64 else 0.1
-    is_near = jnp.abs(excess) < reach * x
+    # Six terms are exact to the last digit within this radius, which is wider in float32.
+    radius = 0.5 if jnp.finfo(excess.dtype).bits < 64 else 0.1
+    is_near = jnp.abs(excess) < radius * x
     near, x_near = jnp.where(is_near, excess, 0), jnp.where(is_near, x, 1)
     v = near / (2 * x_near + near)
     odd_powers = v**3 * _polynomial(tuple(1 / k for k in range(13, 1, -2)), v**2)

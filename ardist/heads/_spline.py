@@ -1,4 +1,4 @@
-"""A normal bent by a monotone rational-quadratic spline (Durkan et al., 2019)."""
+"""A normal transformed by a monotone rational-quadratic spline (Durkan et al., 2019)."""
 
 import math
 from functools import partial
@@ -14,19 +14,19 @@ from jax.typing import ArrayLike
 from jaxtyping import Array, Float, PRNGKeyArray
 from numpyro.distributions import Distribution, constraints
 
-from .._base.arrays import Shape, as_count, as_floats
+from .._base.arrays import Shape, as_count, as_floats, matmul
 from .._base.parameters import Scalar
 from ._interface import AbstractHead, Greedy, Noise, Tempering, Traits, require_family
 from ._special import positive
 from ._tails import Tails
 
-# No bin or slope is more than e to this power from an even one's, so that none rounds to nothing.
-_REACH = 3.5
+# Bounds the logs of the bins' relative sizes and of the derivatives, so that none rounds to 0.
+_LARGEST_LOG = 3.5
 _NODES, _WEIGHTS = np.polynomial.legendre.leggauss(64)
 
 
 class _Bin(NamedTuple):
-    """One piece of the spline from `u` to `z`: its lower corner, its size and its end slopes."""
+    """One piece of the spline from `u` to `z`: its corner, its size and its end derivatives."""
 
     u: Array
     z: Array
@@ -40,7 +40,7 @@ class _Bin(NamedTuple):
         return self.height / self.width
 
     def at(self, share: Array) -> tuple[Array, Array]:
-        """`z` and the log of the slope, this share of the way across."""
+        """`z` and the log of its derivative, this share of the way across."""
         slope, both = self.slope, share * (1 - share)
         below = slope * (share**2 + (1 - share) ** 2) + (self.first + self.last) * both
         above = self.last * share**2 + 2 * slope * both + self.first * (1 - share) ** 2
@@ -56,7 +56,7 @@ class _Bin(NamedTuple):
         return near / (near + jnp.where(b > 0, root + b, 2 * self.slope * (1 - up)))
 
 
-class BentNormal(Tails, Distribution):
+class SplineTransformedNormal(Tails, Distribution):
     """`loc + scale * u`, where the spline of `u` is a normal of mean 0 and sd `spread`.
 
     Outside `(-bound, bound)` the spline is the identity.
@@ -65,7 +65,7 @@ class BentNormal(Tails, Distribution):
     arg_constraints: ClassVar = {
         "loc": constraints.real,
         "scale": constraints.positive,
-        "bends": constraints.real_vector,
+        "spline_params": constraints.real_vector,
         "spread": constraints.nonnegative,
     }
     reparametrized_params: ClassVar = list(arg_constraints)
@@ -76,24 +76,25 @@ class BentNormal(Tails, Distribution):
         self,
         loc: Array,
         scale: Array,
-        bends: Float[Array, "*batch _"],
+        spline_params: Float[Array, "*batch _"],
         spread: Scalar,
         bound: float,
     ) -> None:
-        self.loc, self.scale, self.bends, self.bound = loc, scale, bends, bound
+        self.loc, self.scale, self.spline_params, self.bound = loc, scale, spline_params, bound
         self.spread = jnp.asarray(spread, loc.dtype)
         super().__init__(loc.shape, validate_args=False)
 
     def _bins(self) -> _Bin:
-        """All of them, along a last axis."""
-        count, raw = (self.bends.shape[-1] + 1) // 3, self.bends
-        sizes = jnp.exp(raw / (1 + jnp.abs(raw) / _REACH))
-        widths, heights, slopes = jnp.split(sizes, [count, 2 * count], -1)
+        """All the bins, along a last axis."""
+        count, raw = (self.spline_params.shape[-1] + 1) // 3, self.spline_params
+        sizes = jnp.exp(raw / (1 + jnp.abs(raw) / _LARGEST_LOG))
+        widths, heights, derivatives = jnp.split(sizes, [count, 2 * count], -1)
         widths, heights = (2 * self.bound * a / a.sum(-1, keepdims=True) for a in (widths, heights))
         # On a CPU this product is several times as fast as `cumsum`.
-        sums = partial(jnp.matmul, b=1 - jnp.tri(count, dtype=raw.dtype), precision="highest")
+        sums = partial(matmul, b=1 - jnp.tri(count, dtype=raw.dtype))
         ends = jnp.ones_like(widths[..., :1])
-        first, last = jnp.concatenate([ends, slopes], -1), jnp.concatenate([slopes, ends], -1)
+        first = jnp.concatenate([ends, derivatives], -1)
+        last = jnp.concatenate([derivatives, ends], -1)
         corner = sums(widths) - self.bound, sums(heights) - self.bound
         return _Bin(*corner, widths, heights, first, last)
 
@@ -106,26 +107,26 @@ class BentNormal(Tails, Distribution):
         return _Bin(*(jnp.where(is_own, field, 0).sum(-1) for field in bins))
 
     def _to_normal(self, value: ArrayLike) -> tuple[Array, Array]:
-        """`z`, and the log of its slope in `u`."""
+        """`z`, and the log of its derivative in `u`."""
         u = (as_floats(value) - self.loc) / self.scale
-        is_bent = jnp.abs(u) < self.bound
-        inner = jnp.where(is_bent, u, 0)
+        is_inside = jnp.abs(u) < self.bound
+        inner = jnp.where(is_inside, u, 0)
         own = self._bin_of(inner, "u")
-        z, log_slope = own.at(jnp.clip((inner - own.u) / own.width, 0, 1))
-        return jnp.where(is_bent, z, u), jnp.where(is_bent, log_slope, 0)
+        z, log_derivative = own.at(jnp.clip((inner - own.u) / own.width, 0, 1))
+        return jnp.where(is_inside, z, u), jnp.where(is_inside, log_derivative, 0)
 
     def from_noise(self, noise: Array) -> Array:
         """The value that a standard normal gives."""
         z = self.spread * noise
-        is_bent = jnp.abs(z) < self.bound
-        inner = jnp.where(is_bent, z, 0)
+        is_inside = jnp.abs(z) < self.bound
+        inner = jnp.where(is_inside, z, 0)
         own = self._bin_of(inner, "z")
-        u = jnp.where(is_bent, own.u + own.width * own.share_of(inner), z)
+        u = jnp.where(is_inside, own.u + own.width * own.share_of(inner), z)
         return self.loc + self.scale * u
 
     def log_prob(self, value: ArrayLike, intermediates: None = None) -> Array:
-        z, log_slope = self._to_normal(value)
-        return norm.logpdf(z, scale=self.spread) + log_slope - jnp.log(self.scale)
+        z, log_derivative = self._to_normal(value)
+        return norm.logpdf(z, scale=self.spread) + log_derivative - jnp.log(self.scale)
 
     def sample(self, key: PRNGKeyArray, sample_shape: Shape = ()) -> Array:
         return self.from_noise(jax.random.normal(key, self.shape(sample_shape), self.loc.dtype))
@@ -138,7 +139,7 @@ class BentNormal(Tails, Distribution):
         return self.from_noise(ndtri(as_floats(q)))
 
     def _moments(self) -> tuple[Array, Array]:
-        """The first two of `u`: by quadrature in each bin, and in closed form in the tails."""
+        """The first two moments of `u`: by quadrature in each bin, and exactly in the tails."""
         bins, spread = _Bin(*(a[..., None] for a in self._bins())), self.spread[..., None, None]
         z = bins.z + bins.height * (_NODES + 1) / 2
         mass = bins.height * _WEIGHTS / 2 * norm.pdf(z, scale=spread)
@@ -159,13 +160,13 @@ class BentNormal(Tails, Distribution):
 class Spline(AbstractHead):
     """A standard normal through a monotone rational-quadratic spline, then shifted and scaled.
 
-    Outputs: loc, log scale, `bins` widths, as many heights, and the `bins - 1` inner slopes. With
-    zeros after the first two it is `Gaussian`. A tempered spline has no closed form, so its normal
-    is tempered, and greedy is the median.
+    Outputs: loc, log scale, `bins` widths, as many heights, and the `bins - 1` inner derivatives.
+    With zeros after the first two it is `Gaussian`. A tempered spline has no closed form, so its
+    normal is tempered, and greedy is the median.
 
     Args:
         bins: The number of pieces.
-        bound: It bends the values within so many scales of the loc. The tails are a normal's.
+        bound: The spline acts within so many scales of the loc. The tails are a normal's.
     """
 
     bins: int = eqx.field(static=True)
@@ -184,16 +185,16 @@ class Spline(AbstractHead):
 
     def distribution(self, outputs: Array) -> Distribution:
         loc, scale = outputs[..., 0], positive(outputs[..., 1])
-        return BentNormal(loc, scale, outputs[..., 2:], 1.0, self.bound)
+        return SplineTransformedNormal(loc, scale, outputs[..., 2:], 1.0, self.bound)
 
     def temper(self, distribution: Distribution, settings: Tempering) -> Distribution:
-        require_family(self, distribution, BentNormal)
+        require_family(self, distribution, SplineTransformedNormal)
         settings.refuse_truncation(self)
         if settings.greedy:
             return Greedy(distribution.icdf(0.5), distribution)
         spread = distribution.spread * jnp.sqrt(settings.temperature)
-        loc, scale, bends = distribution.loc, distribution.scale, distribution.bends
-        return BentNormal(loc, scale, bends, spread, self.bound)
+        loc, scale, spline_params = distribution.loc, distribution.scale, distribution.spline_params
+        return SplineTransformedNormal(loc, scale, spline_params, spread, self.bound)
 
     def noise(self, distribution: Distribution) -> Noise:
-        return jax.random.normal, BentNormal.from_noise
+        return jax.random.normal, SplineTransformedNormal.from_noise

@@ -11,9 +11,10 @@ from jaxtyping import Array, Float
 from numpyro.distributions import Distribution, constraints
 
 from .._base.arrays import is_concrete
-from .._base.containers import Data
-from .._base.parameters import Scalar, as_parameter
-from ._interface import AbstractHead, Greedy, Tempering, Traits, require_family
+from .._base.parameters import Scalar
+from .._data.containers import Data
+from .._data.parameters import as_parameter
+from ._interface import AbstractHead, Greedy, Tempering, Traits, name_of, require_family
 from ._special import LOG_ROOT_2PI, positive, stirling_error
 from ._tails import ContinuousTails, integral
 
@@ -21,11 +22,32 @@ from ._tails import ContinuousTails, integral
 _LARGEST_LOG_DF = 40.0
 
 
-def log_peak(df: Scalar) -> Array:
-    """The log density at the centre of a t with scale 1."""
-    half = jnp.asarray(df) / 2
-    above, at = stirling_error(jnp.log(jnp.stack([half + 0.5, half])))
-    return above - at + (half * jnp.log1p(0.5 / half) - 0.5) - LOG_ROOT_2PI
+def log_density_at_mode(df: Scalar, size: int = 1) -> Array:
+    """The log density at the centre of a t with scale 1, in `size` dimensions."""
+    half, more = jnp.asarray(df) / 2, size / 2
+    above, at = stirling_error(jnp.log(jnp.stack([half + more, half])))
+    return (
+        above - at + ((half + (more - 0.5)) * jnp.log1p(more / half) - more) - size * LOG_ROOT_2PI
+    )
+
+
+def check_temperature(
+    head: AbstractHead, df: Scalar | None, size: int, temperature: Scalar
+) -> None:
+    if df is None or not is_concrete(df, temperature):
+        return
+    if np.any(np.asarray(temperature) >= np.asarray(df) / size + 1):
+        raise ValueError(
+            f"{name_of(head)} with `df` {df} has infinite mass at `temperature` {temperature}. "
+            f"Keep the temperature below df{f' / {size}' * (size > 1)} + 1."
+        )
+
+
+def tempered_df_and_factor(df: Array, size: int, temperature: Scalar) -> tuple[Array, Array]:
+    """The factor is that of the scale. A temperature that is 0 only at run time makes it 0."""
+    room = df + size - size * temperature
+    new = jnp.minimum(room / temperature, np.exp(_LARGEST_LOG_DF))
+    return jnp.where(new > 0, new, 1), jnp.sqrt(df * temperature / room)
 
 
 class Student(ContinuousTails, dist.StudentT):
@@ -41,7 +63,11 @@ class Student(ContinuousTails, dist.StudentT):
         return jnp.log1p(distance * jnp.where(is_far, 1, distance)) * jnp.where(is_far, 2, 1)
 
     def log_prob(self, value: ArrayLike, intermediates: None = None) -> Array:
-        return log_peak(self.df) - jnp.log(self.scale) - (self.df + 1) / 2 * self._decay(value)
+        return (
+            log_density_at_mode(self.df)
+            - jnp.log(self.scale)
+            - (self.df + 1) / 2 * self._decay(value)
+        )
 
     def tails(self, value: Array) -> tuple[Array, Array]:
         """In `w = sqrt(df * decay)` the density is a normal's, times a smooth factor."""
@@ -52,7 +78,9 @@ class Student(ContinuousTails, dist.StudentT):
             decay = jnp.maximum((start + step) ** 2 / self.df, 1e-30)
             return jnp.exp(-step * (start + step / 2)) * jnp.sqrt(decay / -jnp.expm1(-decay))
 
-        beyond = jnp.exp(log_peak(self.df) - squared / 2) * integral(density, 1 / (1 + start))
+        beyond = jnp.exp(log_density_at_mode(self.df) - squared / 2) * integral(
+            density, 1 / (1 + start)
+        )
         is_low = value < self.loc
         return jnp.where(is_low, beyond, 1 - beyond), jnp.where(is_low, 1 - beyond, beyond)
 
@@ -105,21 +133,12 @@ class StudentT(AbstractHead):
         return Student(excess + least, outputs[..., 0], scale)
 
     def check_temperature(self, temperature: Scalar) -> None:
-        if self.df is None or not is_concrete(self.df, temperature):
-            return
-        if np.any(np.asarray(temperature) >= np.asarray(self.df) + 1):
-            raise ValueError(
-                f"StudentT with `df` {self.df} has infinite mass at `temperature` "
-                f"{temperature}. Keep the temperature below df + 1."
-            )
+        check_temperature(self, self.df, 1, temperature)
 
     def temper(self, distribution: Distribution, settings: Tempering) -> Distribution:
         require_family(self, distribution, dist.StudentT)
         settings.refuse_truncation(self)
         if settings.greedy:
             return Greedy(distribution.loc, distribution)
-        # Written so that a temperature that is 0 only at run time gives a scale of 0.
-        room = distribution.df + 1 - settings.temperature
-        scale = distribution.scale * jnp.sqrt(distribution.df * settings.temperature / room)
-        df = jnp.minimum(room / settings.temperature, np.exp(_LARGEST_LOG_DF))
-        return Student(jnp.where(df > 0, df, 1), distribution.loc, scale)
+        df, factor = tempered_df_and_factor(distribution.df, 1, settings.temperature)
+        return Student(df, distribution.loc, distribution.scale * factor)

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from functools import singledispatch
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
@@ -13,16 +14,16 @@ from jaxtyping import Array, Float
 from numpyro.distributions import Distribution
 
 from .._base.arrays import as_floats
-from .._base.supports import holds_integers
+from .._base.supports import has_mass
 
 
 class Tails:
-    """A distribution that works both its tails out together."""
+    """A distribution that computes its cdf and its survival function together."""
 
     log_prob: Callable[[ArrayLike], Array]
 
     def tails(self, value: Array) -> tuple[Array, Array]:
-        """The chance of `value` or less, and that of more."""
+        """The probability of `value` or less, and that of more."""
         raise NotImplementedError
 
     def cdf(self, value: ArrayLike) -> Array:
@@ -45,48 +46,71 @@ for _family in (dist.Normal, dist.Laplace, dist.Cauchy, dist.Logistic):
     tails.register(_family, lambda d, value: (d.cdf(value), d.cdf(2 * d.loc - value)))
 
 
-def quantile(distribution: Distribution, q: Array) -> Array:
-    """The inverse of a continuous cdf, found bit by bit: that is exact on any scale."""
+def quantile(distribution: Distribution, q: Array, rest: Array | None = None) -> Array:
+    """The inverse of a continuous cdf, by bisection on a float's bits: exact on any scale.
+
+    `rest` is `1 - q`, for a caller that knows it more accurately.
+    """
     q = q + jnp.zeros_like(tails(distribution, q)[0])
+    level = q, 1 - q if rest is None else rest
     width = jnp.finfo(q.dtype).bits
     unsigned = np.dtype(f"uint{width}").type
-    sign, fixed = unsigned(1 << (width - 1)), lax.stop_gradient((distribution, q))
+    sign, fixed = unsigned(1 << (width - 1)), lax.stop_gradient((distribution, level))
 
     def as_float(ranks: Array) -> Array:  # from integers that sort as the floats do
         return lax.bitcast_convert_type(jnp.where(ranks >= sign, ranks ^ sign, ~ranks), q.dtype)
 
-    def shortfall(distribution: Distribution, q: Array, value: Array) -> Array:
-        below, above = tails(distribution, value)
-        return jnp.where(q > 0.5, above - (1 - q), q - below)
-
     def try_bit(i: Array, lowest: Array) -> Array:
         raised = lowest | (sign >> i.astype(unsigned))
-        return jnp.where(shortfall(*fixed, as_float(raised)) > 0, raised, lowest)
+        return jnp.where(_shortfall(*fixed, as_float(raised)) > 0, raised, lowest)
 
     value = as_float(lax.fori_loop(0, width, try_bit, jnp.zeros(q.shape, unsigned)) + unsigned(1))
-    value = jnp.where(q == 1, jnp.inf, jnp.where(jnp.isnan(value) | (q == 0), -jnp.inf, value))
-    # This adds 0, with the derivative that the implicit function theorem gives.
+    value = jnp.where(
+        level[1] == 0, jnp.inf, jnp.where(jnp.isnan(value) | (q == 0), -jnp.inf, value)
+    )
+    is_valid = (q >= 0) & (q <= 1) & ~jnp.isnan(_shortfall(*fixed, jnp.zeros_like(value)))
+    return jnp.where(is_valid, _at_fixed_quantile(distribution, level, value), jnp.nan)
+
+
+def _shortfall(distribution: Distribution, level: tuple[Array, Array], value: Array) -> Array:
+    (below, above), (q, rest) = tails(distribution, value), level
+    return jnp.where(q > 0.5, above - rest, q - below)
+
+
+def _at_fixed_quantile(
+    distribution: Distribution, level: tuple[Array, Array], value: Array
+) -> Array:
+    """`value`, with the derivative of that quantile by the implicit function theorem."""
     density = lax.stop_gradient(jnp.exp(distribution.log_prob(value)))
     is_regular = jnp.isfinite(value) & (density > 0)
-    missed = shortfall(distribution, q, jnp.where(is_regular, value, 0))
-    value += jnp.where(is_regular, missed - lax.stop_gradient(missed), 0) / jnp.where(
-        is_regular, density, 1
-    )
-    return jnp.where((q >= 0) & (q <= 1) & ~jnp.isnan(missed), value, jnp.nan)
+    missed = _shortfall(distribution, level, jnp.where(is_regular, value, 0))
+    zero = jnp.where(is_regular, missed - lax.stop_gradient(missed), 0)
+    return value + zero / jnp.where(is_regular, density, 1)
+
+
+@jax.custom_jvp
+def reparameterised(distribution: Distribution, draws: Array) -> Array:
+    """Continuous scalar draws, differentiable in the parameters (Figurnov et al., 2018)."""
+    return draws
+
+
+@reparameterised.defjvp
+def _implicit_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
+    distribution, draws = lax.stop_gradient(primals)
+    level = tails(distribution, draws)
+    return jax.jvp(lambda d: _at_fixed_quantile(d, level, draws), primals[:1], tangents[:1])
 
 
 def residual(distribution: Distribution, value: Array, uniform: Float[Array, ""]) -> Array:
-    """The standard normal with the cdf of `value`. `uniform` spreads an integer over its step."""
-    if isinstance(distribution, dist.Normal):  # which then has no limit
+    """The standard normal with the cdf of `value`. `uniform` randomises it for an integer."""
+    if isinstance(distribution, dist.Normal):  # The closed form is accurate however far out.
         return (value - distribution.loc) / distribution.scale
     below, above = tails(distribution, value)
-    if (is_discrete := holds_integers(distribution.support)) is not False:
+    if (is_discrete := has_mass(distribution.support, value)) is not False:
         mass = jnp.where(is_discrete, jnp.exp(distribution.log_prob(value)), 0)
         less = jnp.where(distribution.support(value - 1), tails(distribution, value - 1)[0], 0)
-        below, above = (
-            jnp.where(is_discrete, less, below) + uniform * mass,
-            above + (1 - uniform) * mass,
-        )
+        below = jnp.where(is_discrete, less, below) + uniform * mass
+        above = above + (1 - uniform) * mass
     return jnp.where(below < above, 1, -1) * ndtri(jnp.minimum(below, above))
 
 
@@ -96,14 +120,15 @@ _NODES = np.exp(np.pi / 2 * np.sinh(_T))
 _WEIGHTS = _NODES * np.pi / 2 * np.cosh(_T) / 14
 
 
-def integral(fn: Callable[[Array], Array], reach: Array) -> Array:
-    """Of `fn` from 0 on, for a function that falls by about a factor of e within `reach`.
+def integral(fn: Callable[[Array], Array], decay_length: Array) -> Array:
+    """The integral of `fn` over the positive reals. It falls by about e in `decay_length`.
 
     `fn` is given a first axis of points. JAX's incomplete gamma and beta functions would be
     shorter, but in float32 they lose all their digits when a parameter is large.
     """
-    reach = lax.stop_gradient(reach)
+    decay_length = lax.stop_gradient(decay_length)
     nodes, weights = (
-        jnp.asarray(a, reach.dtype).reshape(-1, *[1] * reach.ndim) for a in (_NODES, _WEIGHTS)
+        jnp.asarray(a, decay_length.dtype).reshape(-1, *[1] * decay_length.ndim)
+        for a in (_NODES, _WEIGHTS)
     )
-    return reach * (weights * fn(reach * nodes)).sum(0)
+    return decay_length * (weights * fn(decay_length * nodes)).sum(0)

@@ -1,4 +1,4 @@
-"""The head that `tempered` puts round another."""
+"""The head in which `tempered` wraps another."""
 
 from dataclasses import replace
 from typing import ClassVar
@@ -9,10 +9,14 @@ from jaxtyping import PyTree
 from numpyro.distributions import Distribution, constraints
 
 from .._base.arrays import as_count, is_concrete
-from .._base.containers import Data
-from .._base.parameters import Scalar, as_parameter
+from .._base.parameters import Scalar
+from .._data.containers import Data
+from .._data.parameters import as_parameter
 from ._adapter import as_head
+from ._finite import Classes, logits_of
 from ._interface import AbstractHead, Greedy, Head, Noise, Position, Tempering, Traits, name_of
+from ._logits import temper_logits
+from ._tails import Tails
 
 
 class Tempered(AbstractHead):
@@ -21,26 +25,33 @@ class Tempered(AbstractHead):
     head: Head
     temperature: Scalar
     top_p: Scalar | None
+    min_p: Scalar | None
     top_k: int | None = eqx.field(static=True)
     greedy: bool = eqx.field(static=True)
 
     arg_constraints: ClassVar = {
         "temperature": constraints.nonnegative,
         "top_p": constraints.unit_interval,
+        "min_p": constraints.unit_interval,
     }
 
     def __init__(
-        self, head: Head, temperature: Data, top_k: int | None, top_p: Data | None
+        self,
+        head: Head,
+        temperature: Data,
+        top_k: int | None,
+        top_p: Data | None,
+        min_p: Data | None = None,
     ) -> None:
         require_temper(head)
         self.head = head
         self.temperature = as_parameter("temperature", temperature)
         self.top_k = None if top_k is None else as_count("top_k", top_k)
-        self.top_p = as_parameter("top_p", top_p)
-        if temperature is None or np.ndim(self.temperature) or np.ndim(self.top_p):
+        self.top_p, self.min_p = as_parameter("top_p", top_p), as_parameter("min_p", min_p)
+        if temperature is None or any(map(np.ndim, (self.temperature, self.top_p, self.min_p))):
             raise ValueError(
-                f"`temperature` and `top_p` must be single numbers, but got {temperature} and "
-                f"{top_p}. Use `jax.vmap` for several settings."
+                "`temperature`, `top_p` and `min_p` must be single numbers, but got "
+                f"{temperature}, {top_p} and {min_p}. Use `jax.vmap` for several settings."
             )
         if is_concrete(self.temperature) and not 0 <= float(self.temperature) < np.inf:
             raise ValueError(f"`temperature` must be finite and at least 0, but got {temperature}.")
@@ -61,8 +72,13 @@ class Tempered(AbstractHead):
         return self.distribution(outputs, position)  # The inner head reads and checks them.
 
     def distribution(self, outputs: PyTree, position: Position | None) -> Distribution:
-        settings = Tempering(self.temperature, self.top_k, self.top_p, self.greedy)
-        return self.temper(as_head(self.head)(outputs, position), settings)
+        settings = Tempering(self.temperature, self.top_k, self.top_p, self.greedy, self.min_p)
+        found = self.temper(as_head(self.head)(outputs, position), settings)
+        if self.min_p is None or self.greedy or isinstance(found, Tails):
+            return found
+        # A user's own `temper` need not know of min-p.
+        alone = Tempering(1.0, None, None, False, self.min_p)
+        return Classes(temper_logits(logits_of("`min_p`", found), alone))
 
     def temper(self, distribution: Distribution, settings: Tempering) -> Distribution:
         if isinstance(distribution, Greedy):
@@ -77,5 +93,6 @@ def require_temper(head: Head) -> None:
     if not as_head(head).traits.tempers:
         raise NotImplementedError(
             f"The head {name_of(head)} has no `temper` method, so it cannot do `temperature`, "
-            "`top_k` or `top_p`. Use a head from `ardist.heads` that has, or add the method."
+            "`top_k` or `top_p`. Use a head from `ardist.heads` that has, or subclass "
+            "`AbstractHead` and add it."
         )

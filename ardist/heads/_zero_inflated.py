@@ -1,4 +1,6 @@
-"""Counts with extra zeros."""
+"""Zero-inflated and hurdle heads, and the distributions that they return."""
+
+from dataclasses import replace
 
 import jax
 import jax.numpy as jnp
@@ -9,26 +11,28 @@ from jax.typing import ArrayLike
 from jaxtyping import Array, PRNGKeyArray
 from numpyro.distributions import Distribution, constraints
 
-from .._base.arrays import Shape, is_concrete
-from .._base.containers import Data
-from .._base.parameters import Scalar, as_parameter
+from .._base.arrays import Shape, as_floats, is_concrete
+from .._base.parameters import Scalar
+from .._base.supports import zero_or_positive
+from .._data.containers import Data
+from .._data.parameters import as_parameter
 from ._adapter import as_head
 from ._interface import AbstractHead, Head, Position, Tempering, Traits, name_of
-from ._tails import Tails, tails
+from ._tails import Tails, quantile, tails
 from ._tempering import require_temper
 
 
-class WithZeros(Tails, Distribution):
-    """0 with the chance `gate`, and otherwise a draw of `base`."""
+class ZeroInflatedCounts(Tails, Distribution):
+    """0 with the probability `gate`, and otherwise a draw of `base`."""
 
     pytree_data_fields = ("base", "gate", "log_rest")
 
     def __init__(self, base: Distribution, gate: Array, log_rest: Array) -> None:
-        self.base, self.gate, self.log_rest = base, gate, log_rest  # the log of 1 - gate
+        self.base, self.gate, self.log_rest = base, gate, log_rest  # log_rest is log(1 - gate)
         shape = jnp.broadcast_shapes(base.batch_shape, jnp.shape(gate))
         super().__init__(shape, validate_args=False)
 
-    @constraints.dependent_property(is_discrete=True, event_dim=0)
+    @constraints.dependent_property(event_dim=0)
     def support(self) -> constraints.Constraint:
         return self.base.support
 
@@ -56,17 +60,82 @@ class WithZeros(Tails, Distribution):
         gate_key, base_key = jax.random.split(key)
         draws = self.base.expand(self.batch_shape).sample(base_key, sample_shape)
         is_extra = jax.random.uniform(gate_key, draws.shape) < self.gate
-        return jnp.where(jnp.isnan(self.gate) | (draws == -1), -1, jnp.where(is_extra, 0, draws))
+        failure = jnp.nan if jnp.issubdtype(draws.dtype, jnp.floating) else -1
+        failed = jnp.isnan(self.gate) | jnp.isnan(draws) | (draws == -1)
+        return jnp.where(failed, failure, jnp.where(is_extra, 0, draws))
 
 
-class ZeroInflated(AbstractHead):
-    """Counts with extra zeros. Outputs: those of `head`, then the logit of an extra zero.
+class ZeroOrAmount(ZeroInflatedCounts):
+    """0 with the probability `gate`, and otherwise a draw of a positive `base`."""
 
-    Args:
-        head: A head of scalar counts. A plain function reads one output.
-        gate: A fixed chance of an extra zero, of shape `(...)`. The network then gives no logit.
-    """
+    support = zero_or_positive
+    has_rsample = False
 
+    def log_prob(self, value: ArrayLike, intermediates: None = None) -> Array:
+        value = as_floats(value)
+        amount = self.log_rest + self.base.log_prob(jnp.where(value > 0, value, self._safe_value))
+        log_gate = jnp.log(jnp.where(self.gate > 0, self.gate, 1))
+        at_zero = jnp.where((value == 0) & (self.gate != 0), log_gate + 0 * self.gate, -jnp.inf)
+        return jnp.where(value > 0, amount, at_zero)
+
+    @property
+    def _safe_value(self) -> Array:
+        """A stand-in for masked values: the base's mean, where `log_prob` has a finite gradient."""
+        return jax.lax.stop_gradient(jnp.nan_to_num(getattr(self.base, "mean", 1.0), posinf=1))
+
+    def icdf(self, q: ArrayLike) -> Array:
+        return jnp.where(q <= self.gate, 0, quantile(self, as_floats(q)))
+
+
+class ZeroTruncated(Tails, Distribution):
+    """The count distribution `base`, conditioned on being nonzero."""
+
+    pytree_data_fields = ("base",)
+
+    def __init__(self, base: Distribution) -> None:
+        self.base = base
+        super().__init__(base.batch_shape, validate_args=False)
+
+    @constraints.dependent_property(is_discrete=True, event_dim=0)
+    def support(self) -> constraints.Constraint:
+        return self.base.support
+
+    @property
+    def _log_nonzero(self) -> Array:
+        """`log(1 - P(0))`. Where that underflows, `log P(1)` is a close approximation."""
+        at_zero, at_one = (self.base.log_prob(jnp.array(k)) for k in (0, 1))
+        is_tiny = at_zero > -(jnp.finfo(at_zero.dtype).tiny ** 0.5)
+        return jnp.where(is_tiny, at_one, jnp.log(-jnp.expm1(jnp.where(is_tiny, -1, at_zero))))
+
+    @property
+    def mean(self) -> Array:
+        return self.base.mean * jnp.exp(-self._log_nonzero)
+
+    @property
+    def variance(self) -> Array:
+        return (self.base.variance + self.base.mean**2) * jnp.exp(-self._log_nonzero) - self.mean**2
+
+    def log_prob(self, value: ArrayLike, intermediates: None = None) -> Array:
+        value = jnp.asarray(value)
+        return jnp.where(value == 0, -jnp.inf, self.base.log_prob(value) - self._log_nonzero)
+
+    def tails(self, value: Array) -> tuple[Array, Array]:
+        (below, above), mass = tails(self.base, jnp.floor(value)), jnp.exp(self._log_nonzero)
+        above = jnp.where(value < 1, 1, above / mass)
+        below = jnp.where(above < 0.5, 1 - above, (below - tails(self.base, 0 * value)[0]) / mass)
+        return jnp.where(value < 1, 0, below), above
+
+    def sample(self, key: PRNGKeyArray, sample_shape: Shape = ()) -> Array:
+        """Redraws each 0 by the inverse CDF, since rejection sampling could take very long."""
+        first_key, second_key = jax.random.split(key)
+        first = self.base.sample(first_key, sample_shape)
+        rest = jax.random.uniform(second_key, first.shape, minval=1e-7, maxval=1 - 1e-7)
+        second = jax.lax.stop_gradient(quantile(self, 1 - rest, rest))
+        fits = second < 0.99 * jnp.iinfo(first.dtype).max
+        return jnp.where(first == 0, jnp.where(fits, second, -1).astype(first.dtype), first)
+
+
+class _WithGate(AbstractHead):
     head: Head
     gate: Scalar | None
 
@@ -80,28 +149,78 @@ class ZeroInflated(AbstractHead):
         return {"gate": constraints.unit_interval}
 
     @property
-    def traits(self) -> Traits:
-        return as_head(self.head).traits
-
-    @property
     def num_params(self) -> int:
         return (as_head(self.head).num_params or 1) + (self.gate is None)
 
-    def distribution(self, outputs: Array, position: Position | None = None) -> Distribution:
+    def _base(self, outputs: Array, position: Position | None) -> tuple[Distribution, bool]:
+        """The inner head's distribution, and whether it is scalar, discrete and can be 0."""
         head = as_head(self.head)
-        own = outputs[..., 0] if head.num_params is None else outputs[..., : head.num_params]
-        base = head(own, position)
+        params = outputs[..., 0] if head.num_params is None else outputs[..., : head.num_params]
+        base = head(params, position)
         with jax.ensure_compile_time_eval():
             is_count = base.event_shape == () and base.support.is_discrete
-            has_zero = is_count and (not is_concrete(base.support) or np.all(base.support(0)))
-        if not has_zero:
-            raise ValueError(
-                f"ZeroInflated needs a head of scalar counts that can be 0, but {name_of(head)} "
-                f"has the support {base.support}."
+            return base, is_count and (
+                not is_concrete(base.support) or bool(np.all(base.support(0)))
             )
+
+    def _gate_and_log_rest(self, outputs: Array) -> tuple[Array, Array]:
         if self.gate is None:
-            return WithZeros(base, sigmoid(outputs[..., -1]), log_sigmoid(-outputs[..., -1]))
-        return WithZeros(base, jnp.asarray(self.gate), jnp.log1p(-self.gate))
+            return sigmoid(outputs[..., -1]), log_sigmoid(-outputs[..., -1])
+        return jnp.asarray(self.gate), jnp.log1p(-self.gate)
+
+
+class Hurdle(_WithGate):
+    """A hurdle model: 0 with some probability, and otherwise a positive draw from `head`.
+
+    The network outputs the parameters of `head`, and then the logit of the probability of 0.
+
+    Args:
+        head: A head of counts, which is zero-truncated, or of positive amounts such as `Gamma()`.
+            For amounts, `log_prob` is a log mass at 0 and a log density above 0. A head that is a
+            plain function is passed one output.
+        gate: A fixed probability of 0, of shape `(...)`. The network then gives no logit.
+    """
+
+    @property
+    def traits(self) -> Traits:
+        return replace(as_head(self.head).traits, tempers=False)
+
+    def distribution(self, outputs: Array, position: Position | None = None) -> Distribution:
+        base, is_count = self._base(outputs, position)
+        lower = getattr(base.support, "lower_bound", None)
+        if base.event_shape or not (is_concrete(lower) and np.all(lower == 0)):
+            raise ValueError(
+                f"Hurdle needs a head of scalar counts from 0, or of amounts above 0, but "
+                f"{name_of(self.head)} has the support {base.support}."
+            )
+        if is_count:
+            return ZeroInflatedCounts(ZeroTruncated(base), *self._gate_and_log_rest(outputs))
+        return ZeroOrAmount(base, *self._gate_and_log_rest(outputs))
+
+
+class ZeroInflated(_WithGate):
+    """Counts with extra zeros.
+
+    The network outputs the parameters of `head`, then the logit of an extra zero's probability.
+
+    Args:
+        head: A head of scalar counts. A head that is a plain function is passed one output.
+        gate: A fixed probability of an extra zero, of shape `(...)`. The network then gives no
+            logit.
+    """
+
+    @property
+    def traits(self) -> Traits:
+        return as_head(self.head).traits
+
+    def distribution(self, outputs: Array, position: Position | None = None) -> Distribution:
+        base, is_count = self._base(outputs, position)
+        if not is_count:
+            raise ValueError(
+                f"ZeroInflated needs a head of scalar counts that can be 0, but "
+                f"{name_of(self.head)} has the support {base.support}. For amounts, use `Hurdle`."
+            )
+        return ZeroInflatedCounts(base, *self._gate_and_log_rest(outputs))
 
     def temper(self, distribution: Distribution, settings: Tempering) -> Distribution:
         require_temper(self.head)
@@ -112,7 +231,7 @@ class ZeroInflated(AbstractHead):
             )
         if isinstance(distribution, dist.DiscreteUniform):
             return distribution
-        rival = as_head(self.head).temper(distribution.base, settings).sample(jax.random.key(0))
-        mode = jnp.where(distribution.log_prob(0) >= distribution.log_prob(rival), 0, rival)
-        mode = jnp.where(rival == -1, -1, mode)
+        base_mode = as_head(self.head).temper(distribution.base, settings).sample(jax.random.key(0))
+        mode = jnp.where(distribution.log_prob(0) >= distribution.log_prob(base_mode), 0, base_mode)
+        mode = jnp.where(base_mode == -1, -1, mode)
         return dist.DiscreteUniform(mode, mode, validate_args=False)

@@ -3,8 +3,10 @@
 from ._any_order import AnyOrder
 from ._arma import ARMA
 from ._conv import CausalConv
+from ._dcc import DCC
+from ._ets import ETS
 from ._gru import GRU
-from ._interface import AbstractNetwork, Incremental, Traits
+from ._interface import AbstractNetwork, Traits
 from ._linear import AR, VAR, StationaryAR
 from ._made import MADE
 from ._pixelcnn import PixelCNN
@@ -17,7 +19,9 @@ from ._wrappers import Recurrent, Reordered, Shifted, Transformed, Window
 __all__ = [
     "AR",
     "ARMA",
+    "DCC",
     "EGARCH",
+    "ETS",
     "GARCH",
     "GRU",
     "MADE",
@@ -25,7 +29,6 @@ __all__ = [
     "AbstractNetwork",
     "AnyOrder",
     "CausalConv",
-    "Incremental",
     "Markov",
     "PixelCNN",
     "Recurrent",

@@ -8,12 +8,12 @@ import equinox as eqx
 from jaxtyping import Array, PRNGKeyArray, PyTree
 from numpyro.distributions import Distribution
 
-from .._base.parameters import definers
+from .._base.parameters import defining_classes
 from ._interface import AbstractNetwork, Cache, Network, Row, Traits, rows_from
 
 
 class Wrapper(AbstractNetwork):
-    """A network round another, which passes on all that the inner one declares."""
+    """A network that wraps another, and forwards all that the inner one declares."""
 
     @property
     @abc.abstractmethod
@@ -32,6 +32,9 @@ class Wrapper(AbstractNetwork):
 
     def required_order(self, before: int, steps: int) -> tuple[int, ...] | None:
         return self._inner.required_order(before, steps)
+
+    def start_error(self, before: int) -> float:
+        return self._inner.start_error(before)
 
     def prefill(self, prefix: Array, rows: int, **inputs: Array) -> Cache:
         return self._inner.prefill(self._read(prefix), rows, **inputs)
@@ -62,6 +65,8 @@ class Wrapper(AbstractNetwork):
 
 
 class _Adapted(Wrapper):
+    """A plain callable, or a subclass whose `traits` are not all to be trusted."""
+
     network: Any
     found: Traits = eqx.field(static=True)
 
@@ -81,13 +86,18 @@ class _Adapted(Wrapper):
         declares = isinstance(self.network, AbstractNetwork)
         return self.network.required_order(before, steps) if declares else None
 
+    def start_error(self, before: int) -> float:
+        return 0.0
+
 
 def as_network(network: Network) -> AbstractNetwork:
-    """A class that overrides its parent's `__call__` keeps what the parent requires.
+    """`network` with the whole interface.
 
-    It loses what the parent offers, because all of that computes the parent's outputs.
+    A subclass that overrides its parent's `__call__` keeps the parent's requirements. It loses the
+    parent's cache and other fast paths, because those compute the parent's outputs.
     """
-    callers = [kind for kind in definers(network, "__call__") if kind is not AbstractNetwork]
+    bases = AbstractNetwork, Wrapper
+    callers = [kind for kind in defining_classes(network, "__call__") if kind not in bases]
     overrides = len(callers) > 1
     if isinstance(network, AbstractNetwork):
         if not overrides:
@@ -98,22 +108,22 @@ def as_network(network: Network) -> AbstractNetwork:
             cache_grows=own.cache_grows,
             vocab_size=own.vocab_size,
             reads_positions=own.reads_positions,
-            is_neural=own.is_neural,
+            needs_float64=own.needs_float64,
         )
     else:
-        traits = Traits(has_cache=_has_cache(network), cache_grows=hasattr(network, "reserve"))
-    if overrides and not any(issubclass(kind, callers[0]) for kind in definers(network, "predict")):
+        _refuse_undeclared_cache(network)
+        traits = Traits()
+    if overrides and not any(
+        issubclass(kind, callers[0]) for kind in defining_classes(network, "predict")
+    ):
         traits = replace(traits, has_cache=False)
     return _Adapted(network, traits)
 
 
-def _has_cache(network: Network) -> bool:
-    if getattr(network, "prefill", None) is None:
-        return False
-    for method in ("predict", "absorb"):
-        if not hasattr(network, method):
-            raise TypeError(
-                f"{type(network).__name__} has `prefill` but no `{method}`. The incremental "
-                "protocol needs all of `prefill`, `predict` and `absorb`."
-            )
-    return True
+def _refuse_undeclared_cache(network: Network) -> None:
+    if all(hasattr(network, method) for method in ("prefill", "predict", "absorb")):
+        raise TypeError(
+            f"{type(network).__name__} has the methods of a cache, but is no `AbstractNetwork`, so "
+            "they would not be used. Subclass `ardist.networks.AbstractNetwork`, and set "
+            "`traits = networks.Traits(has_cache=True)`."
+        )

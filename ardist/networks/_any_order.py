@@ -17,8 +17,8 @@ from .._base.arrays import as_count
 from ._interface import AbstractNetwork, Row, Traits
 from ._neural import Dense, Encoder, Sizes, normal, require_rows
 
-# A pair's weight starts at 1, and has further to go than the other weights.
-_PAIR_PACE = 3.0
+# Multiplies the pairwise weights' learning rate, since they must move further than the others.
+_PAIR_RATE = 3.0
 
 
 class AnyOrder(AbstractNetwork):
@@ -41,7 +41,7 @@ class AnyOrder(AbstractNetwork):
     """
 
     encoder: Encoder
-    presence: Float[Array, "size width"]  # that a position is known, whatever its value
+    presence: Float[Array, "size width"]  # embeds that a position is known, whatever its value
     pairs: Float[Array, "size size"]
     gains: Float[Array, "size width"]
     queries: Float[Array, "size width"]
@@ -90,7 +90,6 @@ class AnyOrder(AbstractNetwork):
             vocab_size=self.vocab_size,
             gaps="steps",
             reads_positions=True,
-            is_neural=True,
         )
 
     def _embed(self, value: Array, at: Any, covariates: Array | None, observed: Any) -> Array:
@@ -136,7 +135,7 @@ class AnyOrder(AbstractNetwork):
         require_rows(self, "size", self.size, len(x))
         self.encoder.inputs.check(x, covariates, context)
         first, embedded, covariates = self._stored(x, positions, covariates, observed)
-        weights = jnp.where(first < first[:, None], 1 + _PAIR_PACE * self.pairs, 0)
+        weights = jnp.where(first < first[:, None], 1 + _PAIR_RATE * self.pairs, 0)
         outputs = self._finish(weights @ embedded, slice(None), covariates, context)
         return outputs[: len(x)] if positions is None else outputs[positions]
 
@@ -147,7 +146,7 @@ class AnyOrder(AbstractNetwork):
 
     def predict(self, cache: Array, t: Row, **inputs: Array) -> tuple[Array, Array]:
         at = inputs.get("positions", t)
-        sums = ((1 + _PAIR_PACE * self.pairs[at])[:, None] * cache).sum(0)
+        sums = ((1 + _PAIR_RATE * self.pairs[at])[:, None] * cache).sum(0)
         return self._finish(sums, at, inputs.get("covariates"), inputs.get("context")), cache
 
     def absorb(self, cache: Array, t: Row, value: Array, **inputs: Array) -> Array:

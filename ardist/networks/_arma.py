@@ -2,15 +2,18 @@
 
 from typing import ClassVar
 
+import numpy as np
 from jaxtyping import Array, Float
 from numpyro.distributions import constraints
 
-from .._base.containers import Data
-from .._base.parameters import as_parameter
+from .._base.arrays import is_concrete
+from .._base.parameters import ZERO
+from .._data.containers import Data
+from .._data.parameters import as_parameter
 from ._interface import AbstractNetwork, Cache, Row, Traits
 from ._lags import pushed, recent
 from ._lfilter import convolve, recur
-from ._linear import as_coefficients, as_slopes, require_scalar_steps, with_regression
+from ._linear import as_coefficients, as_covariate_coef, require_scalar_steps, with_regression
 
 
 class ARMA(AbstractNetwork):
@@ -19,9 +22,9 @@ class ARMA(AbstractNetwork):
     Maps `(rows,)` values to `(rows,)` outputs. An error is a value minus its mean. Values and
     errors are zero before the first row. Leading axes of the parameters are batch axes.
 
-    Do not write a trend or a season into `ar` as unit roots. From the start at zero, the first
-    errors are then as large as the series itself. To forget them the fit drives `ma` towards 0,
-    with no complaint, and forecasts badly. Use `filters.SARIMA`, whose start is exact.
+    On a series far from zero, the first errors are then as large as the series itself, and `ma`
+    carries them on. Such a series is refused unless the prefix is long enough to forget them. Use
+    `filters.SARIMA` for it, whose start is exact.
 
     Args:
         ar: `(..., p)`; may be empty.
@@ -44,21 +47,26 @@ class ARMA(AbstractNetwork):
     traits = Traits(has_cache=True)
 
     def __init__(
-        self, ar: Data, ma: Data, intercept: Data = 0.0, *, covariate_coef: Data | None = None
+        self, ar: Data, ma: Data, intercept: Data = ZERO, *, covariate_coef: Data | None = None
     ) -> None:
         self.ar, self.ma = as_coefficients("ar", ar), as_coefficients("ma", ma)
         self.intercept = as_parameter("intercept", intercept)
-        self.covariate_coef = as_slopes(covariate_coef)
+        self.covariate_coef = as_covariate_coef(covariate_coef)
 
-    def by_values(self, x: Array, covariates: Array | None) -> Float[Array, " rows"]:
-        """The mean without its moving-average terms."""
-        mean = convolve(x, self.ar, self.intercept)
-        return with_regression(self, mean, self.covariate_coef, covariates)
+    def start_error(self, before: int) -> float:
+        """The decay is taken to be at least 0.5, since a bad start biases a fitted `ma` to 0."""
+        lags, terms = self.ar.shape[-1], self.ma.shape[-1]
+        if before < lags or not (lags and terms):
+            return float(before < lags)
+        rows = np.reshape(self.ma, (-1, terms)) if is_concrete(self.ma) else ()
+        decay = max((np.abs(np.roots([1, *row])).max(initial=0.5) for row in rows), default=0.5)
+        return min(decay, 1.0) ** (before - lags + 1)
 
     def __call__(self, x: Array, covariates: Array | None = None) -> Float[Array, " rows"]:
         require_scalar_steps(self, x)
-        by_values = self.by_values(x, covariates)
-        return by_values + recur(convolve(x - by_values, self.ma), -self.ma)
+        ar_mean = convolve(x, self.ar, self.intercept)
+        ar_mean = with_regression(self, ar_mean, self.covariate_coef, covariates)
+        return ar_mean + recur(convolve(x - ar_mean, self.ma), -self.ma)
 
     def prefill(self, prefix: Array, rows: int, **inputs: Array) -> tuple[Array, Array]:
         return recent(prefix, len(self.ar)), recent(prefix - self(prefix, **inputs), len(self.ma))

@@ -40,7 +40,7 @@ class CausalConv(Sequential):
     Args:
         out_size: Outputs per step: the head's `num_params`.
         width: The number of channels.
-        dilations: One per layer. Powers of `kernel_size`, from 1 up, leave no holes.
+        dilations: One per layer. Powers of `kernel_size`, from 1 up, skip no lag.
         kernel_size: Taps per layer.
         vocab_size: Embeds the integers `0..vocab_size-1`. Without it values are read as floats.
         in_size: The size of a vector step.
@@ -89,7 +89,7 @@ class CausalConv(Sequential):
         return h, jnp.stack(rings, 1)
 
     def _one_row(self, memory: Cache, t: Array, h: Array) -> tuple[Array, Cache]:
-        # A step costs what its count of operations does, so all layers share one read and write.
+        # A step's time goes by its number of operations, so all layers share one read and write.
         lags = np.array([layer.lags[1:] for layer in self.layers], int)
         delayed = memory[(t - lags) % len(memory), np.arange(len(lags))[:, None]]
         inputs = []

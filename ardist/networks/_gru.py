@@ -1,14 +1,12 @@
 """A recurrent neural network."""
 
-from dataclasses import replace
-
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, PRNGKeyArray
 
 from .._base.arrays import as_count
-from ._interface import Cache, Row, Traits
+from ._interface import Cache, Row
 from ._neural import Dense, Sequential, Sizes
 
 
@@ -59,10 +57,6 @@ class GRU(Sequential):
         inputs = Sizes(vocab_size, in_size, covariate_size, context_size)
         self._build_ends(inputs, width, out_size, key)
         self.cells = [Cell(width, key) for key in keys]
-
-    @property
-    def traits(self) -> Traits:
-        return replace(super().traits, fades=True)
 
     def _all_rows(self, h: Array, rows: int) -> tuple[Array, Cache]:
         first = [jnp.zeros(h.shape[1], h.dtype)] * len(self.cells)

@@ -3,9 +3,10 @@
 import abc
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Literal, Protocol, TypeAlias
+from typing import Any, Literal, Self, TypeAlias
 
 import jax
+import numpy as np
 from jaxtyping import Array, Bool, Int, PRNGKeyArray, PyTree, Shaped
 from numpyro.distributions import Distribution
 
@@ -29,25 +30,21 @@ class Traits:
         cache_grows: It has `reserve` too, because a step costs more the larger the cache is.
         skips_rows: Its call takes `from_row=`, and leaves the rows before that one out.
         stays_finite: No run of ordinary values makes it overflow, whatever its parameters. So its
-            gradient needs no shield against padding, which saves time.
+            gradient needs no guard against overflow in the padding, which saves time.
         vocab_size: It reads only the integers below this. Other values and heads are refused.
         memory: It reads no value more than so many rows back. None is no limit.
         gaps: It takes `observed=`, flags of the shape of its rows, and reads only the values that
             they mark. Those may be any `"entries"` of a step, or only whole `"steps"`. It has
             `impute` too, unless it reads positions. A NaN in its prefix is a gap.
-        checks_prefix: Not every prefix will do, so it has `can_start` and `why_not`. Where only
-            some of the prefix exists, it is passed `prefix_length=`, in `prefill` too.
+        checks_prefix: It cannot start from every prefix, so it has `can_start` and `why_not`. Where
+            only some of the prefix exists, it is passed `prefix_length=`, in `prefill` too.
         reads_positions: It takes `positions=`, where each row is stored: the prefix counts from 0,
-            and the event follows it. So one set of weights serves every order. `fit` draws fresh
-            orders, and `observed=` is allowed under any head. Without `gaps`, only the first gap
-            has a conditional.
-        is_neural: Whether `fit` holds data out, lest it learn them by heart. None goes by the count
-            of its weights.
-        fades: It forgets by degrees, and no weight belongs to one row. So `fit` may cut the prefix
-            of a window short.
-        scales_itself: It reads values on any scale, so `fit` does not ask for standardised ones.
+            and the event follows it. So one set of weights serves every order. `observed=` is then
+            allowed under any head. Without `gaps`, only the first gap has a conditional.
         needs_loc_scale: Its first two outputs are a loc and a log scale. A head that declares no
             `is_loc_scale` is refused.
+        needs_float64: It loses too many digits in float32, so it runs in float64 even when JAX's
+            floats are float32.
     """
 
     has_cache: bool = False
@@ -59,10 +56,8 @@ class Traits:
     gaps: Literal["steps", "entries"] | None = None
     checks_prefix: bool = False
     reads_positions: bool = False
-    is_neural: bool | None = None
-    fades: bool = False
-    scales_itself: bool = False
     needs_loc_scale: bool = False
+    needs_float64: bool = False
 
 
 class AbstractNetwork(Parameterized):
@@ -87,6 +82,24 @@ class AbstractNetwork(Parameterized):
         """The only `order` that suits it for `steps` after a prefix of `before`, or None."""
         return None
 
+    def start_error(self, before: int) -> float:
+        """The error that lags of zero still cause in the mean after a prefix of `before` rows.
+
+        It is a share of the series' level.
+        """
+        return 0.0
+
+    def with_prefix(self, before: int) -> Self:
+        """A copy with any setting filled in that depends on the size of the prefix."""
+
+        def is_inner(node: object) -> bool:
+            return node is not self and isinstance(node, AbstractNetwork)
+
+        def of_node(node: Any) -> Any:
+            return node.with_prefix(before) if is_inner(node) else node
+
+        return jax.tree.map(of_node, self, is_leaf=is_inner)
+
     def prefill(self, prefix: Shaped[Array, "n *step"], rows: int, **inputs: Array) -> Cache:
         """The cache after reading `prefix`, which may be empty, for a run of `rows` in all.
 
@@ -107,14 +120,14 @@ class AbstractNetwork(Parameterized):
         raise self._lacks("reserve")
 
     def is_exact_under(self, head: object) -> bool:
-        """Whether its hidden parts and gaps are integrated out exactly under `head`.
+        """Whether its hidden states and gaps are integrated out exactly under `head`.
 
         Only then is `smooth` allowed, and `observed=` unless it reads positions.
         """
         return False
 
     def smooth(self, x: Shaped[Array, "rows *step"], **inputs: Array) -> dict[str, Distribution]:
-        """Its hidden parts given all the `observed=` values, each with batch shape `(rows,)`."""
+        """Its hidden components given the `observed=` values, each with batch shape `(rows,)`."""
         raise self._lacks("smooth")
 
     def impute(self, key: PRNGKeyArray, x: Shaped[Array, "rows *step"], **inputs: Array) -> Array:
@@ -138,19 +151,6 @@ class AbstractNetwork(Parameterized):
         )
 
 
-class Incremental(Protocol):
-    """The cache of a class that is no `AbstractNetwork`: the same methods, found by their names.
-
-    `reserve` is optional.
-    """
-
-    def prefill(self, prefix: Shaped[Array, "n *step"], rows: int, **inputs: Array) -> Cache: ...
-
-    def predict(self, cache: Cache, t: Row, **inputs: Array) -> tuple[PyTree, Cache]: ...
-
-    def absorb(self, cache: Cache, t: Row, value: Array, **inputs: Array) -> Cache: ...
-
-
 def rows_from(network: AbstractNetwork, x: Array, first: int, inputs: Inputs) -> PyTree:
     """`network(x)[first:]`."""
     if first and network.traits.skips_rows:
@@ -158,7 +158,7 @@ def rows_from(network: AbstractNetwork, x: Array, first: int, inputs: Inputs) ->
     return jax.tree.map(lambda rows: rows[first:], network(x, **inputs))
 
 
-def inputs_at(inputs: Inputs, rows: Row | slice | Int[Array, " n"]) -> Inputs:
+def inputs_at(inputs: Inputs, rows: Row | slice | Int[Array | np.ndarray, " n"]) -> Inputs:
     """The inputs of one row, or of some rows."""
     return {name: x[rows] if name in ROW_INPUTS else x for name, x in inputs.items()}
 

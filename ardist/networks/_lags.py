@@ -1,4 +1,4 @@
-"""Reading earlier values: all rows at once, or one row at a time from a ring buffer."""
+"""Lagged values, computed for all rows at once or for one row at a time from a ring buffer."""
 
 import abc
 from collections.abc import Sequence
@@ -10,10 +10,11 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, PyTree, Shaped
 
+from .._base.arrays import matmul
 from .._base.parameters import Scalar
 from ._interface import AbstractNetwork, Row, Traits
 
-# Each slice adds to the compiling, so past this many lags one gather takes their place.
+# Each lag's slice adds compile time, so above this many lags a single gather is used instead.
 _FEW_LAGS = 12
 
 
@@ -60,18 +61,19 @@ def weighted_lags(
 ) -> Float[Array, " _"]:
     """`intercept + lagged(x, lags, from_row, fill) @ coef`, with the fastest gradient.
 
-    For one series that is a product with one matrix row per lag. In a panel it is `by_slices`.
-    Each takes up to twice as long in the other's place. Many lags take one gather in both cases.
+    A product with the lag matrix is fastest for one series, and a weighted sum of shifted slices
+    (`by_slices=True`) for a panel. The wrong choice takes up to twice as long. With more than
+    `_FEW_LAGS` lags, a single gather is used in both cases.
     """
     if len(lags) > _FEW_LAGS:
-        return intercept + coef @ _gathered(x, lags, from_row, fill)
+        return intercept + matmul(coef, _gathered(x, lags, from_row, fill))
     columns = [delay(x, lag, fill)[from_row:] for lag in lags]
     if by_slices or len(lags) <= 1:
-        if by_slices:  # XLA would cut the slices anew for each gradient
+        if by_slices:  # Without the barrier, XLA recomputes the slices for each gradient.
             columns = [lax.optimization_barrier(column) for column in columns]
         zeros = jnp.zeros(len(x) - from_row, coef.dtype)
         return intercept + sum((weight * column for weight, column in zip(coef, columns)), zeros)
-    return jnp.append(coef, intercept) @ jnp.stack([*columns, jnp.ones_like(columns[0])])
+    return matmul(jnp.append(coef, intercept), jnp.stack([*columns, jnp.ones_like(columns[0])]))
 
 
 def recent(x: Float[Array, " rows"], count: int, fill: Scalar = 0) -> Float[Array, " count"]:
@@ -80,6 +82,7 @@ def recent(x: Float[Array, " rows"], count: int, fill: Scalar = 0) -> Float[Arra
 
 
 def pushed(latest: Float[Array, " count"], value: Array) -> Float[Array, " count"]:
+    """Puts `value` at the front of `latest`, and drops the oldest value."""
     return jnp.concatenate([value[None].astype(latest.dtype), latest])[:-1]
 
 
@@ -101,7 +104,7 @@ def ring_write(ring: Array, t: Row, value: Array) -> Array:
 
 
 class Lagged(AbstractNetwork):
-    """A network whose row is `_from_lags(lagged values)`, with a ring buffer as its cache."""
+    """A network whose output at each step is `_from_lags(window)`. Its cache is a ring buffer."""
 
     @property
     def traits(self) -> Traits:

@@ -10,20 +10,20 @@ import numpy as np
 from jaxtyping import Array, Float
 from numpyro.distributions import constraints
 
-from .._base.arrays import as_count
-from .._base.containers import Data
-from .._base.parameters import Scalar, as_parameter
+from .._base.arrays import as_count, full_precision, matmul
+from .._base.parameters import ZERO, Scalar, is_number
+from .._data.containers import Data
+from .._data.parameters import as_parameter, with_axes
 from ._interface import AbstractNetwork, Cache, Row, Traits
 from ._lags import Lagged, delay, first_lags, lagged, ring_of, ring_read, ring_write, weighted_lags
 
 
 def as_coefficients(name: str, value: Data) -> Float[Array, "*batch lags"]:
     """A parameter that ends in a lag axis. A lone number is one lag."""
-    with jax.ensure_compile_time_eval():
-        return jnp.atleast_1d(as_parameter(name, value))
+    return with_axes(name, value, 1)
 
 
-def as_slopes(value: Data | None) -> Float[Array, "*batch covariates"] | None:
+def as_covariate_coef(value: Data | None) -> Float[Array, "*batch covariates"] | None:
     return None if value is None else as_coefficients("covariate_coef", value)
 
 
@@ -41,7 +41,7 @@ def regression(
             f"`covariates` has {covariates.shape[-1]} columns, but `covariate_coef` has "
             f"{len(coef)} entries."
         )
-    return covariates @ coef
+    return matmul(covariates, coef)
 
 
 def with_regression(
@@ -92,14 +92,14 @@ class AR(Lagged):
     def __init__(
         self,
         coef: Data,
-        intercept: Data = 0.0,
+        intercept: Data = ZERO,
         *,
         lags: Sequence[int] | None = None,
         covariate_coef: Data | None = None,
     ) -> None:
         self.coef = as_coefficients("coef", coef)
         self.intercept = as_parameter("intercept", intercept)
-        self.covariate_coef = as_slopes(covariate_coef)
+        self.covariate_coef = as_covariate_coef(covariate_coef)
         count = self.coef.shape[-1]
         if lags is None:
             lags = first_lags(count)
@@ -111,7 +111,7 @@ class AR(Lagged):
         if isinstance(lags, Array):
             lags = lags.tolist()  # Iterating over it under `jit` would give tracers.
         self.lags = tuple(as_count("lags", lag) for lag in lags)
-        # Its methods see one series, so it is noted here: `weighted_lags` has a form for each.
+        # Its methods see only one series, but `weighted_lags` has a faster form for a panel.
         self._is_panel = self.coef.ndim > 1
 
     def __call__(
@@ -124,12 +124,15 @@ class AR(Lagged):
         )
         return with_regression(self, mean, self.covariate_coef, covariates)
 
+    def start_error(self, before: int) -> float:
+        return float(before < max(self.lags, default=0))
+
     def _lags(self) -> Sequence[int]:
         return self.lags
 
     def _from_lags(self, window: Array, covariates: Array | None = None, **_: Array) -> Array:
         return with_regression(
-            self, self.intercept + window @ self.coef, self.covariate_coef, covariates
+            self, self.intercept + matmul(window, self.coef), self.covariate_coef, covariates
         )
 
 
@@ -146,7 +149,7 @@ def levinson(pacf: Float[Array, " lags"]) -> Float[Array, "lags+1 lags"]:
     return jnp.vstack([coefs, last])
 
 
-def log_widths(pacf: Float[Array, " lags"]) -> Float[Array, " lags+1"]:
+def log_relative_sds(pacf: Float[Array, " lags"]) -> Float[Array, " lags+1"]:
     """The log of the sd given 0, 1, ..., p values, in units of the innovations' sd."""
     shrinkage = jnp.append(jnp.log((1 - pacf) * (1 + pacf)), 0) / 2
     return -jax.lax.cumsum(shrinkage, reverse=True)
@@ -189,9 +192,9 @@ class StationaryAR(AbstractNetwork):
     traits = Traits(has_cache=True, stays_finite=True)
 
     def __init__(
-        self, pacf: Data, scale: Data, mean: Data = 0.0, *, covariate_coef: Data | None = None
+        self, pacf: Data, scale: Data, mean: Data = ZERO, *, covariate_coef: Data | None = None
     ) -> None:
-        self.covariate_coef = as_slopes(covariate_coef)
+        self.covariate_coef = as_covariate_coef(covariate_coef)
         self.pacf = as_coefficients("pacf", pacf)
         self.scale, self.mean = as_parameter("scale", scale), as_parameter("mean", mean)
 
@@ -203,18 +206,18 @@ class StationaryAR(AbstractNetwork):
         require_scalar_steps(self, x)
         effects = self.effects(covariates)
         first, later = stationary_means(x - effects, self.pacf, self.mean)
-        log_scales = jnp.log(self.scale) + log_widths(self.pacf)
+        log_scales = jnp.log(self.scale) + log_relative_sds(self.pacf)
         log_scale = jnp.append(log_scales[: len(first)], jnp.full(len(later), log_scales[-1]))
         return jnp.stack([jnp.append(first, later) + effects, log_scale], 1)
 
     def prefill(self, prefix: Array, rows: int, **inputs: Array) -> tuple[Array, Array, Array]:
-        log_scales = jnp.log(self.scale) + log_widths(self.pacf)
+        log_scales = jnp.log(self.scale) + log_relative_sds(self.pacf)
         errors = prefix - self.mean - self.effects(inputs.get("covariates"))
         return ring_of(errors, len(self.pacf)), levinson(self.pacf), log_scales
 
     def predict(self, cache: Cache, t: Row, **inputs: Array) -> tuple[Array, Cache]:
         (ring, coefs, log_scales), known = cache, jnp.minimum(t, len(self.pacf))
-        loc = self.mean + ring_read(ring, t, first_lags(len(self.pacf))) @ coefs[known]
+        loc = self.mean + matmul(ring_read(ring, t, first_lags(len(self.pacf))), coefs[known])
         return jnp.stack([loc + self.effects(inputs.get("covariates")), log_scales[known]]), cache
 
     def absorb(self, cache: Cache, t: Row, value: Array, **inputs: Array) -> Cache:
@@ -244,11 +247,11 @@ class VAR(Lagged):
     }
 
     def __init__(
-        self, coef: Data, intercept: Data = 0.0, *, covariate_coef: Data | None = None
+        self, coef: Data, intercept: Data = ZERO, *, covariate_coef: Data | None = None
     ) -> None:
         self.coef = as_parameter("coef", coef)
-        is_number = type(intercept) in (int, float)
-        self.intercept = (as_parameter if is_number else as_coefficients)("intercept", intercept)
+        convert = as_parameter if is_number(intercept) else as_coefficients
+        self.intercept = convert("intercept", intercept)
         shape, own = np.shape(self.coef), np.shape(self.intercept)
         if len(shape) < 3 or shape[-1] != shape[-2] or own[-1:] not in ((), (1,), shape[-1:]):
             raise ValueError(
@@ -273,10 +276,14 @@ class VAR(Lagged):
         covariates = None if covariates is None else covariates[from_row:]
         return self._from_lags(lagged(x, self._lags(), from_row), covariates)
 
+    def start_error(self, before: int) -> float:
+        return float(before < self.coef.shape[-3])
+
     def _lags(self) -> Sequence[int]:
-        return first_lags(len(self.coef))
+        return first_lags(self.coef.shape[-3])
 
     def _from_lags(self, window: Array, covariates: Array | None = None, **_: Array) -> Array:
-        mean = self.intercept + jnp.einsum("...kj,kij->...i", window, self.coef)
-        slopes = None if self.covariate_coef is None else self.covariate_coef.T
-        return with_regression(self, mean, slopes, covariates)
+        with full_precision():
+            mean = self.intercept + jnp.einsum("...kj,kij->...i", window, self.coef)
+        coef = None if self.covariate_coef is None else self.covariate_coef.T
+        return with_regression(self, mean, coef, covariates)

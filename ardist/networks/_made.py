@@ -90,7 +90,7 @@ class MADE(AbstractNetwork):
 
     @property
     def traits(self) -> Traits:
-        return Traits(has_cache=True, stays_finite=True, vocab_size=self.vocab_size, is_neural=True)
+        return Traits(has_cache=True, stays_finite=True, vocab_size=self.vocab_size)
 
     @property
     def vocab_size(self) -> int | None:
@@ -104,8 +104,8 @@ class MADE(AbstractNetwork):
 
     def _below(self, count: int, t: Row | int) -> Any:
         """How many of `count` units have a degree below `t`."""
-        whole, part = divmod(count, self.size)
-        return t * whole + (t * part + self.size - 1) // self.size if part else t * whole
+        quotient, rest = divmod(count, self.size)
+        return t * quotient + ((t * rest + self.size - 1) // self.size if rest else 0)
 
     @property
     def _edges(self) -> list[int]:

@@ -11,17 +11,17 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from .._base.arrays import as_count, lookup
-from .._base.compiling import light_jit
+from .._base.compiling import quick_jit
 from ._interface import AbstractNetwork, Cache, Row, Traits
 
 
 # Outside `jit`, each operation on each new shape would be compiled apart.
-@partial(light_jit, static_argnums=(1,))
+@partial(quick_jit, static_argnums=(1,))
 def normal(key: PRNGKeyArray, shape: tuple[int, ...], divisor: float = 1.0) -> Array:
     return jax.random.normal(key, shape) / divisor
 
 
-@partial(light_jit, static_argnums=(1, 2))
+@partial(quick_jit, static_argnums=(1, 2))
 def _weight_and_bias(
     key: PRNGKeyArray, inputs: int, outputs: int, root: float
 ) -> tuple[Array, Array]:
@@ -159,7 +159,6 @@ class Sequential(AbstractNetwork):
             skips_rows=True,
             stays_finite=True,
             vocab_size=self.vocab_size,
-            is_neural=True,
         )
 
     @property

@@ -101,7 +101,7 @@ class PixelCNN(AbstractNetwork):
 
     @property
     def traits(self) -> Traits:
-        return Traits(has_cache=True, stays_finite=True, vocab_size=self.vocab_size, is_neural=True)
+        return Traits(has_cache=True, stays_finite=True, vocab_size=self.vocab_size)
 
     @property
     def vocab_size(self) -> int | None:

@@ -13,8 +13,8 @@ from jaxtyping import Array, Float
 from numpyro.distributions import biject_to, constraints, transforms
 
 from .._base.arrays import lookup
-from .._base.containers import Data, as_static_permutation
-from .._base.parameters import as_parameter
+from .._data.containers import Data, as_static_permutation
+from .._data.parameters import as_parameter
 from ._interface import AbstractNetwork, Row, Traits
 from ._lags import Lagged, first_lags, lagged
 from ._linear import require_scalar_steps
@@ -49,9 +49,7 @@ class Markov(Lagged):
 
     @property
     def traits(self) -> Traits:
-        return replace(
-            super().traits, skips_rows=False, vocab_size=self.vocab_size, is_neural=False
-        )
+        return replace(super().traits, skips_rows=False, vocab_size=self.vocab_size)
 
     @property
     def vocab_size(self) -> int:

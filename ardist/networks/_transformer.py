@@ -74,8 +74,8 @@ class Block(eqx.Module):
     def project(self, h: Float[Array, "n width"]) -> tuple[Array, Keys, Values]:
         size = h.shape[1] // self.num_heads
         projected = self.attention_in(_normalize(self.attention_norm, h))
-        parts = projected.reshape(len(h), 3, self.num_heads, size)
-        queries, keys, values = jnp.unstack(parts, axis=1)
+        stacked = projected.reshape(len(h), 3, self.num_heads, size)
+        queries, keys, values = jnp.unstack(stacked, axis=1)
         return queries * size**-0.5, keys.transpose(1, 2, 0), values.swapaxes(0, 1)
 
     def finish(self, h: Float[Array, "n width"], attended: Array) -> Float[Array, "n width"]:

@@ -1,29 +1,35 @@
-"""Conditional variances that follow the earlier errors."""
+"""GARCH-type models, whose conditional variance depends on the earlier errors."""
 
 import abc
+import copy
 import math
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable
+from functools import partial
+from typing import TYPE_CHECKING, Any, Self
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 from numpyro.distributions import constraints
 
-from .._base.arrays import as_floats, is_concrete
-from .._base.containers import Data
-from .._base.parameters import Scalar, as_parameter
+from .._base.arrays import as_count, as_floats, is_concrete
+from .._base.parameters import ZERO, Scalar
+from .._data.containers import Data
+from .._data.parameters import as_parameter
 from ._adapter import as_network
 from ._interface import AbstractNetwork, Cache, Inputs, Network, Row, Traits
 from ._lags import pushed, recent
 from ._lfilter import convolve, recur
-from ._linear import as_coefficients, as_slopes, require_scalar_steps, with_regression
+from ._linear import as_coefficients, as_covariate_coef, require_scalar_steps, with_regression
 
 _NONNEGATIVE = constraints.independent(constraints.nonnegative, 1)
+_SLOW_DECAY = 0.95  # the assumed decay per step of a shock's effect on the sd
 
 
 class Volatility(AbstractNetwork):
-    """A mean, and a variance that a subclass works out from the errors."""
+    """A conditional mean, and a conditional variance that a subclass computes from the errors."""
 
     if TYPE_CHECKING:  # A subclass has these fields, in the order of its own arguments.
 
@@ -33,18 +39,21 @@ class Volatility(AbstractNetwork):
         @property
         def covariate_coef(self) -> Array | None: ...
 
+        @property
+        def hold_back(self) -> int | None: ...
+
     @abc.abstractmethod
     def log_variances(self, errors: Float[Array, " rows"]) -> Float[Array, " rows"]: ...
 
     @abc.abstractmethod
-    def _memory(self, errors: Float[Array, " rows"]) -> Cache:
-        """All that later rows need of these."""
+    def _state_after(self, errors: Float[Array, " rows"]) -> Cache:
+        """The state of the recursion after these errors."""
 
     @abc.abstractmethod
-    def _remember(self, memory: Cache, error: Float[Array, ""]) -> Cache: ...
+    def _update_state(self, state: Cache, error: Float[Array, ""]) -> Cache: ...
 
     @abc.abstractmethod
-    def _next_log_variance(self, memory: Cache) -> Float[Array, ""]: ...
+    def _next_log_variance(self, state: Cache) -> Float[Array, ""]: ...
 
     @property
     def _inner(self) -> AbstractNetwork | None:
@@ -52,58 +61,89 @@ class Volatility(AbstractNetwork):
 
     @property
     def traits(self) -> Traits:
-        own = Traits(has_cache=True) if self._inner is None else self._inner.traits
-        return Traits(has_cache=own.has_cache, vocab_size=own.vocab_size)
+        mean_traits = Traits(has_cache=True) if self._inner is None else self._inner.traits
+        return Traits(
+            has_cache=mean_traits.has_cache,
+            vocab_size=mean_traits.vocab_size,
+            needs_float64=mean_traits.needs_float64,
+        )
+
+    def with_prefix(self, before: int) -> Self:
+        """Sets `hold_back` to skip the prefix rows that lack lags, whose errors are not shocks."""
+        if self.hold_back is not None or self._inner is None or not self._inner.traits.memory:
+            return self
+        network = copy.copy(self)
+        object.__setattr__(network, "hold_back", min(self._inner.traits.memory, before))
+        return network
+
+    def start_error(self, before: int) -> float:
+        if self._inner is None:
+            return 0.0
+        # An error caused by missing lags persists in the variance unless its row is held back.
+        lingers = self._inner.start_error(self.with_prefix(before).hold_back or 0) > 0
+        return max(self._inner.start_error(before), lingers * _SLOW_DECAY**before)
+
+    def after_hold_back(self, recursion: Callable[[Array], Array], errors: Array) -> Array:
+        """Runs `recursion` on the errors after `hold_back`. Earlier rows copy its first result."""
+        if not (count := min(self.hold_back or 0, len(errors) - 1)):
+            return recursion(errors)
+        return jnp.pad(recursion(errors[count:]), (count, 0), mode="edge")
 
     def required_order(self, before: int, steps: int) -> tuple[int, ...] | None:
         return None if self._inner is None else self._inner.required_order(before, steps)
 
-    def _for_inner(self, inputs: Inputs) -> Inputs:
+    def _mean_inputs(self, inputs: Inputs) -> Inputs:
         """The covariates go to `covariate_coef` if there is one, and otherwise to the mean."""
         return {k: v for k, v in inputs.items() if k != "covariates" or self.covariate_coef is None}
 
-    def _regressed(self, mean: Array, inputs: Inputs) -> Array:
+    def _add_regression(self, mean: Array, inputs: Inputs) -> Array:
         if self._inner is not None and self.covariate_coef is None:
             return mean
         return with_regression(self, mean, self.covariate_coef, inputs.get("covariates"))
 
     def means(self, x: Array, **inputs: Array) -> Float[Array, " rows"] | Scalar:
         if self._inner is None:
-            return self._regressed(self.mean, inputs)
-        means = self._inner(x, **self._for_inner(inputs))
+            return self._add_regression(self.mean, inputs)
+        means = self._inner(x, **self._mean_inputs(inputs))
         if getattr(means, "shape", None) not in ((len(x),), (len(x), 1)):
             raise ValueError(
                 f"The `mean` of {type(self).__name__} must give one number for each row, as `AR` "
                 f"does, but gives {jax.tree.map(jnp.shape, means)} for {len(x)} rows."
             )
-        return self._regressed(means.reshape(len(x)), inputs)
+        return self._add_regression(means.reshape(len(x)), inputs)
 
     def __call__(self, x: Array, **inputs: Array) -> Float[Array, "rows 2"]:
         require_scalar_steps(self, x)
         means = jnp.broadcast_to(self.means(x, **inputs), x.shape)
-        return jnp.stack([means, self.log_variances(as_floats(x) - means) / 2], -1)
+        log_variances = self.after_hold_back(self.log_variances, as_floats(x) - means)
+        return jnp.stack([means, log_variances / 2], -1)
 
     def prefill(self, prefix: Array, rows: int, **inputs: Array) -> Cache:
-        """The variance's memory, the mean's cache, and the last mean."""
+        """The cache holds the variance's state, the mean's cache, and the last predicted mean."""
         errors = as_floats(prefix) - (self.means(prefix, **inputs) if len(prefix) else 0)
-        own = self._for_inner(inputs)
-        inner = None if self._inner is None else self._inner.prefill(prefix, rows, **own)
-        memory = self._memory(errors)
-        return memory, inner, jnp.zeros_like(self._next_log_variance(memory))
+        mean_inputs = self._mean_inputs(inputs)
+        mean_cache = (
+            None if self._inner is None else self._inner.prefill(prefix, rows, **mean_inputs)
+        )
+        state = self._state_after(errors[self.hold_back :])
+        return state, mean_cache, jnp.zeros_like(self._next_log_variance(state))
 
     def predict(self, cache: Cache, t: Row, **inputs: Array) -> tuple[Array, Cache]:
-        memory, inner, last = cache
+        state, mean_cache, last_mean = cache
         mean = self.mean
         if self._inner is not None:
-            mean, inner = self._inner.predict(inner, t, **self._for_inner(inputs))
-        mean = self._regressed(jnp.reshape(mean, ()), inputs).astype(last.dtype)
-        return jnp.stack([mean, self._next_log_variance(memory) / 2]), (memory, inner, mean)
+            mean, mean_cache = self._inner.predict(mean_cache, t, **self._mean_inputs(inputs))
+        mean = self._add_regression(jnp.reshape(mean, ()), inputs).astype(last_mean.dtype)
+        return jnp.stack([mean, self._next_log_variance(state) / 2]), (state, mean_cache, mean)
 
     def absorb(self, cache: Cache, t: Row, value: Array, **inputs: Array) -> Cache:
-        memory, inner, mean = cache
+        state, mean_cache, mean = cache
         if self._inner is not None:
-            inner = self._inner.absorb(inner, t, value, **self._for_inner(inputs))
-        return self._remember(memory, value - mean), inner, mean
+            mean_cache = self._inner.absorb(mean_cache, t, value, **self._mean_inputs(inputs))
+        updated = self._update_state(state, value - mean)
+        if self.hold_back:
+            updated = jax.tree.map(partial(jnp.where, t >= self.hold_back), updated, state)
+        return updated, mean_cache, mean
 
     def _constraints(self, **own: constraints.Constraint) -> dict[str, constraints.Constraint]:
         shared = {
@@ -134,7 +174,9 @@ class GARCH(Volatility):
         gamma: `(..., o)`, for GJR: what is added to `alpha` when the error is negative. Before the
             first row, it multiplies half of `initial_variance`.
         covariate_coef: `(..., C)`: `covariates[t] @ covariate_coef` is added to the mean. Without
-            it, a network that is the mean reads the covariates.
+            it, the covariates are passed to `mean` if that is a network.
+        hold_back: How many initial rows the variance recursion skips, as in `arch`. By default
+            these are the rows of the prefix that only fill the lags of an `AR` mean.
     """
 
     omega: Scalar
@@ -144,23 +186,26 @@ class GARCH(Volatility):
     initial_variance: Scalar | None
     gamma: Float[Array, "*batch o"] | None = None
     covariate_coef: Float[Array, "*batch covariates"] | None = None
+    hold_back: int | None = eqx.field(static=True, default=None)
 
     def __init__(
         self,
         omega: Data,
         alpha: Data,
         beta: Data,
-        mean: Data | Network = 0.0,
+        mean: Data | Network = ZERO,
         *,
         initial_variance: Data | None = None,
         gamma: Data | None = None,
         covariate_coef: Data | None = None,
+        hold_back: int | None = None,
     ) -> None:
         self.omega, self.mean = as_parameter("omega", omega), _as_mean(mean)
         self.alpha, self.beta = as_coefficients("alpha", alpha), as_coefficients("beta", beta)
         self.initial_variance = as_parameter("initial_variance", initial_variance)
         self.gamma = None if gamma is None else as_coefficients("gamma", gamma)
-        self.covariate_coef = as_slopes(covariate_coef)
+        self.covariate_coef = as_covariate_coef(covariate_coef)
+        self.hold_back = None if hold_back is None else as_count("hold_back", hold_back, 0)
 
     @property
     def arg_constraints(self) -> dict[str, constraints.Constraint]:
@@ -174,12 +219,10 @@ class GARCH(Volatility):
     def __check_init__(self) -> None:
         if not is_concrete(self.alpha, self.beta, self.gamma):
             return
-        alpha, gamma = (
-            np.asarray(self.alpha),
-            np.zeros(0) if self.gamma is None else np.asarray(self.gamma),
-        )
-        own = np.pad(alpha, [(0, 0)] * (alpha.ndim - 1) + [(0, gamma.shape[-1])])
-        if np.any(own[..., : gamma.shape[-1]] + gamma < 0):
+        alpha = np.asarray(self.alpha)
+        gamma = np.zeros(0) if self.gamma is None else np.asarray(self.gamma)
+        padded_alpha = np.pad(alpha, [(0, 0)] * (alpha.ndim - 1) + [(0, gamma.shape[-1])])
+        if np.any(padded_alpha[..., : gamma.shape[-1]] + gamma < 0):
             raise ValueError(
                 f"`gamma` must be at least minus `alpha`, but got {gamma} and {alpha}."
             )
@@ -198,7 +241,7 @@ class GARCH(Volatility):
         return self.alpha[:0] if self.gamma is None else self.gamma
 
     @property
-    def _first(self) -> Scalar:
+    def _presample_variance(self) -> Scalar:
         if self.initial_variance is not None:
             return self.initial_variance
         slack = 1 - self.alpha.sum() - self.beta.sum() - self._gamma.sum() / 2
@@ -206,36 +249,37 @@ class GARCH(Volatility):
 
     def variances(self, errors: Float[Array, " rows"]) -> Float[Array, " rows"]:
         """Each row's variance."""
-        first, beta = self._first, self.beta
-        drive = convolve(errors**2, self.alpha, self.omega, first)
+        first, beta = self._presample_variance, self.beta
+        forcing = convolve(errors**2, self.alpha, self.omega, first)
         if self.gamma is not None:
-            drive += convolve(jnp.minimum(errors, 0) ** 2, self.gamma, fill=first / 2)
-        if len(beta) > 1:  # `recur` takes the variances before the start for 0, so they are added
-            earlier = jnp.cumsum(beta[::-1])[::-1][: len(drive)]
-            drive = drive.at[: len(earlier)].add(first * earlier)
-        return recur(jnp.where(jnp.arange(len(drive)) == 0, first, drive), beta)
+            forcing += convolve(jnp.minimum(errors, 0) ** 2, self.gamma, fill=first / 2)
+        if len(beta) > 1:  # `recur` assumes presample variances of 0, so add their terms here.
+            earlier = jnp.cumsum(beta[::-1])[::-1][: len(forcing)]
+            forcing = forcing.at[: len(earlier)].add(first * earlier)
+        return recur(jnp.where(jnp.arange(len(forcing)) == 0, first, forcing), beta)
 
     def log_variances(self, errors: Array) -> Array:
         return jnp.log(self.variances(errors))
 
-    def _memory(self, errors: Array) -> Cache:
-        """The recent squared errors, the negative ones', and the variances from the next row's."""
+    def _state_after(self, errors: Array) -> Cache:
+        """Recent squared errors, squared negative errors and variances (the next row's first)."""
         variances = self.variances(jnp.append(errors, 0))
         errors = errors.astype(variances.dtype)
         return (
-            recent(errors**2, len(self.alpha), self._first),
-            recent(jnp.minimum(errors, 0) ** 2, len(self._gamma), self._first / 2),
-            recent(variances, max(len(self.beta), 1), self._first),
+            recent(errors**2, len(self.alpha), self._presample_variance),
+            recent(jnp.minimum(errors, 0) ** 2, len(self._gamma), self._presample_variance / 2),
+            recent(variances, max(len(self.beta), 1), self._presample_variance),
         )
 
-    def _remember(self, memory: Cache, error: Array) -> Cache:
-        squares, falls = pushed(memory[0], error**2), pushed(memory[1], jnp.minimum(error, 0) ** 2)
-        shocks = (self.alpha * squares).sum() + (self._gamma * falls).sum()
-        carried = (self.beta * memory[2][: len(self.beta)]).sum()
-        return squares, falls, pushed(memory[2], self.omega + shocks + carried)
+    def _update_state(self, state: Cache, error: Array) -> Cache:
+        squares = pushed(state[0], error**2)
+        negative_squares = pushed(state[1], jnp.minimum(error, 0) ** 2)
+        shocks = (self.alpha * squares).sum() + (self._gamma * negative_squares).sum()
+        carried = (self.beta * state[2][: len(self.beta)]).sum()
+        return squares, negative_squares, pushed(state[2], self.omega + shocks + carried)
 
-    def _next_log_variance(self, memory: Cache) -> Array:
-        return jnp.log(memory[2][0])
+    def _next_log_variance(self, state: Cache) -> Array:
+        return jnp.log(state[2][0])
 
 
 class EGARCH(Volatility):
@@ -254,8 +298,10 @@ class EGARCH(Volatility):
         beta: `(..., q)`; may be empty.
         mean: `(...)`, or a network such as `AR` or `ARMA`.
         initial_variance: `(...)`: the first row's variance, which also stands for the earlier ones.
-            Earlier errors add nothing. By default its log is `omega / (1 - sum(beta))`.
+            Earlier errors add nothing. By default, the log of this variance is
+            `omega / (1 - sum(beta))`.
         covariate_coef: `(..., C)`, as in `GARCH`.
+        hold_back: As in `GARCH`.
     """
 
     omega: Scalar
@@ -265,6 +311,7 @@ class EGARCH(Volatility):
     mean: Scalar | Network
     initial_variance: Scalar | None
     covariate_coef: Float[Array, "*batch covariates"] | None
+    hold_back: int | None = eqx.field(static=True)
 
     def __init__(
         self,
@@ -272,15 +319,18 @@ class EGARCH(Volatility):
         alpha: Data,
         gamma: Data,
         beta: Data,
-        mean: Data | Network = 0.0,
+        mean: Data | Network = ZERO,
         *,
         initial_variance: Data | None = None,
         covariate_coef: Data | None = None,
+        hold_back: int | None = None,
     ) -> None:
         self.omega, self.mean = as_parameter("omega", omega), _as_mean(mean)
         self.alpha, self.gamma = as_coefficients("alpha", alpha), as_coefficients("gamma", gamma)
-        self.beta, self.covariate_coef = as_coefficients("beta", beta), as_slopes(covariate_coef)
+        self.beta = as_coefficients("beta", beta)
+        self.covariate_coef = as_covariate_coef(covariate_coef)
         self.initial_variance = as_parameter("initial_variance", initial_variance)
+        self.hold_back = None if hold_back is None else as_count("hold_back", hold_back, 0)
 
     @property
     def arg_constraints(self) -> dict[str, constraints.Constraint]:
@@ -288,15 +338,15 @@ class EGARCH(Volatility):
         return self._constraints(omega=constraints.real, **lags)
 
     def __check_init__(self) -> None:
-        is_read = self.initial_variance is None and is_concrete(self.beta)
-        if is_read and np.any(abs(total := np.asarray(self.beta).sum(-1)) >= 1):
+        needs_check = self.initial_variance is None and is_concrete(self.beta)
+        if needs_check and np.any(abs(total := np.asarray(self.beta).sum(-1)) >= 1):
             raise ValueError(
                 f"`beta` sums to {total}, so EGARCH's log variance has no mean. Keep the sum "
                 "between -1 and 1, or pass `initial_variance=`."
             )
 
-    def _blank(self, dtype: np.dtype) -> Cache:
-        """The recent sizes and signs of the standardised errors, and the log variances."""
+    def _initial_state(self, dtype: np.dtype) -> Cache:
+        """The state holds the recent values of `|z| - sqrt(2 / pi)`, of `z`, and of `h`."""
         if self.initial_variance is None:
             first = self.omega / jnp.where(abs(self.beta.sum()) < 1, 1 - self.beta.sum(), jnp.nan)
         else:
@@ -306,23 +356,24 @@ class EGARCH(Volatility):
         return jnp.zeros(len(self.alpha), dtype), jnp.zeros(len(self.gamma), dtype), logs
 
     def _run(self, errors: Array) -> tuple[Cache, Array]:
-        def step(memory: Cache, error: Array) -> tuple[Cache, Array]:
-            return self._remember(memory, error), self._next_log_variance(memory)
+        def step(state: Cache, error: Array) -> tuple[Cache, Array]:
+            return self._update_state(state, error), self._next_log_variance(state)
 
-        return jax.lax.scan(step, self._blank(errors.dtype), errors)
+        return jax.lax.scan(step, self._initial_state(errors.dtype), errors)
 
     def log_variances(self, errors: Array) -> Array:
         return self._run(errors)[1]
 
-    def _memory(self, errors: Array) -> Cache:
+    def _state_after(self, errors: Array) -> Cache:
         return self._run(errors)[0]
 
-    def _remember(self, memory: Cache, error: Array) -> Cache:
-        z = error * jnp.exp(-memory[2][0] / 2)
-        sizes, signs = pushed(memory[0], jnp.abs(z) - math.sqrt(2 / math.pi)), pushed(memory[1], z)
-        shocks = (self.alpha * sizes).sum() + (self.gamma * signs).sum()
-        carried = (self.beta * memory[2][: len(self.beta)]).sum()
-        return sizes, signs, pushed(memory[2], self.omega + shocks + carried)
+    def _update_state(self, state: Cache, error: Array) -> Cache:
+        z = error * jnp.exp(-state[2][0] / 2)
+        magnitudes = pushed(state[0], jnp.abs(z) - math.sqrt(2 / math.pi))
+        recent_z = pushed(state[1], z)
+        shocks = (self.alpha * magnitudes).sum() + (self.gamma * recent_z).sum()
+        carried = (self.beta * state[2][: len(self.beta)]).sum()
+        return magnitudes, recent_z, pushed(state[2], self.omega + shocks + carried)
 
-    def _next_log_variance(self, memory: Cache) -> Array:
-        return memory[2][0]
+    def _next_log_variance(self, state: Cache) -> Array:
+        return state[2][0]

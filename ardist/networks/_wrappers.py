@@ -11,7 +11,7 @@ import numpy as np
 from jaxtyping import Array, PyTree
 
 from .._base.arrays import as_count
-from .._base.containers import Data, as_array, as_static_permutation
+from .._data.containers import Data, as_array, as_static_permutation
 from ._adapter import Wrapper, as_network
 from ._interface import (
     ROW_INPUTS,
@@ -138,9 +138,9 @@ class Transformed(Wrapper):
 
 
 def _requirements(fn: Network) -> Traits:
-    """What holds of `fn` when its rows are moved: its offers are for rows where they stand."""
+    """The traits of `fn` that still hold when its rows are shifted or permuted."""
     own = as_network(fn).traits
-    return Traits(vocab_size=own.vocab_size, is_neural=own.is_neural)
+    return Traits(vocab_size=own.vocab_size)
 
 
 class Shifted(AbstractNetwork):
@@ -177,25 +177,25 @@ class Reordered(AbstractNetwork):
     """
 
     fn: Network
-    expected_order: tuple[int, ...] = eqx.field(static=True)
+    order: tuple[int, ...] = eqx.field(static=True)
 
     def __init__(self, fn: Network, order: Data) -> None:
         self.fn = fn
-        self.expected_order = as_static_permutation("order", order, np.size(order))
+        self.order = as_static_permutation("order", order, np.size(order))
 
     @property
     def traits(self) -> Traits:
         return _requirements(self.fn)
 
     def required_order(self, before: int, steps: int) -> tuple[int, ...]:
-        return self.expected_order
+        return self.order
 
     def __call__(self, x: Array, **inputs: Array) -> PyTree:
-        if (before := len(x) - len(self.expected_order)) < 0:
+        if (before := len(x) - len(self.order)) < 0:
             raise ValueError(
-                f"Reordered's `order` has {len(self.expected_order)} positions, but the event has "
+                f"Reordered's `order` has {len(self.order)} positions, but the event has "
                 f"{len(x)} rows."
             )
-        rows = np.r_[:before, before + np.array(self.expected_order)]
+        rows = np.r_[:before, before + np.array(self.order)]
         outputs = self.fn(x[rows.argsort()], **inputs_at(inputs, rows.argsort()))
         return jax.tree.map(lambda stored: stored[rows], outputs)

@@ -1,8 +1,10 @@
-"""What the pictures share. Matplotlib is loaded only when one is drawn."""
+"""Helpers that the plots share. Matplotlib is loaded only when one is drawn."""
 
 from typing import Any
 
 import numpy as np
+
+from .._data.times import for_results
 
 
 def new_axes(given: Any, columns: int = 1, size: tuple[float, float] = (9, 3.2)) -> Any:
@@ -15,7 +17,7 @@ def new_axes(given: Any, columns: int = 1, size: tuple[float, float] = (9, 3.2))
 
 def as_time(time: Any, count: int) -> np.ndarray:
     time = np.arange(count) if time is None else time
-    time = np.asarray(time.to_timestamp() if hasattr(time, "to_timestamp") else time)
+    time = np.asarray(for_results(time))
     if time.shape != (count,):
         raise ValueError(f"`time` must have shape ({count},), but has {time.shape}.")
     return time

@@ -1,4 +1,4 @@
-"""Pictures of how well a model fits."""
+"""Plots of how well a model fits."""
 
 import math
 from typing import TYPE_CHECKING, Any
@@ -9,36 +9,35 @@ from jaxtyping import Array, PRNGKeyArray
 from scipy.special import ndtri
 
 from .._base.arrays import as_key
-from .._base.compiling import light_jit
-from .._base.containers import Data, is_instance
+from .._base.compiling import quick_jit
 from .._checks import Report
+from .._data.containers import Data
 from .._distribution import AutoregressiveDistribution, require_distribution
-from .._distribution.access import as_events, position_shape, step_count, with_gaps
-from ._axes import as_time, new_axes
+from ._axes import new_axes
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-_RIVALS = 199
+_REPLICATES = 199
 _BINS = 10
 _MAX_LAG = 30
 
 
-@light_jit
+@quick_jit
 def _pit(key: PRNGKeyArray, d: AutoregressiveDistribution, x: Array) -> Array:
     """Each value's rank among draws from its conditional, with ties broken at random.
 
     Under the model that is exactly uniform, for any head.
     """
-    rivals_key, tie_key = jax.random.split(key)
-    rivals = d.conditionals(x).sample(rivals_key, (_RIVALS,))
-    ties = (1 + (rivals == x).sum(0)) * jax.random.uniform(tie_key, rivals.shape[1:])
-    return ((rivals < x).sum(0) + ties) / (_RIVALS + 1)
+    draw_key, tie_key = jax.random.split(key)
+    replicates = d.conditionals(x).sample(draw_key, (_REPLICATES,))
+    ties = (1 + (replicates == x).sum(0)) * jax.random.uniform(tie_key, replicates.shape[1:])
+    return ((replicates < x).sum(0) + ties) / (_REPLICATES + 1)
 
 
 def _in_order(d: AutoregressiveDistribution, values: np.ndarray) -> np.ndarray:
     """From `(..., *event_shape)` to `(..., steps, components)`, in the order of generation."""
-    steps = step_count(d)
+    steps = d._layout.steps
     values = values.reshape(*values.shape[: -d.event_dim], steps, math.prod(d.step_shape))
     order = np.broadcast_to(np.arange(steps) if d.order is None else d.order, values.shape[:-1])
     return np.take_along_axis(values, order[..., None], -2)
@@ -59,8 +58,8 @@ def calibration(
         axes: Two axes to draw in.
     """
     require_distribution("d", d)
-    d = with_gaps("x", d, x)
-    pit = np.asarray(_pit(as_key(key), d, as_events("x", d, x)))
+    d, x = d._read("x", x, with_gaps=True, reorders=True)
+    pit = np.asarray(_pit(as_key(key), d, d._checked("x", x)[0]))
     counted = np.broadcast_to(d.counted[(..., *[None] * len(d.step_shape))], pit.shape)
     pit, counted = _in_order(d, pit), _in_order(d, counted)
     axes, count = new_axes(axes, 2), counted.sum()
@@ -73,6 +72,12 @@ def calibration(
     scores = ndtri(pit.astype(float).clip(1e-6, 1 - 1e-6))
     _correlogram(correlogram, np.moveaxis(np.where(counted, scores, np.nan), -2, 0))
     return axes
+
+
+def _times(d: AutoregressiveDistribution) -> np.ndarray:
+    """`(..., steps)`: the time of each position, or else its number."""
+    timeline = d._labels.timeline
+    return np.arange(d._layout.steps) if timeline is None else timeline.dates
 
 
 def _correlogram(ax: "Axes", scores: np.ndarray) -> None:
@@ -93,17 +98,20 @@ def residuals(
     Under the right model they are independent standard normals. The series of a panel are pooled.
 
     Args:
-        key: Spreads discrete values over their steps of the cdf.
+        key: Randomises the residuals of discrete values.
         d: The distribution, of scalar steps.
-        x: `(..., *event_shape)` data. A Series' index labels the time axis.
+        x: `(..., *event_shape)` data. Its times label the horizontal axis.
         axes: Three axes to draw in.
     """
     require_distribution("d", d)
+    d, x = d._read("x", x, reorders=True)
     scores = np.asarray(d.residuals(key, x), float)
     by_position = scores.reshape(-1, math.prod(d.event_shape)).T
     over_time, correlogram, quantiles = axes = new_axes(axes, 3, (12, 3.2))
-    time = as_time(
-        getattr(x, "index", None) if is_instance(x, "pandas", "Series") else None, len(by_position)
+    time = (
+        np.broadcast_to(_times(d), (*scores.shape[: -d.event_dim], len(by_position)))
+        .reshape(-1, len(by_position))
+        .T
     )
     over_time.plot(time, by_position, ".", color="C0", markersize=3)
     over_time.axhspan(-1.96, 1.96, color="grey", alpha=0.3, linewidth=0)
@@ -127,15 +135,17 @@ def surprise(d: AutoregressiveDistribution, x: Data, *, ax: "Axes | None" = None
         ax: Where to draw.
     """
     require_distribution("d", d)
-    d = with_gaps("x", d, x)
-    positions, terms = position_shape(d), np.asarray(d.step_log_probs(x))
+    d, x = d._read("x", x, with_gaps=True)
+    positions, terms = d._layout.position_shape, np.asarray(d.step_log_probs(x))
     padding = ~np.broadcast_to(d.counted, terms.shape)
     nats = np.ma.array(-terms, mask=padding).reshape(-1, *positions).mean(0)
     label = "surprise (nats)"
     if nats.ndim == 1:
         ax = new_axes(ax)
-        ax.plot(nats, linewidth=1)
-        ax.set(xlabel="position", ylabel=label)
+        timeline = d._labels.timeline
+        is_dated = timeline is not None and timeline.is_shared
+        ax.plot(_times(d) if is_dated else np.arange(len(nats)), nats, linewidth=1)
+        ax.set(xlabel="time" if is_dated else "position", ylabel=label)
     else:
         ax = new_axes(ax, size=(5, 4))
         ax.figure.colorbar(ax.imshow(nats.reshape(*positions[:2], -1).mean(2)), ax=ax, label=label)

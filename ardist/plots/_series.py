@@ -1,4 +1,4 @@
-"""Pictures of forecasts, of their scores, and of a filter's hidden parts."""
+"""Plots of forecasts, of their scores, and of a filter's hidden components."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -9,7 +9,10 @@ import numpy as np
 from numpyro.distributions import CategoricalLogits, Distribution
 from scipy.special import ndtri
 
-from .._base.containers import Data, as_array, is_instance
+from .._data.containers import Data, as_array
+from .._data.frames import axis_labels, is_instance, show
+from .._data.series import TimeSeries
+from .._data.times import for_results
 from ._axes import as_time, new_axes
 
 if TYPE_CHECKING:
@@ -23,22 +26,24 @@ def forecast(observed: Data, draws: Data, *, time: Any = None, ax: "Axes | None"
     """The data, then the forecast's median with its central 50% and 90%.
 
     Args:
-        observed: `(steps,)` values. A NaN leaves a gap, so cut any padding off first.
+        observed: A `TimeSeries`, or `(steps,)` values. A NaN leaves a gap.
         draws: `(draws, horizon)` paths that follow them, or one series of `to_arviz`'s
-            `predictions`. Then, if `observed` is a Series or a DataArray, the axis is their time.
+            `predictions`, whose id picks that series from a panel. If `observed` has times, so
+            does the axis.
         time: `(steps + horizon,)` labels of the horizontal axis, such as dates.
         ax: Where to draw.
     """
-    if is_instance(draws, "xarray", "DataArray") and set(_OF_DRAWS) & set(
-        getattr(draws, "dims", ())
-    ):
-        draws, own_time = _from_arviz(observed, draws)
-        time = own_time if time is None else time
+    own_time = None
+    if is_instance(draws, "xarray", "DataArray") and set(_OF_DRAWS) & set(draws.dims):  # type: ignore[union-attr]
+        observed, draws, own_time = _from_arviz(observed, draws)
+    elif isinstance(observed, TimeSeries) and (future := observed._future(np.shape(draws)[-1])):
+        own_time = np.r_[observed._timeline.dates, future.dates] if future.is_shared else None
+    time = own_time if time is None else time
     observed, draws = np.asarray(as_array("observed", observed)), as_array("draws", draws)
     if observed.ndim != 1 or draws.ndim != 2:
         raise ValueError(
             f"`observed` must have shape (steps,) and `draws` (draws, horizon), but they have "
-            f"{observed.shape} and {draws.shape}. Pick one series."
+            f"{observed.shape} and {draws.shape}. Pick one series, as with `draws.sel(shop=name)`."
         )
     total = len(observed) + draws.shape[1]
     time = as_time(time, total)
@@ -55,28 +60,45 @@ def forecast(observed: Data, draws: Data, *, time: Any = None, ax: "Axes | None"
     return ax
 
 
-def _from_arviz(observed: Any, draws: Any) -> tuple[np.ndarray, Any]:
-    """The draws of all chains, and the times of both arguments if both have them."""
+def _from_arviz(observed: Any, draws: Any) -> tuple[Any, np.ndarray, Any]:
+    """One series' values, the draws of all chains, and the times of both if both have them."""
     others = [dim for dim in draws.dims if dim not in _OF_DRAWS]
     flat = draws.transpose(..., *others).to_numpy().reshape(-1, *(draws.sizes[d] for d in others))
-    if is_instance(observed, "xarray", "DataArray") and observed.ndim == 1:
-        observed = observed.to_series()
-    if len(others) != 1 or not is_instance(observed, "pandas", "Series"):
-        return flat, None
-    future = draws["time" if "time" in draws.coords else others[0]].to_index()
-    return flat, np.concatenate([as_time(index, len(index)) for index in (observed.index, future)])
+    if len(others) != 1:
+        return observed, flat, None
+    if isinstance(observed, TimeSeries):
+        observed, past = _one_series(observed, draws)
+    elif len(axes := axis_labels(observed)) == 1 and axes[0] is not None:
+        past = as_time(axes[0], len(axes[0]))
+    else:
+        return observed, flat, None
+    future = draws["time" if "time" in draws.coords else others[0]]
+    return observed, flat, None if future.name == "lead" else np.r_[past, future.to_numpy()]
+
+
+def _one_series(data: TimeSeries, draws: Any) -> tuple[np.ndarray, np.ndarray]:
+    """The values and the times of the series whose id `draws` was selected by."""
+    if data.ids is None:
+        return data.values, data._timeline.dates
+    ids = for_results(data.ids)
+    selected = [own.item() for own in draws.coords.values() if not own.ndim and own.item() in ids]
+    if len(selected) != 1:
+        raise ValueError(f"Select one series of `draws` by its id, from {show(ids)}, with `sel`.")
+    dates = np.broadcast_to(data._timeline.dates, data.time_index.shape)
+    i = ids.get_loc(selected[0])
+    return data.values[i, : data.lengths[i]], dates[i, : data.lengths[i]]
 
 
 def components(
     parts: Mapping[str, Distribution], *, time: Any = None, axes: "Sequence[Axes] | None" = None
 ) -> "Sequence[Axes]":
-    """A panel for each hidden part of a filter: its mean and central 90%, or its chances.
+    """A panel for each component of a filter: its mean and central 90%, or its probabilities.
 
     Args:
         parts: What `d.smooth(x)` returned for one series. Under `jax.vmap` over posterior draws,
             its first axis holds those, and their spread is added to the band.
         time: `(n + steps,)` labels of the horizontal axis, such as dates.
-        axes: One for each part.
+        axes: One for each component.
     """
     import matplotlib.pyplot as plt
 
@@ -91,36 +113,42 @@ def components(
         )
     if len(axes) != len(parts):
         raise ValueError(f"`axes` must have one for each of {list(parts)}, but has {len(axes)}.")
-    for ax, (name, part) in zip(axes, parts.items()):
-        if len(part.batch_shape) != 1:
+    for ax, (name, component) in zip(axes, parts.items()):
+        if len(component.batch_shape) != 1:
             raise ValueError(
-                f"'{name}' must have batch shape (rows,), but has {part.batch_shape}. Smooth "
+                f"'{name}' must have batch shape (rows,), but has {component.batch_shape}. Smooth "
                 "one series."
             )
         ax.set(ylabel=name)
-        _draw_part(ax, as_time(time, part.batch_shape[0]), part)
+        _draw_component(ax, as_time(time, component.batch_shape[0]), component)
     return axes
 
 
-def _draw_part(ax: "Axes", time: np.ndarray, part: Distribution) -> None:
+def _draw_component(ax: "Axes", time: np.ndarray, component: Distribution) -> None:
     # The arrays are read directly, because the shapes do not show what `vmap` has stacked.
-    if isinstance(part, CategoricalLogits):
-        chances = np.asarray(jax.nn.softmax(part.logits))
-        chances = chances.reshape(-1, *chances.shape[-2:]).mean(0)
-        ax.stackplot(time, chances.T, labels=map(str, range(chances.shape[1])), alpha=0.7)
+    if isinstance(component, CategoricalLogits):
+        probabilities = np.asarray(jax.nn.softmax(component.logits))
+        probabilities = probabilities.reshape(-1, *probabilities.shape[-2:]).mean(0)
+        ax.stackplot(
+            time, probabilities.T, labels=map(str, range(probabilities.shape[1])), alpha=0.7
+        )
         ax.set(ylim=(0, 1))
-        ax.legend(ncols=chances.shape[1], loc="upper right")
+        ax.legend(ncols=probabilities.shape[1], loc="upper right")
         return
-    variance = (part.scale_tril**2).sum(-1) if part.event_shape else part.scale**2
-    shape = -1, len(time), math.prod(part.event_shape)
-    means, variances = np.reshape(part.loc, shape), np.reshape(variance, shape)
+    variance = (component.scale_tril**2).sum(-1) if component.event_shape else component.scale**2
+    shape = -1, len(time), math.prod(component.event_shape)
+    means, variances = np.reshape(component.loc, shape), np.reshape(variance, shape)
     widths = ndtri(0.95) * np.sqrt(variances.mean(0) + means.var(0))
     for i, (mean, width) in enumerate(zip(means.mean(0).T, widths.T)):
         ax.plot(
-            time, mean, color=f"C{i}", linewidth=1, label=str(i) if part.event_shape else "mean"
+            time,
+            mean,
+            color=f"C{i}",
+            linewidth=1,
+            label=str(i) if component.event_shape else "mean",
         )
         ax.fill_between(time, mean - width, mean + width, color=f"C{i}", alpha=0.25, linewidth=0)
-    if part.event_shape:
+    if component.event_shape:
         ax.legend(ncols=shape[2], frameon=False)
 
 

@@ -13,7 +13,7 @@ from ardist import AutoregressiveDistribution, heads, networks
 
 LAGS = 9
 y = np.sqrt(ardist.datasets.sunspots())
-y = (y - y.mean()) / y.std()
+y = ardist.TimeSeries((y - y.mean()) / y.std(), condition_on=LAGS)
 template = networks.CausalConv(1, width=3, dilations=[1], kernel_size=LAGS, key=jax.random.key(0))
 
 
@@ -28,8 +28,7 @@ def neural():
 
 def model(network):
     head = heads.Gaussian(numpyro.sample("sigma", dist.HalfNormal(1)))
-    d = AutoregressiveDistribution(network(), head, len(y) - LAGS, prefix=y[:LAGS])
-    numpyro.sample("y", d, obs=y[LAGS:])
+    numpyro.sample("y", AutoregressiveDistribution(network(), head, data=y), obs=y)
 
 
 fits = {}

@@ -10,7 +10,7 @@ from statsmodels.datasets import elec_equip
 import ardist
 from ardist import AutoregressiveDistribution, filters
 
-key, orders = jax.random.key(0), elec_equip.load_pandas().data.iloc[:, 0]
+key, orders = jax.random.key(0), ardist.TimeSeries(elec_equip.load_pandas().data, condition_on=13)
 
 
 def likelihood(y):
@@ -18,11 +18,11 @@ def likelihood(y):
     scale = numpyro.sample("scale", dist.HalfNormal(0.1))
     f = filters.SARIMA(scale, ma=ma, d=1, seasonal_ma=seasonal_ma, seasonal_d=1, period=12)
     logs = dist.transforms.ExpTransform()
-    return AutoregressiveDistribution(f, f.head, len(y) - 13, prefix=y[:13], transform=logs)
+    return AutoregressiveDistribution(f, data=y, transform=logs)
 
 
 def model(y):
-    ardist.observe("orders", likelihood(y), y[13:])
+    ardist.observe("orders", likelihood(y), y)
 
 
 mcmc = MCMC(NUTS(model), num_warmup=300, num_samples=500)
@@ -30,10 +30,10 @@ mcmc.run(key, orders)
 figure = plt.figure(figsize=(11, 8), layout="constrained")
 axes = figure.subplot_mosaic("AAAAAA;BBCCDD;EEEFFF")
 future = ardist.to_arviz(mcmc, horizon=24).predictions["orders"]
-ardist.plots.forecast(orders["2006":], future, ax=axes["A"]).set(ylabel="new orders (2005 = 100)")
+ardist.plots.forecast(orders, future, ax=axes["A"]).set(ylabel="new orders (2005 = 100)")
 means = {site: draws.mean(0) for site, draws in mcmc.get_samples().items()}
 d = numpyro.handlers.substitute(likelihood, means)(orders)
-ardist.plots.residuals(key, d, orders[13:], axes=[axes[k] for k in "BCD"])
+ardist.plots.residuals(key, d, orders, axes=[axes[k] for k in "BCD"])
 result = ardist.backtest(key, mcmc, min_observations=60, horizon=12, stride=5)
 ardist.plots.backtest(result, axes=[axes[k] for k in "EF"])
 figure.savefig("seasonal.png", dpi=90)

@@ -1,4 +1,4 @@
-"""A latent log variance of the S&P 500's returns, sampled centred and non-centred."""
+"""A latent log variance of the S&P 500's returns, and a backtest of their value at risk."""
 
 import jax
 import jax.numpy as jnp
@@ -6,29 +6,30 @@ import numpy as np
 import numpyro
 import numpyro.distributions as dist
 from arch.data import sp500
-from numpyro.diagnostics import effective_sample_size
 from numpyro.infer import MCMC, NUTS
 
 import ardist
 from ardist import AutoregressiveDistribution, heads, networks
 
-returns = (100 * np.log(sp500.load()["Adj Close"]).diff())["2017":].to_numpy()
+key, returns = jax.random.key(0), 100 * np.log(sp500.load()["Adj Close"]).diff()
+data = ardist.TimeSeries(returns["2017":], freq="rows")  # Each trading day is a step.
 
 
-def model():
+@numpyro.handlers.reparam(config={"h": ardist.InnovationReparam()})
+def model(data):
     persistence = numpyro.sample("persistence", dist.Beta(20, 1.5))
     scale = numpyro.sample("scale", dist.HalfNormal(0.5))
     network = networks.StationaryAR(persistence, scale, numpyro.sample("mean", dist.Normal(0, 2)))
-    h = numpyro.sample("h", AutoregressiveDistribution(network, heads.Gaussian(), len(returns)))
-    numpyro.sample("returns", dist.Normal(0, jnp.exp(h / 2)).to_event(1), obs=returns)
+    h = numpyro.sample("h", AutoregressiveDistribution(network, heads.Gaussian(), len(data)))
+    ardist.observe("returns", dist.Normal(0, jnp.exp(h / 2)), data)
 
 
-non_centred = numpyro.handlers.reparam(model, {"h": ardist.InnovationReparam()})
-for name, form in {"centred": model, "non-centred": non_centred}.items():
-    mcmc = MCMC(NUTS(form, target_accept_prob=0.9), num_warmup=1000, num_samples=1000)
-    mcmc.run(jax.random.key(0))
-    scale = mcmc.get_samples()["scale"]
-    print(
-        f"{name}: scale {scale.mean():.2f} ± {scale.std():.2f}, from "
-        f"{effective_sample_size(scale[None]):.0f} effective draws of 1,000"
-    )
+mcmc = MCMC(NUTS(model), num_warmup=300, num_samples=1000)
+mcmc.run(key, data)
+print(ardist.forecast_table(ardist.to_arviz(mcmc, horizon=5), quantiles=[0.01, 0.05]))
+
+# A refit every five days forecasts each of the next five.
+result = ardist.backtest(key, mcmc, start="2018-07-01", horizon=5, stride=5)
+is_breach = result["observed"] < result["draws"].quantile(0.05, "draw")
+print(f"The 5% value at risk was breached on {is_breach.sum():d} of {is_breach.size} days.")
+print(ardist.compare_backtests({"stochastic volatility": result}).round(3).to_string())

@@ -16,7 +16,8 @@ numpyro.set_host_device_count(2)
 LAGS, HORIZON, FIRST_YEAR = 9, 30, 1700
 sunspots = ardist.datasets.sunspots()
 roots = np.sqrt(sunspots)  # The square root evens out the noise.
-y = (roots - roots.mean()) / roots.std()
+# Every model is given the same first years, so that all are scored on the same steps.
+y = ardist.TimeSeries((roots - roots.mean()) / roots.std(), condition_on=LAGS)
 
 
 def linear(lags):
@@ -47,18 +48,17 @@ def two_regimes():
 
 
 def likelihood(parts):
-    # Every model is given the same first years, so that all are scored on the same steps.
-    return AutoregressiveDistribution(*parts(), len(y) - LAGS, prefix=y[:LAGS])
+    return AutoregressiveDistribution(*parts(), data=y)
 
 
 def model(parts):
-    numpyro.sample("y", likelihood(parts), obs=y[LAGS:])
+    numpyro.sample("y", likelihood(parts), obs=y)
 
 
 def plot_forecast(name, draws, key):
     paths = Predictive(ardist.forecast(model, HORIZON), draws)(key, models[name])["y_forecast"]
     paths = np.maximum(paths * roots.std() + roots.mean(), 0) ** 2
-    years = FIRST_YEAR + np.arange(200, len(y) + HORIZON)
+    years = FIRST_YEAR + np.arange(200, len(sunspots) + HORIZON)
     ax = ardist.plots.forecast(sunspots[200:], paths, time=years)
     ax.set(xlabel="year", ylabel="sunspot number", title=f"Forecast by the model '{name}'")
     ax.figure.savefig("sunspots.png", dpi=110)

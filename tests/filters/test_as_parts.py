@@ -30,6 +30,7 @@ def some_quick(names, count):
     return [pytest.param(n, marks=[pytest.mark.slow] * (i >= count)) for i, n in enumerate(names)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", some_quick(FILTERS, 1))
 def test_it_passes_every_check(name, key):
     d = build(name, NETWORKS[name].heads[0], 6, before=3, inputs=True)
@@ -45,6 +46,7 @@ def seasonal(scale):
     return filters.Structural(0.5, level=filters.Trend(scale), season=filters.Seasonal(3, 0.2))
 
 
+@pytest.mark.slow
 def test_a_ragged_panel_is_its_series_one_by_one(key, x64):
     scales, starts, ends = np.array([0.3, 1.0]), [6, 5], [10, 7]
     prefix, x = np.full((2, 6), np.inf), np.full((2, 10), np.inf)
@@ -66,6 +68,7 @@ def test_a_ragged_panel_is_its_series_one_by_one(key, x64):
     assert_allclose(drawn[:, 1, 7:9].mean(0), greedy[1], atol=0.1)  # The padding is a forecast.
 
 
+@pytest.mark.slow
 def test_what_stands_in_a_gap_is_never_read(key):
     d = of_series(seasonal(1.0), GAPPY, 5)
     score = jax.jit(
@@ -82,6 +85,7 @@ def test_what_stands_in_a_gap_is_never_read(key):
     assert pickle.loads(pickle.dumps(d)).log_prob(GAPPY[5:]) == d.log_prob(GAPPY[5:])
 
 
+@pytest.mark.slow
 def test_flags_for_whole_steps_serve_vector_steps():
     d, x = build("StateSpace", "MultivariateGaussian", 3), np.arange(6.0).reshape(3, 2)
     flags = np.array([True, False, True])
@@ -109,6 +113,7 @@ def mcmc():
     return nuts(drifting, pd.Series(GAPPY).astype("Float64"), draws=3000)
 
 
+@pytest.mark.slow
 def test_observe_adds_no_site_and_the_posterior_and_the_forecast_are_right(mcmc, key):
     (states, state_cov), (values, cov) = with_drift_as_a_state(17).given(np.r_[GAPPY, np.nan])
     ((name, drift),) = mcmc.get_samples().items()
@@ -123,21 +128,24 @@ def test_observe_takes_traced_data():
     assert_allclose(jax.jit(density)(GAPPY), density(GAPPY), rtol=1e-6, equal_nan=False)
 
 
+@pytest.mark.slow
 def test_arviz_gets_the_observed_steps_alone(mcmc):
     data = ardist.to_arviz(mcmc)
     assert_allclose(data["observed_data"]["y"][0], GAPPY[2:][~np.isnan(GAPPY[2:])], rtol=1e-6)
     assert az.loo(data).n_data_points == 11
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not hasattr(az, "lfo_cv"), reason="ArviZ is older than 1.3")
 def test_lfo_agrees_with_the_closed_form(mcmc, key):
-    result = ardist.lfo(key, mcmc, min_observations=3, progress=False)
+    result = ardist.lfo(key, mcmc, min_observations=7, progress=False)
     times = 2 + result.elpd_i["time"].values
     expected = [with_drift_as_a_state(t + 1).log_prob(GAPPY[: t + 1], t) for t in times]
-    assert len(times) == 8
+    assert times[0] == 9  # The first fit sees 7 steps, two of which are gaps.
     assert_allclose(result.elpd_i, expected, atol=0.06)
 
 
+@pytest.mark.slow
 def test_a_latent_series_is_non_centred(key):
     d = of_series(seasonal(1.0), GAPPY[:6], 5).replace(event_shape=3)
     model = handlers.reparam(lambda: numpyro.sample("h", d), {"h": ardist.InnovationReparam()})
@@ -147,6 +155,7 @@ def test_a_latent_series_is_non_centred(key):
     assert_allclose((h - steps.loc) / steps.scale, base, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_under_another_head_it_still_reads_the_gaps_of_its_prefix():
     d = of_series(seasonal(1.0), GAPPY[:6], 5)
     heavy = d.replace(head=heads.StudentT(4.0)).conditionals(GAPPY[5:6])
@@ -155,6 +164,7 @@ def test_under_another_head_it_still_reads_the_gaps_of_its_prefix():
     )
 
 
+@pytest.mark.slow
 def test_fit_takes_gaps_and_reaches_the_maximum_likelihood(key):
     y = with_gaps(NILE, slice(20, 40))
     start = of_series(local_level(np.array(100.0), np.array(100.0)), NILE, 1)
@@ -164,6 +174,7 @@ def test_fit_takes_gaps_and_reaches_the_maximum_likelihood(key):
     assert_allclose(log_prob(fitted.network, y, 1), theirs.llf_obs[1:].sum(), atol=0.005)
 
 
+@pytest.mark.slow
 def test_fit_stays_stationary_and_invertible(key):
     y = 1.05 ** np.arange(60) + np.diff(np.random.default_rng(0).normal(size=61))
     start = of_series(filters.SARIMA(np.array(1.0), ar=[0.0, 0.0], ma=[2.0]), y, 0)

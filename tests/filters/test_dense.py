@@ -53,6 +53,7 @@ def random_model(seed):
     return network, dense, y[:, 0] if size == 1 else y, covariates
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "seed", [pytest.param(s, marks=[pytest.mark.slow] * (s > 2)) for s in range(12)]
 )
@@ -88,6 +89,7 @@ def assert_follows(draws, mean, cov):
     assert stats.kstest(white.ravel(), "norm").pvalue > 1e-4
 
 
+@pytest.mark.slow
 def test_a_damped_trend_beside_a_drifting_coefficient(x64):
     rng = np.random.default_rng(0)
     y, prices = rng.normal(size=12), rng.normal(size=(12, 1))

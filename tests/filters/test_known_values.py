@@ -18,6 +18,7 @@ CASES = {
 }
 
 
+@pytest.mark.slow(after=2)
 @pytest.mark.parametrize("name", CASES)
 @pytest.mark.parametrize(("bits", "tolerance"), [(32, 0.01), (64, 1e-7)])
 def test_the_likelihood(name, bits, tolerance):
@@ -26,6 +27,7 @@ def test_the_likelihood(name, bits, tolerance):
         assert abs(log_prob(build(), y, before) - expected) < tolerance
 
 
+@pytest.mark.slow
 def test_the_airline_forecast(x64):
     future = of_series(airline(), AIRLINE, 13).forecast(AIRLINE[13:], 12)
     for lead, mean, sd in ((1, 6.11013664, 0.03700003), (12, 6.16808339, 0.08240295)):
@@ -53,6 +55,7 @@ def test_the_level_of_the_nile(bits):
     assert_allclose(sds[[0, 29, 99]], [63.4995, 98.5647, 63.4995], rtol=1e-5)
 
 
+@pytest.mark.slow
 def test_the_airline_model_by_maximum_likelihood(key):
     start = of_series(airline(np.array(0.1), 0.0, 0.0), AIRLINE, 13)
     fitted, _ = ardist.fit(key, start, AIRLINE[13:], progress=False)

@@ -30,10 +30,11 @@ IMPROPER = {
     r"needs 13 values, but has 12.*move 1 more": (airline, Y, 12),
     r"needs 1 values, but has 0": (local_level, Y, 0),
     r"needs 16 values, but has 14, with 13 number": (airline, with_gaps(Y, 3), 14),
-    r"parts \(a, b\) cannot be told apart": (two_levels, Y, 20),
+    r"components \(a, b\) cannot be told apart": (two_levels, Y, 20),
 }  # fmt: skip
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("message", IMPROPER)
 def test_a_model_without_a_density_raises_or_under_jit_scores_minus_infinity(message):
     network, y, before = IMPROPER[message]
@@ -84,7 +85,7 @@ MISTAKES = {
         r"no slope to damp": lambda: filters.Trend(1.0, damping=0.9),
         r"52.18 is no whole number": lambda: filters.Seasonal(52.18, 1.0),
         r"at most 3, half of `period`: got 4": lambda: filters.Seasonal(7, 1.0, harmonics=4),
-        r"needs a part": lambda: filters.Structural(1.0),
+        r"needs a component": lambda: filters.Structural(1.0),
         r"between -1 and 1, but got \[1\.\]": lambda: filters.from_pacf([1.0]),
         r"`observation`.*\(1, 2\).*has shape \(1, 3\)": lambda: filters.StateSpace(
             np.eye(2), np.ones(3), np.eye(2)
@@ -101,19 +102,22 @@ MISTAKES = {
         r"`transition` must end in the shape \(1, 1\)": lambda: filters.Switching(
             np.eye(2), [REALS]
         ),
-        r"several stationary laws": lambda: filters.Switching(np.eye(2), [REALS] * 2),
+        r"several stationary distributions": lambda: filters.Switching(np.eye(2), [REALS] * 2),
         r"one shape and kind": lambda: of_series(
             filters.Switching(np.full((2, 2), 0.5), [REALS, COUNTS]), Y, 0
         ),
     },
     TypeError: {
         r"`observed` must be boolean": lambda: level(observed=[1, 1, 0, 1]),
-        r"part `lags` must be a Trend": lambda: filters.Structural(1.0, lags=networks.AR([0.5])),
+        r"component `lags` must be a Trend": lambda: filters.Structural(
+            1.0, lags=networks.AR([0.5])
+        ),
         r"must list pairs": lambda: filters.Switching([[1]], REALS),
     },
 }
 
 
+@pytest.mark.slow(after=1)
 @pytest.mark.parametrize(("kind", "message"), [(k, m) for k in MISTAKES for m in MISTAKES[k]])
 def test_mistake(kind, message):
     with pytest.raises(kind, match=message):

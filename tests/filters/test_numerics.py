@@ -48,6 +48,7 @@ POINTS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", POINTS)
 def test_the_gradient_is_right_at_the_edges(name):
     build, point, y, before = POINTS[name]
@@ -62,6 +63,7 @@ def test_the_gradient_is_right_at_the_edges(name):
     assert_allclose(score(point)[1], gradient, rtol=0.01, atol=0.01)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "terms",
     [
@@ -95,6 +97,7 @@ LONG = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name", [pytest.param(n, marks=[pytest.mark.slow] * (i > 0)) for i, n in enumerate(LONG)]
 )
@@ -106,6 +109,7 @@ def test_100_000_steps_keep_their_variances_in_float32(name):
     assert_allclose(scales(), expected, rtol=1e-3, equal_nan=False)
 
 
+@pytest.mark.slow
 def test_a_slow_season_is_accurate_in_float32_or_says_how_long_a_prefix_it_needs():
     def model(before):
         season = filters.Seasonal(52.18, 0.01, harmonics=3)

@@ -31,6 +31,7 @@ def assert_agrees(network, theirs, y, before, covariates, parts):
         assert_allclose(smoothed[name].variance, variance, atol=1e-6, equal_nan=False)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", seeds(3, 18))
 def test_sarima(seed, x64):
     rng = np.random.default_rng(seed)
@@ -59,6 +60,7 @@ def test_sarima(seed, x64):
     assert_agrees(network, theirs, y, before, covariates, {"errors": errors})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", seeds(2, 12))
 def test_structural(seed, x64):
     rng = np.random.default_rng(seed)
@@ -97,6 +99,7 @@ def test_structural(seed, x64):
     assert_agrees(network, theirs, y, before, covariates, parts)
 
 
+@pytest.mark.slow
 def test_all_the_harmonics_of_an_even_period_are_its_fixed_seasons(x64):
     y = np.random.default_rng(0).normal(size=20)
     found = [

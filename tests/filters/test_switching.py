@@ -27,6 +27,7 @@ def every_path(densities):
     )
 
 
+@pytest.mark.slow
 def test_counts_with_gaps(key, x64):
     regimes = [(networks.AR([], np.log(rate)), heads.Poisson()) for rate in RATES]
     d = of_series(filters.Switching(TRANSITION, regimes, initial=INITIAL), COUNTS, 2)
@@ -53,6 +54,7 @@ def test_counts_with_gaps(key, x64):
     assert_allclose(step.variance, ahead @ (RATES + RATES**2) - (ahead @ RATES) ** 2)
 
 
+@pytest.mark.slow
 def test_regimes_of_any_kind_with_supports_of_their_own(key, x64):
     y = np.array([5, 0.4, -1, 2, 0.3])
     regimes = [

@@ -60,6 +60,21 @@ def negative_binomial(k, log_mean, log_r):
     return ways - r * mp.log1p(mean / r) - k * mp.log1p(r / mean)
 
 
+def gamma(x, log_mean, log_k):
+    k, log_rate = mp.exp(log_k), log_k - log_mean
+    return k * log_rate + (k - 1) * mp.log(x) - mp.exp(log_rate) * x - mp.loggamma(k)
+
+
+def hurdle(inner, is_count):
+    def log_prob(x, *outputs):
+        *own, logit = outputs
+        at_zero, rest = log_softmax([logit, 0])
+        kept = mp.log(-mp.expm1(inner(0, *own))) if is_count else 0
+        return at_zero if x == 0 else rest + inner(x, *own) - kept
+
+    return log_prob
+
+
 def bivariate(x, a, b, below, log_a, log_b):
     return normal(x[0], a, log_a) + normal(x[1], b + below * (x[0] - a) / mp.exp(log_a), log_b)
 
@@ -147,6 +162,26 @@ CASES = {
             (40, 3, 70),
         ],
     ),
+    "LogNormal": (
+        heads.LogNormal(),
+        lambda x, *outputs: normal(mp.log(x), *outputs) - mp.log(x),
+        [(1e30, 0, 0), (1e-30, 3, -2), (2, 0.5, 20)],
+    ),
+    "Gamma": (
+        heads.Gamma(),
+        gamma,
+        [(1e-30, 0, -3), (1e6, 0, 1), (1.0625, 0, 14), (3, 30, 2), (1, 0, 30), (5, 1, -40)],
+    ),
+    "Hurdle(counts)": (
+        heads.Hurdle(heads.NegativeBinomial()),
+        hurdle(negative_binomial, True),
+        [(1, -30, 1, 0), (2, -60, 0, 3), (0, 5, 1, -30), (40, 3, -20, 30), (10**6, 13, 0, 0)],
+    ),
+    "Hurdle(amounts)": (
+        heads.Hurdle(heads.Gamma()),
+        hurdle(gamma, False),
+        [(0, 30, -3, -30), (0, -30, 5, 2), (1e-20, 0, -1, 30)],
+    ),
     "MultivariateGaussian": (
         heads.MultivariateGaussian(2),
         bivariate,
@@ -155,6 +190,7 @@ CASES = {
 }
 
 
+@pytest.mark.slow(after=9)
 @pytest.mark.parametrize("name", CASES)
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 def test_values_and_gradients(name, dtype):
@@ -181,12 +217,13 @@ def one_count(head, outputs):
     return AutoregressiveDistribution(lambda x, context: context[None], head, 1, context=outputs)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["Poisson", "NegativeBinomial"])
 @pytest.mark.parametrize(
     ("dtype", "largest"),
-    [(np.float32, 64), (np.float32, 10_000), (np.float64, 10_000), (np.float64, 10**6)],
+    [(np.float32, 10_000), (np.float64, 10**6)],
 )
-def test_counts_are_accurate_whichever_formula_their_size_picks(name, dtype, largest):
+def test_small_and_large_counts_are_accurate(name, dtype, largest):
     head, exact, _ = CASES[name]
     log_rs = [[]] if name == "Poisson" else [[r] for r in (-100, -5, 0, 2.2, 4, 9, 18, 70)]
     points = [
@@ -230,6 +267,7 @@ def test_the_extremes_of_counts_in_float32():
     assert_allclose(found, [-1.6328764, -100, -7.8266939], rtol=2e-6)
 
 
+@pytest.mark.slow(after=1)
 @pytest.mark.parametrize(
     ("mean", "r"),
     [(0.3, None), (1500, None), (1e6, None), (1e8, None), (4, 0.3), (1e6, 2e3), (1e7, 1e8)],

@@ -18,6 +18,12 @@ def test_zeros_give_a_normal():
     assert_allclose(d.log_prob(GRID), stats.norm.logpdf(GRID, 1, np.exp(0.5)), rtol=1e-5)
 
 
+def test_a_temperature_scales_the_variance_of_its_normal():
+    outputs = np.r_[OUTPUTS[:2], np.zeros(14)]
+    d = AutoregressiveDistribution(lambda x: 0 * x[:, None] + outputs, HEAD, 1).tempered(4.0)
+    assert_allclose(d.log_prob(GRID[:, None]), stats.norm.logpdf(GRID, 1, 2 * np.exp(0.5)), 1e-5)
+
+
 def test_the_density_and_the_cdf_are_those_of_tfp_s_spline():
     raw = OUTPUTS[2:] / (1 + np.abs(OUTPUTS[2:]) / 3.5)
     sizes = (np.float32(6 * softmax(part)) for part in (raw[:5], raw[5:10]))
@@ -29,6 +35,7 @@ def test_the_density_and_the_cdf_are_those_of_tfp_s_spline():
     assert_allclose(d.tails(GRID), [stats.norm.cdf(z), stats.norm.sf(z)], rtol=2e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("temperature", [1.0, 0.3, 4.0])
 def test_mass_moments_and_draws_agree_with_quadrature(temperature, key, x64):
     network = networks.Window(lambda window: OUTPUTS, 0)
@@ -41,6 +48,7 @@ def test_mass_moments_and_draws_agree_with_quadrature(temperature, key, x64):
     assert_allclose(whole.sample(key, temperature=0), d.icdf(0.5), rtol=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("size", [1, 10, 1e4])
 def test_extreme_bends_invert_and_have_gradients(size):
     outputs = np.c_[np.zeros((200, 2)), size * weights(200, 14)]

@@ -44,6 +44,10 @@ def counts(log_mean, r=None):
     )
 
 
+def amounts(head, theirs):
+    return head, [0], theirs, np.r_[theirs.ppf(LEVELS[2:]), theirs.isf(LEVELS)]
+
+
 WEIGHTS = special.softmax([-30.0, 0, 0.5, -30])
 CASES = {
     **{f"t({df})": student(df) for df in (0.5, 1.0, 4.0, 300.0, 1e7)},
@@ -85,6 +89,14 @@ CASES = {
         stats.logistic(99.5, 2),
         np.array([0, 90, 100, 199]),
     ),
+    "log-normal": amounts(heads.LogNormal(2.0), stats.lognorm(2)),
+    **{f"gamma({k})": amounts(heads.Gamma(k), stats.gamma(k, 0, 1 / k)) for k in (0.5, 9, 12, 1e3)},
+    "hurdle": (
+        heads.Hurdle(heads.Poisson(), 0.3),
+        [np.log(4)],
+        Mixed([1 - (p := 0.7 / -np.expm1(-4)), p], [stats.randint(0, 1), stats.poisson(4)]),
+        np.array([-1, 0, 1, 3, 30]),
+    ),
     "extra zeros": (
         heads.ZeroInflated(heads.Poisson(), 0.3),
         [np.log(4)],
@@ -94,6 +106,7 @@ CASES = {
 }
 
 
+@pytest.mark.slow(after=4)
 @pytest.mark.parametrize("name", CASES)
 def test_both_tails_and_their_inverse(name):
     head, outputs, theirs, values = CASES[name]
@@ -117,6 +130,7 @@ def test_both_tails_and_their_inverse(name):
         assert_allclose(found[is_resolved], np.minimum(levels, 1 - levels)[is_resolved], rtol=2e-4)
 
 
+@pytest.mark.slow
 def test_in_float64_and_with_gradients(x64):
     quantile = lambda df: heads.StudentT(df, 1.0)(0.0).icdf(0.975)  # noqa: E731
     slope = (stats.t(3 + 1e-5).ppf(0.975) - stats.t(3 - 1e-5).ppf(0.975)) / 2e-5
@@ -132,6 +146,7 @@ def test_in_float64_and_with_gradients(x64):
 SCALAR = [n for n, case in HEADS.items() if case.outputs and not case.step_shape]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "head",
     [
@@ -146,6 +161,13 @@ def test_residuals_are_independent_standard_normals(head):
     assert_allclose(np.corrcoef(residuals.T), np.eye(4), atol=0.07)
 
 
+def test_the_residual_of_a_count_rises_through_its_mass():
+    head, counts = heads.Poisson(), np.arange(8)
+    found = head.residual(head(jnp.log(3.0)), jnp.asarray(counts), 0.2)
+    expected = stats.poisson.cdf(counts - 1, 3) + 0.2 * stats.poisson.pmf(counts, 3)
+    assert_allclose(stats.norm.cdf(found), expected, rtol=1e-4)
+
+
 def test_residuals_of_outliers_padding_and_vectors(key):
     assert_allclose(ar1(0.5, lengths=3).residuals(key, [1, 100, -50, 0]), [1, 99.5, -100, np.nan])
     d = ar1(0.0, 2).replace(head=heads.StudentT(50.0, 1.0))
@@ -156,6 +178,7 @@ def test_residuals_of_outliers_padding_and_vectors(key):
         build("Window", "lambda vector", 2).residuals(key, Y.reshape(2, 2))
 
 
+@pytest.mark.slow
 def test_extra_zeros_equal_numpyros(key):
     values, theirs = np.arange(6), dist.ZeroInflatedPoisson(special.expit(-0.5), 2.0)
     for d in (

@@ -63,6 +63,7 @@ def test_temperature_then_top_k_then_top_p_equals_sorting(seed):
     assert_allclose(probabilities(probs, temperature=0.7, top_k=20, top_p=0.8), expected, 1e-5)
 
 
+@pytest.mark.slow(after=1)
 @pytest.mark.parametrize("temperature", [1e-36, 1e-44, 0.0])
 def test_a_tiny_temperature_does_not_overflow_even_when_traced(temperature, key):
     def run(temperature):
@@ -107,6 +108,7 @@ def test_bernoulli():
         assert_allclose(probs, [1 - expected, expected], rtol=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("head", ["Categorical", "LogisticMixture"])
 def test_the_score_is_that_of_the_distribution_sampled(head, key):
     d, settings = (

@@ -56,6 +56,7 @@ def test_each_order_sums_to_one_and_has_a_joint_of_its_own(kind):
     assert np.ptp(joints, axis=1).max() > 0.05
 
 
+@pytest.mark.slow
 @BOTH
 def test_every_marginal_is_the_sum_over_the_gaps(kind):
     masks = np.array(list(itertools.product([False, True], repeat=4)))
@@ -76,6 +77,7 @@ def test_a_gap_s_conditional_is_given_all_that_is_observed(kind):
         assert_allclose(found[gap], expected if is_known else np.full(3, np.nan), atol=1e-5)
 
 
+@pytest.mark.slow
 @BOTH
 def test_inpainting_and_draws_follow_the_observed_first_order(kind, key):
     d, seen = tokens(kind, order=ORDER), np.array([False, True, False, True])
@@ -98,6 +100,7 @@ def test_padding_and_gaps_go_together():
     assert_allclose(d.log_prob(X), tokens(order=[2, 3, 0, 1], lengths=2).log_prob(X), rtol=1e-6)
 
 
+@pytest.mark.slow
 def test_a_forecast_remembers_the_gaps():
     whole = build("AnyOrder", "Categorical", 4, observed=[False, True, True, True])
     past = whole.replace(event_shape=2, observed=[False, True])
@@ -111,6 +114,7 @@ def test_observe_needs_no_latent_site():
     assert_allclose(log_density(model, (), {}, {})[0], tokens(observed=SEEN).log_prob(X), rtol=1e-6)
 
 
+@pytest.mark.slow
 def test_new_masks_and_orders_compile_nothing(key):
     traces, rng = [], np.random.default_rng(0)
 
@@ -204,6 +208,7 @@ def test_observed_first():
         orderings.observed_first(seen, [0, 1, 2])
 
 
+@pytest.mark.slow
 def test_what_it_refuses(key):
     vectors = build("AnyOrder", "MultivariateGaussian", 4)
     with pytest.raises(NotImplementedError, match="partly missing"):

@@ -60,7 +60,7 @@ def assert_is_the_fitted_ar1(d, draws):
 )
 def test_a_plain_module_is_fitted_saved_and_sampled(build, tmp_path):
     d = AutoregressiveDistribution(build(), heads.Gaussian(1.0), 200)
-    ardist.save(tmp_path / "d", ardist.fit(KEY, d, DATA, progress=False)[0])
+    ardist.save(tmp_path / "d", ardist.fit(KEY, d, DATA, trainable="network", progress=False)[0])
     d = ardist.load(tmp_path / "d", d)
     assert_is_the_fitted_ar1(d, d.sample(KEY, (50,)))
 
@@ -95,6 +95,7 @@ def test_through_numpyros_module_helpers(name):
     assert_is_the_fitted_ar1(handlers.substitute(handlers.seed(build, 0), values)(), draws)
 
 
+@pytest.mark.slow
 def test_numpyros_masked_network_with_its_permutation():
     order = np.array([2, 0, 3, 1])
     init, apply = AutoregressiveNN(4, [16], permutation=order)

@@ -54,6 +54,7 @@ def test_a_million_steps_keep_their_accuracy_in_float32():
     assert_allclose(d.log_prob(y), -(errors**2 + np.log(2 * np.pi)).sum() / 2, rtol=1e-6)
 
 
+@pytest.mark.slow
 def test_a_network_with_a_hundred_recursive_lags_can_be_called_by_itself():
     y, coef = RNG.normal(size=150), RNG.uniform(size=100) / 200
     errors = lfilter([1, -0.5], np.r_[1, coef], y)

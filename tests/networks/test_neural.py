@@ -38,6 +38,7 @@ def dependence(fn, x):
     return (jacobian.reshape(len(jacobian), 2, len(x), -1) != 0).any((1, 3))
 
 
+@pytest.mark.slow
 @each_network
 def test_a_row_reads_every_earlier_value_and_the_context_and_nothing_later(name):
     network = scrambled(BUILDERS[name](in_size=2, covariate_size=1, context_size=1))
@@ -60,6 +61,7 @@ def test_pixelcnn_has_no_blind_spot():
     assert_array_equal(seen, np.arange(35) < 4 * 7 + 3)
 
 
+@pytest.mark.slow
 def test_a_made_with_a_hundred_direct_lags_can_be_closed_over():
     network, x = networks.MADE(200, 2, width=2, depth=1, key=KEY), jnp.sin(jnp.arange(200.0))
     assert len(network.direct) == 100
@@ -81,6 +83,7 @@ LONG = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", LONG)
 def test_the_cache_holds_across_blocks_lines_and_stages(name, key):
     prefix = np.random.default_rng(0).normal(size=19)

@@ -51,6 +51,7 @@ def var_by_scipy(coef, intercept, factor, y):
     return stats.multivariate_normal(cov=factor @ factor.T).logpdf(errors)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("size", "lags"), [(1, 1), (2, 0), (3, 14), (7, 2)])
 def test_a_ragged_var_of_any_size_equals_scipy_with_the_gradient_of_its_steps(size, lags, x64):
     rng = np.random.default_rng(0)
@@ -92,6 +93,7 @@ def test_arma_errors_equal_a_linear_filter(ar, ma, x64):
     assert_allclose(d.step_log_probs(SERIES), stats.norm(0, 2).logpdf(errors), rtol=1e-10)
 
 
+@pytest.mark.slow(after=2)
 @pytest.mark.parametrize(
     ("alpha", "beta"), [([0.2], [0.7]), ([0.1, 0.2], [0.3, 0.2, 0.1]), ([0.5], [])]
 )
@@ -107,6 +109,7 @@ def test_garch_equals_arch(alpha, beta, df, x64):
     assert_allclose([d.log_prob(SERIES), d.step_log_probs(SERIES).sum()], expected, rtol=1e-10)
 
 
+@pytest.mark.slow(after=1)
 @pytest.mark.parametrize(
     "head",
     [heads.StudentT([0.5, 5]), heads.StudentT(1e9, standardized=True), heads.StudentT(scale=2)],
@@ -152,6 +155,7 @@ BATCHED = {
 }
 
 
+@pytest.mark.slow(after=1)
 @pytest.mark.parametrize("name", BATCHED)
 def test_batched_parameters_give_one_series_each_with_right_gradients(name, x64):
     shape = (3, 3) if name == "VAR" else (3,)

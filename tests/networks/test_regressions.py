@@ -45,6 +45,7 @@ MEANS = {
 }
 
 
+@pytest.mark.slow(after=2)
 @pytest.mark.parametrize("mean", MEANS)
 @pytest.mark.parametrize("name", VOLATILITIES)
 def test_against_arch(name, mean, x64):

@@ -20,6 +20,7 @@ def test_the_level_and_the_scale_are_those_of_the_last_values():
     assert_allclose(d.step_log_probs(Y[4:]), expected, rtol=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("unit", [1e-3, 1e6])
 def test_other_units_change_only_the_jacobian(unit, key):
     d = build("Scaled", "StudentT", 11).replace(prefix=Y[:1])
@@ -29,6 +30,7 @@ def test_other_units_change_only_the_jacobian(unit, key):
     assert_allclose(other.sample(key)[:3], unit * d.sample(key)[:3], rtol=1e-3)
 
 
+@pytest.mark.slow(after=1)
 @pytest.mark.parametrize(
     "series", [[0] * 6, [0.1] * 6, [0, 0, 0, 0, 1e6, 0], [-3e8, 1, 1, 1, 1, 2]]
 )
@@ -37,6 +39,12 @@ def test_flat_runs_and_jumps_have_a_density_and_a_gradient(series):
         build("Scaled", "StudentT", 6)
     )
     assert all(np.isfinite(leaf).all() for leaf in [value, *jax.tree.leaves(gradient.network)])
+
+
+def test_a_run_of_zeros_keeps_the_units(key):
+    d, y = build("Scaled", "StudentT", 3), np.r_[Y[:4], np.zeros(5)]
+    small, large = (d.replace(prefix=unit * y).sample(key) for unit in (1, 1e6))
+    assert_allclose(large, 1e6 * small, rtol=1e-3)
 
 
 def test_what_it_refuses():

@@ -1,0 +1,118 @@
+"""A backtest's forecasts from one origin, at each draw of a refit."""
+
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, PRNGKeyArray
+
+from .._base.arrays import Mask
+from .._base.compiling import shared_jit
+from .._data.labels import Labels
+from .._data.series import TimeSeries
+from .._distribution import AutoregressiveDistribution
+from .._numpyro.continuation import has_sites_by_step, take_steps
+from .._numpyro.forecasts import forecast
+from .._numpyro.sites import GAPS, Trace, is_latent, observed_series, up_to
+from .._numpyro.stepwise import Stepwise
+from .failures import failed_paths, failed_values
+from .predictions import step_axes
+from .refits import Refits, Shows
+
+Paths = tuple[Array, Mask]  # and which of their entries failed
+
+
+class Forecaster:
+    def __init__(self, refits: Refits, horizon: int) -> None:
+        self.refits, self.horizon = refits, horizon
+        self._from_the_whole_once = shared_jit(self._from_the_whole)
+
+    def __call__(self, origin: int, refit: int, draws: dict[str, Any], key: PRNGKeyArray) -> Paths:
+        """`draws` are those of the origin `refit`, whose scales and priors stay."""
+        if self.refits.shows is not Shows.PAST or self.refits.name not in self.refits.of_arguments:
+            if self.refits.shows is Shows.PAST:
+                return self._from_the_whole(origin, refit, draws, key)
+            return self._from_the_whole_once(origin, refit, draws, key)
+        given = self.refits.with_series([data._lenient() for data in self.refits.past(refit)])
+        if has_sites_by_step(self.refits.trace):
+            handler, name = forecast(given.model, self.horizon), self.refits.name
+            model = replace(given, model=handler, draws=draws)
+            model.first_trace()  # which checks that the model can go on
+            handler.is_checked = True
+            return self.refits.map(lambda at, _: failed_values(at, name), model, draws, key)
+        arguments = self.refits.series_arguments
+        which = [data is self.refits.d._labels.data for data in arguments].index(True)
+        grown = self.refits.past(origin, refit)[which]._lenient()
+        return self.refits.map(partial(self._after, grown), given, draws, key)
+
+    def _from_the_whole(
+        self, origin: Any, refit: Any, draws: dict[str, Any], key: PRNGKeyArray
+    ) -> Paths:
+        name, horizon = self.refits.name, self.horizon
+        steps = jnp.asarray(self.refits.cutoffs(origin)[name])[..., None] + jnp.arange(horizon)
+
+        def at_draw(trace: Trace, key: PRNGKeyArray) -> Paths:
+            d, rows = observed_series(trace)[name], None
+            if isinstance(d, Stepwise):  # Past the origin, its latent values follow their prior.
+                values = d.sample(key)
+                both: tuple = values, failed_paths(d, values)
+                return tuple(take_steps(x, steps, len(d.step_shape)) for x in both)  # type: ignore[return-value]
+            if d.covariates is not None:
+                rows = take_steps(d.covariates, d._layout.prefix_size + steps, 1)
+                if d._layout.covariates_have_gaps:  # A filter's later steps do not depend on those.
+                    rows = jnp.nan_to_num(rows)
+            # Without labels, since the cut may be traced, and some series may not have begun.
+            past = d._with(up_to(d, steps[..., 0])._events, Labels())
+            return _paths(past, trace[name]["value"], horizon, rows, key)
+
+        return self.refits.map(at_draw, self.refits.at(refit), draws, key)
+
+    def _after(self, grown: TimeSeries, trace: Trace, key: PRNGKeyArray) -> Paths:
+        site, d = trace[self.refits.name], observed_series(trace)[self.refits.name]
+        values: Any = grown.values
+        if GAPS in site["infer"]:
+            at = site["infer"][GAPS].nonzero()
+            values = jnp.asarray(values).at[at].set(site["value"][at])
+        return _paths(d.replace(data=grown), values, self.horizon, None, key)
+
+    def needs_a_refit(self, origin: int, refit: int) -> bool:
+        """Whether the rows between the two origins hold a latent gap or censored value."""
+        for name, first_to_see in self.refits.first_to_see.items():
+            if (gaps := self.refits.trace[name]["infer"].get(GAPS)) is not None:
+                is_new = (first_to_see > refit) & (first_to_see <= origin)
+                rank = len(observed_series(self.refits.trace)[name].step_shape)
+                if (gaps & is_new[(..., *[None] * rank)]).any():
+                    return True
+        return False
+
+    def require_no_latent_steps(self) -> None:
+        """Between refits the draws stay, so they must say all that the new rows need."""
+        refits, trace = self.refits, self.refits.trace
+        if not has_sites_by_step(trace):
+            return
+        if refits.series_arguments:
+            names = [k for k in step_axes(refits.posterior, trace) if k not in refits.sizes]
+            names = [k for k in names if is_latent(trace[k]) or f"{k}_base" in trace]
+        else:
+            steps = refits.d._layout.steps
+            names = [
+                k
+                for k, site in trace.items()
+                if is_latent(site) and steps in np.shape(site["value"])
+            ]
+        if names or refits.shows is Shows.PAST:
+            needs = f"the latent values of {names}" if names else "the model's own parameters"
+            raise ValueError(
+                f"Between refits, the new rows would need {needs} for each step, which only a fit "
+                "gives. Use `refit_every=1`, with a larger `stride` if that is too slow."
+            )
+
+
+def _paths(
+    d: AutoregressiveDistribution, values: Any, horizon: int, rows: Any, key: PRNGKeyArray
+) -> Paths:
+    future = d.replace(validate_args=False).forecast(values, horizon, covariates=rows)
+    paths = future.sample(key)
+    return paths, failed_paths(future, paths)

@@ -1,0 +1,238 @@
+"""Matches labelled arrays to each other: by the ids of series, by times, and by columns' names."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, Literal
+
+import numpy as np
+
+from .._base.rounding import original, rearranged
+from .containers import as_array
+from .frames import is_frame, is_instance, only_counts, show, with_plain_dtype
+from .labels import Labels, shortened
+from .parameters import labels_of
+from .timelines import Timeline, Uneven
+from .times import as_times, comparable, is_time, show_span
+
+if TYPE_CHECKING:
+    from pandas import Index
+
+# What an axis of an array lists. "steps" are times or, in a table, columns. "rows" are the prefix
+# and then the steps.
+Role = Literal["series", "prefix", "steps", "rows", "columns", "covariates", "context"] | None
+_BY_POSITION = "To match them by position, pass `.to_numpy()`."
+
+
+def is_labelled(value: Any) -> bool:
+    if isinstance(value, list | tuple):
+        return not set(map(type, value)) <= {bool, int, float} and any(map(is_labelled, value))
+    return value is not None and bool(labels_of(value))
+
+
+def as_one_series(name: str, value: Any, is_ambiguous: bool) -> Any:
+    """A frame's only column, where the frame stands for a series of scalar steps.
+
+    If it `is_ambiguous`, the frame could also be a panel of one step, and its labels must decide.
+    """
+    if not is_frame(value) or len((axes := labels_of(value))[1]) != 1:  # type: ignore[arg-type]
+        return value
+    rows, columns = axes
+    assert columns is not None
+    if not is_ambiguous or (rows is not None and rows.dtype.kind not in "iuf" and is_time(rows)):
+        return value if is_time(columns) else value[columns[0]]
+    has_ids = rows is not None and with_plain_dtype(rows).inferred_type == "string"
+    if has_ids or len(value) == 1 or is_time(columns) or not isinstance(columns[0], str):
+        return value
+    raise ValueError(
+        f"`{name}` is a frame with the one column {columns[0]!r} and no dates, so it may be one "
+        f"series or {len(value)} series of one step. Pass that column, or else `.to_numpy()`."
+    )
+
+
+class Alignment:
+    """Reads arrays one by one. The first labels of each kind set the order for all later arrays."""
+
+    def __init__(self, labels: Labels, prefix_size: int, uneven: Uneven) -> None:
+        copies: dict[str, Any] = {
+            k: dict(getattr(labels, k)) for k in ("names", "ids", "timelines")
+        }
+        self.labels, self.prefix_size, self.uneven = replace(labels, **copies), prefix_size, uneven
+
+    def read(
+        self, name: str, value: Any, roles: Sequence[Role], *, key: str = "", reorders: bool = True
+    ) -> Any:
+        """`value` in the known order. `roles` are those of its last axes.
+
+        Its labels are kept under `key`, by default its `name`. Unless it `reorders`, another order
+        of series or of a table's columns is refused: a result by position would mislead.
+        """
+        key = key or name
+        if not is_labelled(value):
+            return value
+        if isinstance(value, list | tuple):
+            return self._read_each(name, value, roles, key, reorders)
+        array = as_array(name, value)
+        for axis, (role, own) in enumerate(zip(roles[::-1], labels_of(value)[::-1])):
+            if own is None or role is None or (order := self._match(name, key, role, own)) is None:
+                continue
+            if not reorders and role in ("series", "steps"):
+                raise ValueError(
+                    f"`{name}` has {show(own)}, but the distribution has {show(own[order])}, and "
+                    f"its results would be in that order. Put them in that order. {_BY_POSITION}"
+                )
+            array = rearranged(lambda a, i=order, axis=-1 - axis: a.take(i, axis), array)  # type: ignore[misc]
+        return array
+
+    def _read_each(self, name: str, items: Any, roles: Any, key: str, reorders: bool) -> Any:
+        """The members of a list must have the same columns, but each may have its own times."""
+        arrays, timelines, prefixes = [], [], []
+        for item in items:
+            arrays.append(original(self.read(name, item, roles, key=key, reorders=reorders)))
+            timelines.append(self.labels.timelines.pop(key, None))
+            prefixes.append(self.labels.prefix_times)
+        if all(own is not None and own.time.equals(timelines[0].time) for own in timelines):  # type: ignore[union-attr]
+            self.labels.timelines[key] = timelines[0]  # type: ignore[assignment]
+        if not all(own is not None and own.equals(prefixes[0]) for own in prefixes):
+            self.labels = replace(self.labels, prefix_times=None)
+        return as_array(name, arrays)
+
+    def _match(self, name: str, key: str, role: Role, own: "Index") -> np.ndarray | None:
+        """The order that puts an axis right, or None if it is right as it is."""
+        if role == "series":
+            return self.match_ids(name, key, with_plain_dtype(own))
+        if role in ("columns", "covariates", "context"):
+            return self.match_names(
+                name, role, own, is_strict=key not in ("network", "head", "transform")
+            )
+        if not is_time(own):
+            if role == "steps" and with_plain_dtype(own).inferred_type == "string":
+                return self.match_names(name, "columns", own, is_strict=False)
+            if key == "value" and own.dtype.kind in "iu":
+                self.labels.timelines[key] = _row_numbers(own)
+            return None
+        timeline = Timeline.of_rows(f"`{name}`", own, self.uneven)
+        if role == "prefix":
+            self.labels = replace(self.labels, prefix_times=timeline.time)
+        else:
+            self.labels.timelines[key] = timeline.from_step(self.prefix_size * (role == "rows"))
+        return None
+
+    def match_names(self, name: str, role: str, labels: Any, is_strict: bool) -> np.ndarray | None:
+        """Unless it `is_strict`, names that say nothing of the known ones go by position."""
+        if not isinstance(labels, tuple) and only_counts(with_plain_dtype(labels)):
+            return None
+        known = self.labels.names.setdefault(role, own := tuple(map(str, labels)))
+        own = tuple(shortened(n) if shortened(n) in known else n for n in own)
+        if own == known:
+            return None
+        if sorted(own) == sorted(known) and len(set(own)) == len(own):
+            return np.array([own.index(column) for column in known])
+        if not is_strict and not any(a != b and a in known for a, b in zip(own, known)):
+            return None
+        raise ValueError(
+            f"`{name}` has the columns {list(map(str, labels))}, but must have each of "
+            f"{list(known)} once, in any order. {_BY_POSITION}"
+        )
+
+    def match_ids(self, name: str, key: str, own: "Index") -> np.ndarray | None:
+        ids = self.labels.ids
+        other, known = next(iter(ids.items()), (key, own))
+        if own.equals(known):
+            ids[key] = known if known.name is not None else own
+            return None
+        is_permutation = own.is_unique and len(own) == len(known) and own.isin(known).all()
+        is_count = [only_counts(labels) and labels.name is None for labels in (own, known)]
+        if is_permutation and not any(is_count):
+            ids[key] = known
+            return own.get_indexer(known)
+        # Labels that count from 0 may be the others' rows after `reset_index`, or before a shuffle.
+        if any(is_count) and not is_permutation:
+            if is_count[1] and len(own) == len(known):
+                ids.update(dict.fromkeys((*ids, key), own))
+            return None
+        raise ValueError(
+            f"`{name}` is for the series {show(own)}, but `{other}` is for {show(known)}. Give "
+            f"both the same labels. {_BY_POSITION}"
+        )
+
+    def check_times(self) -> Labels:
+        """Refuses arguments that are for different times, and returns all the labels."""
+        labels = self.labels
+        known = [(name, own) for name, own in labels.timelines.items() if own.is_time]
+        for name, timeline in known[1:]:
+            if found := timeline.first_difference(f"`{name}`", known[0][1]):
+                raise ValueError(
+                    f"A step of `{name}` is at {found[0]}, but `{known[0][0]}` puts that step at "
+                    f"{found[1]}. Select the same times, and `shift` a lagged covariate to the "
+                    f"time that it explains. {_BY_POSITION}"
+                )
+        if labels.prefix_times is None or not len(labels.prefix_times):
+            return labels
+        if labels.series_ids is not None and labels.series_ids.equals(labels.prefix_times):
+            raise ValueError(
+                "`prefix` has one dated column, so it is one series, but other arguments have a "
+                "series for each of its rows. For one step of each, pass `prefix.to_numpy()`."
+            )
+        for name, timeline in known:
+            if timeline.is_shared and timeline.index.size:
+                before, times = comparable(
+                    "`prefix`", labels.prefix_times, timeline.time[timeline.index]
+                )
+                both = _joined(before, times, labels.prefix_times)
+                whole = Timeline.of_rows(f"`prefix` followed by `{name}`", both, self.uneven)
+                if timeline.calendar is None and name != "data":  # as when it has one step
+                    labels.timelines[name] = whole.from_step(len(before))
+        return labels
+
+
+def _joined(before: "Index", times: "Index", like: Any) -> "Index":
+    """Both, with the `freq` of `like` if that fits: it may know of holidays."""
+    import pandas as pd
+
+    both = before.append(times)
+    if isinstance(both, pd.DatetimeIndex) and isinstance(like, pd.DatetimeIndex):
+        with suppress(ValueError):
+            return pd.DatetimeIndex(both, freq=like.freq)
+    return both
+
+
+def _row_numbers(labels: "Index") -> Timeline:
+    """They label results, and go on in a forecast if they are evenly spaced."""
+    with suppress(ValueError):
+        return replace(Timeline.of_rows("", labels), is_time=False)
+    return Timeline(labels, np.arange(len(labels)), is_time=False)
+
+
+def rows_in_time_order(name: str, covariates: Any, future: Timeline | None) -> Any:
+    """A forecast's dated covariates: the rows at the times of `future`, or else all, sorted.
+
+    If each series has its own future, the result has a row of them for each.
+    """
+    axes = labels_of(covariates)
+    if len(axes) < 2 or axes[-2] is None or not is_time(axes[-2]):
+        return covariates
+    times = as_times(f"`{name}`", axes[-2])
+    if future is None or not future.is_time:
+        rows = times.argsort()
+    else:
+        own, wanted = comparable(f"`{name}`", times, future.time)
+        Timeline.of_rows(f"`{name}`", own.sort_values(), "any")  # which refuses a repeated time
+        if ((rows := own.get_indexer(wanted)[future.index]) < 0).any():
+            raise ValueError(
+                f"The rows of `{name}` are for {show_span(times)}, but the forecast is for "
+                f"{show_span(future.time[future.index.ravel()])}. Pass rows for those times."
+            )
+    if rows.ndim > 1:
+        return _for_each_series(covariates, rows)
+    is_xarray = is_instance(covariates, "xarray", "DataArray")
+    return covariates[..., rows, :] if is_xarray else covariates.iloc[rows]
+
+
+def _for_each_series(covariates: Any, rows: np.ndarray) -> Any:
+    import xarray as xr
+
+    array = xr.DataArray(covariates)
+    series = array.dims[-3] if array.ndim > 2 else "series"
+    picks = xr.DataArray(rows, dims=[series, "lead"])
+    return array.isel({array.dims[-2]: picks}).transpose(..., series, "lead", array.dims[-1])

@@ -1,0 +1,191 @@
+"""A table's columns, with their dtypes and class labels: from frames to numbers, and back."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Self, get_args
+
+import narwhals as nw
+import numpy as np
+from jaxtyping import Float
+
+from .frames import as_pandas, is_frame, is_instance, show
+from .kinds import Kind, default_kind, label_key, numbers_of, with_gaps
+
+if TYPE_CHECKING:
+    from pandas import DataFrame, Series
+
+MOST_CLASSES = 1000
+_LARGEST_INTEGER = 2.0**53
+Library = Literal["pandas", "polars", "pyarrow"]
+
+
+class Column(NamedTuple):
+    name: Any
+    kind: Kind
+    dtype: str  # pandas' name, or for another library, narwhals'
+    classes: tuple[Any, ...] = ()  # the labels seen, in the order of their codes
+    categories: tuple[Any, ...] | None = None  # all those of a categorical dtype
+    is_ordered: bool = False
+
+    @property
+    def limits(self) -> tuple[float, float]:
+        """The least and the largest integer that its dtype holds."""
+        name = self.dtype.lower().removesuffix("[pyarrow]")
+        if name.lstrip("u") not in ("int8", "int16", "int32", "int64"):
+            return -_LARGEST_INTEGER, _LARGEST_INTEGER
+        own = np.iinfo(name)
+        return max(float(own.min), -_LARGEST_INTEGER), min(float(own.max), _LARGEST_INTEGER)
+
+    def encode(self, cells: "Series") -> Float[np.ndarray, " rows"]:
+        cells = with_gaps(cells)
+        if self.kind != "class":
+            return numbers_of(self.name, cells)
+        index, labels = cells.factorize()
+        known = {label_key(label): code for code, label in enumerate(self.classes)}
+        if unseen := [label for label in labels if label_key(label) not in known]:
+            raise ValueError(
+                f"The column {self.name!r} holds {show(unseen)}, but the model knows only the "
+                f"labels {show(self.classes)}. Make those cells missing, or give `tabular` rows "
+                "that have every label."
+            )
+        return np.array([*(known[label_key(label)] for label in labels), np.nan])[index]
+
+    def decode(self, values: Float[np.ndarray, " rows"]) -> np.ndarray:
+        """As Python objects, with None at the gaps."""
+        known = values[~np.isnan(values)]
+        low, high = (0, len(self.classes) - 1) if self.kind == "class" else self.limits
+        if self.kind in ("class", "integer"):
+            is_wrong = (known % 1 != 0) | (known < low) | (known > known.dtype.type(high))
+            if is_wrong.any():
+                raise ValueError(
+                    f"The column {self.name!r} takes integers from {low:.0f} to {high:.0f}, but "
+                    f"`x` holds {known[is_wrong][0]}. Pass draws, and not their means."
+                )
+            known = known.astype(np.int64).clip(max=int(high))
+        else:  # The shortest decimals that give each float32, so that 39.1 comes back as it went.
+            known = known.astype(str).astype(float) if known.dtype == np.float32 else known
+        cells = np.full(len(values), None)
+        cells[~np.isnan(values)] = np.array(self.classes, object)[known] if self.classes else known
+        return cells
+
+    def as_pandas(self, cells: np.ndarray) -> "Series":
+        import pandas as pd
+
+        own = pd.Series(cells, dtype=object)
+        if self.categories is not None:
+            return own.astype(pd.CategoricalDtype(self.categories, self.is_ordered))
+        if own.hasnans and self.dtype == "str":  # Before pandas 3, None would become text.
+            return own.infer_objects()
+        holds_gaps = not self.dtype.startswith(("int", "uint", "bool")) or "[" in self.dtype
+        return own.astype(self.dtype) if holds_gaps or not own.hasnans else own.convert_dtypes()
+
+
+@dataclass(frozen=True)
+class Schema:
+    columns: tuple[Column, ...]
+    library: Library
+    arrow_schema: str | None = None  # in Arrow's own format, as hexadecimal digits
+
+    @classmethod
+    def of(cls, frame: Any, kinds: dict[Any, Kind]) -> Self:
+        if not is_frame(frame):
+            raise TypeError(
+                f"`frame` must be a pandas, polars or pyarrow frame, but got {frame!r:.80}."
+            )
+        table = as_pandas(frame)
+        if table.columns.astype(str).has_duplicates or not table.size:
+            raise ValueError(
+                f"`frame` needs rows, and columns with distinct names, but has {len(table)} rows "
+                f"of {show(table.columns, 12)}."
+            )
+        for name, kind in kinds.items():
+            if name not in table.columns or kind not in get_args(Kind):
+                raise ValueError(
+                    f"`kinds` must map some of the columns {show(table.columns, 12)} to one of "
+                    f"{get_args(Kind)}, but has {name!r}: {kind!r}."
+                )
+        columns, errors = [], []
+        for name, cells in table.items():
+            try:
+                columns.append(_column(frame, name, with_gaps(cells), kinds.get(name)))
+            except (TypeError, ValueError) as error:
+                errors.append(error)
+        if errors:
+            raise type(errors[0])("\n".join(map(str, errors)))
+        library: Any = nw.from_native(frame).implementation.name.lower()
+        is_arrow = library == "pyarrow"
+        stored = frame.schema.remove_metadata().serialize().to_pybytes().hex() if is_arrow else None
+        return cls(tuple(columns), library, stored)
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return tuple(str(column.name) for column in self.columns)
+
+    def in_order(self, name: str, frame: Any) -> "DataFrame":
+        """A pandas frame of these columns, which are numbered from 0."""
+        if is_instance(frame, "pandas", "Series"):
+            frame = frame.to_frame().T.infer_objects()
+        table = as_pandas(frame)
+        given = list(map(str, table.columns))
+        if sorted(given) != sorted(self.names):
+            absent, extra = set(self.names) - set(given), set(given) - set(self.names)
+            raise ValueError(
+                f"`{name}` must have each of the model's columns once, but lacks "
+                f"{sorted(absent)} and has {sorted(extra)} besides. Drop the others, and add any "
+                "unknown column with missing cells."
+            )
+        return table.iloc[:, list(map(given.index, self.names))].set_axis(range(len(given)), axis=1)
+
+    def encode(self, name: str, frame: Any) -> Any:
+        """A frame of floats, with NaN at the gaps. One row, given as a Series, stays one."""
+        import pandas as pd
+
+        table = self.in_order(name, frame)
+        numbers = np.stack([own.encode(table[i]) for i, own in enumerate(self.columns)], 1)
+        return pd.DataFrame(numbers, table.index) if is_frame(frame) else numbers[0]
+
+    def decode(self, x: Float[np.ndarray, "rows columns"]) -> Any:
+        import pandas as pd
+
+        cells = {own: own.decode(values) for own, values in zip(self.columns, x.T)}
+        if self.library == "pandas":
+            return pd.DataFrame({own.name: own.as_pandas(found) for own, found in cells.items()})
+        lists = {own.name: found.tolist() for own, found in cells.items()}
+        frame = nw.from_dict(lists, backend=self.library)
+        if self.arrow_schema is not None:
+            import pyarrow as pa
+
+            stored = pa.py_buffer(bytes.fromhex(self.arrow_schema))
+            return frame.to_native().cast(pa.ipc.read_schema(stored))
+        casts = (nw.col(own.name).cast(_narwhals_dtype(own)) for own in self.columns)
+        return frame.select(*casts).to_native()
+
+
+def _narwhals_dtype(column: Column) -> Any:
+    if column.categories is not None:
+        return nw.Enum(column.categories)
+    known = ("Int", "UInt", "Float", "Boolean", "String", "Categorical")
+    return getattr(nw, column.dtype) if column.dtype.startswith(known) else nw.Float64
+
+
+def _column(frame: Any, name: Any, cells: "Series", kind: Kind | None) -> Column:
+    if not (known := cells.dropna()).size:
+        raise ValueError(f"The column {name!r} has no value in any row. Drop it.")
+    if is_instance(frame, "pandas", "DataFrame"):
+        dtype = frame[name].dtype
+        label, is_ordered = str(dtype), bool(getattr(dtype, "ordered", False))
+    else:
+        dtype, is_ordered = nw.from_native(frame).schema[name], False
+        label = type(dtype).__name__
+    categories = tuple(dtype.categories) if label in ("category", "Enum") else None
+    is_class = label in ("category", "Enum", "Categorical")
+    if (kind := kind or default_kind(name, known, is_class)) != "class":
+        return Column(name, kind, "float64" if is_class else label)
+    seen = known.unique().tolist()
+    if len(seen) > MOST_CLASSES:
+        raise ValueError(
+            f"The column {name!r} has {len(seen):,} classes, and the limit is {MOST_CLASSES:,}. "
+            "Merge the rare ones, or drop it."
+        )
+    places = {label: i for i, label in enumerate(categories or ())}
+    seen.sort(key=lambda own: (places.get(own, 0), isinstance(key := label_key(own), str), key))
+    return Column(name, kind, label, tuple(seen), categories, is_ordered)

@@ -1,0 +1,104 @@
+"""Each column's scale, and the outputs that give its marginal distribution."""
+
+import numpy as np
+from jaxtyping import Float
+from scipy.special import logsumexp
+
+from .._base.arrays import default_float
+from .._base.columns import CLASS, INTEGER, NONNEGATIVE, POSITIVE, REAL, Scale
+from .._base.ties import ties
+from .._data.schema import Column
+from ..heads._cells import COMPONENTS
+
+Values = Float[np.ndarray, " rows"]
+_KINDS = {"integer": INTEGER, "real": REAL, "positive": POSITIVE, "nonnegative": NONNEGATIVE}
+_MOST_ROWS, _LEAST_SD = 4000, 1e-3
+_LINEAR = 100  # At a width of so many sds, the scale is linear.
+
+
+def marginal(column: Column, cells: Values) -> tuple[tuple[float, ...], tuple[float, ...]]:
+    """A row of each of the arguments of `Cells`. It does not depend on the order of the cells."""
+    x = np.sort(cells[~np.isnan(cells)])
+    if column.kind == "class":
+        counts = np.bincount(x.astype(int)) + 0.5
+        scale = Scale(CLASS, high=len(counts) - 1, resolution=1)
+        return tuple(map(float, scale)), tuple(np.log(counts / counts.sum()).tolist())
+    kind = _KINDS[column.kind]
+    _refuse_invalid(column, x)
+    gate = np.log((np.sum(x == 0) + 0.5) / (np.sum(x > 0) + 0.5)) * (kind == NONNEGATIVE)
+    x = x[x > 0] if kind == NONNEGATIVE else x
+    low, high = max(column.limits[0], -np.inf if x[0] < 0 else 0), column.limits[1]
+    resolution = np.diff(np.unique(x)).min(initial=np.ptp(x) or abs(x[0]) or 1)
+    resolution = max(0.2 if kind == INTEGER else resolution, _spacing(np.median(np.abs(x))))
+    x = x[np.linspace(0, len(x) - 1, min(len(x), _MOST_ROWS)).round().astype(int)]
+    rounding = np.random.default_rng(0).uniform(-0.5, 0.5, len(x)) * (kind == INTEGER)
+    centre, width = (0, np.median(x)) if kind >= POSITIVE else _centre_and_width(x + rounding)
+    u = np.log(x / width) if kind >= POSITIVE else np.arcsinh((x + rounding - centre) / width)
+    mean, sd = u.mean(), u.std() or 1.0
+    # A tenth of the distance from a repeated value within which as many others lie.
+    least = max([_LEAST_SD, *(min(gap / 10, 0.3) for _, gap in ties((u - mean) / sd))])
+    scale = Scale(kind, low, high, centre, width, mean, sd, resolution, least)
+    start = [*_mixture((u - mean) / sd, least, min(1 / sd, 1)).ravel(), 0, 0, gate]
+    return tuple(map(float, scale)), tuple(map(float, start))
+
+
+def _spacing(size: float) -> float:
+    return float(np.spacing(default_float().type(size)))
+
+
+def _refuse_invalid(column: Column, x: Values) -> None:
+    is_wrong = {"integer": x % 1 != 0, "positive": x <= 0, "nonnegative": x < 0}
+    if (wrong := x[is_wrong.get(column.kind, np.zeros(len(x), bool))]).size:
+        raise ValueError(
+            f"The column {column.name!r} holds {wrong[0]:g}, so its kind cannot be "
+            f"{column.kind!r}. Correct that cell, or choose another kind."
+        )
+    if column.kind == "nonnegative" and not x.any():
+        raise ValueError(f"The column {column.name!r} holds only 0. Drop it, or make it a class.")
+    level, spread = np.median(np.abs(x)), x.std()
+    is_out_of_range = not 1e-30 < (np.abs(x).max() or 1) < 1e30 and default_float() == np.float32
+    if is_out_of_range or _spacing(level) > 0.2 * (
+        spread or float(column.kind == "integer") or level
+    ):
+        raise ValueError(
+            f"float32 cannot hold the column {column.name!r}, whose values are near {level:.6g} "
+            f"with an sd of {spread:.3g}. Subtract their level or change their unit, or call "
+            "`numpyro.enable_x64()` first."
+        )
+
+
+def _centre_and_width(x: Values) -> tuple[float, float]:
+    """Those under which `x` is most nearly normal. A linear scale keeps linear relations so."""
+    median, sd = float(np.median(x)), x.std() or abs(x[0]) or 1.0
+    spread = np.median(np.abs(x - median)) or sd / 10
+
+    def log_likelihood(centre: float, width: float) -> float:
+        log_sd = np.log(np.arcsinh((x - centre) / width).std() or 1)
+        return -len(x) * log_sd - np.log(np.hypot(width, x - centre)).sum()
+
+    linear = median, _LINEAR * sd
+    options = [(median, spread * 2.0**k) for k in range(4)]
+    options += [(x.min(), (median - x.min() + spread) * 2.0**k) for k in range(-6, 2)]
+    best = max(options, key=lambda own: log_likelihood(*own))
+    return best if log_likelihood(*best) > log_likelihood(*linear) + 5 + len(x) / 50 else linear
+
+
+def _mixture(z: Values, least: float, spare_sd: float) -> Float[np.ndarray, "3 components"]:
+    """The logits, locs and log sds, by EM, with as many components as BIC chooses."""
+    fits = {}
+    for size in (size for size in (1, 2, 3, 5, COMPONENTS) if size == 1 or 20 * size <= len(z)):
+        shares = np.eye(size)[z.argsort().argsort() * size // len(z)]
+        for _ in range(60):
+            counts = shares.sum(0) + 1e-3
+            locs = z @ shares / counts
+            squares = (z[:, None] - locs) ** 2
+            log_sds = np.log(((shares * squares).sum(0) + 0.01) / counts + least**2) / 2
+            terms = np.log(counts / len(z)) - squares * np.exp(-2 * log_sds) / 2 - log_sds
+            totals = logsumexp(terms, 1, keepdims=True)
+            shares = np.exp(terms - totals)
+        fits[totals.sum() - 1.5 * size * np.log(len(z))] = np.log(counts / len(z)), locs, log_sds
+    best = np.array(fits[max(fits)])
+    spare = COMPONENTS - best.shape[1]
+    # The others are there for the conditionals, which may need more.
+    others = np.log(0.1 / COMPONENTS), np.linspace(-1, 1, spare), np.log(spare_sd)
+    return np.hstack([best, np.broadcast_arrays(*others)])

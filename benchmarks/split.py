@@ -1,0 +1,37 @@
+"""The transformer's draws in one sampling loop, and in a loop per core."""
+
+import jax
+from jax.sharding import NamedSharding, PartitionSpec
+
+from benchmarks.timing import race, show, table
+
+CORES = 2
+
+
+def main():
+    jax.config.update("jax_num_cpu_devices", CORES)
+    # Importing the workloads starts JAX's backend, after which the devices are fixed.
+    from benchmarks.neural import KEY, transformer
+
+    d, draws = transformer()
+    keys = jax.random.split(KEY, draws)
+    mesh = jax.make_mesh((CORES,), ("draws",))
+    inputs = {
+        "one device": (d, keys),
+        f"{CORES} devices": (
+            jax.device_put(d, NamedSharding(mesh, PartitionSpec())),
+            jax.device_put(keys, NamedSharding(mesh, PartitionSpec("draws"))),
+        ),
+    }
+    sample = jax.jit(lambda d, keys: jax.vmap(d.sample)(keys))
+    log_prob = jax.jit(lambda d, x: d.log_prob(x))
+    runs = {}
+    for name, (d, keys) in inputs.items():
+        runs[name, "sample"] = jax.tree_util.Partial(sample, d, keys)
+        runs[name, "log_prob"] = jax.tree_util.Partial(log_prob, d, sample(d, keys))
+    times = race(runs, rounds=101, budget=120)
+    pairs = {name: (times[name, "log_prob"], times[name, "sample"]) for name in inputs}
+    table(
+        (f"JAX {jax.__version__}", "`log_prob`", "`sample`", "passes"),
+        ((name, show(a), show(b), f"{b / a:.2f}") for name, (a, b) in pairs.items()),
+    )

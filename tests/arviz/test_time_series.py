@@ -1,0 +1,209 @@
+"""The labels of a `TimeSeries` come out, and its backtests are cut by date."""
+
+import arviz as az
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro
+import numpyro.distributions as dist
+import pandas as pd
+import pytest
+import xarray as xr
+from numpy.testing import assert_allclose, assert_array_equal
+from numpyro.distributions.transforms import AffineTransform
+from numpyro.infer import MCMC, NUTS, SVI, Predictive, Trace_ELBO
+from numpyro.infer.autoguide import AutoNormal
+from scipy import stats
+
+import ardist
+from ardist import AutoregressiveDistribution, TimeSeries, filters, heads, networks
+from ardist._arviz.cuts import cheapest_cut
+from ardist._arviz.refits import Refits, Shows
+from tests.catalog import nuts
+
+KEY, RNG = jax.random.key(0), np.random.default_rng(0)
+DAYS = pd.date_range("2024-01-01", periods=12)
+# The late shop is 5 higher, so a posterior that has seen it too early is far off.
+FRAME = pd.concat(
+    pd.DataFrame(
+        {"day": DAYS[span], "shop": shop, "sales": level + RNG.normal(size=len(DAYS[span]))}
+    )
+    for shop, span, level in [("old", slice(0, 10), 0), ("late", slice(6, 12), 5)]
+).query("not (shop == 'old' and day == '2024-01-03')")
+DATA = TimeSeries(FRAME, time="day", id="shop", condition_on=1)
+SCORED = FRAME[FRAME.groupby("shop").cumcount() > 0]
+
+
+def model(data, transform=lambda data: None, kind=filters.SARIMA):
+    """Independent normal values round one mean, which has a conjugate prior."""
+    mean = numpyro.sample("mean", dist.Normal())
+    network = filters.SARIMA(1.0, mean=mean) if kind is filters.SARIMA else networks.AR([], mean)
+    head = None if kind is filters.SARIMA else heads.Gaussian(1.0)
+    with numpyro.plate("store", len(data.ids)):
+        numpyro.sample("unused", dist.Normal())
+        d = AutoregressiveDistribution(network, head, data=data, transform=transform(data))
+        ardist.observe("sales", d, data)
+
+
+def posterior(before, shift=0):
+    """The mean and the variance of the next value."""
+    seen = SCORED["sales"][SCORED["day"] < before] - shift
+    return shift + seen.sum() / (len(seen) + 1), 1 + 1 / (len(seen) + 1)
+
+
+@pytest.fixture(scope="module")
+def mcmc():
+    return nuts(model, DATA, draws=2000)
+
+
+def test_every_group_has_the_ids_and_the_dates_and_survives_netcdf(mcmc, tmp_path):
+    ardist.to_arviz(mcmc, horizon=2, smooth=True).to_netcdf(tmp_path / "fit.nc")
+    data = az.from_netcdf(tmp_path / "fit.nc")
+    seen = data["observed_data"]["sales"].to_dataframe().sort_values(["store", "time"])
+    expected = SCORED.sort_values(["shop", "day"])
+    assert (
+        seen[["store", "time", "sales"]].values.tolist()
+        == expected[["shop", "day", "sales"]].values.tolist()
+    )
+    assert_array_equal(data["log_likelihood"]["sales"]["time"], seen["time"])
+    assert list(data["posterior"]["unused"]["store"].values) == ["late", "old"]
+    future = data["predictions"]["sales"]
+    assert future["time"].dt.day.values.tolist() == [[13, 14], [11, 12]]
+    assert_allclose(future.mean(), posterior("2025")[0], atol=0.06)
+    errors = data["posterior"]["sales_errors"].mean(["chain", "draw"]).sel(store="late")
+    assert_array_equal(errors.notnull(), DAYS[1:].day > 7)
+    assert_allclose(errors[-5:], SCORED["sales"][-5:], atol=1e-3)
+    line = ardist.plots.forecast(DATA, future.sel(store="old")).lines[1]
+    assert_array_equal(line.get_xdata(), DAYS[10:])
+
+
+def check_backtest(result, shift=lambda day: 0):
+    for origin in result["origin"].values:
+        own, day = result.sel(origin=origin, lead=1), DATA.time[origin]
+        assert own["time"] == day
+        is_running = [day.day > 7, day.day <= 11]
+        expected = np.where(is_running, posterior(day, shift(day))[0], np.nan)
+        assert_allclose(own["draws"].mean("draw"), expected, atol=0.1)
+        happened = SCORED[SCORED["day"] == day].set_index("shop")["sales"].reindex(["late", "old"])
+        assert_allclose(own["observed"], happened, rtol=1e-6)
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_backtest_does_not_see_a_series_that_starts_late(mcmc, tmp_path):
+    result = ardist.backtest(KEY, mcmc, min_observations=4, stride=2, progress=False)
+    assert result["origin"].values.tolist() == [4, 6, 8, 10]
+    check_backtest(result)
+    result.to_netcdf(tmp_path / "backtest.nc")
+    assert xr.load_dataset(tmp_path / "backtest.nc").equals(result)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not hasattr(az, "lfo_cv"), reason="ArviZ is older than 1.3")
+def test_lfo_is_cut_by_date_too(mcmc):
+    result = ardist.lfo(KEY, mcmc, min_observations=4, method="exact", progress=False)
+    assert_array_equal(result.elpd_i["time"], DAYS[5:])
+    for day, found in zip(DAYS[5:], result.elpd_i.values):
+        values, (mean, variance) = SCORED["sales"][SCORED["day"] == day], posterior(day)
+        cov = np.eye(len(values)) + variance - 1
+        assert_allclose(found, stats.multivariate_normal.logpdf(values - mean, cov=cov), atol=0.35)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("numpy", "kind", "shows"), [(jnp, networks.AR, Shows.MASKED), (np, networks.AR, Shows.PAST)]
+)
+def test_a_level_taken_from_the_data_is_that_of_the_past(numpy, kind, shows):
+    def centred(data):
+        model(data, lambda data: AffineTransform(numpy.nanmean(data.values), 1.0), kind)
+
+    mcmc = nuts(centred, DATA, draws=2000)
+    assert cheapest_cut(Refits(KEY, mcmc, None), [4, 8]) is shows
+    result = ardist.backtest(KEY, mcmc, min_observations=4, stride=4, progress=False)
+    check_backtest(result, lambda day: SCORED["sales"][SCORED["day"] < day].mean())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("wrap", [TimeSeries, lambda y: y])
+def test_a_second_series_that_ends_later_is_cut_at_the_same_date(wrap):
+    def both(first, second):
+        network = networks.AR([], numpyro.sample("mean", dist.Normal()))
+        for name, y in {"first": first, "second": second}.items():
+            ardist.observe(
+                name, AutoregressiveDistribution(network, heads.Gaussian(1.0), len(y)), y
+            )
+
+    first, second = pd.Series(0.0, DAYS[:6]), pd.Series(9.0 * (DAYS.day > 4), DAYS)
+    mcmc = nuts(both, wrap(first), wrap(second), draws=2000)
+    result = ardist.backtest(KEY, mcmc, min_observations=4, site="first", progress=False)
+    assert_allclose(result["draws"].mean("draw")[:, 0], [0, 9 / 11], atol=0.1)
+
+
+def test_a_leak_at_a_level_of_a_million_is_found():
+    def leaky(y):
+        d = AutoregressiveDistribution(
+            networks.AR([], numpyro.sample("mean", dist.Normal())),
+            heads.Gaussian(1.0),
+            8,
+            transform=AffineTransform(y.mean(), 1.0),
+        )
+        numpyro.sample("y", d, obs=y)
+
+    with pytest.raises(ValueError, match="would see its future: parameter 0 of the `transform`"):
+        ardist.backtest(KEY, nuts(leaky, 1e6 + RNG.normal(size=8), draws=2), min_observations=4)
+
+
+HOURS = pd.date_range("2024-10-26 22:00", periods=8, freq="h", tz="Europe/Paris")
+LABELS = {
+    "zone": (HOURS, None, HOURS.tz_convert(None)[6:]),
+    "periods": (pd.period_range("2023Q3", periods=8, freq="Q"), None, ["2025-01-01", "2025-04-01"]),
+    "rows": (DAYS[[0, 1, 4, 5, 6, 9]], "rows", None),
+}
+
+
+@pytest.mark.slow(after=1)
+@pytest.mark.parametrize("name", LABELS)
+def test_vector_steps_have_their_names_and_any_times_reach_netcdf(name, tmp_path):
+    def walk(data):
+        network = networks.VAR(np.eye(2)[None], numpyro.sample("drift", dist.Normal()))
+        head = heads.MultivariateGaussian(2, np.eye(2))
+        numpyro.sample("y", AutoregressiveDistribution(network, head, data=data), obs=data)
+
+    times, freq, expected = LABELS[name]
+    frame = pd.DataFrame(RNG.normal(size=(6, 2)), times[:6], ["gdp", "cpi"])
+    mcmc = nuts(walk, TimeSeries(frame, value=["gdp", "cpi"], condition_on=1, freq=freq), draws=5)
+    ardist.to_arviz(mcmc, horizon=2).to_netcdf(tmp_path / "fit.nc")
+    future = az.from_netcdf(tmp_path / "fit.nc")["predictions"]["y"]
+    assert list(future[future.dims[-1]].values) == ["gdp", "cpi"]
+    if expected is None:
+        assert future.dims[2] == "lead" and "time" not in future.coords
+    else:
+        assert_array_equal(future["time"], pd.DatetimeIndex(expected))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"chain_method": "parallel"},
+        {"chain_method": "vectorized"},
+        {"jit_model_args": True, "chain_method": "sequential"},
+    ],
+)
+def test_it_is_an_argument_under_every_chain_method(options):
+    mcmc = MCMC(
+        NUTS(model), num_warmup=200, num_samples=500, num_chains=2, progress_bar=False, **options
+    )
+    mcmc.run(KEY, DATA)
+    assert_allclose(mcmc.get_samples()["mean"].mean(), posterior("2025")[0], atol=0.05)
+    assert az.from_numpyro(mcmc)["posterior"]["mean"].shape == (2, 500)
+
+
+@pytest.mark.slow
+def test_it_is_an_argument_of_svi_and_predictive():
+    svi = SVI(model, guide := AutoNormal(model), numpyro.optim.Adam(0.02), Trace_ELBO(4))
+    params = svi.run(KEY, 1000, DATA, progress_bar=False).params
+    paths = Predictive(ardist.forecast(model, 3), guide=guide, params=params, num_samples=500)(
+        KEY, DATA
+    )
+    assert paths["sales_forecast"].shape == (500, 2, 3)
+    assert_allclose(paths["sales_forecast"].mean(), posterior("2025")[0], atol=0.15)

@@ -1,0 +1,212 @@
+"""A `TimeSeries` holds what a pivot by hand gives, from any container in any order."""
+
+import pickle
+
+import jax
+import numpy as np
+import pandas as pd
+import polars as pl
+import pyarrow as pa
+import pytest
+from numpy.testing import assert_array_equal
+
+from ardist import TimeSeries
+from tests.catalog import FIXTURES
+
+NAN = np.nan
+OPTIONS = {
+    "time": "day",
+    "id": "shop",
+    "value": "sales",
+    "covariates": ["price"],
+    "condition_on": 1,
+}
+FRAME = pd.read_csv(FIXTURES / "panel.csv", parse_dates=["day"])
+DATA = TimeSeries(FRAME, **OPTIONS)
+ARRAYS = "values", "prefix", "covariates", "lengths", "time_index"
+
+
+def assert_same(found, expected):
+    for name in ARRAYS:
+        assert_array_equal(getattr(found, name), getattr(expected, name), err_msg=name)
+    for name in ("time", "ids", "columns", "covariate_names"):
+        a, b = getattr(found, name), getattr(expected, name)
+        assert a is b is None or list(a) == list(b), name
+
+
+def test_a_panel_with_a_gap_a_late_start_and_a_future():
+    assert list(DATA.ids) == ["north", "south"] and len(DATA) == 4
+    assert list(DATA.time.day) == [13, 14, 15, 16] and DATA.covariate_names == ["price"]
+    assert_array_equal(DATA.prefix, [[14], [120]])
+    assert_array_equal(DATA.values, [[17, 11, NAN, 19], [131, 1127, NAN, NAN]])
+    assert_array_equal(DATA.lengths, [4, 2])
+    assert_array_equal(DATA.time_index, [[0, 1, 2, 3], [2, 3, 3, 3]])
+    assert_array_equal(
+        DATA.covariates[..., 0], [[2.5, 2.5, 2.75, NAN, 2.25], [3.5, 3.25, 3.5, NAN, NAN]]
+    )
+
+
+def test_it_is_extended_by_its_own_future_and_no_further():
+    longer = DATA.extended(1)
+    assert_array_equal(longer.lengths, [5, 3])
+    assert_array_equal(longer.covariates[[0, 1], [5, 3], 0], [2.5, 3.75])
+    assert longer.time[-1].day == 17 and np.isnan(longer.values[[0, 1], [4, 2]]).all()
+    with pytest.raises(ValueError, match=r"covariates for the series 'north' at 2024-03-18"):
+        DATA.extended(2)
+
+
+def test_before_holds_no_later_value():
+    past = FRAME.assign(sales=FRAME["sales"].where(FRAME["day"] < "2024-03-15"))
+    north = TimeSeries(past[past["shop"] == "north"], **OPTIONS)
+    cut = DATA.before("2024-03-15")
+    assert_array_equal(cut.lengths, [2, 0])
+    assert_array_equal(cut.values, [north.values[0], [NAN, NAN]])
+    assert np.isnan(DATA.before("2024-03-14").prefix[1, 0]) and list(cut.time) == list(north.time)
+    assert_array_equal(cut.before("2024-03-14").extended(1).covariates[0, :, 0], [2.5, 2.5, 2.75])
+    with pytest.raises(ValueError, match="No step is before 2024-03-13"):
+        DATA.before("2024-03-13")
+
+
+FORMS = {
+    "pandas": lambda f: f,
+    "polars": pl.from_pandas,
+    "polars dates": lambda f: pl.from_pandas(f).with_columns(pl.col("day").dt.date()),
+    "pyarrow": lambda f: pa.Table.from_pandas(f, preserve_index=False),
+    "nullable": pd.DataFrame.convert_dtypes,
+    "Arrow dtypes": lambda f: f.convert_dtypes(dtype_backend="pyarrow"),
+    "categories": lambda f: f.astype({"shop": pd.CategoricalDtype(["south", "west", "north"])}),
+    "text": lambda f: f.assign(day=f["day"].astype(str), shop=" " + f["shop"]),
+    "an index": lambda f: f.set_index(["shop", "day"]),
+    "empty rows": lambda f: f.reset_index(drop=True).reindex(range(-1, 11)),
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_no_order_of_rows_or_columns_and_no_library_changes_anything(form):
+    for seed in range(3):
+        shuffled = FRAME.sample(frac=1, random_state=seed).sample(frac=1, axis=1, random_state=seed)
+        found = TimeSeries(FORMS[form](shuffled), **OPTIONS)
+        assert_same(found, DATA)
+        assert_same(found.extended(1), DATA.extended(1))
+
+
+@pytest.mark.parametrize("read", [pd.read_csv, pl.read_csv])
+def test_csv_files(read):
+    assert_same(TimeSeries(read(FIXTURES / "panel.csv"), **OPTIONS), DATA)
+    one = TimeSeries(read(FIXTURES / "one_series.csv"), time="month", covariates=["price"])
+    assert one.ids is None and one.lengths == 8 and list(one.time.month) == list(range(1, 9))
+    assert_array_equal(one.values[2:5], [1198, NAN, 1420.75])
+
+
+@pytest.mark.parametrize("convert", [lambda f: f, pl.from_pandas, pa.Table.from_pandas])
+def test_a_zone_is_kept(convert):
+    hours = pd.date_range("2024-10-27", periods=5, freq="h", tz="Europe/Paris")
+    data = TimeSeries(convert(pd.DataFrame({"t": hours, "y": 1.0})), time="t")
+    assert list(data.time) == list(hours) and str(data.time.tz) == "Europe/Paris"
+
+
+WIDE = FRAME.set_index(["shop", "day"]).to_xarray()
+PRICES = FRAME[["day", "shop", "price"]]
+
+
+@pytest.mark.parametrize("freq", [None, "rows"])
+@pytest.mark.parametrize(
+    "covariates",
+    [
+        PRICES[::-1],
+        pl.from_pandas(PRICES),
+        PRICES.set_index(["day", "shop"]),
+        pd.concat([PRICES, PRICES[:3].assign(shop="west")]),
+    ],
+)
+def test_a_frame_of_covariates_is_joined(covariates, freq):
+    found = TimeSeries(FRAME.dropna(), **OPTIONS | {"covariates": covariates}, freq=freq)
+    assert_same(found.extended(1), TimeSeries(FRAME, **OPTIONS, freq=freq).extended(1))
+
+
+def test_covariates_without_ids_serve_every_series_by_date():
+    days = pd.date_range("2024-03-01", "2024-03-31")
+    data = TimeSeries(FRAME, **OPTIONS | {"covariates": pd.DataFrame({"x": days.day}, days)})
+    assert_array_equal(data.extended(14).covariates[1, :17, 0], range(14, 31))
+
+
+def test_a_data_array_in_any_order_and_an_array():
+    covariates = WIDE[["price"]].to_dataarray().transpose("day", "variable", "shop")
+    for array in (WIDE["sales"], WIDE["sales"].T[::-1, ::-1]):
+        assert_same(TimeSeries(array, id="shop", covariates=covariates, condition_on=1), DATA)
+    labels = {"time": WIDE["day"].values, "id": ["south", "north"], "condition_on": 1}
+    prices = WIDE["price"].values[::-1, :, None]
+    bare = TimeSeries(WIDE["sales"].values[::-1], covariates=prices, **labels)
+    assert_array_equal(bare.extended(1).covariates, DATA.extended(1).covariates)
+    longer = TimeSeries([[NAN, 1, 2], [3, 4, NAN]], covariates=np.arange(5)[:, None]).extended(2)
+    assert_array_equal(longer.covariates[..., 0], [[1, 2, 3, 4], [0, 1, 2, 3]])
+
+
+def test_vector_steps_may_be_partly_missing():
+    data = TimeSeries(FRAME, time="day", id="shop", value=["sales", "price"])
+    assert data.columns == ["sales", "price"] and data.values.shape == (2, 6, 2)
+    assert_array_equal(data.values[1, 3], [NAN, 3.75])
+    assert_same(TimeSeries(WIDE.to_dataarray(), id="shop", value=["sales", "price"]), data)
+
+
+def test_under_rows_each_series_has_its_own_steps_on_one_calendar():
+    data = TimeSeries(FRAME, **OPTIONS, freq="rows")
+    assert_array_equal(data.values, [[17, 11, 19], [131, 1127, NAN]])
+    assert_array_equal(data.time.day.values[data.time_index[0]], [13, 14, 16])
+    assert data.extended(1).time[-1].day == 17
+
+
+def test_counts_stay_integers_and_the_callers_array_is_not_kept():
+    counts = np.array([2**24 + 1, 5, 7])
+    data = TimeSeries(counts, condition_on=1)
+    counts[:] = 0
+    assert data.prefix.tolist() == [2**24 + 1] and data.values.dtype.kind == "i"
+
+
+def test_it_pickles_and_new_dates_compile_nothing():
+    assert_same(pickle.loads(pickle.dumps(DATA)).extended(1), DATA.extended(1))
+    later = TimeSeries(FRAME.assign(day=FRAME["day"] + pd.Timedelta(days=70)), **OPTIONS)
+    total = jax.jit(lambda data: len(data.ids) * data.prefix.sum())
+    assert total(DATA) == total(later) == 268 and total._cache_size() == 1
+    with pytest.raises(AttributeError, match="no `month`"):
+        jax.jit(lambda data: data.time.month)(DATA)
+
+
+def changed(column, row, value):
+    return FRAME.assign(**{column: FRAME[column].astype(object).mask(FRAME.index == row, value)})
+
+
+MISTAKES = {
+    r"2 rows for the series 'north' at 2024-03-13": (pd.concat([FRAME, FRAME[1:2]]), {}),
+    r"2 rows for the series at 2024-03-14.*`id=`": (FRAME, {"id": None}),
+    r"'sales' must hold real numbers.*'1,127'": (
+        changed("sales", 7, "1,127").astype({"sales": str}),
+        {},
+    ),
+    r"'south' at 2024-03-15 is infinite": (changed("sales", 6, np.inf), {}),
+    r"'price' is missing for the series 'south' at 2024-03-15": (changed("price", 6, NAN), {}),
+    r"Row 2 holds \[11.0, 2.75\], but has no time": (changed("day", 2, None), {}),
+    r"has no id": (changed("shop", 2, " "), {}),
+    r"'NORTH' and 'north' may be two spellings": (changed("shop", 0, "NORTH"), {}),
+    r"ids must be of one kind": (changed("shop", 2, 7), {}),
+    r"no value in the series 'west'": (changed("shop", 4, "west"), {}),
+    r"'south' has only 3 steps": (FRAME, {"condition_on": 3}),
+    r"`time` names 'date'.*\['day', 'shop'": (FRAME, {"time": "date"}),
+    r"which of the columns \['sales', 'price'\]": (FRAME, {"value": None, "covariates": None}),
+    r"Pass `time='day'`": (FRAME[:3], {"time": None, "id": None}),
+    r"frame without times": (FRAME, {"covariates": FRAME[["price"]]}),
+    r"several rows for": (FRAME, {"covariates": FRAME[["day", "price"]]}),
+}
+
+
+@pytest.mark.parametrize("message", MISTAKES)
+def test_a_mistake_is_named(message):
+    frame, options = MISTAKES[message]
+    with pytest.raises((ValueError, TypeError), match=message):
+        TimeSeries(frame, **OPTIONS | options)
+
+
+def test_one_long_series_among_many_short_ones_is_refused_before_it_is_padded():
+    frame = pd.DataFrame({"id": np.r_[:5000, [0] * 4999], "t": np.r_[[0] * 5000, 1:5000], "y": 1.0})
+    with pytest.raises(ValueError, match="Padding 5,000 series to 5,000 steps, for the series 0"):
+        TimeSeries(frame, time="t", id="id")

@@ -1,0 +1,61 @@
+"""A head that asks for `covariates=` gets its step's row."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro.distributions as dist
+import pytest
+from numpy.testing import assert_allclose
+from scipy import special, stats
+
+from ardist import AutoregressiveDistribution, heads, networks
+
+TOTALS, Y = np.array([[9.0], [2], [5], [7]]), np.array([1, 4, 7])
+
+
+def binomial(logit, covariates):
+    return dist.Binomial(covariates[0].astype(int), logits=logit)
+
+
+class Exposed(heads.AbstractHead):
+    num_params = 1
+
+    def distribution(self, outputs, covariates):
+        return dist.Poisson(covariates[0] * jnp.exp(outputs[..., 0]))
+
+
+def under(head, network=None, **arguments):
+    arguments = {"prefix": [3], "covariates": TOTALS} | arguments
+    return AutoregressiveDistribution(network or networks.AR([0.1]), head, 3, **arguments)
+
+
+def test_binomial_totals_bound_the_scores_and_the_draws(key):
+    d = under(binomial, order=[2, 0, 1])
+    expected = stats.binom.logpmf(Y, TOTALS[1:, 0], special.expit(0.1 * np.array([7, 1, 3])))
+    assert_allclose(d.step_log_probs(Y), expected, rtol=1e-5)
+    assert d.replace(validate_args=False).log_prob([3, 4, 7]) == -np.inf
+    assert d.sample(key, (500,)).max(0).tolist() == [2, 5, 7]
+
+
+@pytest.mark.parametrize("coef", [None, [0.2]])
+def test_an_exposure_reaches_a_wrapped_head_and_its_forecast(coef, key):
+    d = under(heads.ZeroInflated(Exposed(), 0.25), networks.AR([0.1], covariate_coef=coef))
+    rate = lambda before, total: total * np.exp(0.1 * before + 0.2 * bool(coef) * total)  # noqa: E731
+    expected = np.log(0.75) + stats.poisson.logpmf(Y, rate(np.array([3, 1, 4]), TOTALS[1:, 0]))
+    assert_allclose(d.log_prob(Y), expected.sum(), rtol=1e-5)
+    future = d.forecast(Y, 1, covariates=[[3.0]])
+    assert_allclose(future.conditionals([0]).mean, 0.75 * rate(7, 3), rtol=1e-5)
+
+
+def test_the_covariates_of_the_padding_are_not_read():
+    def log_prob(coef, rows, lengths):
+        return under(Exposed(), networks.AR(coef), covariates=rows, lengths=lengths).log_prob(Y)
+
+    padded = np.array([[9], [2], [0], [np.nan]])
+    found = [jax.value_and_grad(log_prob)(jnp.array([0.1]), rows, 1) for rows in (padded, TOTALS)]
+    assert_allclose(*map(np.hstack, found), equal_nan=False)
+
+
+def test_a_head_that_asks_for_none_that_exist_is_refused():
+    with pytest.raises(ValueError, match="binomial asks for `covariates=`"):
+        under(binomial, covariates=None)
