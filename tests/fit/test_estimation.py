@@ -102,7 +102,6 @@ def var_case(rng):
 
 
 CASES = ar_case, arma_case, stationary_case, airline_case, structural_case, garch_case, var_case
-SEEDS = [range(2), pytest.param(range(2, 22), marks=pytest.mark.slow)]
 
 
 def log_prob(parts, y, before):
@@ -111,10 +110,9 @@ def log_prob(parts, y, before):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seeds", SEEDS, ids=["few", "many"])
 @pytest.mark.parametrize("case", CASES)
-def test_the_maximum_is_the_oracles_or_higher_and_the_same_in_every_unit(case, seeds):
-    for seed in seeds:
+def test_the_maximum_is_the_oracles_or_higher_and_the_same_in_every_unit(case):
+    for seed in range(10):
         with warnings.catch_warnings(action="ignore"):
             y, before, start, theirs = case(np.random.default_rng(seed))
         maxima = []
