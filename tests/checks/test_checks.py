@@ -168,7 +168,7 @@ def test_greedy_has_no_density_to_check(key):
 
 
 @pytest.mark.slow
-def test_no_false_alarm_in_80_seeded_runs():
+def test_no_false_alarm_in_200_seeded_runs():
     models = [RIGHT[name]() for name in ("table", "histogram", "counts", "far from zero")]
-    reports = (models[seed % 4].check(jax.random.key(seed)) for seed in range(80))
+    reports = (models[seed % 4].check(jax.random.key(seed)) for seed in range(200))
     assert [str(report) for report in reports if not report.passed] == []

@@ -112,7 +112,7 @@ def log_prob(parts, y, before):
 @pytest.mark.slow
 @pytest.mark.parametrize("case", CASES)
 def test_the_maximum_is_the_oracles_or_higher_and_the_same_in_every_unit(case):
-    for seed in range(10):
+    for seed in range(22):
         with warnings.catch_warnings(action="ignore"):
             y, before, start, theirs = case(np.random.default_rng(seed))
         maxima = []
