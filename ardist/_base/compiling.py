@@ -25,7 +25,7 @@ _SHARED: dict[bytes, Callable[..., Any]] = {}
 def quick_jit(fn: Callable[..., Any], static_argnums: tuple[int, ...] = ()) -> Callable[..., Any]:
     """A `jit` at a lower optimisation level. Inside a larger program it is a plain one.
 
-    After `MOST_PROGRAMS` shapes it frees its programs, so that a long-lived process stays bounded.
+    After `MOST_PROGRAMS` shapes it frees its programs, so that memory maps do not run out.
     """
     traces = 0
 
