@@ -122,6 +122,8 @@ class PoissonCounts(Tails, Distribution):
 
     def tails(self, value: Array) -> tuple[Array, Array]:
         def log_decrease(count: Array, log_mean: Array) -> Array:
+            # The integral's last points would overflow the mean, and 0 * inf is a NaN gradient.
+            log_mean = jnp.minimum(log_mean, _LARGEST_LOG)
             return _poisson_log_prob(count, log_mean) + log_mean
 
         return _count_tails(log_decrease, value, self.log_mean, jnp.inf)

@@ -82,6 +82,11 @@ class Student(ContinuousTails, dist.StudentT):
             density, 1 / (1 + start)
         )
         is_low = value < self.loc
+        # At the centre the root has no derivative, and the tail is a straight line.
+        distance = jnp.where(is_low, self.loc - value, value - self.loc) / self.scale
+        is_central = squared < jnp.finfo(squared.dtype).eps
+        line = 0.5 - jnp.exp(log_density_at_mode(self.df)) * jnp.where(is_central, distance, 0)
+        beyond = jnp.where(is_central, line, beyond)
         return jnp.where(is_low, beyond, 1 - beyond), jnp.where(is_low, 1 - beyond, beyond)
 
 

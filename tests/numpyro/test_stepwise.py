@@ -89,12 +89,41 @@ def test_a_bound_that_has_ids_and_times_is_matched_by_them():
         density(dist.Normal(), y, upper=TimeSeries(y.values, id=["a", "c"]))
 
 
-def test_the_gradient_of_a_stock_out_is_that_of_the_summed_masses():
-    def summed(mean):
-        return jax.nn.logsumexp(dist.NegativeBinomial2(mean, 2.0).log_prob(jnp.arange(6, 300)))
+COUNTS = {
+    "Poisson": (dist.Poisson, stats.poisson),
+    "negative binomial": (
+        lambda mean: dist.NegativeBinomial2(mean, 2.0),
+        lambda mean: stats.nbinom(2, 2 / (2 + mean)),
+    ),
+}
 
-    found = jax.grad(lambda mean: density(dist.NegativeBinomial2(mean, 2.0), [6], upper=6))(3.0)
-    assert_allclose(found, jax.grad(summed)(3.0), rtol=1e-3)
+
+@pytest.mark.parametrize("name", COUNTS)
+def test_a_censored_count_has_the_gradient_of_its_tail_on_both_sides_of_the_mean(name):
+    """The first value is at most its bound, and the second at least its bound."""
+    ours, theirs = COUNTS[name]
+    ranges = {1: (0.01, 30), 3: (0.1, 30), 5: (0.5, 40), 35: (10, 90), 400: (300, 500)}
+    bounds = np.repeat(list(ranges), 25).astype(float)
+    means = np.concatenate([np.geomspace(low, high, 25) for low, high in ranges.values()])
+
+    def total(means):
+        sides = {"lower": np.c_[bounds, NAN * bounds], "upper": np.c_[NAN * bounds, bounds]}
+        return density(ours(means), np.c_[bounds, bounds], **sides)
+
+    def log_tails(means):
+        return np.c_[theirs(means).logcdf(bounds), theirs(means).logsf(bounds - 1)]
+
+    expected = (log_tails(means * (1 + 1e-6)) - log_tails(means * (1 - 1e-6))) / 2e-6
+    found = means[:, None] * jax.jit(jax.grad(total))(np.c_[means, means])
+    assert_allclose(found, expected, rtol=1e-3, atol=1e-4)
+
+
+def test_a_censored_t_has_a_gradient_where_its_location_is_the_bound():
+    locs = np.array([0, 0, 1e-20, -1e-4, 1e-3, 0.5])
+    sides = {"lower": [0, NAN, NAN, NAN, NAN, NAN], "upper": [NAN, 0, 0, 0, 0, 0]}
+    found = jax.jit(jax.grad(lambda at: density(dist.StudentT(4.0, at, 2.0), 0 * locs, **sides)))
+    theirs = stats.t(4, locs, 2)
+    assert_allclose(found(locs), [-1, 1, 1, 1, 1, 1] * theirs.pdf(0) / theirs.sf(0), rtol=1e-3)
 
 
 @pytest.mark.slow(after=1)
