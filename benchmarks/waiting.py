@@ -16,10 +16,16 @@ import ardist
 from ardist import AutoregressiveDistribution, heads, networks
 key = jax.random.key(0)
 """
+
+
+def without_its_checks(example):
+    return (EXAMPLES / example).read_text().partition("# The reference")[0]
+
+
 JOBS = {
-    "the README's example": (EXAMPLES / "forecast.py").read_text(),
-    "a seasonal model with a backtest": (EXAMPLES / "seasonal.py").read_text(),
-    "a panel of shops with a latent trend": (EXAMPLES / "shops.py").read_text(),
+    "the README's example": without_its_checks("forecast.py"),
+    "a seasonal model with a backtest": without_its_checks("seasonal.py"),
+    "a panel of shops with a latent trend": without_its_checks("shops.py"),
     "100 series of different lengths, as one panel": NEURAL
     + """
 import numpyro

@@ -4,6 +4,8 @@ import jax
 import matplotlib.pyplot as plt
 import numpy as np
 from sklearn.datasets import load_digits
+from sklearn.naive_bayes import CategoricalNB
+from sklearn.svm import SVC
 
 import ardist
 from ardist import AutoregressiveDistribution, heads, networks
@@ -22,7 +24,7 @@ d = AutoregressiveDistribution(
 )
 validation = d.replace(context=labels[:200]), images[:200]
 d, history = ardist.fit(key, d, images[200:], validation=validation, patience=8)
-print(f"{min(history['validation']) / 64 / np.log(2):.2f} bits per pixel on the validation images")
+bits = min(history["validation"]) / 64 / np.log(2)
 
 d = d.replace(context=np.eye(10))
 rows = {"data": images[labels.argmax(0)]}
@@ -34,3 +36,15 @@ for ax, (name, row) in zip(axes, rows.items()):
     ax.set_ylabel(name, rotation=0, ha="right", va="center")
     ax.set(xticks=[], yticks=[], frame_on=False)
 figure.savefig("digits.png", dpi=100)
+
+# The references are a model of independent pixels for each digit, and a classifier of real digits.
+pixels, classes = images.reshape(-1, 64), labels.argmax(1)
+independent = CategoricalNB(alpha=0.3, min_categories=LEVELS).fit(pixels[200:], classes[200:])
+log_probs = np.array(independent.feature_log_prob_)[range(64), classes[:200, None], pixels[:200]]
+independent_bits = -log_probs.mean() / np.log(2)
+print(f"A validation pixel takes {bits:.2f} bits, or {independent_bits:.2f} if independent.")
+assert bits < independent_bits - 0.1
+draws = d.sample(key, (20,), temperature=0.5).reshape(-1, 64)
+share = SVC().fit(pixels, classes).score(draws, np.tile(range(10), 20))
+print(f"The classifier reads {share:.0%} of the draws as the digit that was asked for.")
+assert share > 0.9

@@ -30,5 +30,10 @@ data = jax.make_array_from_process_local_data(NamedSharding(mesh, PartitionSpec(
 # Every process builds the same weights from the same key.
 key = jax.random.key(0)
 d = AutoregressiveDistribution(networks.GRU(2, width=16, key=key), heads.Gaussian(), STEPS)
-fitted, history = ardist.fit(key, d, data, validation=0, max_epochs=10, progress=index == 0)
-print(f"Process {index} holds {len(own)} of {len(data)} series; loss {min(history['train']):.5f}")
+fitted, history = ardist.fit(key, d, data, progress=index == 0)
+loss = min(history["validation"])
+print(f"Process {index} holds {len(own)} of {len(data)} series; loss {loss:.5f}")
+
+# The true model has normal steps with an sd of 1 / 4, and its expected loss is their entropy.
+entropy = STEPS * np.log(2 * np.pi * np.e / 16) / 2
+assert abs(loss - entropy) < 1

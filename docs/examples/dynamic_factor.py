@@ -35,8 +35,11 @@ loadings, variances, (ar,) = np.split(theirs.params, [3, 6])
 d = likelihood(loadings, variances, ar)
 print(f"At statsmodels' estimate: {d.log_prob(data):.2f}, and theirs is {theirs.llf:.2f}")
 factor = d.smooth(data)["state"].mean.ravel()
-print(f"The smoothed factors differ by {np.abs(factor - theirs.smoothed_state[0]).max():.0e}")
+np.testing.assert_allclose(d.log_prob(data), theirs.llf, atol=0.01)
+np.testing.assert_allclose(factor, theirs.smoothed_state[0], atol=1e-4)
 
 mcmc = MCMC(NUTS(model), num_warmup=300, num_samples=500)
 mcmc.run(jax.random.key(0))
-print("Loadings:", mcmc.get_samples()["loadings"].mean(0), "and theirs:", np.abs(loadings))
+draws = mcmc.get_samples()["loadings"]
+print("Loadings:", draws.mean(0), "and theirs:", np.abs(loadings))
+assert (abs(draws.mean(0) - np.abs(loadings)) < draws.std(0)).all()

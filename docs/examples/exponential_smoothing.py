@@ -6,6 +6,7 @@ import numpyro
 import numpyro.distributions as dist
 from numpyro.infer import MCMC, NUTS, init_to_median
 from statsmodels.datasets import elec_equip
+from statsmodels.tsa.api import ETSModel
 
 import ardist
 from ardist import AutoregressiveDistribution, heads, networks
@@ -33,7 +34,13 @@ def model(y):
     ardist.observe("orders", AutoregressiveDistribution(network, heads.Gaussian(), data=y), y)
 
 
-mcmc = MCMC(NUTS(model, init_strategy=init_to_median), num_warmup=500, num_samples=500)
+mcmc = MCMC(NUTS(model, init_strategy=init_to_median), num_warmup=500, num_samples=2000)
 mcmc.run(jax.random.key(0), orders)
 mcmc.print_summary()
-print(ardist.forecast_table(ardist.to_arviz(mcmc, horizon=12)))
+table = ardist.forecast_table(ardist.to_arviz(mcmc, horizon=12))
+print(table)
+
+# The reference is the forecast of statsmodels' maximum-likelihood fit.
+theirs = ETSModel(orders.values, "mul", "add", True, "mul", 12).fit(disp=False).forecast(12)
+print("statsmodels forecasts", theirs.round(1))
+np.testing.assert_allclose(table["mean"], theirs, rtol=0.015)

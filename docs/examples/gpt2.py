@@ -53,7 +53,8 @@ def continuing(network, prompt, steps):
 if __name__ == "__main__":
     tokenizer = Tokenizer.from_file(hf_hub_download(MODEL, "tokenizer.json"))
     prompt = "The joint distribution is a product"
-    d, key = continuing(load_network(), tokenizer.encode(prompt).ids, 60), jax.random.key(0)
+    network, prompt_tokens = load_network(), tokenizer.encode(prompt).ids
+    d, key = continuing(network, prompt_tokens, 60), jax.random.key(0)
     texts = {
         "greedy": d.sample(key, temperature=0),
         "beam of 4": d.beam_search(4)[0][0],
@@ -66,3 +67,7 @@ if __name__ == "__main__":
             f"\n== {name}: {1 - len(set(triples)) / len(triples):.0%} of its trigrams are repeats"
         )
         print(repr(prompt + tokenizer.decode(tokens)))
+
+    # The reference is the log probability that the library `transformers` gives the prompt.
+    log_prob = continuing(network, [END_OF_TEXT], len(prompt_tokens)).log_prob(prompt_tokens)
+    assert abs(log_prob - -36.1025) < 0.01

@@ -4,6 +4,7 @@ import jax
 import matplotlib.pyplot as plt
 import numpy as np
 from sklearn.datasets import load_digits
+from sklearn.impute import KNNImputer
 
 import ardist
 from ardist import AutoregressiveDistribution, heads, networks
@@ -33,3 +34,13 @@ for ax, (name, row) in zip(axes, rows.items()):
     ax.set_ylabel(name, rotation=0, ha="right", va="center")
     ax.set(xticks=[], yticks=[], frame_on=False)
 figure.savefig("inpainting.png", dpi=100)
+
+# The reference is scikit-learn's imputation from the five nearest training images.
+theirs = KNNImputer().fit(train.reshape(-1, 64)).transform(rows["given"].reshape(-1, 64))
+error, their_error = (
+    np.sqrt(np.mean((filled.reshape(images.shape) - images)[~observed] ** 2))
+    for filled in (draws.mean(0), theirs)
+)
+print(f"The hidden pixels have an RMSE of {error:.2f}, and {their_error:.2f} by their neighbours.")
+assert error < 1.15 * their_error
+assert (draws[:, observed] == images[observed]).all()

@@ -20,10 +20,10 @@ def oscillator(window):
 
 
 truth = AutoregressiveDistribution(
-    networks.Window(oscillator, 2), heads.Gaussian(0.02), 8000, prefix=[1.0, 0.95]
+    networks.Window(oscillator, 2), heads.Gaussian(0.02), 80_000, prefix=[1.0, 0.95]
 )
 windows = np.asarray(truth.sample(key)).reshape(-1, 10)
-train, validation, test = np.split(windows, [600, 700])
+train, validation, test = np.split(windows, [6000, 7000])
 
 
 def on(d, rows):
@@ -33,7 +33,9 @@ def on(d, rows):
 
 def report(name, d):
     d, values = on(d, test)
-    print(f"{name:>12}: test NLL per step {-d.step_log_probs(values).mean():.3f}")
+    loss = -d.step_log_probs(values).mean()
+    print(f"{name:>15}: test NLL per step {loss:.3f}")
+    return loss
 
 
 def build(head):
@@ -41,9 +43,11 @@ def build(head):
     return AutoregressiveDistribution(networks.Window(mlp, 2), head, 8)
 
 
-report("the truth", truth.replace(event_shape=8))
+true_loss = report("the truth", truth.replace(event_shape=8))
 edges = np.r_[-np.inf, np.linspace(train.min(), train.max(), 129), np.inf]
 for head in (heads.Gaussian(), heads.GaussianMixture(3), heads.Discretized(edges)):
     d = build(head)
-    options = {"validation": on(d, validation), "max_epochs": 3000, "patience": 200}
-    report(type(head).__name__, ardist.fit(key, *on(d, train), **options)[0])
+    fitted, _ = ardist.fit(key, *on(d, train), validation=on(d, validation), max_epochs=300)
+    loss = report(type(head).__name__, fitted)
+    # A histogram's bins are wider than the noise, and that costs it a little more.
+    assert abs(loss - true_loss) < (0.15 if isinstance(head, heads.Discretized) else 0.02)

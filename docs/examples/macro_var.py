@@ -22,9 +22,12 @@ centre, spread = data[:100].mean(0), data[:100].std(0)
 y = (data - centre) / spread
 
 
+def prior_sds(lags):
+    return 0.7 / np.arange(1, lags + 1)[:, None, None] * np.ones((3, 3))
+
+
 def model(lags):
-    shrinkage = 1 / np.arange(1, lags + 1)[:, None, None] * np.ones((3, 3))
-    coef = numpyro.sample("coef", dist.Normal(0, 0.7 * shrinkage).to_event(3))
+    coef = numpyro.sample("coef", dist.Normal(0, prior_sds(lags)).to_event(3))
     intercept = numpyro.sample("intercept", dist.Normal(0, 0.5).expand([3]).to_event(1))
     scales = numpyro.sample("scales", dist.HalfNormal(1).expand([3]).to_event(1))
     factor = scales[:, None] * numpyro.sample("correlation", dist.LKJCholesky(3, 2.0))
@@ -33,11 +36,26 @@ def model(lags):
     numpyro.sample("y", d, obs=y[KNOWN:])
 
 
+def closed_form(lags, factor):
+    """The coefficients' posterior mean, given the Cholesky factor of the noise's covariance."""
+    past = [y[KNOWN - lag : -lag] for lag in range(1, lags + 1)]
+    past, weights = (
+        np.column_stack([*past, np.ones(len(y) - KNOWN)]),
+        np.linalg.inv(factor @ factor.T),
+    )
+    sds = np.c_[*prior_sds(lags), np.full(3, 0.5)].ravel()
+    precision = np.kron(weights, past.T @ past) + np.diag(sds**-2)
+    return np.linalg.solve(precision, (weights @ y[KNOWN:].T @ past).ravel()).reshape(3, -1)[:, :-1]
+
+
 scores = {}
 for lags in (1, 3):
     mcmc = MCMC(NUTS(model), num_warmup=500, num_samples=1000)
     mcmc.run(key, lags)
     scores[f"VAR({lags})"] = ardist.lfo(key, mcmc, min_observations=120)
+    draws = mcmc.get_samples()
+    expected = closed_form(lags, (draws["scales"][..., None] * draws["correlation"]).mean(0))
+    np.testing.assert_allclose(np.hstack(draws["coef"].mean(0)), expected, atol=0.04)
 print(az.compare(scores).to_string(float_format="%.2f"))
 
 paths = Predictive(ardist.forecast(model, HORIZON), mcmc.get_samples())(key, 3)["y_forecast"]

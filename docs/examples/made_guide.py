@@ -28,9 +28,17 @@ def made_guide():
     numpyro.sample("coef", AutoregressiveDistribution(network, heads.Gaussian(), SIZE))
 
 
+elbos = {}
 for name, guide in {"AutoNormal": AutoNormal(model), "MADE": made_guide}.items():
     optimizer = optax.adam(optax.cosine_decay_schedule(0.02, 3000))
     params = SVI(model, guide, optimizer, Trace_ELBO(16)).run(key, 3000, progress_bar=False).params
-    print(f"{name}: ELBO {-Trace_ELBO(20_000).loss(key, params, model, guide):.2f}")
+    elbos[name] = -Trace_ELBO(20_000).loss(key, params, model, guide)
+    print(f"{name}: ELBO {elbos[name]:.2f}")
+
+# The posterior is normal, so the best ELBO of each kind of guide has a closed form.
 evidence = dist.MultivariateNormal(np.zeros(30), predictors @ predictors.T + np.eye(30)).log_prob(y)
 print(f"The log evidence, which no ELBO can exceed: {evidence:.2f}")
+precision = predictors.T @ predictors + np.eye(SIZE)
+cost_of_independence = (np.log(precision.diagonal()).sum() - np.linalg.slogdet(precision)[1]) / 2
+np.testing.assert_allclose(elbos["MADE"], evidence, atol=0.05)
+np.testing.assert_allclose(elbos["AutoNormal"], evidence - cost_of_independence, atol=0.1)

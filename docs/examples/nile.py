@@ -6,6 +6,7 @@ import numpyro
 import numpyro.distributions as dist
 from numpyro.infer import MCMC, NUTS
 from statsmodels.datasets import nile
+from statsmodels.tsa.api import UnobservedComponents
 
 import ardist
 from ardist import AutoregressiveDistribution, filters
@@ -34,3 +35,11 @@ ax.plot(years, y, "k.", label="observed")
 ax.plot(years[np.isnan(y)], flow[np.isnan(y)], "x", color="C1", label="held out")
 ax.legend(ncols=3, frameon=False)
 ax.figure.savefig("nile.png", dpi=100)
+
+# The reference is the posterior mean on a grid, from statsmodels' likelihood of the same model.
+theirs = UnobservedComponents(y, "llevel", use_exact_diffuse=True)
+grid = np.mgrid[80:200:4, 1:140:3].reshape(2, -1).T
+log_posterior = [theirs.loglike(scales**2.0) - scales @ scales / (2 * 200**2) for scales in grid]
+expected = np.average(grid, 0, np.exp(log_posterior - np.max(log_posterior)))
+print("On the grid, the scales have the means", expected.round(1))
+np.testing.assert_allclose(mcmc.get_samples()["scales"].mean(0), expected, atol=2.5)

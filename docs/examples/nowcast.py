@@ -4,6 +4,7 @@ import jax
 import matplotlib.pyplot as plt
 import numpy as np
 from statsmodels.datasets import macrodata
+from statsmodels.tsa.api import VARMAX
 
 import ardist
 from ardist import AutoregressiveDistribution, filters
@@ -35,3 +36,8 @@ print(
     "GDP growth in the last two quarters:", truth[-2:, 0], "nowcast:", draws[:, -10:-8, 0].mean(0)
 )
 figure.savefig("nowcast.png", dpi=90)
+
+# The reference is statsmodels' fit of the same VAR, and its smoother on the scenario.
+theirs = VARMAX(y, order=(1, 0)).fit(maxiter=1000, disp=False)
+np.testing.assert_allclose(d.replace(observed=~np.isnan(y)).log_prob(y), theirs.llf, atol=0.01)
+np.testing.assert_allclose(draws.mean(0), theirs.apply(scenario).smoothed_state.T, atol=0.25)

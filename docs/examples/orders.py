@@ -33,3 +33,9 @@ for order in (np.arange(SIZE), orderings.reverse(SIZE), np.array([2, 0, 3, 1])):
 # Mix the densities. An average of the networks' outputs would not be a distribution.
 mixture = dist.MixtureGeneral(dist.Categorical(logits=np.zeros(len(members))), members)
 print(f"their mixture: {mixture.log_prob(test).mean():.2f}")
+
+# The true order recovers the truth, and the reverse cannot. A mixture loses at most log(3).
+forwards, backwards, _ = (member.log_prob(test).mean() for member in members)
+np.testing.assert_allclose(forwards, truth.log_prob(test).mean(), atol=0.1)
+assert backwards < forwards - 0.5
+assert forwards - np.log(3) < mixture.log_prob(test).mean() < forwards

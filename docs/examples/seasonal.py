@@ -2,10 +2,12 @@
 
 import jax
 import matplotlib.pyplot as plt
+import numpy as np
 import numpyro
 import numpyro.distributions as dist
 from numpyro.infer import MCMC, NUTS
 from statsmodels.datasets import elec_equip
+from statsmodels.tsa.api import SARIMAX
 
 import ardist
 from ardist import AutoregressiveDistribution, filters
@@ -37,3 +39,12 @@ ardist.plots.residuals(key, d, orders, axes=[axes[k] for k in "BCD"])
 result = ardist.backtest(key, mcmc, min_observations=60, horizon=12, stride=5)
 ardist.plots.backtest(result, axes=[axes[k] for k in "EF"])
 figure.savefig("seasonal.png", dpi=90)
+
+# The reference is statsmodels' maximum-likelihood fit to the logs, and its forecast.
+log_orders = np.log(np.r_[orders.prefix, orders.values])
+theirs = SARIMAX(log_orders, order=(0, 1, 1), seasonal_order=(0, 1, 1, 12)).fit(disp=False)
+print(f"The MA coefficients are {means['ma'].ravel()}, and theirs are {theirs.params[:2]}.")
+np.testing.assert_allclose(means["ma"].ravel(), theirs.params[:2], atol=0.03)
+np.testing.assert_allclose(
+    future.median(["chain", "draw"]), np.exp(theirs.forecast(24)), rtol=0.025
+)

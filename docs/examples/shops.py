@@ -36,7 +36,16 @@ def model(data):
         ardist.observe("demand", dist.Poisson(rate), data, upper=at_least)
 
 
-mcmc = MCMC(NUTS(model, init_strategy=init_to_median), num_warmup=500, num_samples=1000)
+mcmc = MCMC(NUTS(model, init_strategy=init_to_median), num_warmup=500, num_samples=2000)
 mcmc.run(jax.random.key(0), data)
-print(f"The uplift is 0.5, and is estimated as {mcmc.get_samples()['uplift'].mean():.2f}.")
-print(ardist.forecast_table(ardist.to_arviz(mcmc, horizon=4)).to_string())
+table = ardist.forecast_table(ardist.to_arviz(mcmc, horizon=4))
+print(table.to_string())
+
+# The reference is the simulation's uplift, and its demand in the weeks that were forecast.
+uplift = mcmc.get_samples()["uplift"]
+print(f"The uplift is 0.5, and is estimated as {uplift.mean():.2f} ± {uplift.std():.2f}.")
+assert abs(uplift.mean() - 0.5) < 3 * uplift.std() < 0.15
+happened = demand.reshape(6, 56)[:, -4:].ravel()
+coverage = np.mean((table["q0.1"] <= happened) & (happened <= table["q0.9"]))
+print(f"The 80% intervals hold {coverage:.0%} of the demand that followed.")
+assert coverage > 0.65

@@ -7,6 +7,7 @@ import numpy as np
 import numpyro
 import numpyro.distributions as dist
 from numpyro.infer import MCMC, NUTS, Predictive
+from statsmodels.tsa.api import AutoReg
 
 import ardist
 from ardist import AutoregressiveDistribution, heads, networks
@@ -76,7 +77,9 @@ for name, parts in models.items():
     divergences = int(mcmc.get_extra_fields()["diverging"].sum())
     print(f"largest R-hat {r_hat:.3f}, {divergences} divergences")
     means = {site: draws.mean(0) for site, draws in fits[name].items()}
-    print(numpyro.handlers.substitute(likelihood, means)(parts).check(check_key))
+    report = numpyro.handlers.substitute(likelihood, means)(parts).check(check_key)
+    print(report)
+    report.raise_if_failed()
 
 table = az.compare(data)
 print("\nLOO on one-step terms, which compares fits and does not test forecasts:")
@@ -84,3 +87,11 @@ print(table.to_string(float_format="%.2f"))
 best = table.index[0]
 plot_forecast(best, fits[best], forecast_key)
 print("\nThe forecast is in sunspots.png")
+
+# The reference is least squares. The linear models must match it, and the regimes must fit better.
+for lags in (2, 9):
+    least_squares = AutoReg(np.r_[y.prefix, y.values], lags, hold_back=LAGS).fit()
+    coef = fits[f"AR({lags})"]["coef"].mean(0)
+    np.testing.assert_allclose(coef, least_squares.params[1:], atol=0.03)
+assert best == "two regimes"
+assert data[best]["log_likelihood"]["y"].sum("time").mean() > least_squares.llf + 10

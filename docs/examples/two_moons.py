@@ -42,8 +42,8 @@ def model(observed):
 # No chain crosses between the two modes. So many start from the prior's draws, by their likelihood.
 observed, chains = np.zeros(2), 200
 starts = theta[jax.random.categorical(key, d.log_prob(observed), shape=(chains,))]
-options = {"num_chains": chains, "thinning": 5, "chain_method": "vectorized"}
-mcmc = MCMC(NUTS(model, max_tree_depth=5), num_warmup=60, num_samples=50, **options)
+options = {"num_chains": chains, "thinning": 30, "chain_method": "vectorized"}
+mcmc = MCMC(NUTS(model, max_tree_depth=5), num_warmup=60, num_samples=300, **options)
 mcmc.run(key, observed, init_params={"theta": 2 * np.arctanh(starts)})
 ours = np.asarray(mcmc.get_samples()["theta"])
 
@@ -54,3 +54,4 @@ classifier = MLPClassifier((20, 20), max_iter=1000, random_state=0)
 shuffled = rng.permutation(len(both))
 scores = cross_val_score(classifier, (both / both.std(0))[shuffled], is_ours[shuffled])
 print(f"The classifier two-sample score is {scores.mean():.3f}, where 0.5 is perfect.")
+assert scores.mean() < 0.6

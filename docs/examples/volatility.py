@@ -6,6 +6,7 @@ import matplotlib.pyplot as plt
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
+from arch import arch_model
 from arch.data import sp500
 from numpyro.infer import MCMC, NUTS, Predictive
 
@@ -42,6 +43,11 @@ for name, panels in {"normal": "BC", "Student-t": "DE"}.items():
     means = {site: draws.mean(0) for site, draws in mcmc.get_samples().items()}
     d = numpyro.handlers.substitute(likelihood, means)(heavy_tails)
     ardist.plots.calibration(key, d, returns, axes=[axes[p] for p in panels])[0].set_title(name)
+    # The reference is arch's maximum-likelihood estimate.
+    theirs = arch_model(returns, dist="t" if heavy_tails else "normal").fit(disp="off").params
+    theirs, shares = theirs[["alpha[1]", "beta[1]"]].to_numpy(), mcmc.get_samples()["shares"][:, :2]
+    print(f"Under {name} noise alpha and beta are {shares.mean(0)}, and arch's are {theirs}.")
+    assert (abs(shares.mean(0) - theirs) < 1.5 * shares.std(0)).all()
 print(az.compare(scores).to_string(float_format="%.2f"))
 
 paths = Predictive(ardist.forecast(model, 60), mcmc.get_samples())(key, True)["returns_forecast"]

@@ -2,6 +2,7 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import numpyro
 import numpyro.distributions as dist
 import pandas as pd
@@ -37,3 +38,15 @@ print("Excess deaths to the end of 2017:", excess.quantile([0.05, 0.5, 0.95]).va
 ax = ardist.plots.forecast(data, future)
 ax.plot(happened, ".", color="C1")
 ax.figure.savefig("weekly_counts.png", dpi=90)
+
+# The reference is the excess over the same weeks of the two years before.
+usual = [weekly[happened.index - pd.Timedelta(weeks=weeks)].sum() for weeks in (52, 104)]
+reference = happened.sum() - sum(usual) / 2
+print(f"The excess over the two years before is {reference:.0f}.")
+assert excess.quantile(0.05) < reference < excess.quantile(0.95) and (excess > 0).mean() > 0.9
+# Round the right rates, counts have about the variance of a Poisson.
+draws = mcmc.get_samples()
+rates = 550 * np.exp(draws["trend"] + draws["season"])
+dispersion = np.nanmean((data.values - rates) ** 2 / rates)
+print(f"The squared errors are {dispersion:.2f} times the rates.")
+assert 0.8 < dispersion < 1.3
