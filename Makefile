@@ -3,9 +3,10 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python
 INSTALL += $(if $(OLDEST),--constraint $(VENV)/oldest.txt)
+PYTEST := $(BIN)/pytest -n 2 --dist worksteal $(if $(ONLY),-k "$(ONLY)")
 EXAMPLES := $(filter-out %/distributed.py,$(wildcard docs/examples/*.py))
 
-.PHONY: demo test test-slow lint docs examples bench peers
+.PHONY: demo test test-slow test-release lint docs examples bench peers
 
 demo: $(VENV)/.product
 	$(BIN)/python docs/examples/forecast.py
@@ -13,16 +14,19 @@ demo: $(VENV)/.product
 # The oldest versions run only a smoke set: what touches the libraries most closely. That JAX has a
 # second code generator, which compiles the tests faster.
 ifdef OLDEST
-TESTS := tests/test_contract.py tests/test_as_users_run.py tests/test_docs.py tests/test_tfp.py
+TESTS := tests/test_contract.py tests/test_as_users_run.py tests/manual/test_pages.py tests/test_tfp.py
 TESTS += tests/arviz tests/base tests/io tests/numpyro tests/networks/test_foreign.py
 test: export XLA_FLAGS = --xla_backend_optimization_level=0 --xla_cpu_use_fusion_emitters=false
 endif
 
 test: $(VENV)/.test
-	$(BIN)/pytest -n 2 --dist worksteal -m "not slow" $(TESTS)
+	$(PYTEST) -m "not slow and not release" $(TESTS)
 
 test-slow: $(VENV)/.test
-	$(BIN)/pytest -n 2 --dist worksteal -m slow
+	$(PYTEST) -m "slow and not release"
+
+test-release: $(VENV)/.test $(VENV)/.examples
+	$(PYTEST) -m release
 
 lint: $(VENV)/.lint
 	$(BIN)/ruff check .

@@ -59,3 +59,4 @@ nav:
       - Accuracy: accuracy.md
       - Limits: limits.md
       - Architecture: architecture.md
+      - Testing: testing.md

@@ -23,6 +23,18 @@ slow_unless_oldest = pytest.mark.slow(after=math.inf if sys.version_info < (3, 1
 Y = np.array([1, 2, 0.5, -1])
 
 
+def release_except(in_ci, cases):
+    """The cases of a test, of which all but those `in_ci` are left to the release tier."""
+    assert all(case in cases for case in in_ci), in_ci
+    return [
+        pytest.param(
+            *case if isinstance(case, tuple) else [case],
+            marks=() if case in in_ci else pytest.mark.release,
+        )
+        for case in cases
+    ]
+
+
 def weights(*shape, seed=0):
     return jnp.asarray(np.random.default_rng(seed).normal(size=shape) / 2)
 

@@ -2,12 +2,15 @@ import gc
 import os
 from collections import Counter
 
+from tests import cache
+
 # Nearly all of the suite's time is spent compiling small programs that run once.
 # `test_as_users_run.py` runs a few tests again with the optimiser on.
 os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
 # Many of those recur, within a run and in the next one.
-os.environ["JAX_COMPILATION_CACHE_DIR"] = os.path.dirname(__file__) + "/../.jax_cache"
-os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
+os.environ.update(cache.settings())
+# Lowering would record pytest's deep stack for each operation.
+os.environ.setdefault("JAX_TRACEBACK_IN_LOCATIONS_LIMIT", "0")
 os.environ["MPLBACKEND"] = "agg"
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")
 
@@ -66,10 +69,15 @@ def pytest_runtest_call(item):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """`slow(after=n)` keeps the first `n` cases of a test in the quick set."""
+    """`slow(after=n)` keeps the first `n` cases of a test in the quick tier."""
     seen = Counter()
     for item in items:
         for mark in list(item.own_markers):
             if mark.name == "slow" and seen[item.function] < mark.kwargs.get("after", 0):
                 item.own_markers.remove(mark)
         seen[item.function] += 1
+
+
+def pytest_sessionfinish(session):
+    if not hasattr(session.config, "workerinput"):  # so once, after all the workers have ended
+        cache.trim()

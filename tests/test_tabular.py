@@ -14,7 +14,7 @@ from scipy import integrate, special, stats
 
 import ardist
 from ardist import networks
-from tests.catalog import weights
+from tests.catalog import release_except, weights
 
 KEY, RNG, ROWS = jax.random.key(0), np.random.default_rng(0), 600
 PLAN = RNG.choice(["basic", "gold", "plus"], ROWS)
@@ -44,6 +44,7 @@ def d():
     return perturbed(tabular(FRAME))
 
 
+@pytest.mark.slow
 def test_the_masses_and_densities_sum_to_one_in_the_columns_own_units():
     d, spend = perturbed(tabular(FRAME[["is_new", "visits", "spend"]])), np.exp(np.r_[-2:18:400j])
     grid = np.array(list(itertools.product(range(2), range(256), [0, *spend])))
@@ -53,12 +54,15 @@ def test_the_masses_and_densities_sum_to_one_in_the_columns_own_units():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("network", [networks.AnyOrder, networks.MADE])
+@pytest.mark.parametrize(
+    "network", release_except([networks.AnyOrder], [networks.AnyOrder, networks.MADE])
+)
 def test_it_passes_every_check(network):
     report = perturbed(tabular(FRAME, network=network)).check(KEY)
     assert report.passed and not report["normalization"].skipped, report
 
 
+@pytest.mark.slow
 def test_each_conditional_has_the_moments_and_the_cdf_of_its_draws(d):
     steps = d.conditionals(FRAME[:1])
     draws = np.asarray(steps.sample(KEY, (40_000,)), float)[:, 0]
@@ -75,6 +79,7 @@ CONVERTERS = {
 }
 
 
+@pytest.mark.slow(after=1)
 @pytest.mark.parametrize("library", CONVERTERS)
 def test_values_come_back_as_they_went_also_through_a_file(library, tmp_path):
     frame = CONVERTERS[library](
@@ -107,6 +112,7 @@ def test_neither_the_library_nor_any_order_nor_the_marker_of_a_gap_matters(d):
     assert_allclose(d.log_prob(first), d.step_log_probs(FRAME[:5])[:, :4].sum(1), rtol=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("unit", "level"), [(1e-12, 0), (1e12, 0), (1, 1e6)])
 def test_units_and_levels_change_only_the_jacobian(d, unit, level):
     frame = FRAME.assign(height=level + unit * FRAME["height"])
@@ -147,7 +153,7 @@ HARD = {
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("rows", [30, ROWS])
+@pytest.mark.parametrize("rows", release_except([30], [30, ROWS]))
 def test_hard_columns_and_few_rows_work(rows):
     frame = pd.DataFrame(HARD)[:rows]
     d, _ = ardist.fit(KEY, tabular(frame), frame, progress=False)
@@ -198,6 +204,7 @@ def test_rows_that_do_not_suit_the_model_are_refused_by_name(d):
         d.to_frame(np.full((1, 6), 0.5))
 
 
+@pytest.mark.slow
 def test_each_of_several_gaps_is_predicted_from_the_observed_cells_alone(d):
     rows = FRAME[:5].assign(height=None)
     both = d.conditionals(rows.assign(change=None, spend=None)).mean
@@ -207,6 +214,7 @@ def test_each_of_several_gaps_is_predicted_from_the_observed_cells_alone(d):
         assert_allclose(both[:, i], d.replace(order=order).conditionals(FRAME[:5]).mean[:, i], 1e-5)
 
 
+@pytest.mark.slow
 def test_a_column_of_zeros_and_large_counts_has_a_mean_near_its_own():
     debt = np.round(RNG.lognormal(7, 1, ROWS)) * (RNG.random(ROWS) < 0.2)
     frame = pd.DataFrame({"debt": debt})
@@ -218,6 +226,7 @@ def test_all_the_columns_that_are_refused_are_named_at_once():
         tabular(FRAME.assign(id=range(ROWS), day=pd.Timestamp("2024")))
 
 
+@pytest.mark.slow
 def test_imputed_rows_keep_their_index(d):
     rows = GAPPY[100:140].sort_values("height")
     draws = d.impute(KEY, rows, None, 2).draws

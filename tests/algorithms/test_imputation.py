@@ -54,6 +54,7 @@ def test_many_gaps_resample_and_agree_with_the_closed_form(key):
     assert_allclose(result.draws.mean(0), means, atol=0.1)
 
 
+@pytest.mark.slow
 def test_one_draw_still_uses_many_particles(key):
     draws = jax.vmap(
         lambda key: ar1(0.8, 3).impute(key, [1, NAN, 2], [True, False, True], 1).draws

@@ -119,10 +119,7 @@ def briefly(model, *args, **kwargs):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "leak",
-    [pytest.param(n, marks=[pytest.mark.slow] * (i not in (0, 2))) for i, n in enumerate(LEAKS)],
-)
+@pytest.mark.parametrize("leak", LEAKS)
 def test_a_planted_leak_is_caught(leak):
     with pytest.raises(ValueError, match=f"would see its future: {leak}.*argument 'y'"):
         ardist.backtest(KEY, briefly(LEAKS[leak], y=SERIES), min_observations=3, horizon=2)
@@ -156,8 +153,9 @@ HOLDERS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("error")
-@pytest.mark.parametrize("holder", [pytest.param(name, marks=pytest.mark.slow) for name in HOLDERS])
+@pytest.mark.parametrize("holder", HOLDERS)
 def test_the_future_is_found_however_the_data_are_held(holder):
     data, read = HOLDERS[holder]
 
@@ -271,7 +269,7 @@ def test_a_second_series_is_tested_too_and_one_that_is_out_of_reach_is_refused()
         search(lambda y: both(y, np.arange(10.0)), SERIES)
 
 
-@pytest.mark.slow
+@pytest.mark.release
 @pytest.mark.filterwarnings("ignore:The refits had")
 def test_a_forecast_is_the_same_whatever_its_future_holds():
     """With a scale from the first values, a filter of vector steps, and a second series."""

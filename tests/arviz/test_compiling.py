@@ -59,7 +59,9 @@ def everything(mcmc):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("model", "gaps"), [(ar, ([], [])), (level, ([5], [9]))])
+@pytest.mark.parametrize(
+    ("model", "gaps"), [(ar, ([], [])), pytest.param(level, ([5], [9]), marks=pytest.mark.release)]
+)
 def test_other_data_of_the_same_shape_compile_nothing(model, gaps):
     first, second = (nuts(model, series(seed, gaps[seed]), draws=100) for seed in range(2))
     everything(first)
@@ -68,6 +70,7 @@ def test_other_data_of_the_same_shape_compile_nothing(model, gaps):
     assert programs == []
 
 
+@pytest.mark.slow
 def test_other_data_or_a_changed_global_never_meet_a_stale_program(monkeypatch):
     for seed, coef in (0, 0.5), (1, 0.5), (1, -0.3):
         monkeypatch.setitem(SETTINGS, "coef", coef)

@@ -49,7 +49,7 @@ def test_predictions_and_hidden_parts_carry_the_datas_own_dates(mcmc):
     assert_array_equal(data["observed_data"]["y"]["time"], SALES[1:].dropna().index)
 
 
-@pytest.mark.slow(after=1)
+@pytest.mark.slow
 def test_coords_come_first_and_may_include_the_prefix(mcmc):
     times = pd.period_range("2023Q3", periods=14, freq="Q")
     data = ardist.to_arviz(mcmc, horizon=2, covariates=np.ones((2, 2)), coords={"time": times[:12]})
@@ -67,12 +67,14 @@ MISTAKES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("message", MISTAKES)
 def test_future_covariates_are_never_used_silently(mcmc, message):
     with pytest.raises(ValueError, match=message):
         ardist.to_arviz(mcmc, **{"horizon": 2} | MISTAKES[message])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "form",
     [

@@ -40,7 +40,7 @@ def test_one_step_counts_past_int32():
         ardist.to_arviz(mcmc)
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_the_same_counts_in_int64(x64):
     mcmc = run(counts(0.0, np.log(1.5e9)), np.full(4, 10**9))
     draws = ardist.to_arviz(mcmc, horizon=20)["predictions"]["y"]

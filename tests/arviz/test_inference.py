@@ -15,13 +15,12 @@ from scipy import stats
 
 import ardist
 from ardist import AutoregressiveDistribution, heads, networks
-from tests.catalog import ar1
+from tests.catalog import ar1, release_except
 
 KEY, HAS_LFO = jax.random.key(0), hasattr(az, "lfo_cv")
 # Each is its series' intercept plus unit noise. A refit that saw the last would be far off.
 SHOCKS = np.random.default_rng(0).normal(size=(2, 8)) + [[1], [-2]] + 2.5 * (np.arange(8) == 7)
 PANEL = SHOCKS @ np.linalg.inv(np.eye(8) - 0.8 * np.eye(8, k=1))
-slow = lambda *values: pytest.param(*values, marks=pytest.mark.slow)  # noqa: E731
 
 
 def series(intercept, steps=8):
@@ -84,7 +83,7 @@ KERNELS = {
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kernel", [name if name == "BarkerMH" else slow(name) for name in KERNELS])
+@pytest.mark.parametrize("kernel", release_except(["BarkerMH", "NUTS", "AIES", "Gibbs"], KERNELS))
 def test_a_kernel_is_right(kernel):
     assert_is_the_posterior(ardist.to_arviz(mcmc := KERNELS[kernel]()))
     assert_refits_are_right(mcmc)
@@ -190,7 +189,9 @@ GUIDES = {
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("guide", [name if "Laplace" in name else slow(name) for name in GUIDES])
+@pytest.mark.parametrize(
+    "guide", release_except(["AutoLaplaceApproximation", "AutoNormal", "AutoDAIS"], GUIDES)
+)
 def test_a_guide_is_right(guide):
     assert_is_the_posterior(fitted(model, GUIDES[guide](model)))
 
@@ -235,7 +236,8 @@ def test_a_flat_prior():
     assert_allclose([draws.mean(), draws.std()], [SHOCKS[0].mean(), 8**-0.5], atol=0.03)
 
 
-@pytest.mark.parametrize("is_nested", [False, slow(True)])
+@pytest.mark.slow(after=1)
+@pytest.mark.parametrize("is_nested", [False, True])
 def test_parameters_alone(is_nested):
     def plain():
         intercept = numpyro.param("p", {"a": 0.0})["a"] if is_nested else numpyro.param("p", 0.0)

@@ -58,7 +58,7 @@ def moments(draws, dims=("chain", "draw")):
     return [draws.mean(dims), draws.std(dims)]
 
 
-@pytest.mark.slow(after=1)
+@pytest.mark.slow
 @pytest.mark.parametrize("name", MODELS)
 def test_the_posterior_and_the_forecast_are_the_filters(name):
     data = ardist.to_arviz(nuts(MODELS[name], DATA, draws=4000), horizon=3)
@@ -94,6 +94,7 @@ def test_a_backtest_is_the_filters(mcmc, window):
         assert_allclose(found, [expected.mean(0), expected.std(0)], atol=0.12)
 
 
+@pytest.mark.slow
 def test_new_rows_need_a_new_fit(mcmc):
     longer = TimeSeries(FRAME.fillna({"sales": 0}), time="week", value="sales", covariates="price")
     with pytest.raises(ValueError, match=r"values of 'level' of shape \(15,\).*fit again"):
@@ -127,6 +128,7 @@ def test_a_trend_that_a_ragged_panel_shares_goes_on_by_date():
     assert ardist.forecast_table(data, site="trend")["week"].tolist() == list(WEEKS[6:9])
 
 
+@pytest.mark.slow
 def test_each_series_of_a_panel_goes_on_from_its_own_end():
     def own(data):
         with numpyro.plate("shop", 2):

@@ -14,10 +14,9 @@ from numpyro.infer.hmc import HMCState
 from scipy import stats
 
 import ardist
-from tests.catalog import ar1
+from tests.catalog import ar1, release_except
 
 SERIES = pd.Series(np.asarray(ar1(0.8, 11).sample(jax.random.key(1)), float))
-slow = lambda *values: pytest.param(*values, marks=pytest.mark.slow)  # noqa: E731
 
 
 def model(y=SERIES, with_switch=False):
@@ -58,7 +57,9 @@ def test_every_extra_field():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("method", ["vectorized", slow("sequential"), slow("parallel")])
+@pytest.mark.parametrize(
+    "method", release_except(["vectorized"], ["vectorized", "sequential", "parallel"])
+)
 def test_thinning_and_each_chain_method(method):
     options = {"num_chains": 2, "thinning": 4, "chain_method": method}
     data = assert_scores_its_own_draws(
@@ -78,8 +79,9 @@ KERNELS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:Every draw gives|.*step.s. of")
-@pytest.mark.parametrize("kernel", [name if name == "BarkerMH" else slow(name) for name in KERNELS])
+@pytest.mark.parametrize("kernel", release_except(["BarkerMH", "SA"], KERNELS))
 def test_other_kernels(kernel):
     assert_scores_its_own_draws(KERNELS[kernel]())
 
@@ -91,6 +93,7 @@ def test_a_gibbs_kernel_passes_on_the_statistics_of_its_inner_one():
     assert {"diverging", "tree_depth"} <= set(assert_scores_its_own_draws(mcmc)["sample_stats"])
 
 
+@pytest.mark.slow
 def test_a_site_without_draws_is_not_replaced_by_its_prior():
     with pytest.raises(ValueError, match=r"depends on \['on'\], of which the run kept no draws"):
         kernel = infer.DiscreteHMCGibbs(infer.NUTS(model))

@@ -88,6 +88,7 @@ def check_backtest(result, shift=lambda day: 0):
         assert_allclose(own["observed"], happened, rtol=1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("error")
 def test_a_backtest_does_not_see_a_series_that_starts_late(mcmc, tmp_path):
     result = ardist.backtest(KEY, mcmc, min_observations=4, stride=2, progress=False)
@@ -138,6 +139,7 @@ def test_a_second_series_that_ends_later_is_cut_at_the_same_date(wrap):
     assert_allclose(result["draws"].mean("draw")[:, 0], [0, 9 / 11], atol=0.1)
 
 
+@pytest.mark.slow
 def test_a_leak_at_a_level_of_a_million_is_found():
     def leaky(y):
         d = AutoregressiveDistribution(
@@ -160,7 +162,7 @@ LABELS = {
 }
 
 
-@pytest.mark.slow(after=1)
+@pytest.mark.slow
 @pytest.mark.parametrize("name", LABELS)
 def test_vector_steps_have_their_names_and_any_times_reach_netcdf(name, tmp_path):
     def walk(data):
@@ -184,8 +186,8 @@ def test_vector_steps_have_their_names_and_any_times_reach_netcdf(name, tmp_path
 @pytest.mark.parametrize(
     "options",
     [
-        {"chain_method": "parallel"},
-        {"chain_method": "vectorized"},
+        pytest.param({"chain_method": "parallel"}, marks=pytest.mark.release),
+        pytest.param({"chain_method": "vectorized"}, marks=pytest.mark.release),
         {"jit_model_args": True, "chain_method": "sequential"},
     ],
 )

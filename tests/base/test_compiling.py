@@ -66,11 +66,15 @@ def test_new_numbers_compile_nothing(job, monkeypatch):
     assert counts[1] > counts[0] and PROGRAMS[counts[1] :] == []
 
 
+@pytest.mark.slow
 def test_programs_are_freed_so_that_memory_maps_stay_bounded(monkeypatch):
     monkeypatch.setattr("ardist._base.compiling.MOST_PROGRAMS", 3)
     client, counts = jax.devices()[0].client, []
+    gc.collect()
+    gc.freeze()  # so that each collection leaves out what earlier tests made
     for steps in range(101, 113):
         ar1(0.5, steps).log_prob(np.zeros(steps))
         gc.collect()
         counts.append(len(client.live_executables()))
+    gc.unfreeze()
     assert max(counts[-4:]) <= max(counts[1:5])

@@ -1,7 +1,4 @@
 import re
-import socket
-import subprocess
-import sys
 
 import jax
 import numpy as np
@@ -15,13 +12,13 @@ from numpyro.infer.util import log_density
 import ardist
 from ardist import AutoregressiveDistribution, heads, networks
 from ardist._fit.training import ADAM, _epoch
-from tests.catalog import ROOT, ar1, nuts
+from tests.catalog import ar1, nuts, release_except
 
 Y = np.asarray(ar1(0.8, 21).sample(jax.random.key(1), (64,)))
 LENGTHS = np.arange(64) % 16 + 5
 
 
-@pytest.fixture(params=[AxisType.Auto, AxisType.Explicit])
+@pytest.fixture(params=release_except([AxisType.Explicit], [AxisType.Auto, AxisType.Explicit]))
 def mesh(request):
     return jax.make_mesh((4,), ("series",), axis_types=(request.param,))
 
@@ -42,7 +39,7 @@ def panel(split=np.asarray):
     return AutoregressiveDistribution(network, heads.Gaussian(), 20, **arguments), split(Y[:, 1:])
 
 
-@pytest.mark.slow(after=1)
+@pytest.mark.slow
 def test_scores_and_draws_stay_on_their_devices(mesh, key):
     both = jax.jit(lambda d, y: (d.log_prob(y), d.sample(key)))
     given = panel(splitter(mesh))
@@ -93,26 +90,3 @@ def test_nuts_on_a_split_panel_finds_the_closed_form(mesh):
     precision = 1 + (Y[:, :-1] ** 2).sum()
     assert_allclose(phi.mean(), (Y[:, 1:] * Y[:, :-1]).sum() / precision, atol=0.004)
     assert_allclose(phi.std(), precision**-0.5, rtol=0.2)
-
-
-@pytest.mark.slow
-def test_two_processes_fit_what_one_does():
-    script = ROOT / "docs/examples/distributed.py"
-
-    def start(address, count, index):
-        command = [sys.executable, script, address, str(count), str(index)]
-        return subprocess.Popen(command, stdout=subprocess.PIPE, text=True)
-
-    with socket.socket() as first, socket.socket() as second:
-        first.bind(("127.0.0.1", 0))
-        second.bind(("127.0.0.1", 0))
-        addresses = [f"127.0.0.1:{free.getsockname()[1]}" for free in (first, second)]
-    workers = start(addresses[0], 2, 0), start(addresses[0], 2, 1), start(addresses[1], 1, 0)
-    try:
-        outputs = [worker.communicate(timeout=300)[0] for worker in workers]
-    finally:
-        for worker in workers:
-            worker.kill()
-    found = [re.search(r"holds (\d+) of 512 series; loss (\S+)", text).groups() for text in outputs]
-    assert [rows for rows, _ in found] == ["256", "256", "512"]
-    assert_allclose([float(loss) for _, loss in found], float(found[2][1]), rtol=1e-4)

@@ -130,13 +130,8 @@ FAULTS = {
 }
 
 
-QUICK = ("one later value", "unnormalised head", "stale cache", "inverted order")
-
-
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "fault", [pytest.param(f, marks=() if f in QUICK else pytest.mark.slow) for f in FAULTS]
-)
+@pytest.mark.parametrize("fault", FAULTS)
 def test_a_planted_fault_is_caught_and_named(fault, key):
     check, message, make = FAULTS[fault]
     report = make().check(key)
@@ -167,7 +162,7 @@ def test_greedy_has_no_density_to_check(key):
     ]
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_no_false_alarm_in_200_seeded_runs():
     models = [RIGHT[name]() for name in ("table", "histogram", "counts", "far from zero")]
     reports = (models[seed % 4].check(jax.random.key(seed)) for seed in range(200))

@@ -74,6 +74,7 @@ def test_a_transform_that_only_saturates_is_no_failure():
     assert 0.4 < d.sample(KEY, (200,)).mean() < 0.6
 
 
+@pytest.mark.slow
 def test_numpyro_may_still_search_for_a_start_through_failed_draws():
     def model(y):
         h = numpyro.sample("h", ar1(numpyro.sample("coef", dist.Normal(0, 20)), 200))

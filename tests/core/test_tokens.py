@@ -13,7 +13,7 @@ from scipy import special, stats
 
 import ardist
 from ardist import AutoregressiveDistribution, heads, networks
-from tests.catalog import build, nuts
+from tests.catalog import build, nuts, release_except
 
 KEY, STEPS, STOP = jax.random.key(0), 4, 2
 LOGITS = np.random.default_rng(0).normal(size=(3, 3))
@@ -59,6 +59,7 @@ def assert_drawn_from(draws, expected):
     assert stats.chisquare(counts[expected > 0], len(draws) * expected[expected > 0]).pvalue > 1e-3
 
 
+@pytest.mark.slow(after=3)
 @pytest.mark.parametrize("cached", [True, False])
 @pytest.mark.parametrize(("stop", "kept"), [(STOP, None), (None, accepts), (STOP, accepts)])
 def test_scores_and_draws_follow_the_enumeration(stop, kept, cached):
@@ -118,7 +119,7 @@ def test_fit_and_arviz_see_only_the_steps_up_to_the_stop():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("network", ["Transformer", "module"])
+@pytest.mark.parametrize("network", release_except(["module"], ["Transformer", "module"]))
 def test_it_passes_every_check(network):
     d = build(network, "Categorical", STEPS, before=2, inputs=True, stop_token=STOP)
     d.replace(prefix=[2, 1]).constrained(TABLE, ACCEPTING).check(KEY).raise_if_failed()
@@ -135,6 +136,7 @@ def test_masking_is_not_conditioning():
     assert_allclose([*found, np.exp(given.log_marginal)], [0.4, 0.2, 5 / 8], atol=0.01)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stop", [None, STOP])
 def test_draws_given_acceptance_follow_the_enumeration(stop):
     d = markov(stop_token=stop, prefix=[[1], [0]]).tempered(0.5)
@@ -145,6 +147,7 @@ def test_draws_given_acceptance_follow_the_enumeration(stop):
         assert_drawn_from(given.draws[:, i], joint / joint.sum())
 
 
+@pytest.mark.slow
 def test_a_dead_end_of_the_model_fails_a_masked_draw_but_only_a_particle():
     logits = np.log([[0.5, 0.5, 1e-99], [1e-99, 1, 1e-99], [1, 1, 1]]).round(3)
     d = markov().replace(network=networks.Markov(np.where(logits < -99, -np.inf, logits)))

@@ -17,7 +17,7 @@ from scipy import special, stats
 
 import ardist
 from ardist import AutoregressiveDistribution, heads, networks
-from tests.catalog import HEADS, NETWORKS, Y, ar1, build, nuts
+from tests.catalog import HEADS, NETWORKS, Y, ar1, build, nuts, release_except
 from tests.filters.models import AIRLINE, airline, local_level, of_series, with_gaps
 
 EXP, KEY = T.ExpTransform(), jax.random.key(0)
@@ -35,9 +35,7 @@ SOME = ["ARMA", "StateSpace", "GJR", "MADE", "module", "Switching", "VAR", "GRU"
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "name", [pytest.param(n, marks=[pytest.mark.slow] * (i > 1)) for i, n in enumerate(SOME)]
-)
+@pytest.mark.parametrize("name", release_except(["ARMA", "StateSpace", "module"], SOME))
 def test_it_equals_numpyros_transformed_distribution(name):
     plain = build(name, real_head(name), 4, before=2, inputs=True, order=[2, 0, 3, 1])
     shift = np.arange(1.0, 1 + np.prod(HEADS[real_head(name)].step_shape)).squeeze()
@@ -175,7 +173,7 @@ def test_latent_gaps_follow_a_latent_bound():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("truth", [pytest.param("levels", marks=pytest.mark.slow), "logs"])
+@pytest.mark.parametrize("truth", release_except(["logs"], ["levels", "logs"]))
 def test_compare_ranks_logs_against_levels(truth):
     noise = np.asarray(ar1(0.5, 150).sample(KEY), float)
     y = np.exp(3 + noise / 2) if truth == "logs" else 35 + 10 * noise

@@ -14,7 +14,7 @@ from scipy import linalg, signal, stats
 
 import ardist
 from ardist import AutoregressiveDistribution, filters, heads, networks
-from tests.catalog import nuts
+from tests.catalog import nuts, release_except
 
 KEY, RNG = jax.random.key(0), np.random.default_rng(0)
 NOISE = RNG.normal(size=(5000, 2))
@@ -113,6 +113,7 @@ MODELS = {
         heads.Discretized(c + u * np.array([-np.inf, -1, 0, 1, np.inf])),
     ),
 }
+ONE_OF_EACH_KIND = "AR", "GARCH", "VAR", "ETS", "SARIMA", "Structural", "StudentT", "Discretized"
 HIDDEN = {"SARIMA": "errors", "Trend": "level", "Structural": "trend"}
 
 
@@ -140,7 +141,7 @@ def results(name, unit, level):
 
 
 @pytest.mark.slow(after=1)
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", release_except(ONE_OF_EACH_KIND, MODELS))
 def test_units_and_levels_change_nothing(name):
     expected = results(name, 1.0, 0.0)
     for unit, level in (1e-12, 0.0), (1e12, 0.0), (1.0, 1e6), (2**-30, 1e6 * 2**-30):
@@ -232,6 +233,7 @@ def centred_walk(y):
     numpyro.sample("y", walk(y, transform=AffineTransform(1e8, 1.0)).replace(head=head), obs=y[1:])
 
 
+@pytest.mark.slow
 def test_nuts_on_float64_data_gives_float64_forecasts():
     data = ardist.to_arviz(mcmc := nuts(centred_walk, WALK, draws=1000), horizon=1)
     scales = data["posterior"]["scale"].values[..., None]
@@ -244,6 +246,7 @@ def test_nuts_on_float64_data_gives_float64_forecasts():
         assert_allclose([errors.mean(), errors.std()], [0, scales.mean()], atol=0.1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("dtype", "is_traced"), [(np.float32, False), (float, True)])
 def test_nuts_on_rounded_data_is_refused_in_arviz(dtype, is_traced):
     mcmc = nuts(centred_walk, WALK.astype(dtype), draws=5, jit_model_args=is_traced)

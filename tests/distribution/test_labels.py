@@ -236,6 +236,7 @@ def test_other_data_bring_their_own_prefix_and_covariates():
         )
 
 
+@pytest.mark.slow
 def test_a_skipped_month_is_a_gap_that_needs_no_covariates_under_a_filter():
     rows = LONG[(LONG["shop"] == "a") & (LONG["month"] != MONTHS[3])]
     data = TimeSeries(rows, **OPTIONS | {"id": None, "condition_on": 2})

@@ -6,6 +6,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 from ardist.filters import SARIMA, Seasonal, Structural, Trend
+from tests.catalog import release_except
 from tests.filters.models import of_series
 
 NOISE = np.random.default_rng(0).normal(size=3100)
@@ -35,8 +36,10 @@ MODELS = {
 }
 
 
-@pytest.mark.slow(after=1)
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "name", release_except(["damped trend and season", "level and AR"], MODELS)
+)
 def test_terms_and_gradients_are_the_kalman_filters(name, x64):
     (build, before, rows), point = MODELS[name], np.array([0.9, 0.3, 0.2, 0.7, 0.1])
     y = NOISE[:rows] + np.arange(rows) / 10

@@ -17,7 +17,7 @@ from statsmodels.tsa.api import SARIMAX, MarkovRegression
 
 import ardist
 from ardist import AutoregressiveDistribution, filters, heads, networks
-from tests.catalog import NETWORKS, build, nuts
+from tests.catalog import NETWORKS, build, nuts, release_except
 from tests.filters.dense import Dense
 from tests.filters.models import NILE, local_level, log_prob, of_series, with_gaps
 
@@ -26,12 +26,8 @@ WALK = np.random.default_rng(0).normal(size=16).cumsum()
 GAPPY = with_gaps(WALK, 1, 6, 7, 15)
 
 
-def some_quick(names, count):
-    return [pytest.param(n, marks=[pytest.mark.slow] * (i >= count)) for i, n in enumerate(names)]
-
-
 @pytest.mark.slow
-@pytest.mark.parametrize("name", some_quick(FILTERS, 1))
+@pytest.mark.parametrize("name", release_except(["Structural", "hidden Markov"], FILTERS))
 def test_it_passes_every_check(name, key):
     d = build(name, NETWORKS[name].heads[0], 6, before=3, inputs=True)
     if name != "Switching":
@@ -123,6 +119,7 @@ def test_observe_adds_no_site_and_the_posterior_and_the_forecast_are_right(mcmc,
     assert_allclose([future.mean(), future.std()], [values[-1], cov[-1, -1] ** 0.5], atol=0.1)
 
 
+@pytest.mark.slow
 def test_observe_takes_traced_data():
     density = lambda y: log_density(drifting, (y,), {}, {"drift": 0.3})[0]  # noqa: E731
     assert_allclose(jax.jit(density)(GAPPY), density(GAPPY), rtol=1e-6, equal_nan=False)

@@ -8,6 +8,7 @@ from numpy.testing import assert_allclose
 from scipy import linalg, stats
 
 from ardist import filters
+from tests.catalog import release_except
 from tests.filters.dense import Dense
 from tests.filters.models import log_prob, of_series
 
@@ -54,9 +55,7 @@ def random_model(seed):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "seed", [pytest.param(s, marks=[pytest.mark.slow] * (s > 2)) for s in range(12)]
-)
+@pytest.mark.parametrize("seed", release_except([1, 4], range(12)))
 def test_the_density_the_states_the_gaps_and_the_future(seed, key, x64):
     network, dense, y, covariates = random_model(seed)
     d, x = of_series(network, y, BEFORE, covariates=covariates), y[BEFORE:]

@@ -8,6 +8,7 @@ from jax.flatten_util import ravel_pytree
 from numpy.testing import assert_allclose
 
 from ardist import filters, heads, networks
+from tests.catalog import release_except
 from tests.filters.models import log_prob, of_series, with_gaps
 
 WALK = np.random.default_rng(0).normal(size=40).cumsum()
@@ -98,9 +99,7 @@ LONG = {
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "name", [pytest.param(n, marks=[pytest.mark.slow] * (i > 0)) for i, n in enumerate(LONG)]
-)
+@pytest.mark.parametrize("name", release_except(["fixed seasons", "SARIMA"], LONG))
 def test_100_000_steps_keep_their_variances_in_float32(name):
     (build, before), y = LONG[name], np.random.default_rng(0).normal(size=100_000)
     scales = lambda: np.asarray(of_series(build(), y, before).conditionals(y[before:]).scale)  # noqa: E731

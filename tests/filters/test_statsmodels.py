@@ -11,13 +11,10 @@ from statsmodels.tsa.api import (
 )
 
 from ardist import filters, heads, networks
+from tests.catalog import release_except
 from tests.filters.models import PATTERNS, gap_pattern, log_prob, of_series
 
 pytestmark = pytest.mark.filterwarnings("ignore:::statsmodels")
-
-
-def seeds(quick, total):
-    return [pytest.param(s, marks=() if s < quick else pytest.mark.slow) for s in range(total)]
 
 
 def assert_agrees(network, theirs, y, before, covariates, parts):
@@ -32,7 +29,7 @@ def assert_agrees(network, theirs, y, before, covariates, parts):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", seeds(3, 18))
+@pytest.mark.parametrize("seed", release_except(range(3), range(18)))
 def test_sarima(seed, x64):
     rng = np.random.default_rng(seed)
     (p, d, q), (P, D, Q), period = (
@@ -61,7 +58,7 @@ def test_sarima(seed, x64):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", seeds(2, 12))
+@pytest.mark.parametrize("seed", release_except(range(2), range(12)))
 def test_structural(seed, x64):
     rng = np.random.default_rng(seed)
     period, harmonics, cycle = rng.integers(2, 7), rng.integers(1, 3), rng.uniform(8.5, 12)

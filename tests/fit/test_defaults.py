@@ -49,6 +49,7 @@ def test_a_plain_call_does_not_learn_a_table_by_heart(capsys):
     assert unsafe.log_prob(NEW).mean() < truth - 1 and not history["validation"]
 
 
+@pytest.mark.slow
 def test_raw_scales_are_refused_and_train_as_well_under_the_recipe():
     units, offsets = np.array([1e-3, 1e4, 1, 1, 1, 1]), np.array([0, 5e4, 0, 0, 0, 0])
     raw, standard = TABLE * units + offsets, (TABLE - TABLE.mean(0)) / TABLE.std(0)

@@ -14,6 +14,7 @@ from statsmodels.tsa.api import SARIMAX, VAR, AutoReg, UnobservedComponents
 
 import ardist
 from ardist import AutoregressiveDistribution, filters, heads, networks
+from tests.catalog import release_except
 
 KEY = jax.random.key(0)
 UNITS = 1e-6, 1e-2, 1e3, 1e9
@@ -111,8 +112,9 @@ def log_prob(parts, y, before):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("case", CASES)
-def test_the_maximum_is_the_oracles_or_higher_and_the_same_in_every_unit(case):
-    for seed in range(22):
+@pytest.mark.parametrize("seeds", release_except([range(1)], [range(1), range(1, 22)]), ids=str)
+def test_the_maximum_is_the_oracles_or_higher_and_the_same_in_every_unit(case, seeds):
+    for seed in seeds:
         with warnings.catch_warnings(action="ignore"):
             y, before, start, theirs = case(np.random.default_rng(seed))
         maxima = []

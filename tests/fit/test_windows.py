@@ -11,7 +11,7 @@ from scipy import signal
 
 import ardist
 from ardist import AutoregressiveDistribution, heads, networks
-from tests.catalog import ar1, build, seasonal
+from tests.catalog import ar1, build, release_except, seasonal
 
 KEY, STILL = jax.random.key(0), optax.sgd(0.0)
 
@@ -36,13 +36,14 @@ CASES = [
     ("CausalConv", "Gaussian"),
     ("Scaled", "StudentT"),
     ("ARMA(covariates)", "Gaussian(scale)"),
-    pytest.param("VAR(covariates)", "MultivariateGaussian(tril)", marks=pytest.mark.slow),
-    pytest.param("SARIMA", "Gaussian", marks=pytest.mark.slow),
+    ("VAR(covariates)", "MultivariateGaussian(tril)"),
+    ("SARIMA", "Gaussian"),
 ]
+IN_CI = [case for case in CASES if case[0] in ("CausalConv", "VAR(covariates)", "SARIMA")]
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("network", "head"), CASES)
+@pytest.mark.parametrize(("network", "head"), release_except(IN_CI, CASES))
 def test_the_windows_add_up_to_the_whole_series(network, head):
     d, y = ragged(network, head)
     if network == "SARIMA":
@@ -79,7 +80,7 @@ def test_a_long_series_reaches_least_squares():
     assert fitted.event_shape == y.shape and fitted.prefix is None
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_a_panel_on_all_scales_is_forecast_in_its_own_units():
     rng, steps, horizon = np.random.default_rng(0), 70, 7
     units, lengths = np.logspace(0, 6, 200)[:, None], rng.integers(25, steps + 1, 200)

@@ -10,7 +10,7 @@ from scipy import special, stats
 
 from ardist import AutoregressiveDistribution, heads, networks
 from ardist.heads._tails import tails
-from tests.catalog import HEADS, Y, ar1, build
+from tests.catalog import HEADS, Y, ar1, build, release_except
 
 LEVELS = np.array([1e-25, 1e-12, 1e-5, 0.01, 0.3, 0.5])
 
@@ -149,10 +149,10 @@ SCALAR = [n for n, case in HEADS.items() if case.outputs and not case.step_shape
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "head",
-    [
-        pytest.param(n, marks=[pytest.mark.slow] * (n not in ("PerPosition", "ZeroInflated")))
-        for n in SCALAR
-    ],
+    release_except(
+        ["Gaussian", "Spline", "Categorical", "ZeroInflated", "PerPosition", "lambda positive"],
+        SCALAR,
+    ),
 )
 def test_residuals_are_independent_standard_normals(head):
     d = build("Window", head, 4, order=[2, 0, 3, 1])

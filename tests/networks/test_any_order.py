@@ -15,7 +15,7 @@ from scipy.special import logsumexp
 
 import ardist
 from ardist import AutoregressiveDistribution, heads, networks, orderings
-from tests.catalog import ANY_NETWORK, build, shift, weights
+from tests.catalog import ANY_NETWORK, build, release_except, shift, weights
 
 OUTCOMES = np.array(list(itertools.product(range(3), repeat=4)))
 ORDER, SEEN = np.array([2, 0, 3, 1]), np.array([True, True, False, False])
@@ -134,7 +134,10 @@ def test_new_masks_and_orders_compile_nothing(key):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("head", ANY_NETWORK)
+@pytest.mark.parametrize(
+    "head",
+    release_except(["Gaussian", "Poisson", "MultivariateGaussian", "PerPosition"], ANY_NETWORK),
+)
 def test_every_head_is_marginalised_and_inpainted(head, key):
     d, seen = build("AnyOrder", head, 4), np.array([False, True, False, True])
 
@@ -171,7 +174,7 @@ def test_a_gaussian_s_conditionals_are_learnt_from_a_table_with_holes(key):
         assert_allclose((np.sqrt(found.variance) / units).mean(0)[~seen], sds, rtol=0.07)
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_a_discrete_joint_is_learnt_in_every_order(key):
     rng = np.random.default_rng(0)
     joint = rng.dirichlet(np.ones(81))

@@ -14,6 +14,7 @@ from statsmodels.tsa.api import ETSModel
 
 import ardist
 from ardist import AutoregressiveDistribution, heads, networks
+from tests.catalog import release_except
 
 KEY, Y = jax.random.key(0), elec_equip.load_pandas().data.iloc[:120, 0].to_numpy()
 WEIGHTS = {"beta": 0.05, "damping": 0.9, "gamma": 0.2, "level": 70.0, "trend": 0.5}
@@ -77,7 +78,9 @@ def test_what_is_left_out_is_absent_or_fixed():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("error", "seasonality"), FORMS)
+@pytest.mark.parametrize(
+    ("error", "seasonality"), release_except([("add", "add"), ("mul", "mul")], FORMS)
+)
 def test_fit_reaches_statsmodels_maximum_in_the_usual_region(error, seasonality):
     with warnings.catch_warnings(action="ignore"):
         theirs = ETSModel(pd.Series(Y), error, "add", True, seasonality, 12).fit(disp=False)

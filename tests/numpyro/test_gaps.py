@@ -71,6 +71,7 @@ def test_a_ragged_panel_with_gaps_goes_through_arviz_and_forecasts(key):
     assert_allclose([errors.mean(0), errors.std(0)], [[0, 0], [1, 1]], atol=0.12)
 
 
+@pytest.mark.slow
 def test_without_draws_of_the_gaps_predictions_impute_them(key):
     model = lambda: ardist.observe("y", ar1(0.8, 3), [1, NAN, 2])  # noqa: E731
     filled = Predictive(model, num_samples=2000)(key)["y"]

@@ -20,7 +20,6 @@ from ardist._numpyro.gibbs import _colouring
 NAN = np.nan
 COUNTS = np.array([[3, NAN, NAN, 9, 4, NAN, 0], [1, 2, NAN, 6, 5, NAN, NAN]])
 GRID, VALUES = np.linspace(-1, 2, 61), np.arange(45)
-slow = lambda *values: pytest.param(*values, marks=pytest.mark.slow)  # noqa: E731
 
 
 def run(model, *args, draws=4000, **options):
@@ -88,9 +87,15 @@ def test_arviz_and_forecasts(mcmc, key):
     assert_allclose(future.mean(), expected.mean(), atol=0.12)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("is_opaque", "total", "options"),
-    [slow(True, None, {"num_chains": 2, "chain_method": "parallel"}), slow(False, 12.0, {})],
+    [
+        pytest.param(
+            True, None, {"num_chains": 2, "chain_method": "parallel"}, marks=pytest.mark.release
+        ),
+        (False, 12.0, {}),
+    ],
 )
 def test_gaps_that_can_affect_each_other_take_turns(is_opaque, total, options):
     assert_is_exact(

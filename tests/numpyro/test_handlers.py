@@ -159,10 +159,7 @@ def shifted(tool=lambda d: d):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "tool",
-    [lambda d: d, pytest.param(lambda d: d.expand(2).to_event(1), marks=pytest.mark.slow)],
-)
+@pytest.mark.parametrize("tool", [lambda d: d, lambda d: d.expand(2).to_event(1)])
 def test_a_latent_series_follows_its_latent_bounds(tool):
     draws = nuts(shifted, tool, draws=2000).get_samples()
     logs = np.log(draws["h"].reshape(2000, -1) - draws["shift"][:, None])

@@ -77,7 +77,8 @@ def test_a_censored_value_has_the_probability_of_its_tail(name):
     upper, is_count = [NAN, 5, 4, 4, 5, 9, 10], ours.support.is_discrete
     exact = (theirs.logpmf if is_count else theirs.logpdf)([3, 2]).sum()
     expected = theirs.logcdf(1) + exact + theirs.logsf(np.array([4, 5, 10]) - is_count).sum()
-    assert_allclose(density(ours, y, lower=1, upper=upper), expected, rtol=2e-5)
+    found = jax.jit(lambda ours: density(ours, y, lower=1, upper=upper))(ours)
+    assert_allclose(found, expected, rtol=2e-5)
 
 
 def test_a_bound_that_has_ids_and_times_is_matched_by_them():
@@ -98,6 +99,7 @@ COUNTS = {
 }
 
 
+@pytest.mark.slow(after=1)
 @pytest.mark.parametrize("name", COUNTS)
 def test_a_censored_count_has_the_gradient_of_its_tail_on_both_sides_of_the_mean(name):
     """The first value is at most its bound, and the second at least its bound."""
@@ -118,6 +120,7 @@ def test_a_censored_count_has_the_gradient_of_its_tail_on_both_sides_of_the_mean
     assert_allclose(found, expected, rtol=1e-3, atol=1e-4)
 
 
+@pytest.mark.slow
 def test_a_censored_t_has_a_gradient_where_its_location_is_the_bound():
     locs = np.array([0, 0, 1e-20, -1e-4, 1e-3, 0.5])
     sides = {"lower": [0, NAN, NAN, NAN, NAN, NAN], "upper": [NAN, 0, 0, 0, 0, 0]}
@@ -126,7 +129,7 @@ def test_a_censored_t_has_a_gradient_where_its_location_is_the_bound():
     assert_allclose(found(locs), [-1, 1, 1, 1, 1, 1] * theirs.pdf(0) / theirs.sf(0), rtol=1e-3)
 
 
-@pytest.mark.slow(after=1)
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "d",
     [ar1(0.8, 3), AutoregressiveDistribution(filters.SARIMA(1.0, ar=0.8), event_shape=3)],
