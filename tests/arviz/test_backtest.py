@@ -218,6 +218,17 @@ def test_an_argument_that_the_model_also_closes_over_is_tested_under_both_names(
 
 
 @pytest.mark.slow
+def test_an_argument_that_only_equals_the_series_is_no_leak():
+    def search(known):
+        mcmc = briefly(lambda unused, y: with_a_prior(y, known), SERIES.copy(), SERIES)
+        refuse_leaks(Refits(KEY, mcmc, None), [3], 1)
+
+    search(known=4)
+    with pytest.raises(ValueError, match=r"the density of 'scale' changes.*argument 1"):
+        search(known=10)
+
+
+@pytest.mark.slow
 def test_a_time_series_is_not_read_whole_under_another_name():
     whole = ardist.TimeSeries(TABLE, time="day", value="y", condition_on=1)
 

@@ -200,3 +200,15 @@ def test_prior_predictions_are_censored_as_the_data_are():
     sales = data["prior_predictive"]["sales"]
     assert sales.max() == 2 and list(data["prior"]) == ["unused"]
     assert_allclose(sales.isel(time=0).std(), 0.7, atol=0.04)
+
+
+@pytest.mark.slow
+def test_latent_steps_under_a_plate_go_on_from_their_prior():
+    def overdispersed(data):
+        with numpyro.plate("time", len(data)):
+            noise = numpyro.sample("noise", dist.Normal(5, 2))
+        ardist.observe("y", dist.Normal(noise, 1e-3), data)
+
+    draws = {"noise": np.tile([1.0, 3, 2], (2000, 1))}
+    future = Predictive(ardist.forecast(overdispersed, 2), draws)(KEY, TimeSeries([1.0, 3, 2]))
+    assert_allclose(moments(future["y_forecast"], 0), [[5, 5], [2, 2]], atol=0.15)

@@ -3,6 +3,7 @@
 import warnings
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 import pytest
@@ -182,3 +183,13 @@ def test_a_network_that_reads_raw_integers_is_told_what_to_pass(head, message):
     network = networks.MADE(2, head.num_params, width=4, depth=1, key=KEY)
     with warnings.catch_warnings(action="error"), pytest.raises(UserWarning, match=message):
         fit(AutoregressiveDistribution(network, head, 2), np.arange(80).reshape(40, 2) % 45)
+
+
+@pytest.mark.slow
+def test_large_counts_are_no_raw_scale_for_a_network_that_reads_their_logs():
+    made = networks.MADE(2, 1, width=4, depth=1, key=KEY)
+    d = AutoregressiveDistribution(networks.Transformed(made, jnp.log1p), heads.Poisson(), 2)
+    counts = RNG.poisson(200, (100, 2))
+    with warnings.catch_warnings(action="error", category=UserWarning):
+        fitted, _ = fit(d, counts)
+    assert_allclose(fitted.conditionals(counts).mean.mean(0), counts.mean(0), rtol=0.03)

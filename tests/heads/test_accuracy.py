@@ -293,3 +293,15 @@ def test_a_million_steps_keep_their_accuracy():
     value, slope = jax.jit(jax.value_and_grad(log_prob))(jnp.float32(0.875))
     assert_allclose(value, stats.norm.logpdf(noise).sum(), rtol=1e-6)
     assert_allclose(slope, noise @ signal.lfilter([0, 1], [1, 0.5], y), rtol=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("head", "exact"),
+    [
+        (heads.Poisson(), stats.poisson(6.5)),
+        (heads.NegativeBinomial(3.0), stats.nbinom(3, 3 / 9.5)),
+    ],
+)
+def test_the_moments_and_the_mode_of_a_count_are_scipys(head, exact):
+    found = jax.jit(lambda step: (step.mean, step.variance, step.mode))(head(np.log(6.5)))
+    assert_allclose(found, [*exact.stats(), exact.pmf(np.arange(30)).argmax()], rtol=1e-5)

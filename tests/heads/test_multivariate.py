@@ -1,4 +1,4 @@
-"""The multivariate t, against SciPy."""
+"""The heads of vector steps, against SciPy and closed forms."""
 
 import jax
 import numpy as np
@@ -30,3 +30,10 @@ def test_tempering_raises_each_density_to_a_power_and_draws_follow_it():
     assert stats.kstest((z**2).sum(0) / 0.4 / 2, stats.f(2, 10).cdf).pvalue > 0.01
     with pytest.raises(ValueError, match=r"below df / 2 \+ 1"):
         d.tempered(3.0)
+
+
+def test_the_greedy_path_of_a_var_is_its_mean(key):
+    coef, start = np.array([[0.5, 0.2], [-0.1, 0.8]]), np.array([1.0, 2])
+    parts = networks.VAR(coef[None]), heads.MultivariateGaussian(2, FACTOR)
+    path = AutoregressiveDistribution(*parts, (2, 2), prefix=[start]).sample(key, temperature=0)
+    assert_allclose(path, [coef @ start, coef @ coef @ start], rtol=1e-6)

@@ -201,3 +201,10 @@ def test_a_traced_garch_with_no_unconditional_variance_is_nan():
         return AutoregressiveDistribution(network, heads.Gaussian(), 80).log_prob(SERIES)
 
     assert np.isnan(jax.jit(log_prob)(0.5))
+
+
+def test_draws_of_garch_hold_back_the_rows_that_its_density_does(key):
+    network = networks.GARCH(0.1, 0.5, 0.3, initial_variance=4.0, hold_back=2)
+    x = np.asarray(AutoregressiveDistribution(network, heads.Gaussian(), 4).sample(key))
+    variances = np.array([4, 4, 4, 0.1 + 0.5 * x[2] ** 2 + 0.3 * 4])
+    assert_allclose(x, np.sqrt(variances) * jax.random.normal(key, (4,)), rtol=1e-5)
