@@ -12,6 +12,8 @@ def ties(column: np.ndarray) -> list[tuple[float, float]]:
     found = []
     for i in np.argsort(-counts)[:3]:
         if counts[i] >= max(FEWEST_TIES, len(known) / 100):
-            others = np.sort(np.abs(known[known != values[i]] - values[i]))[: counts[i]]
+            # In one expression, NumPy's overloads would take mypy a minute to resolve.
+            distances = np.abs(known - values[i])
+            others = np.sort(distances[distances > 0])[: int(counts[i])]
             found.append((values[i], others[-1] if others.size else max(abs(values[i]), 1)))
     return found

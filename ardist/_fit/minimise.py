@@ -56,7 +56,8 @@ class Problem:
     def coordinate_search(self, best: Result) -> Result:
         """Tries long jumps in each bounded parameter, whose gradient vanishes near its bounds."""
         for block in self.blocks:
-            columns = block.T[self.is_bounded[block[0]]]
+            is_bounded = self.is_bounded[block[0]]  # inside the next index, it would slow mypy down
+            columns = block.T[is_bounded]
             for column in columns if len(columns) <= _MOST_SEARCHED else ():
                 origin = best.point[column]
                 for jump in _JUMPS:
