@@ -90,7 +90,7 @@ def test_the_cache_gives_the_outputs_of_the_full_pass(network, head):
 @pytest.mark.parametrize(("network", "head"), FIRST_PAIRS)
 def test_ragged_series_equal_the_short_series(network, head, key):
     full = build(network, head, 4, before=3, inputs=True)
-    x = np.array(full.sample(key), float)
+    x = np.random.default_rng(0).integers(HEADS[head].classes or 3, size=full.event_shape) * 1.0
     prefix, covariates = np.array(full.prefix, float), None
     short = {"prefix": prefix[:1], "event_shape": x[:2].shape}
     if full.covariates is not None:
@@ -106,6 +106,7 @@ def test_ragged_series_equal_the_short_series(network, head, key):
         return eqx.filter_value_and_grad(lambda n: d.replace(network=n).log_prob(x))(d.network)
 
     for got, expected in zip(*(jax.tree.leaves(score(*a)) for a in ((ragged, x), (short, x[:2])))):
-        assert_allclose(got, expected, rtol=1e-4, atol=1e-5, equal_nan=False)
+        assert np.isfinite(expected).all()
+        assert_allclose(got, expected, rtol=1e-4, atol=1e-5)
     bare = ragged.replace(network=lambda x, **inputs: full.network(x, **inputs))
     assert_allclose(ragged.sample(key), bare.sample(key), rtol=1e-4, atol=1e-5, equal_nan=False)

@@ -11,7 +11,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import ardist
 from ardist import AutoregressiveDistribution, filters, heads, networks
-from tests.catalog import nuts
+from tests.catalog import nuts, slow_unless_oldest
 
 DAYS = pd.date_range("2024", periods=5)
 MONTHS = pd.date_range("2020-01-31", periods=14, freq="ME", name="month")
@@ -49,7 +49,7 @@ def test_predictions_and_hidden_parts_carry_the_datas_own_dates(mcmc):
     assert_array_equal(data["observed_data"]["y"]["time"], SALES[1:].dropna().index)
 
 
-@pytest.mark.slow
+@slow_unless_oldest
 def test_coords_come_first_and_may_include_the_prefix(mcmc):
     times = pd.period_range("2023Q3", periods=14, freq="Q")
     data = ardist.to_arviz(mcmc, horizon=2, covariates=np.ones((2, 2)), coords={"time": times[:12]})

@@ -14,7 +14,7 @@ from numpyro.infer import Predictive
 
 import ardist
 from ardist import AutoregressiveDistribution, TimeSeries, filters, heads, networks
-from tests.catalog import nuts
+from tests.catalog import nuts, release_except
 
 KEY, RNG = jax.random.key(0), np.random.default_rng(0)
 WEEKS = pd.date_range("2024-01-07", periods=15, freq="W")
@@ -59,7 +59,7 @@ def moments(draws, dims=("chain", "draw")):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", release_except(["non-centred", "independent"], MODELS))
 def test_the_posterior_and_the_forecast_are_the_filters(name):
     data = ardist.to_arviz(nuts(MODELS[name], DATA, draws=4000), horizon=3)
     smoothed, future = EXACT.smooth(DATA)["level"], EXACT.forecast(DATA, 3).sample(KEY, (20_000,))

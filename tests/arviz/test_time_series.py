@@ -19,7 +19,7 @@ import ardist
 from ardist import AutoregressiveDistribution, TimeSeries, filters, heads, networks
 from ardist._arviz.cuts import cheapest_cut
 from ardist._arviz.refits import Refits, Shows
-from tests.catalog import nuts
+from tests.catalog import nuts, slow_unless_oldest
 
 KEY, RNG = jax.random.key(0), np.random.default_rng(0)
 DAYS = pd.date_range("2024-01-01", periods=12)
@@ -162,7 +162,7 @@ LABELS = {
 }
 
 
-@pytest.mark.slow
+@slow_unless_oldest
 @pytest.mark.parametrize("name", LABELS)
 def test_vector_steps_have_their_names_and_any_times_reach_netcdf(name, tmp_path):
     def walk(data):

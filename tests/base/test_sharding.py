@@ -12,7 +12,7 @@ from numpyro.infer.util import log_density
 import ardist
 from ardist import AutoregressiveDistribution, heads, networks
 from ardist._fit.training import ADAM, _epoch
-from tests.catalog import ar1, nuts, release_except
+from tests.catalog import ar1, nuts, release_except, slow_unless_oldest
 
 Y = np.asarray(ar1(0.8, 21).sample(jax.random.key(1), (64,)))
 LENGTHS = np.arange(64) % 16 + 5
@@ -39,7 +39,7 @@ def panel(split=np.asarray):
     return AutoregressiveDistribution(network, heads.Gaussian(), 20, **arguments), split(Y[:, 1:])
 
 
-@pytest.mark.slow
+@slow_unless_oldest
 def test_scores_and_draws_stay_on_their_devices(mesh, key):
     both = jax.jit(lambda d, y: (d.log_prob(y), d.sample(key)))
     given = panel(splitter(mesh))

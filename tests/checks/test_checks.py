@@ -10,7 +10,7 @@ import numpyro.distributions as dist
 import pytest
 
 from ardist import AutoregressiveDistribution, heads, networks
-from tests.catalog import ar1, build, shift
+from tests.catalog import ar1, build, release_except, shift
 
 
 def gaussian(network, steps=8, **arguments):
@@ -43,10 +43,11 @@ RIGHT = {
     ),
     "far from zero": lambda: ar1(1.0, 30, prefix=[1e4]),
 }
+HARDEST = "ragged panel", "table", "vectors", "rounding that depends on the future", "far from zero"
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", RIGHT)
+@pytest.mark.parametrize("name", release_except(HARDEST, RIGHT))
 def test_right_models_pass(name, key):
     report = RIGHT[name]().check(key)
     report.raise_if_failed()

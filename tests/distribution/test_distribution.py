@@ -127,6 +127,7 @@ def test_sizes_of_zero_and_one(network, steps, key):
     assert d.log_prob(d.sample(key, (0,))).shape == (0,)
 
 
+@pytest.mark.slow(after=4)
 @pytest.mark.parametrize(
     ("network", "head", "bad"),
     [

@@ -37,6 +37,7 @@ def test_the_airline_forecast(x64):
     assert_allclose([draws.mean(), draws.std()], [6.16808339, 0.08240295], atol=0.002)
 
 
+@pytest.mark.slow
 def test_a_gap_in_the_airline_series(x64):
     errors = of_series(airline(), GAPPY_AIRLINE, 13).smooth(GAPPY_AIRLINE[13:])["errors"]
     assert_allclose(errors.loc[31], 5.33169895, atol=1e-8)

@@ -106,6 +106,7 @@ def test_scheduled_sampling_is_not_maximum_likelihood(key):
     assert abs(exact.head.scale - 1) < 0.05 and scheduled.head.scale > 1.3
 
 
+@pytest.mark.slow
 def test_scheduled_sampling_scores_the_data_where_a_network_could_score_what_it_reads(key):
     class Plain(networks.StationaryAR):
         """A subclass leaves the scoring to the head."""
@@ -172,6 +173,7 @@ def test_a_wide_statistical_panel_reaches_least_squares(key):
     assert_allclose(fitted.network.coef[:, 0], slopes, atol=0.02)
 
 
+@pytest.mark.slow
 def test_garch_leaves_a_start_on_the_boundary_and_reaches_arch():
     returns = np.log(sp500.load()["Adj Close"]).diff()[1:]
     theirs = arch_model(100 * returns).fit(disp="off").params

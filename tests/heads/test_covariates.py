@@ -29,6 +29,7 @@ def under(head, network=None, **arguments):
     return AutoregressiveDistribution(network or networks.AR([0.1]), head, 3, **arguments)
 
 
+@pytest.mark.slow
 def test_binomial_totals_bound_the_scores_and_the_draws(key):
     d = under(binomial, order=[2, 0, 1])
     expected = stats.binom.logpmf(Y, TOTALS[1:, 0], special.expit(0.1 * np.array([7, 1, 3])))

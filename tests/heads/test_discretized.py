@@ -25,6 +25,7 @@ def test_infinite_edges_give_exponential_tails(key):
     assert stats.kstest(np.asarray(d.sample(key, (20_000,))), d.cdf).pvalue > 0.001
 
 
+@pytest.mark.slow
 def test_a_draw_never_rounds_into_the_next_bin(key):
     d = heads.Discretized([1e7, 1e7 + 2, 1e7 + 4])(jnp.array([0, -np.inf]))
     assert np.isfinite(d.log_prob(d.sample(key, (100,)))).all()

@@ -14,13 +14,12 @@ AMOUNTS = AutoregressiveDistribution(networks.AR([-0.2]), heads.Hurdle(heads.Gam
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("mean", "r"), [(1e-9, 1.0), (1.5, 2.0), (500.0, 0.01)])
+@pytest.mark.parametrize(
+    ("mean", "r"), [(1e-9, 1.0), pytest.param(1.5, 2.0, marks=pytest.mark.release), (500.0, 0.01)]
+)
 def test_counts_past_the_hurdle_follow_the_truncated_distribution(mean, r, key):
     d, theirs = heads.Hurdle(heads.NegativeBinomial(r), 0.3), stats.nbinom(r, r / (r + mean))
-    # Each draw inverts an integral by bisection, so this test pays for XLA's optimiser.
-    optimised = {"xla_backend_optimization_level": 3}
-    sample = jax.jit(lambda x: d(x).sample(key, (8000,)), compiler_options=optimised)
-    draws = np.asarray(sample(jnp.log(mean)))
+    draws = np.asarray(jax.jit(lambda x: d(x).sample(key, (8000,)))(jnp.log(mean)))
     bounds = np.array([0, 1, 2, 10, 1000])
     assert_allclose(
         (draws > bounds[:, None]).mean(1), 0.7 * theirs.sf(bounds) / theirs.sf(0), 0, 0.02

@@ -158,6 +158,7 @@ def test_an_argument_that_a_file_lacks_takes_its_default(tmp_path):
     assert score(ardist.load(path)) == score(ar1(0.5))
 
 
+@pytest.mark.slow
 def test_a_network_with_a_replaced_layer_needs_like(tmp_path):
     d = build("Transformer", "Categorical", 4)
     d = d.replace(network=eqx.tree_at(lambda n: n.norm, d.network, eqx.nn.LayerNorm(4, eps=0.5)))

@@ -92,6 +92,7 @@ def test_the_cache_holds_across_blocks_lines_and_stages(name, key):
     assert_allclose((x - steps.loc) / steps.scale, jax.random.normal(key, (281,)), atol=1e-4)
 
 
+@pytest.mark.slow(after=1)
 @pytest.mark.parametrize(
     ("name", "argument"),
     [("MADE", "size"), ("PixelCNN", "image_shape"), ("Transformer", "max_steps")],

@@ -54,6 +54,7 @@ def test_a_positive_latent_series_passed_as_a_jitted_argument(key):
     assert_allclose(np.log(x).var(0), [1, 1.64, 2.0496], rtol=0.2)
 
 
+@pytest.mark.slow
 def test_svi_with_subsampled_series(key):
     def model():
         phi = numpyro.sample("phi", dist.Normal())
@@ -85,6 +86,7 @@ def test_as_a_guide_it_learns_a_correlated_target(network, key):
     assert abs(svi.run(key, 300, progress_bar=False).params["phi"] - 0.8) < 0.08
 
 
+@pytest.mark.slow
 def test_a_mixture_guide_converges_under_the_plain_elbo(key):
     def guide():
         outputs = numpyro.param("outputs", jnp.array([0, 0, -1, 1, 0, 0.0]))

@@ -33,6 +33,7 @@ def test_gaps_far_from_zero_agree_with_the_kalman_smoother(key):
     assert_allclose(draws.var(0), smoothed.smoothed_state_cov[0, 0, gaps], rtol=0.12)
 
 
+@pytest.mark.slow
 def test_a_positive_gap_has_the_right_jacobian():
     network = networks.Transformed(networks.AR([0.8]), jnp.log)
     d = AutoregressiveDistribution(network, lambda loc: dist.LogNormal(loc, 1.0), 3)

@@ -127,6 +127,7 @@ def test_colours_keep_apart_only_the_gaps_that_can_meet():
     assert _colouring(series, steps, np.inf).tolist() == [0, 1, 2, 3, 0]
 
 
+@pytest.mark.slow
 def test_mistakes(key):
     with pytest.raises(ValueError, match=r"5 NaN.*ardist\.GapGibbs\(NUTS\(model\)\)"):
         MCMC(NUTS(panel), num_warmup=1, num_samples=1).run(key, COUNTS)
