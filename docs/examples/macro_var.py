@@ -37,15 +37,14 @@ def model(lags):
 
 
 def closed_form(lags, factor):
-    """The coefficients' posterior mean, given the Cholesky factor of the noise's covariance."""
-    past = [y[KNOWN - lag : -lag] for lag in range(1, lags + 1)]
-    past, weights = (
-        np.column_stack([*past, np.ones(len(y) - KNOWN)]),
-        np.linalg.inv(factor @ factor.T),
-    )
+    """The reference: the coefficients' posterior mean, given the noise's Cholesky factor."""
+    lagged = [y[KNOWN - lag : -lag] for lag in range(1, lags + 1)]
+    design = np.column_stack([*lagged, np.ones(len(y) - KNOWN)])
+    noise_precision = np.linalg.inv(factor @ factor.T)
     sds = np.c_[*prior_sds(lags), np.full(3, 0.5)].ravel()
-    precision = np.kron(weights, past.T @ past) + np.diag(sds**-2)
-    return np.linalg.solve(precision, (weights @ y[KNOWN:].T @ past).ravel()).reshape(3, -1)[:, :-1]
+    precision = np.kron(noise_precision, design.T @ design) + np.diag(sds**-2)
+    mean = np.linalg.solve(precision, (noise_precision @ y[KNOWN:].T @ design).ravel())
+    return mean.reshape(3, -1)[:, :-1]  # without the intercepts
 
 
 scores = {}

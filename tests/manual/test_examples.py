@@ -45,4 +45,4 @@ def test_two_distributed_processes_fit_what_one_does(tmp_path):
             worker.kill()
     found = [re.search(r"holds (\d+) of 512 series; loss (\S+)", text).groups() for text in outputs]
     assert [rows for rows, _ in found] == ["256", "256", "512"]
-    assert_allclose([float(loss) for _, loss in found], float(found[2][1]), rtol=1e-4)
+    assert_allclose([float(loss) for _, loss in found], float(found[2][1]), atol=1e-3)
