@@ -48,7 +48,6 @@ def test_each_term_is_that_of_a_plain_loop(a, b):
 
 
 @pytest.mark.slow
-@pytest.mark.release
 def test_fit_recovers_the_parameters_with_each_variable_in_its_own_unit():
     true, units = model(0.08, 0.85, steps=3000), np.array([1e-4, 1, 1e5])
     y = np.asarray(true.sample(KEY), float)
