@@ -9,6 +9,7 @@ from pathlib import Path
 
 import arviz as az
 
+# The catalog's `ROOT` is not imported, since that starts JAX before an example can set it up.
 ROOT = Path(__file__).parents[2]
 
 

@@ -3,6 +3,8 @@
 Each function takes the page's fits, in their order, and its variables as the last block left them.
 """
 
+from itertools import pairwise
+
 import numpy as np
 from numpy.testing import assert_allclose
 from scipy import special, stats
@@ -83,7 +85,7 @@ def gaps(fits, variables):
     coef, first, second = np.ogrid[-1:1.5:101j, :40, :40]
     counts = [0, 3, 5, 4, 6, first, second, 2, 1, 3]
     joint = stats.norm.pdf(coef, 0, 0.5)
-    for before, count in zip(counts, counts[1:]):  # noqa: RUF007
+    for before, count in pairwise(counts):
         joint = joint * stats.poisson.pmf(count, np.exp(0.6 + coef * np.log1p(before)))
     means = [(joint * values).sum() / joint.sum() for values in (coef, first, second)]
     assert_matches(outbreak, "coef", means[0])
@@ -105,7 +107,7 @@ def numpyro(fits, variables):
 
 def density(fits, variables):
     table, columns = (training.fitted for training in fits)
-    # A missing plan is drawn as the basic one is, so the truth is held to the rows that have none.
+    # A missing plan stands for no class, so the truth is the density of the other two columns.
     test = variables["test"].assign(plan=None)
     visits, spend = test["visits"].to_numpy(), test["spend"].to_numpy()
     truth = np.log(stats.poisson.pmf(visits, 9) / 3 + stats.poisson.pmf(visits, 1) * 2 / 3)
