@@ -11,7 +11,7 @@ from numpyro.infer import MCMC
 from tqdm.auto import tqdm
 
 from .._base.arrays import as_count
-from .._base.compiling import shared_jit
+from .._base.compiling import quick_jit
 from .._data.times import for_results
 from .._numpyro.gaps import Gaps
 from .._numpyro.sites import (
@@ -137,7 +137,7 @@ class _Terms:
                 f"`lfo` cannot score the censored values of '{refits.name}', which are latent. Use "
                 "`backtest`, or observe a latent series through a distribution of single steps."
             )
-        self.terms = shared_jit(self._terms)
+        self.terms = quick_jit(self._terms)
 
     def _refuse_partial_gaps(self, site: Site, first: int) -> None:
         if GAPS not in site["infer"] or first >= len(self.times):

@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Array, PRNGKeyArray
 
 from .._base.arrays import Mask
-from .._base.compiling import shared_jit
+from .._base.compiling import quick_jit
 from .._data.labels import Labels
 from .._data.series import TimeSeries
 from .._distribution import AutoregressiveDistribution
@@ -27,7 +27,7 @@ Paths = tuple[Array, Mask]  # and which of their entries failed
 class Forecaster:
     def __init__(self, refits: Refits, horizon: int) -> None:
         self.refits, self.horizon = refits, horizon
-        self._from_the_whole_once = shared_jit(self._from_the_whole)
+        self._from_the_whole_once = quick_jit(self._from_the_whole)
 
     def __call__(self, origin: int, refit: int, draws: dict[str, Any], key: PRNGKeyArray) -> Paths:
         """`draws` are those of the origin `refit`, whose scales and priors stay."""

@@ -14,7 +14,7 @@ from numpyro.infer import MCMC, SVI
 from numpyro.primitives import Messenger
 
 from .._base.arrays import as_key, is_float
-from .._base.compiling import shared_jit
+from .._base.compiling import quick_jit
 from .._base.private_names import enable_x64
 from .._data.series import TimeSeries
 from .._distribution import AutoregressiveDistribution
@@ -123,7 +123,7 @@ class Refits:
         self.latent = [
             k for k, site in self.trace.items() if is_latent(site) or site["type"] == "param"
         ]
-        self._run_once = shared_jit(self._run)
+        self._run_once = quick_jit(self._run)
 
     def cutoffs(self, origin: Any) -> dict[str, Any]:
         """For each observed site, how many steps of each series come before the origin."""
@@ -169,7 +169,7 @@ class Refits:
         series = self.past(origin)
         if self.window is not None and self._can_be_traced(series):  # Windows share their shapes.
             return lambda key, _: self._run_once(origin, series, key, None)
-        compiled = shared_jit(partial(self._run, origin, series))
+        compiled = quick_jit(partial(self._run, origin, series))
         return lambda key, _: compiled(key, None)
 
     def _can_be_traced(self, series: list[TimeSeries]) -> bool:

@@ -13,7 +13,7 @@ from numpyro.distributions import Delta, MultivariateNormal
 from numpyro.infer import SVI, Trace_ELBO
 from numpyro.infer.autoguide import AutoGuide, AutoSemiDAIS
 
-from .._base.compiling import shared_jit
+from .._base.compiling import quick_jit
 from .replay import FIXED_BOUNDS, Posterior, WholePlates, moving_bounds, values_of
 from .sites import Site, Trace, is_latent, is_observed
 
@@ -112,7 +112,7 @@ def _laplace_draws(
             loss_key, unravel(z), model.model, guide.model, *model.args, **model.kwargs
         )
 
-    precision = shared_jit(jax.hessian(loss))(mode)
+    precision = quick_jit(jax.hessian(loss))(mode)
     normal = MultivariateNormal(mode, precision_matrix=precision, validate_args=False)
     if not np.isfinite(normal.scale_tril).all():
         raise ValueError(

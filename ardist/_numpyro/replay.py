@@ -14,7 +14,7 @@ from numpyro.infer import HMCECS, MCMC, Gibbs
 from numpyro.primitives import Messenger
 
 from .._base.arrays import is_concrete
-from .._base.compiling import shared_jit
+from .._base.compiling import quick_jit
 from .._base.private_names import (
     enable_x64,
     has_array_bounds,
@@ -137,7 +137,7 @@ class Posterior:
             model_key, own_key = jax.random.split(given[1])
             return fn(self.trace(given[0], model_key), own_key)
 
-        @shared_jit
+        @quick_jit
         def at_all(draws: dict[str, Any], key: PRNGKeyArray) -> Any:
             count = shape[0] * shape[1]
             flat = {name: v.reshape(count, *v.shape[2:]) for name, v in draws.items()}

@@ -1,6 +1,5 @@
-"""A second call on other data of the same shape compiles nothing, and gives its own result."""
+"""Refits compile once, and no call meets the program of another model."""
 
-import sys
 from contextlib import contextmanager
 
 import jax
@@ -9,15 +8,16 @@ import numpyro
 import numpyro.distributions as dist
 import pandas as pd
 import pytest
+import xarray as xr
 from numpy.testing import assert_allclose
 from scipy import stats
 
 import ardist
-from ardist import AutoregressiveDistribution, filters, heads, networks
-from ardist._base.compiling import shared_jit
-from tests.catalog import nuts
+from ardist import AutoregressiveDistribution, heads, networks
+from tests.catalog import nuts, shift
 
 KEY, SETTINGS = jax.random.key(0), {"coef": 0.5}
+DRAWS = "chain", "draw"
 
 
 @contextmanager
@@ -34,10 +34,10 @@ def compiling():
         jax.monitoring.unregister_event_time_span_listener(note)
 
 
-def series(seed, gaps=()):
+def series(seed):
     dates = pd.date_range(f"{2000 + seed}", periods=30, freq="MS")
     y = pd.Series(np.random.default_rng(seed).normal(size=30), dates)
-    return ardist.TimeSeries(y.drop(dates[list(gaps)]), condition_on=1)
+    return ardist.TimeSeries(y, condition_on=1)
 
 
 def ar(data):
@@ -46,28 +46,15 @@ def ar(data):
     ardist.observe("y", d, data)
 
 
-def level(data):
-    f = filters.Structural(numpyro.sample("scale", dist.LogNormal()), level=filters.Trend(0.1))
-    ardist.observe("y", AutoregressiveDistribution(f, data=data), data)
-
-
-def everything(mcmc):
-    ardist.to_arviz(mcmc, horizon=3)
-    ardist.backtest(KEY, mcmc, min_observations=26, horizon=2, progress=False)
-    if sys.version_info >= (3, 12):
-        ardist.lfo(KEY, mcmc, min_observations=26, progress=False)
-
-
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("model", "gaps"), [(ar, ([], [])), pytest.param(level, ([5], [9]), marks=pytest.mark.release)]
-)
-def test_other_data_of_the_same_shape_compile_nothing(model, gaps):
-    first, second = (nuts(model, series(seed, gaps[seed]), draws=100) for seed in range(2))
-    everything(first)
-    with compiling() as programs:
-        everything(second)
-    assert programs == []
+@pytest.mark.parametrize("options", [{}, {"window": 15}, {"window": 15, "refit_every": 2}])
+def test_more_origins_compile_nothing_more(options):
+    mcmc, counts = nuts(ar, series(0), draws=20), []
+    for first in 27, 27, 23:  # The first run also compiles the small programs that JAX keeps.
+        with compiling() as programs:
+            ardist.backtest(KEY, mcmc, min_observations=first, progress=False, **options)
+        counts.append(programs)
+    assert 0 < len(counts[1]) == len(counts[2])
 
 
 @pytest.mark.slow
@@ -80,8 +67,21 @@ def test_other_data_or_a_changed_global_never_meet_a_stale_program(monkeypatch):
         assert_allclose(fit["log_likelihood"]["y"], expected, rtol=1e-4)
 
 
-def test_programs_that_differ_in_a_number_or_a_callback_are_not_shared():
-    for number in 1.0, 2.0:
-        assert shared_jit(lambda x, number=number: x * number)(3.0) == 3 * number
-        host = lambda number=number: np.float32(number)  # noqa: E731
-        assert shared_jit(lambda x, host=host: jax.pure_callback(host, x))(np.float32(0)) == number
+def with_offset(offset):
+    def model(y):
+        head = heads.Gaussian(numpyro.sample("scale", dist.LogNormal()))
+        d = AutoregressiveDistribution(lambda x: 0.1 * shift(x) + offset, head, len(y))
+        numpyro.sample("y", d, obs=y)
+
+    return model
+
+
+def test_a_second_model_is_scored_with_the_array_that_it_closes_over():
+    """JAX leaves a constant of over 1,024 bytes out of a program's text."""
+    scales = np.array([[0.5, 2.0]], np.float32)
+    for seed in range(2):
+        offset, y = np.random.default_rng(seed).normal(size=(2, 300)).astype(np.float32)
+        draws = xr.DataTree.from_dict({"posterior": xr.Dataset({"scale": (DRAWS, scales)})})
+        fit = ardist.to_arviz(draws, model=with_offset(offset), model_args=(y,))
+        expected = stats.norm.logpdf(y, 0.1 * shift(y) + offset, scales[..., None])
+        assert_allclose(fit["log_likelihood"]["y"], expected, rtol=1e-4)
