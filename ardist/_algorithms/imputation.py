@@ -14,8 +14,7 @@ from numpyro.util import find_stack_level
 from .._base.arrays import as_count, broadcast_batch_shapes, is_concrete, is_float, leading, per_row
 from .._core.batching import Events, keys_for
 from .._core.event import Event
-from .._core.resolution import for_values
-from .._core.values import as_value, refuse_invalid
+from .._core.validation import check_values
 from .._data.containers import Data, as_flags
 from ..networks._interface import Cache
 from .sampling import fill, restored, trace_back
@@ -43,22 +42,21 @@ class Imputation(NamedTuple):
 def impute(
     events: Events,
     key: PRNGKeyArray,
-    x: Data,
+    x: Array,
     observed: Data,
     num_draws: int,
     num_particles: int | None = None,
 ) -> Imputation:
     layout, num_draws = events.layout, as_count("num_draws", num_draws)
     particles = _count_particles(num_draws, num_particles)
-    x, observed = as_value("x", x, events), _as_observed(observed, layout.position_shape)
+    observed = _as_observed(observed, layout.position_shape)
     given = (x, len(layout.event_shape)), (observed, len(layout.position_shape))
     shapes = {"x": leading(*given[0]), "observed": leading(*given[1])}
     shape = broadcast_batch_shapes({"the distribution": events.shape} | shapes)
     holds_nan, comes_first = events.map(_inspect, *given)
     if is_concrete(holds_nan) and np.any(holds_nan):
         raise ValueError("`x` holds NaN where `observed` is true. Pass `observed=~np.isnan(x)`.")
-    refuse_invalid("x", x, events, observed)
-    events = for_values(x, events)
+    check_values("x", x, events, is_read=observed, allows_nan=True)
     if is_concrete(comes_first) and np.all(comes_first):
         log_marginal = events.map(_log_prob_of_observed, *given)
         draws = events.map(fill, *given, keys_for(key, (num_draws, *shape)))

@@ -9,7 +9,6 @@ from numpyro.infer import MCMC, SVI
 from tqdm.auto import tqdm
 
 from .._base.arrays import as_count
-from .._base.rounding import original
 from .._core.tokens import after_stop
 from .._data.timelines import Timeline
 from .._data.times import for_results
@@ -105,8 +104,7 @@ def backtest(
     for i, origin in enumerate(tqdm(origins, desc="backtest", unit="origin", disable=not progress)):
         if i % refit_every == 0 or forecast.needs_a_refit(origin, refit):
             refit, refitted = origin, refits.given_steps_before(origin)
-        with refits.precision():
-            drawn, failed = forecast(origin, refit, refitted, jax.random.fold_in(draw_key, origin))
+        drawn, failed = forecast(origin, refit, refitted, jax.random.fold_in(draw_key, origin))
         targets = _Targets.of(refits, axes, origin, horizon)
         what = f"forecast from step {origin}"
         paths = refuse_failures(what, refits.name, drawn, failed, counts=targets.exist)
@@ -147,7 +145,7 @@ def _with_prefix(d: AutoregressiveDistribution, values: np.ndarray) -> np.ndarra
     if d.prefix is None:
         return values
     axis, size = -d.event_dim, d._layout.prefix_size
-    prefix = np.broadcast_to(original(d.prefix), (*values.shape[:axis], size, *d.step_shape))
+    prefix = np.broadcast_to(d.prefix, (*values.shape[:axis], size, *d.step_shape))
     if d.prefix_lengths is not None:  # Its rows do not all lead up to the first step.
         is_whole = np.asarray(d.prefix_lengths)[(..., *[None] * d.event_dim)] == size
         prefix = np.where(is_whole, prefix, np.nan)
@@ -197,7 +195,7 @@ def _observed(refits: Refits, axes: Axes) -> np.ndarray:
     exists = exists & ~after_stop(site["value"], refits.d._layout)
     if isinstance(refits.d, Stepwise) and refits.d.censoring is not None:
         exists = exists & (np.asarray(refits.d.censoring.side) == 0)
-    values = np.where(exists, np.asarray(original(site["value"]), float), np.nan)
+    values = np.where(exists, np.asarray(site["value"], float), np.nan)
     return np.broadcast_to(values, [len(labels) for labels in axes.labels.values()])
 
 

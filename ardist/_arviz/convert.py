@@ -12,12 +12,11 @@ from numpyro.infer import MCMC, SVI, Predictive
 
 from .._base.arrays import as_count, as_key
 from .._base.private_names import max_tree_depth
-from .._base.rounding import original
 from .._data.containers import Data, as_array
 from .._data.times import for_results
 from .._numpyro.continuation import StepAxis
 from .._numpyro.guides import posterior_of_svi
-from .._numpyro.replay import Posterior
+from .._numpyro.replay import Posterior, check_starts
 from .._numpyro.sites import (
     Site,
     Trace,
@@ -94,9 +93,8 @@ def to_arviz(
             earlier, given = to_arviz(mcmc, **kwargs), {"model": mcmc.sampler.model} | given
         posterior = posterior_of_arviz(earlier, **given)
 
-    with posterior.precision(trace := posterior.first_trace())():
-        trace = posterior.first_trace() if jax.config.jax_enable_x64 else trace
-        groups = _groups(key, posterior, trace, Options(**kwargs), horizon, covariates, smooth)
+    check_starts(trace := posterior.first_trace())
+    groups = _groups(key, posterior, trace, Options(**kwargs), horizon, covariates, smooth)
     groups["sample_stats"] = Options(**kwargs).dataset(stats, {})
     if earlier is not None:
         refuse_another_past(earlier, groups)
@@ -263,7 +261,7 @@ def _by_step(site: Site, axes: Axes, terms: np.ndarray, draws: np.ndarray) -> li
             stacklevel=4,
         )
     keep = keep & ~constant
-    values = np.broadcast_to(original(site["value"]), draws.shape[2:])
+    values = np.broadcast_to(site["value"], draws.shape[2:])
     return [
         at_steps(name, axes, keep, x, has_draws)
         for x, has_draws in ((terms, True), (draws, True), (values, False))

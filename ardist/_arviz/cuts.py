@@ -14,7 +14,6 @@ import numpy as np
 from jaxtyping import PyTree
 from numpyro import handlers
 
-from .._base.rounding import original
 from .._distribution import AutoregressiveDistribution
 from .._numpyro.gaps import Gaps
 from .._numpyro.replay import Posterior
@@ -77,7 +76,7 @@ def _trace(posterior: Posterior) -> Trace:
 def _cropped(array: Any, shape: tuple[int, ...]) -> np.ndarray:
     sizes = shape[max(len(shape) - np.ndim(array), 0) :]
     index: tuple = (..., *(slice(size) for size in sizes))
-    return np.asarray(original(array))[index]
+    return np.asarray(array)[index]
 
 
 def _agree(past: PyTree, other: PyTree, rtol: float) -> bool:
@@ -86,7 +85,7 @@ def _agree(past: PyTree, other: PyTree, rtol: float) -> bool:
     if len(leaves[0]) != len(leaves[1]):
         return False
     for a, b in zip(*leaves):
-        a, b = np.asarray(original(a), float), _cropped(b, np.shape(a)).astype(float)
+        a, b = np.asarray(a, float), _cropped(b, np.shape(a)).astype(float)
         if a.shape != b.shape or not np.all(np.isclose(a, b, rtol=rtol, atol=0) | np.isnan(a)):
             return False
     return True

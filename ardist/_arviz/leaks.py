@@ -14,7 +14,6 @@ import jax
 import numpy as np
 
 from .._base.arrays import leading
-from .._base.rounding import original
 from .._data.rewriting import Put, changed, members, numbers_in, put_inside
 from .._distribution import AutoregressiveDistribution
 from .._numpyro.continuation import is_series
@@ -52,18 +51,16 @@ def _facts(trace: Trace, refits: Refits, origin: int, horizon: int) -> Facts:
         if d.covariates is not None:
             end = d._layout.prefix_size + cutoffs[name][..., None] + horizon * (name == refits.name)
             is_used = (np.arange(d.covariates.shape[-2]) < end)[..., None]
-            facts[f"the `covariates` of '{name}'"] = np.where(is_used, original(d.covariates), 0)
+            facts[f"the `covariates` of '{name}'"] = np.where(is_used, d.covariates, 0)
         terms = _flat_steps(np.asarray(d.step_log_probs(site["value"])), d)
         is_past = refits.first_to_see[name] <= origin
         facts[f"{_TERMS} of '{name}'"] = np.where(is_past, terms, 0)
-    return {name: np.asarray(original(values), float) for name, values in facts.items()}
+    return {name: np.asarray(values, float) for name, values in facts.items()}
 
 
 def _values(trace: Trace, refits: Refits) -> Facts:
     return {
-        name: np.where(
-            trace[name]["infer"].get(GAPS, False), np.nan, original(trace[name]["value"])
-        )
+        name: np.where(trace[name]["infer"].get(GAPS, False), np.nan, trace[name]["value"])
         for name in refits.sizes
     }
 
@@ -107,7 +104,7 @@ class _Search:
             return None
         found = _facts(trace, self.refits, self.origin, self.horizon)
         self.tested |= names
-        # Terms are rounded otherwise if other later values bring float64 in. All else is exact.
+        # Other later values may give the terms another program, which rounds otherwise.
         moved = (
             k
             for k, fact in self.expected.items()

@@ -8,7 +8,6 @@ from jaxtyping import PRNGKeyArray
 from numpyro import handlers
 from numpyro.infer import Predictive
 
-from .._base.rounding import original
 from .._numpyro.gaps import Gaps
 from .._numpyro.replay import Posterior, WholePlates
 from .._numpyro.sites import (
@@ -78,7 +77,7 @@ def prior_groups(
         shape = draws[name][0].shape[2 : 2 + len(own.dims) - len(own.d.step_shape)]
         scored = np.broadcast_to(scored_steps(trace[name]), shape)
         values = refuse_failures("prior draws", name, *draws[name], counts=scored[step_axes])
-        data = np.broadcast_to(original(trace[name]["value"]), values.shape[2:])
+        data = np.broadcast_to(trace[name]["value"], values.shape[2:])
         for group, array, has_draws in zip(found.values(), (values, data), (True, False)):
             group[label(name)] = labelled(
                 at_steps(label(name), own, scored, array, has_draws), options

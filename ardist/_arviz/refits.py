@@ -15,12 +15,11 @@ from numpyro.primitives import Messenger
 
 from .._base.arrays import as_key, is_float
 from .._base.compiling import quick_jit
-from .._base.private_names import enable_x64
 from .._data.series import TimeSeries
 from .._distribution import AutoregressiveDistribution
 from .._numpyro.continuation import map_series, series_in
 from .._numpyro.gaps import Gaps
-from .._numpyro.replay import Posterior
+from .._numpyro.replay import Posterior, check_starts
 from .._numpyro.sites import (
     Site,
     convert_data,
@@ -100,7 +99,7 @@ class Refits:
             )
         if any(d.order is not None and (np.diff(d.order) != 1).any() for d in series.values()):
             raise NotImplementedError("A refit needs the default `order`, which has a future.")
-        self.precision = self.posterior.precision(self.trace)
+        check_starts(self.trace)
         self.sizes = {name: d._layout.steps for name, d in series.items()}
         self.origins = Origins.of(self.d)
         self.first_to_see = {name: self.origins.of_site(name, d) for name, d in series.items()}
@@ -173,7 +172,7 @@ class Refits:
         return lambda key, _: compiled(key, None)
 
     def _can_be_traced(self, series: list[TimeSeries]) -> bool:
-        if self.precision is enable_x64 or any(np.isnan(data.prefix).any() for data in series):
+        if any(np.isnan(data.prefix).any() for data in series):
             return False
         try:
             jax.eval_shape(

@@ -47,6 +47,28 @@ def is_float(array: Array | np.ndarray) -> bool:
     return jnp.issubdtype(array.dtype, jnp.floating)
 
 
+def to_device(values: np.ndarray) -> Array:
+    """A copy of `values` in JAX's precision, which stays concrete under `jit`."""
+    with jax.ensure_compile_time_eval(), np.errstate(over="ignore"):
+        # Not `jnp.array`, which compiles a program for each shape.
+        return jax.device_put(np.array(values, jax.dtypes.canonicalize_dtype(values.dtype)))
+
+
+def reshaped(array: Array, shape: Shape) -> Array:
+    """A concrete array stays so under `jit`, and compiles nothing."""
+    return (
+        to_device(np.asarray(array).reshape(shape)) if is_concrete(array) else array.reshape(shape)
+    )
+
+
+def like_array(values: Array | np.ndarray, like: Array | np.ndarray) -> Array:
+    """`values` on the device, in the dtype that `like` has there."""
+    dtype = jax.dtypes.canonicalize_dtype(like.dtype)
+    if values.dtype == np.float64 and dtype == default_float() == np.float32:
+        return to_device(np.asarray(values))
+    return jnp.asarray(values, dtype)
+
+
 def as_floats(array: ArrayLike) -> Array:
     array = jnp.asarray(array)
     return array if is_float(array) else array.astype(default_float())

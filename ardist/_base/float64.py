@@ -17,10 +17,7 @@ from jax.interpreters import ad, batching, mlir
 from jaxtyping import Array, PyTree
 
 from .arrays import full_precision
-from .private_names import enable_x64
-from .rounding import is_float32
 
-_NARROWER = {np.dtype(np.float64): np.float32, np.dtype(np.int64): np.int32}
 _primitive = Primitive("in_float64")
 _primitive.multiple_results = True
 
@@ -32,27 +29,34 @@ class _Body:
         self.run, self.results = jaxpr_as_fun(jaxpr), jaxpr.out_avals
 
 
-def in_float64(fn: Callable[..., PyTree], args: Sequence[Array], remainders: Sequence) -> PyTree:
-    """`fn(*args)`, with each float32 widened and its remainder added, and the results narrowed."""
-
-    def widen(arg: Array, remainder: Array | None) -> Array:
-        if not is_float32(arg):
-            return arg
-        return arg.astype(float) if remainder is None else arg.astype(float) + remainder
+def in_float64(fn: Callable[..., PyTree], *args: Array) -> PyTree:
+    """`fn(*args)`, with each float32 argument widened, and the results narrowed."""
 
     def narrow(result: Any) -> Array:
         result = jnp.asarray(result)
-        return result.astype(_NARROWER.get(result.dtype, result.dtype))
+        is_wide = result.dtype in (np.float64, np.int64)
+        return result.astype(f"{result.dtype.kind}4") if is_wide else result
 
-    def widened(args: Sequence[Array], remainders: Sequence) -> PyTree:
-        return jax.tree.map(narrow, fn(*map(widen, args, remainders)))
+    return _call(lambda *args: jax.tree.map(narrow, fn(*widened(args))), *args)
 
-    return _call(widened, list(args), list(remainders))
+
+def widened(tree: PyTree) -> PyTree:
+    """With float64 in place of each float32 array, for use under `jax.enable_x64`.
+
+    NumPy arrays are copied, because JAX 0.12 fails on one that a float32 program holds too.
+    """
+
+    def widen(leaf: Any) -> Any:
+        if isinstance(leaf, jax.Array | np.ndarray | np.generic) and leaf.dtype == np.float32:
+            return leaf.astype(np.float64)
+        return leaf.copy() if isinstance(leaf, np.ndarray) else leaf
+
+    return jax.tree.map(widen, tree)
 
 
 def _call(fn: Callable[..., PyTree], *args: PyTree) -> PyTree:
     args = jax.tree.map(jnp.asarray, args)
-    with enable_x64(), full_precision():
+    with jax.enable_x64(), full_precision():
         traced, shapes = jax.make_jaxpr(fn, return_shape=True)(*args)
         # A tracer that `fn` closes over must be an argument, or the rules would not see it.
         outer = {i: c for i, c in enumerate(traced.consts) if isinstance(c, jax.core.Tracer)}
@@ -72,7 +76,7 @@ def _updated(items: Iterable, new: dict[int, Any]) -> list:
 
 @_primitive.def_impl
 def _evaluate(*args: Array, body: _Body) -> list[Array]:
-    with enable_x64():
+    with jax.enable_x64():
         return body.run(*args)
 
 
@@ -83,7 +87,7 @@ def _shapes(*args: Any, body: _Body) -> list:
 
 @partial(mlir.register_lowering, _primitive)
 def _lower(context: Any, *args: Any, body: _Body) -> Any:
-    with enable_x64():
+    with jax.enable_x64():
         return mlir.lower_fun(body.run)(context, *args)
 
 

@@ -11,7 +11,6 @@ from jaxtyping import Array, PyTree
 
 from .arrays import leading
 from .parameters import declared_constraints
-from .rounding import original, to_device
 
 
 def same_structure(first: PyTree, second: PyTree) -> bool:
@@ -24,8 +23,9 @@ class Skeleton:
     def __init__(self, tree: PyTree) -> None:
         self.leaves = jax.tree.leaves(tree)
         self.treedef: Any = jax.tree.structure(tree)
+        # A part with an unhashable leaf has a token from `code_token`, which tells it from others.
         self._key = tuple(
-            (type(leaf), leaf) if isinstance(leaf, Hashable) else id(leaf) for leaf in self.leaves
+            (type(leaf), leaf if isinstance(leaf, Hashable) else None) for leaf in self.leaves
         )
 
     @property
@@ -92,6 +92,12 @@ class Packed:
         return [leaf for leaf in self.skeleton.leaves if isinstance(leaf, Slot)]
 
     @property
+    def paths(self) -> list[str]:
+        """The place of each array, such as `.layers[0].weight`."""
+        leaves = jax.tree.leaves_with_path(self.skeleton.tree)
+        return [jax.tree_util.keystr(path) for path, leaf in leaves if isinstance(leaf, Slot)]
+
+    @property
     def ranks(self) -> list[int]:
         return [slot.rank for slot in self.slots]
 
@@ -115,23 +121,20 @@ class Packed:
     def repacked(self, value: PyTree) -> Self:
         """Packs `value` in place of this object. Axes that `vmap` stacked stay batch axes.
 
-        That works for the same arrays in a new wrapper, and for new ones in the same structure.
+        An array counts as the old one if it has the same shape and the same place, in any wrapper.
         """
         new = type(self).of(value)
         if type(self).of(self.value).slots == self.slots:
             return new
-        if new.skeleton.treedef == self.skeleton.treedef and new.shapes == self.shapes:
-            slots = iter(self.slots)
-        else:
-            known = dict(zip(map(id, self.arrays), self.slots))
-            slots = map(known.get, map(id, new.arrays), new.slots)
+        old = list(zip(self.paths, self.shapes, self.slots))
+
+        def slot_at(path: str, shape: tuple[int, ...], default: Slot) -> Slot:
+            known = (slot for end, size, slot in old if path.endswith(end) and size == shape)
+            return next(known, default)
+
+        slots = map(slot_at, new.paths, new.shapes, new.slots)
         leaves = [next(slots) if isinstance(x, Slot) else x for x in new.skeleton.leaves]
         return type(self)(new.arrays, Skeleton(new.skeleton.treedef.unflatten(leaves)))
-
-    def __reduce__(self) -> tuple[Callable, tuple]:
-        """A pickle keeps the digits that float32 dropped."""
-        originals = {i: a for i, b in enumerate(self.arrays) if (a := original(b)) is not b}
-        return _unpickled, (self.arrays, originals, self.skeleton)
 
     def tree_flatten(self) -> tuple[tuple[Any, ...], Skeleton]:
         return self.arrays, self.skeleton
@@ -143,11 +146,6 @@ class Packed:
 
 def unpack(packed: Packed | None) -> Any:
     return None if packed is None else packed.value
-
-
-def _unpickled(arrays: tuple, originals: dict[int, np.ndarray], skeleton: Skeleton) -> Packed:
-    restored = (to_device(originals[i]) if i in originals else a for i, a in enumerate(arrays))
-    return Packed(tuple(restored), skeleton)
 
 
 def map_ranked(fn: Callable[[Array, int], Array], tree: PyTree) -> PyTree:

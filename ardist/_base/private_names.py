@@ -1,13 +1,10 @@
 """Every private name of another library that ardist reads. A test fails if one of them changes."""
 
 import copy
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
 
 import jax
-import numpy as np
-from jax._src import dtypes
 from jax._src.core import trace_state_clean
 from jax.interpreters.partial_eval import dce_jaxpr
 from jaxtyping import Array, PyTree
@@ -33,22 +30,6 @@ def is_eager() -> bool:
     return trace_state_clean()
 
 
-@contextmanager
-def enable_x64() -> Iterator[None]:
-    """`jax.enable_x64`, for code that may read NumPy arrays which a float32 program holds too.
-
-    JAX 0.12 caches each array's converted form by its identity, whatever the width of floats, and
-    then fails on the mixed widths. A view has an identity of its own.
-    """
-    convert = dtypes.canonicalize_value
-    dtypes.canonicalize_value = lambda x: convert(x.view() if type(x) is np.ndarray else x)
-    try:
-        with jax.enable_x64():
-            yield
-    finally:
-        dtypes.canonicalize_value = convert
-
-
 def has_unconstrained_form(constraint: Constraint) -> bool:
     return type(constraint) in biject_to._registry
 
@@ -68,10 +49,6 @@ def has_run(mcmc: MCMC) -> bool:
 def model_arguments(mcmc: MCMC) -> tuple[tuple[Any, ...], dict[str, Any]]:
     """What `mcmc.run` passed to the model."""
     return mcmc._args, mcmc._kwargs
-
-
-def traces_arguments(mcmc: MCMC) -> bool:
-    return mcmc._jit_model_args
 
 
 def max_tree_depth(mcmc: MCMC) -> int | None:

@@ -1,10 +1,9 @@
-"""Checks the arguments of a distribution."""
+"""Builds `Events` from the arguments of a distribution, and checks their shapes."""
 
 from dataclasses import replace
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 from numpyro.distributions.transforms import Transform
@@ -18,12 +17,10 @@ from ..networks._interface import AbstractNetwork
 from .batching import Events, batch_marker
 from .gaps import with_observed, with_prefix_gaps
 from .probe import Shapes, probe
-from .resolution import by_series, has_far_arguments
-from .series import Layout, before_end, decode_order, encode_order
-from .start import check_start
+from .series import Layout, decode_order, encode_order
 from .tokens import with_restrictions
-from .transforms import outside_range, pack_transform, refuse_moved_integers, refuse_varying
-from .values import refuse_large_integers, selected
+from .transforms import pack_transform, refuse_varying
+from .validation import check_arguments
 
 ARRAYS = ("prefix", "covariates", "context", "lengths", "prefix_lengths", "observed")
 
@@ -33,6 +30,7 @@ def build_events(
     head: Packed,
     event_shape: int | Shape,
     *,
+    token: object | None,
     order: Data | None = None,
     transform: Transform | None = None,
     stop_token: int | None = None,
@@ -43,12 +41,12 @@ def build_events(
 ) -> Events:
     """Checks a distribution's arguments, of which `given` holds those in `ARRAYS`.
 
-    `expanded` is the batch shape that `expand` asked for. `prefix_is_whole` says that the prefix is
-    known to have no gap, though it may be traced by now. `covariates_have_gaps` allows a NaN among
-    the covariates of a step whose value is a gap.
+    `token` is from `code_token`. `expanded` is the batch shape that `expand` asked for.
+    `prefix_is_whole` says that the prefix is known to have no gap, though it may be traced by now.
+    `covariates_have_gaps` allows a NaN among the covariates of a step whose value is a gap.
     """
     arrays = {name: as_array(name, value) for name, value in given.items() if value is not None}
-    layout = find_layout(network, head, as_shape("event_shape", event_shape), arrays)
+    layout = find_layout(network, head, as_shape("event_shape", event_shape), arrays, token)
     layout = replace(layout, covariates_have_gaps=covariates_have_gaps and "covariates" in arrays)
     names = {*arrays, *["order"] * (order is not None)}
     layout = with_restrictions(layout, as_network(network.value), head.value, stop_token, names)
@@ -65,23 +63,16 @@ def build_events(
     if transform is not None:
         packed["transform"] = pack_transform(transform, layout)
     marker = batch_marker(expanded)
-    events = Events(network=network, head=head, marker=marker, layout=layout, **packed)
+    events = Events(network=network, head=head, marker=marker, layout=layout, token=token, **packed)
     _ = events.shape  # raises if the batch axes do not broadcast
 
-    adapted = events.adapted_network
-    _check_head(events.adapted_head, adapted, layout)
-    _check_order(adapted.required_order(layout.prefix_size, layout.steps), order, layout.steps)
+    _check_head(events.adapted_head, events.adapted_network, layout)
+    if events.transform is not None and events.prefix is not None:
+        refuse_varying(events.transform, layout, "`prefix`")
     events = events if observed is None else with_observed(observed, events)
     events = events if prefix_is_whole else with_prefix_gaps(events)
-    _check_inputs(arrays, events.layout, order, adapted.traits.vocab_size)
-    if transform is not None and layout.has_masses:
-        refuse_moved_integers(events)
-    if events.transform is not None and events.prefix is not None:
-        _check_prefix_scale(events.transform, arrays, layout)
-    if adapted.traits.checks_prefix:
-        check_start(events)
-    is_far = has_far_arguments(events, _concrete_prefix(arrays, layout))
-    return events.far_from_zero() if is_far else events
+    check_arguments(events)
+    return events
 
 
 def rebuild_events(old: Events, changes: dict[str, Any]) -> Events:
@@ -100,6 +91,7 @@ def rebuild_events(old: Events, changes: dict[str, Any]) -> Events:
     return build_events(
         events.network,
         events.head,
+        token=old.token,
         expanded=events.marker.batch_shapes[0],
         prefix_is_whole=has_same_prefix and not old.layout.prefix_has_gaps,
         **current | {name: value for name, value in changes.items() if name not in parts},
@@ -113,7 +105,11 @@ def array_ranks(layout: Layout) -> dict[str, int]:
 
 
 def find_layout(
-    network: Packed, head: Packed, event_shape: Shape, arrays: dict[str, Array]
+    network: Packed,
+    head: Packed,
+    event_shape: Shape,
+    arrays: dict[str, Array],
+    token: object | None,
 ) -> Layout:
     if not event_shape:
         raise ValueError("`event_shape` needs at least one axis, but got (). Use 1 for one step.")
@@ -124,19 +120,12 @@ def find_layout(
     narrow = jax.dtypes.canonicalize_dtype
     structs = {name: jax.ShapeDtypeStruct(a.shape, narrow(a.dtype)) for name, a in arrays.items()}
     prefix_shape = arrays["prefix"].shape if "prefix" in arrays else None
-    shapes = Shapes(event_shape, prefix_shape, structs.get("covariates"), structs.get("context"))
+    shapes = Shapes(
+        event_shape, prefix_shape, structs.get("covariates"), structs.get("context"), token
+    )
     layout = probe(network, head, shapes)
     needs_float64 = as_network(network.value).traits.needs_float64
     return replace(layout, in_float64=needs_float64 and layout.dtype == np.float32)
-
-
-def _concrete_prefix(arrays: dict[str, Array], layout: Layout) -> np.ndarray | None:
-    prefix, lengths = arrays.get("prefix"), arrays.get("prefix_lengths")
-    if prefix is None or not prefix.size or not is_concrete(prefix, lengths):
-        return None
-    exists = before_end(layout.prefix_size, jax.device_get(lengths))
-    by_entry = exists[(..., *[None] * len(layout.step_shape))]
-    return by_series(prefix, by_entry, layout, layout.prefix_size)
 
 
 def _check_head(head: AbstractHead, network: AbstractNetwork, layout: Layout) -> None:
@@ -152,17 +141,6 @@ def _check_head(head: AbstractHead, network: AbstractNetwork, layout: Layout) ->
         )
 
 
-def _check_order(required: tuple[int, ...] | None, order: Array | None, steps: int) -> None:
-    if required is None or (not is_concrete(order) and len(required) == steps):
-        return
-    found = np.arange(steps) if order is None else order
-    if len(required) != steps or (np.asarray(found) != required).any():
-        raise ValueError(
-            f"The network is causal under the order {np.array(required)}, but the "
-            f"distribution's is {found}. Pass the same `order` to both."
-        )
-
-
 def _as_lengths(name: str, lengths: Array, limit: int) -> Array:
     if lengths.dtype == bool or (is_float(lengths) and not is_concrete(lengths)):
         raise TypeError(f"`{name}` must hold integers, one per series, but is {lengths.dtype}.")
@@ -172,61 +150,3 @@ def _as_lengths(name: str, lengths: Array, limit: int) -> Array:
     if not np.all((values >= 0) & (values <= limit) & (values == np.round(values))):
         raise ValueError(f"`{name}` must hold integers from 0 to {limit}, but got {values}.")
     return as_array(name, values.astype(int))
-
-
-def _check_inputs(
-    arrays: dict[str, Array], layout: Layout, order: Array | None, vocab: int | None
-) -> None:
-    """Checks the values that the network will read, where they are concrete and not padding."""
-    padding = arrays.get("lengths"), arrays.get("prefix_lengths"), order
-    if not is_concrete(padding):
-        return
-    lengths, prefix_lengths, order = jax.device_get(padding)
-    before = layout.prefix_size
-    exists, counted = before_end(before, prefix_lengths), before_end(layout.steps, lengths, order)
-    concrete = {name: np.asarray(array) for name, array in arrays.items() if is_concrete(array)}
-    read = {"context": concrete.get("context", np.zeros(0)).ravel()}
-    if "prefix" in concrete:
-        refuse_large_integers("prefix", arrays["prefix"], layout)
-        read["prefix"] = selected(concrete["prefix"], exists, len(layout.step_shape))
-        if layout.prefix_has_gaps:
-            read["prefix"] = read["prefix"][~np.isnan(read["prefix"])]
-    if "covariates" in concrete and not layout.covariates_have_gaps:
-        halves = np.split(concrete["covariates"], [before], axis=-2)
-        read["covariates"] = np.concatenate(list(map(selected, halves, (exists, counted), (1, 1))))
-    for name, values in read.items():
-        if (bad := values[~np.isfinite(values)]).size:
-            raise ValueError(
-                f"`{name}` must be finite, but holds {bad[0]}. Fill the gap, or mark padding at "
-                "the end with `lengths=` or `prefix_lengths=`."
-            )
-    prefix = read.get("prefix", np.zeros(0))
-    if not jnp.issubdtype(layout.dtype, jnp.floating) and (bad := prefix[prefix % 1 != 0]).size:
-        raise ValueError(f"The head is discrete, so `prefix` must hold integers, not {bad[0]}.")
-    if vocab is not None:
-        _check_vocabulary(prefix, layout, vocab)
-
-
-def _check_prefix_scale(transform: Packed, arrays: dict[str, Array], layout: Layout) -> None:
-    refuse_varying(transform, layout, "`prefix`")
-    prefix, lengths = arrays["prefix"], arrays.get("prefix_lengths")
-    if not is_concrete(transform, prefix, lengths):
-        return
-    exists = before_end(layout.prefix_size, jax.device_get(lengths))
-    wrong = np.where(outside_range(transform.value, prefix, layout), np.asarray(prefix), np.nan)
-    if (bad := (found := selected(wrong, exists, len(layout.step_shape)))[~np.isnan(found)]).size:
-        raise ValueError(
-            f"`prefix` holds {bad[0]}, which `transform` cannot give. Like all values, it must be "
-            "on the data's scale."
-        )
-
-
-def _check_vocabulary(prefix: np.ndarray, layout: Layout, vocab: int) -> None:
-    reads = f"The network reads the integers 0..{vocab - 1} (its `vocab_size` is {vocab})"
-    if (bad := prefix[(prefix < 0) | (prefix >= vocab)]).size:
-        raise ValueError(f"{reads}, but `prefix` holds {bad[0]}.")
-    if not layout.is_discrete:
-        raise ValueError(f"{reads}, but the head is continuous. Use a discrete head.")
-    support = None if layout.support is None else layout.support.tree
-    if (largest := getattr(support, "upper_bound", 0)) >= vocab:
-        raise ValueError(f"{reads}, but the head gives values up to {largest}.")

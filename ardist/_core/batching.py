@@ -20,12 +20,10 @@ from .._base.arrays import (
     is_concrete,
     leading,
 )
-from .._base.compiling import quick_jit
+from .._base.compiling import quick_jit, with_copied_constants
 from .._base.float64 import in_float64
 from .._base.overflow import with_finite_gradients
 from .._base.packing import Packed, unpack
-from .._base.private_names import enable_x64
-from .._base.rounding import remainder, unrounded
 from .._base.sharding import batch_layout, with_layout
 from .._base.transforms import image
 from ..heads._adapter import as_head
@@ -85,6 +83,7 @@ class Events:
     transform: Packed | None = None
     marker: Packed
     layout: Layout = field(metadata={"static": True})
+    token: object | None = field(metadata={"static": True})  # from `code_token`
 
     @property
     def arguments(self) -> dict[str, Packed]:
@@ -146,8 +145,6 @@ class Events:
         events, step_shape = self.aligned(), self.layout.step_shape
         lengths, observed = unpack(events.lengths), unpack(events.observed)
         order = None if events.order is None else decode_order(events.order.value)
-        if lengths is not None and is_concrete(lengths):
-            lengths = np.asarray(lengths)
         flags = before_end(self.layout.steps, lengths, order)
         flags = flags.reshape(
             flags.shape[:-1] + self.layout.position_shape + (1,) * len(step_shape)
@@ -185,23 +182,7 @@ class Events:
     def map(self, fn: Callable[..., PyTree], *args: Ranked, **options: Any) -> PyTree:
         """`fn(event, *args, **options)` for each event, compiled once for each `fn` and shape."""
         arrays, ranks = [array for array, _ in args], tuple(rank for _, rank in args)
-        events, remainders = self, None
-        if self.layout.in_float64 and default_float() == np.float32:
-            leaves = jax.tree.leaves((list(self.arguments.values()), arrays))
-            remainders = list(map(remainder, leaves))
-            # The program is the same, whatever the reason for float64.
-            events = replace(events, layout=replace(self.layout, is_far_from_zero=False))
-        return _map(events, arrays, remainders, fn, ranks, tuple(options.items()))
-
-    def far_from_zero(self) -> Self:
-        """The same events, computed in float64 because their level dwarfs their noise."""
-        return replace(self, layout=replace(self.layout, in_float64=True, is_far_from_zero=True))
-
-    def map_unrounded(self, fn: Callable[..., PyTree], *args: Ranked) -> PyTree:
-        """`map` of concrete arrays, with float64 NumPy arrays as its results."""
-        with enable_x64():
-            events = replace(unrounded(self), layout=self.layout.widened())
-            return jax.device_get(events.map(fn, *((unrounded(a), rank) for a, rank in args)))
+        return _map(self, arrays, fn, ranks, tuple(options.items()))
 
 
 def _event(layout: Layout, network: Network, head: Head, **arrays: Array) -> Event:
@@ -214,18 +195,17 @@ def _event(layout: Layout, network: Network, head: Head, **arrays: Array) -> Eve
     return event.with_gaps_last()
 
 
-@partial(quick_jit, static_argnums=(3, 4, 5))
+@partial(quick_jit, static_argnums=(2, 3, 4))
 def _map(
     events: Events,
     args: list[PyTree],
-    remainders: list[Array | None] | None,
     fn: Callable[..., PyTree],
     ranks: tuple[int, ...],
     options: tuple[tuple[str, Any], ...],
 ) -> PyTree:
-    """With `remainders`, one for each array of `events` and `args`, it computes in float64."""
     arguments = events.aligned().arguments
-    layout = events.layout if remainders is None else events.layout.widened()
+    widens = events.layout.in_float64 and default_float() == np.float32
+    layout = events.layout.widened() if widens else events.layout
     own = [arg for packed in arguments.values() for arg in zip(packed.arrays, packed.ranks)]
     given = [(leaf, rank) for arg, rank in zip(args, ranks) for leaf in jax.tree.leaves(arg)]
     structure = jax.tree.structure((list(arguments.values()), args))
@@ -248,9 +228,6 @@ def _map(
         # Outside the `vmap`, because JAX cannot batch the tangent of a network's `custom_vjp`.
         return with_finite_gradients(mapped) if may_overflow else mapped()
 
-    def widened(*arrays: Array) -> PyTree:
-        aligned = (r if r is None else r.reshape(a.shape) for r, a in zip(remainders or (), arrays))
-        return in_float64(each_event, arrays, list(aligned))
-
+    run = partial(with_copied_constants, each_event)
     placement = batch_layout(own + given, len(shape))
-    return with_layout(placement, each_event if remainders is None else widened, *arrays)
+    return with_layout(placement, partial(in_float64, run) if widens else run, *arrays)

@@ -6,11 +6,12 @@ from dataclasses import replace
 import numpy as np
 from jaxtyping import Array
 
-from .._base.arrays import is_concrete, leading
+from .._base.arrays import is_concrete
+from .._base.precision import lost_noise_of_draws, refuse_lost_noise
 from .batching import Events
-from .resolution import for_values, refuse_unresolved
 from .values import in_support
 
+_DRAWS_COMPARED = 8
 _MISSING_COVARIATES = (
     "The covariates are missing at a gap, where the model needs them. Fill them in."
 )
@@ -59,10 +60,18 @@ def refuse_failed_draws(draws: Array, events: Events) -> None:
             f"{share:.2%} of the draws failed, the first with {values[index]} at {index}. "
             + _cause(events)
         )
-    # One draw of each event shows whether float32 has lost its noise.
-    spare = len(leading(values, len(layout.event_shape))) - len(events.shape)
-    first = values[(0,) * spare]
-    refuse_unresolved("the draws", first, for_values(first, whole))  # type: ignore[arg-type]
+
+
+def refuse_draws_without_noise(draws: Array, events: Events) -> None:
+    """Raises if float32 has lost the noise of concrete draws from `events`."""
+    layout = events.layout
+    if layout.has_masses or not (layout.has_density and draws.size and is_concrete(draws)):
+        return
+    shape = -1, math.prod(events.shape), layout.steps, math.prod(layout.step_shape)
+    values = np.asarray(draws).reshape(shape)[:_DRAWS_COMPARED].astype(float)
+    # The noise shows from one draw to the next, or if there is only one, along its steps.
+    sequences = np.moveaxis(values, 0 if len(values) > 1 else 2, -1)
+    refuse_lost_noise("the draws", lost_noise_of_draws(sequences.reshape(-1, sequences.shape[-1])))
 
 
 def refuse_failed_scores(scores: Array, events: Events) -> None:

@@ -47,18 +47,7 @@ def integrates_gaps(events: Events) -> bool:
     return gap_handling(events) is GapHandling.INTEGRATED
 
 
-def refuse_gaps(name: str, value: Array, events: Events) -> None:
-    """Raises on a concrete NaN that is neither padding nor marked by `observed=`."""
-    if not (is_float(value) and is_concrete(value) and (gaps := np.isnan(np.asarray(value))).any()):
-        return
-    if is_concrete(exists := events.exists) and (count := (gaps & exists).sum()):
-        raise ValueError(
-            f"`{name}` holds {count} NaN. {gap_handling(events).value} For padding at the end, "
-            "pass `lengths=`."
-        )
-
-
-def with_gaps_of(value: Array, events: Events) -> Events:
+def with_gaps_of(value: Array | np.ndarray, events: Events) -> Events:
     """Marks each NaN of `value` as not observed, if gaps can be integrated out."""
     if not integrates_gaps(events) or not is_float(value):
         return events
@@ -88,7 +77,7 @@ def with_prefix_gaps(events: Events) -> Events:
     if prefix is None or events.adapted_network.traits.gaps is None or not is_float(prefix):
         return events
     if is_concrete(prefix, lengths):
-        exists = before_end(layout.prefix_size, jax.device_get(lengths))
+        exists = before_end(layout.prefix_size, lengths)
         gaps = np.isnan(np.asarray(prefix)) & exists[(..., *[None] * len(layout.step_shape))]
         _refuse_partial_steps("prefix", gaps, events)
         if not gaps.any():

@@ -29,12 +29,13 @@ from .series import Layout
 
 @dataclass(frozen=True)
 class Shapes:
-    """The shapes that the user gave."""
+    """The shapes that the user gave, and the token of the parts' code."""
 
     event: Shape
     prefix: Shape | None
     covariates: ShapeDtypeStruct | None
     context: ShapeDtypeStruct | None
+    token: object | None
     network_reads_covariates: bool = True
 
 

@@ -48,7 +48,6 @@ class Layout:
     prefix_has_gaps: bool = False  # also true if the prefix is traced, and so might have some
     covariates_have_gaps: bool = False  # whether they may be NaN where the value is a gap
     in_float64: bool = False  # whether it is computed in float64, though its arrays are float32
-    is_far_from_zero: bool = False  # whether that is because its level dwarfs its noise
 
     def widened(self) -> "Layout":
         """The layout with float64 in place of float32."""
@@ -99,9 +98,10 @@ def decode_order(code: Float[Array, "*batch steps"]) -> Int[Array, "*batch steps
 def before_end(
     size: int, lengths: Int[Array, "*batch"] | None, order: Int[Array, "*batch size"] | None = None
 ) -> Mask:
-    """Which of `size` stored positions are not padding. NumPy arrays give a NumPy array."""
+    """Which of `size` stored positions are not padding. It is concrete if they are."""
     if lengths is None:
         return np.ones(size, bool)
+    lengths = np.asarray(lengths) if is_concrete(lengths) else lengths  # type: ignore[assignment]
     return lengths[..., None] > (np.arange(size) if order is None else order.argsort(-1))
 
 

@@ -4,15 +4,12 @@ from dataclasses import replace
 
 import jax
 import numpy as np
-from jaxtyping import Array
+from jaxtyping import Float
 
-from .._base.arrays import is_concrete
 from .._base.packing import Packed
-from .._base.private_names import is_eager
 from ..heads._interface import name_of
 from .batching import Events
 from .event import Event
-from .resolution import concrete_series, root_mean_square
 
 # In units of the series' changes, the largest error that the start may cause.
 _LARGEST_ERROR = 10
@@ -27,8 +24,8 @@ class CannotStart(ValueError):
 
 
 def check_start(events: Events) -> None:
-    """Under `jit` nothing is raised, and the network gives its steps no density."""
-    if not (is_eager() and is_concrete(events)) or events.layout.steps == 0:
+    """Raises if the network cannot start from the prefix. All of `events` must be concrete."""
+    if events.layout.steps == 0:
         return
     if not (can_start := np.asarray(_first_step(events).map(Event.can_start))).all():
         index = tuple(np.argwhere(~can_start)[0].tolist())
@@ -48,19 +45,15 @@ def _first_step(events: Events) -> Events:
     return replace(events, covariates=covariates, layout=layout)
 
 
-def refuse_misleading_start(name: str, value: Array, events: Events) -> None:
-    network, layout, before = events.adapted_network, events.layout, events.layout.prefix_size
-    if layout.has_masses or events.order is not None or not (share := network.start_error(before)):
-        return
-    if (transform := events.aligned().transform) is not None:
-        if not is_concrete(transform, value):
-            return
-        with jax.ensure_compile_time_eval():
-            value = transform.value.inv(value)
-    if layout.steps < 3 or (series := concrete_series(value, events)) is None:
-        return
+def refuse_jump_from_zero(
+    name: str, series: Float[np.ndarray, "series steps entries"], share: float, events: Events
+) -> None:
+    """`share` is the network's `start_error`, and `series` has NaN where there is no value."""
+    network, before = events.adapted_network, events.layout.prefix_size
     first, changes = np.abs(series[:, 0]), np.diff(series, axis=1)
-    noise = root_mean_square(changes)
+    exists = ~np.isnan(changes)
+    with np.errstate(invalid="ignore", over="ignore"):
+        noise = np.sqrt(np.square(changes).sum(1, where=exists) / exists.sum(1))
     # If the series really started from zero, its second change is nearly as large as its first.
     is_misled = (share * first > _LARGEST_ERROR * noise) & (np.abs(changes[:, 0]) < first / 5)
     if (is_misled := is_misled & (noise > 0)).any():

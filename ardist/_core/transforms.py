@@ -1,4 +1,4 @@
-"""Checks `transform=`."""
+"""The shapes of `transform=`, and the values that it can give."""
 
 import jax
 import numpy as np
@@ -10,17 +10,13 @@ from numpyro.distributions.transforms import (
     Transform,
 )
 
-from .._base.arrays import is_concrete
-from .._base.packing import Packed, unpack
-from .._base.private_names import is_eager
-from .._base.rounding import rearranged
-from .._base.supports import has_mass
-from .._base.transforms import flatten_chain, invert
+from .._base.arrays import reshaped
+from .._base.packing import Packed
+from .._base.transforms import invert
 from .._data.parameters import with_axes
-from .batching import Events
 from .series import Layout
 
-_FOR_MIXED_COLUMNS = (
+FOR_MIXED_COLUMNS = (
     " For a table of mixed columns, use one `AffineTransform` whose loc is 0 and whose scale is 1 "
     "at the discrete ones."
 )
@@ -50,7 +46,7 @@ def pack_transform(transform: Transform, layout: Layout) -> Packed:
         raise ValueError(
             f"`transform` is {name}, but the head is discrete, or has a mass at 0, which has no "
             "other scale. To transform what the network reads, use `networks.Transformed`."
-            + _FOR_MIXED_COLUMNS
+            + FOR_MIXED_COLUMNS
             * (not layout.is_discrete)
         )
 
@@ -62,11 +58,7 @@ def pack_transform(transform: Transform, layout: Layout) -> Packed:
                 f"The parameters of `transform` must broadcast against (..., *{shape}), but one "
                 f"has shape {array.shape}. For one value per series, use `value[:, None]`."
             )
-        if is_concrete(array) and np.isnan(np.asarray(array)).any():
-            raise ValueError(
-                f"A parameter of `transform` is NaN: {array}. For data with gaps, use `np.nanmean`."
-            )
-        return array if array.shape == own else rearranged(lambda a: a.reshape(own), array)
+        return array if array.shape == own else reshaped(array, own)
 
     try:
         leaves, structure = jax.tree.flatten(transform)
@@ -76,28 +68,7 @@ def pack_transform(transform: Transform, layout: Layout) -> Packed:
             "it from `ParameterFreeTransform`."
         ) from error
     arrays = list(map(as_parameter, leaves))
-    transform = jax.tree.unflatten(structure, arrays)
-    for scale in (
-        own.scale for own in flatten_chain(transform) if isinstance(own, AffineTransform)
-    ):
-        if is_concrete(scale) and (zeros := np.argwhere(np.asarray(scale) == 0)).size:
-            raise ValueError(
-                f"The scale of `transform` is 0 at {tuple(zeros[0].tolist())}. If that is the sd "
-                "of a constant column, drop the column."
-            )
-    return Packed.of(transform, [len(shape)] * len(arrays))
-
-
-def refuse_moved_integers(events: Events) -> None:
-    """Where only some columns are discrete, the transform must leave those as they are."""
-    if not (is_eager() and is_concrete(events.transform, events.head)):
-        return
-    affine, is_discrete = unpack(events.aligned().transform), has_mass(events.step_support, 0)
-    if (moved := np.argwhere(is_discrete & ((affine.loc != 0) | (affine.scale != 1)))).size:
-        raise ValueError(
-            f"`transform` moves position {moved[0, -1]}, where some values have a mass."
-            + _FOR_MIXED_COLUMNS
-        )
+    return Packed.of(jax.tree.unflatten(structure, arrays), [len(shape)] * len(arrays))
 
 
 def refuse_varying(transform: Packed, layout: Layout, needs: str) -> None:

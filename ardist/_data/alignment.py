@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
-from .._base.rounding import original, rearranged
-from .containers import as_array
+from .._base.arrays import is_concrete
+from .containers import as_unrounded
 from .frames import is_frame, is_instance, only_counts, show, with_plain_dtype
 from .labels import Labels, shortened
 from .parameters import labels_of
@@ -72,7 +72,7 @@ class Alignment:
             return value
         if isinstance(value, list | tuple):
             return self._read_each(name, value, roles, key, reorders)
-        array = as_array(name, value)
+        array = as_unrounded(name, value)
         for axis, (role, own) in enumerate(zip(roles[::-1], labels_of(value)[::-1])):
             if own is None or role is None or (order := self._match(name, key, role, own)) is None:
                 continue
@@ -81,21 +81,21 @@ class Alignment:
                     f"`{name}` has {show(own)}, but the distribution has {show(own[order])}, and "
                     f"its results would be in that order. Put them in that order. {_BY_POSITION}"
                 )
-            array = rearranged(lambda a, i=order, axis=-1 - axis: a.take(i, axis), array)  # type: ignore[misc]
+            array = (np.asarray(array) if is_concrete(array) else array).take(order, -1 - axis)
         return array
 
     def _read_each(self, name: str, items: Any, roles: Any, key: str, reorders: bool) -> Any:
         """The members of a list must have the same columns, but each may have its own times."""
         arrays, timelines, prefixes = [], [], []
         for item in items:
-            arrays.append(original(self.read(name, item, roles, key=key, reorders=reorders)))
+            arrays.append(self.read(name, item, roles, key=key, reorders=reorders))
             timelines.append(self.labels.timelines.pop(key, None))
             prefixes.append(self.labels.prefix_times)
         if all(own is not None and own.time.equals(timelines[0].time) for own in timelines):  # type: ignore[union-attr]
             self.labels.timelines[key] = timelines[0]  # type: ignore[assignment]
         if not all(own is not None and own.equals(prefixes[0]) for own in prefixes):
             self.labels = replace(self.labels, prefix_times=None)
-        return as_array(name, arrays)
+        return as_unrounded(name, arrays)
 
     def _match(self, name: str, key: str, role: Role, own: "Index") -> np.ndarray | None:
         """The order that puts an axis right, or None if it is right as it is."""

@@ -11,8 +11,7 @@ import numpy as np
 from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Int
 
-from .._base.arrays import is_concrete, is_float
-from .._base.rounding import to_device
+from .._base.arrays import is_concrete, is_float, to_device
 from .frames import as_pandas, is_frame, is_instance
 
 
@@ -27,15 +26,21 @@ _PLAIN = {bool, int, float}
 _NOT_NUMBERS = {"M": "dates", "m": "durations", "U": "text", "S": "text", "T": "text"}
 
 
-def as_array(name: str, value: Data | None) -> Array:
-    """Masked entries, None and pandas' NA become NaN. What is concrete stays so under `jit`."""
+def as_unrounded(name: str, value: Data | None) -> Array | np.ndarray:
+    """An array with all the digits that `value` has. Masked entries, None and NA become NaN."""
     if isinstance(value, jax.Array):
         return value
     if value is None:
         raise TypeError(f"`{name}` must hold real numbers, but got None.")
     if isinstance(value, list | tuple) and not is_concrete(value):
         return jnp.asarray([as_array(name, item) for item in value])
-    array = as_numbers(f"`{name}`", value)
+    return as_numbers(f"`{name}`", value)
+
+
+def as_array(name: str, value: Data | None) -> Array:
+    """`as_unrounded`, in JAX's precision. What is concrete stays so under `jit`."""
+    if isinstance(array := as_unrounded(name, value), jax.Array):
+        return array
     dtype = jax.dtypes.canonicalize_dtype(array.dtype)
     is_too_large = dtype.kind in "iu" and (array.astype(dtype) != array).any()
     return to_device(array.astype(float) if is_too_large else array)

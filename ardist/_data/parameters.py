@@ -7,9 +7,8 @@ import jax
 import numpy as np
 from jaxtyping import Array
 
-from .._base.arrays import is_concrete, is_float
+from .._base.arrays import is_concrete, is_float, reshaped, to_device
 from .._base.parameters import Default, is_number
-from .._base.rounding import rearranged, to_device
 from .containers import Data, as_array
 from .frames import axis_labels
 
@@ -57,4 +56,4 @@ def with_axes(name: str, value: Data, rank: int) -> Array:
     if array.ndim >= rank:
         return array
     shape = (1,) * (rank - array.ndim) + array.shape
-    return _labelled_as(rearranged(lambda a: a.reshape(shape), array), array)
+    return _labelled_as(reshaped(array, shape), array)

@@ -23,25 +23,24 @@ from .._base.arrays import (
     leading,
 )
 from .._base.automata import Automaton
+from .._base.functions import code_token
 from .._base.packing import same_structure, unpack
-from .._base.private_names import has_array_bounds, independent_support, is_eager
-from .._base.rounding import original
+from .._base.private_names import has_array_bounds, independent_support
 from .._base.supports import PaddedSupport
 from .._checks import Report, run_checks
 from .._core.arguments import ARRAYS, rebuild_events
 from .._core.batching import Events, Ranked, keys_for
 from .._core.conditionals import unstack
 from .._core.event import Event
-from .._core.failures import refuse_failed_draws, refuse_failed_scores
-from .._core.gaps import integrates_gaps, refuse_gaps, with_gaps_of, with_observed
+from .._core.failures import refuse_draws_without_noise, refuse_failed_draws, refuse_failed_scores
+from .._core.gaps import integrates_gaps, with_gaps_of, with_observed
 from .._core.misuse import refuse_time_as_a_batch_axis
-from .._core.resolution import for_values, refuse_unresolved, seems_rounded
-from .._core.series import Layout, decode_order
-from .._core.start import refuse_misleading_start
+from .._core.series import Layout, before_end, decode_order
 from .._core.tokens import StoppingSupport
 from .._core.transforms import refuse_varying
-from .._core.values import as_value, is_clean, refuse_invalid
-from .._data.containers import Data, as_array, refuse_missing
+from .._core.validation import check_digits, check_first_values, check_values
+from .._core.values import is_clean, require_whole_events
+from .._data.containers import Data, as_array, as_unrounded, refuse_missing
 from .._data.frames import is_instance
 from .._data.labels import Labels, holds_tracers
 from .._data.parameters import labels_of, remember_labels
@@ -145,14 +144,18 @@ class AutoregressiveDistribution(Distribution):
         others["stop_token"] = stop_token
         arguments = {name: x for name, x in (given | others).items() if x is not None}
         parts = {"network": network, "head": head}
-        self._events, self._labels = labelled.build(None, Labels(), parts | arguments)
-        super().__init__(validate_args=validate_args)
+        token = code_token(network, head)
+        self._events, self._labels = labelled.build(None, Labels(), parts | arguments, token)
+        # NumPyro's default is the class's, which an instance loses when it passes through `jit`.
+        super().__init__(
+            validate_args=self._validate_args if validate_args is None else validate_args
+        )
 
     @classmethod
     def _of(cls, events: Events, labels: Labels) -> Self:
         d = cls.__new__(cls)
         d._events, d._labels = events, labels
-        Distribution.__init__(d)
+        Distribution.__init__(d, validate_args=cls._validate_args)
         return d
 
     @classmethod
@@ -171,17 +174,34 @@ class AutoregressiveDistribution(Distribution):
         new._events, new._labels = events, labels or self._labels
         return new
 
-    def _read(
+    def _replace(self, **arguments: Any) -> Self:
+        """`replace` for arguments that are made from its own. It keeps its compiled programs."""
+        return self._with(
+            *labelled.build(self._events, self._labels, arguments, self._events.token)
+        )
+
+    @property
+    def _layout_of_values(self) -> Layout:
+        return self._layout
+
+    def _read_unrounded(
         self, name: str, value: Data, *, with_gaps: bool = False, reorders: bool = False
-    ) -> tuple[Self, Array]:
-        """The distribution with the labels of `value`, and `value` as an array.
+    ) -> tuple[Self, Array | np.ndarray]:
+        """The door for data: the distribution with their labels, and their array before rounding.
 
         `with_gaps` takes each NaN for a gap, if the network can integrate gaps out. `reorders` is
         for a result that does not show the order of the series or of a table's columns.
         """
         events, labels, x = labelled.read_value(name, value, self._events, self._labels, reorders)
+        if self._validate_args:
+            check_digits(name, x, events.exists, self._layout_of_values, events.layout.steps)
         with_gaps |= labels.schema is not None and is_concrete(x)
         return self._with(with_gaps_of(x, events) if with_gaps else events, labels), x
+
+    def _read(self, name: str, value: Data, **options: bool) -> tuple[Self, Array]:
+        """`_read_unrounded`, with the array in JAX's precision."""
+        d, x = self._read_unrounded(name, value, **options)
+        return d, as_array(name, x)
 
     @property
     def order(self) -> Int[Array, "*batch positions"] | None:
@@ -232,42 +252,32 @@ class AutoregressiveDistribution(Distribution):
     def _checked(self, name: str, x: Array, is_read: bool = True) -> Ranked:
         """Refuses a NaN in `x`, and if later steps read it, a value outside the support."""
         if self._validate_args:
-            refuse_gaps(name, x, self._events)
-            if is_read:
-                refuse_invalid(name, x, self._events, names=self._labels.names.get("columns"))
+            names = self._labels.names.get("columns")
+            check_values(name, x, self._events, is_read=is_read, column_names=names)
+            if self._layout.prefix_size:
+                check_first_values(f"`{name}`", x, self._events)
         return x, self.event_dim
-
-    def _accurate_for(self, name: str, value: Array, is_result: bool = False) -> Events:
-        """The events, in float64 if `value` needs it.
-
-        `is_result` says that numbers of the size of `value` will be returned, as float32.
-        """
-        events = for_values(value, self._events)
-        if self._validate_args:
-            refuse_unresolved(f"`{name}`", value, events, is_result)
-            if events.layout.prefix_size:
-                refuse_misleading_start(f"`{name}`", value, events)
-        return events
 
     def log_prob(self, value: Data, intermediates: None = None) -> Float[Array, "*batch"]:
         """The exact log density of `(..., *event_shape)` values, from one parallel pass."""
         d, x = self._read("value", value, reorders=True)
-        given, events = d._checked("value", x, is_read=False), d._accurate_for("value", x)
+        return d._log_prob(x)
+
+    def _log_prob(self, x: Array) -> Float[Array, "*batch"]:
+        given, events = self._checked("value", x, is_read=False), self._events
         refuse_time_as_a_batch_axis(events, leading(*given))
         log_prob = events.map(Event.log_prob, given, is_clean=is_clean(x, events))
-        if seems_rounded(x, log_prob, events):
-            return d._with(events.far_from_zero()).log_prob(x)
-        if d._validate_args and is_concrete(log_prob):
+        if self._validate_args and is_concrete(log_prob):
             refuse_failed_scores(log_prob, events)
             if np.isneginf(log_prob).any():
-                d._validate_sample(x)
+                self._validate_sample(x)
         return log_prob
 
     def step_log_probs(self, x: Data) -> Float[Array, "..."]:
         """The chain rule's terms, `(..., *positions)`, in stored position; 0 where none counts."""
         d, x = self._read("x", x)
         given = d._checked("x", x)
-        terms = d._accurate_for("x", x).map(Event.step_log_probs, given)
+        terms = d._events.map(Event.step_log_probs, given)
         if d._validate_args:
             refuse_failed_scores(terms, d._events)
         return terms
@@ -280,7 +290,7 @@ class AutoregressiveDistribution(Distribution):
         """
         d, x = self._read("x", x)
         shape = np.broadcast_shapes(d.batch_shape, leading(*(given := d._checked("x", x))))
-        stacked = d._accurate_for("x", x, is_result=True).map(Event.conditionals, given)
+        stacked = d._events.map(Event.conditionals, given)
         return unstack(stacked, shape + d._layout.position_shape, d._events.step_support)
 
     def residuals(self, key: PRNGKeyArray, x: Data) -> Float[Array, "..."]:
@@ -296,7 +306,7 @@ class AutoregressiveDistribution(Distribution):
         d, x = self._read("x", x, with_gaps=True)
         given = d._checked("x", x)
         keys = keys_for(key, np.broadcast_shapes(d.batch_shape, leading(*given)))
-        return d._accurate_for("x", x).map(Event.residuals, given, keys)
+        return d._events.map(Event.residuals, given, keys)
 
     def sample(
         self,
@@ -319,6 +329,7 @@ class AutoregressiveDistribution(Distribution):
         draws = events.map(sampling.sample, keys_for(key, shape))
         if self._validate_args:
             refuse_failed_draws(draws, self._events)
+            refuse_draws_without_noise(draws, events)
         return draws
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -344,7 +355,7 @@ class AutoregressiveDistribution(Distribution):
         is_one = is_concrete(temperature) and np.ndim(temperature) == 0 and temperature == 1
         if is_one and top_k is None and top_p is None and min_p is None:
             return self
-        return self.replace(head=Tempered(self.head, temperature, top_k, top_p, min_p))
+        return self._replace(head=Tempered(self.head, temperature, top_k, top_p, min_p))
 
     def constrained(self, transitions: Data, accepting: Data | None = None) -> Self:
         """The distribution whose every draw an automaton accepts, with its own exact `log_prob`.
@@ -360,7 +371,7 @@ class AutoregressiveDistribution(Distribution):
         """
         if self._layout.is_constrained:
             raise ValueError("It is constrained already. Pass the product of the two automata.")
-        return self.replace(head=Constrained(self.head, Automaton(transitions, accepting)))
+        return self._replace(head=Constrained(self.head, Automaton(transitions, accepting)))
 
     def sample_given(
         self,
@@ -391,12 +402,7 @@ class AutoregressiveDistribution(Distribution):
         _check_future_covariates(rows, horizon, d)
         shapes = {"the distribution": d.batch_shape, "x": leading(*given)}
         broadcast_batch_shapes(shapes | {"covariates": leading(rows, 2)})
-        inputs = given, (rows, 2)
-        is_far = d._accurate_for("x", x).layout.is_far_from_zero
-        if is_far and is_eager() and is_concrete(events, inputs):
-            arguments = events.map_unrounded(Event.continued, *inputs)
-        else:
-            arguments = events.map(Event.continued, *inputs)
+        arguments = events.map(Event.continued, given, (rows, 2))
         arguments |= {"order": None, "lengths": None, "observed": None}
         arguments["event_shape"] = (horizon, *d.step_shape)
         arguments["covariates_have_gaps"] = events.layout.covariates_have_gaps
@@ -418,8 +424,7 @@ class AutoregressiveDistribution(Distribution):
             )
         d, x = self._read("x", x, with_gaps=True)
         shape = np.broadcast_shapes(d.batch_shape, leading(*(given := d._checked("x", x))))
-        events = d._accurate_for("x", x, is_result=self.transform is None)
-        components = events.map(Event.smooth, given)
+        components = d._events.map(Event.smooth, given)
         return {name: unstack(own, shape, own.support) for name, own in components.items()}
 
     def replace(self, **arguments: Any) -> Self:
@@ -434,7 +439,10 @@ class AutoregressiveDistribution(Distribution):
         if validate is not None and not arguments:
             new = self._with(self._events)
         else:
-            new = self._with(*labelled.build(self._events, self._labels, arguments))
+            token = code_token(
+                arguments.get("network", self.network), arguments.get("head", self.head)
+            )
+            new = self._with(*labelled.build(self._events, self._labels, arguments, token))
         if validate is not None:
             new._validate_args = validate
         return new
@@ -465,7 +473,7 @@ class AutoregressiveDistribution(Distribution):
         if integrates_gaps(d._events):
             given = d._with(with_observed(observed, d._events))
             given._checked("x", x)
-            result = imputation.impute_exactly(for_values(x, given._events), key, x, num_draws)
+            result = imputation.impute_exactly(given._events, key, x, num_draws)
         else:
             result = imputation.impute(d._events, key, x, observed, num_draws, num_particles)
         if d._validate_args:
@@ -481,7 +489,7 @@ class AutoregressiveDistribution(Distribution):
         """
         if (schema := self._labels.schema) is None:
             raise TypeError("`to_frame` needs a distribution that `ardist.tabular` built.")
-        values = original(as_value("x", x, self._events))
+        require_whole_events("x", values := as_unrounded("x", x), self._events)
         frame = schema.decode(np.asarray(values).reshape(-1, len(schema.columns)))
         rows = labels_of(x)[-2] if len(labels_of(x)) > 1 else None
         if rows is None or schema.library != "pandas" or not len(rows):
@@ -550,14 +558,32 @@ class _JoinedSeries(Independent):
         own = self.base_dist.support
         return independent_support(own, self.reinterpreted_batch_ndims, has_array_bounds(own))
 
+    def mask(self, mask: Data) -> Distribution:
+        if isinstance(mask, bool):
+            return super().mask(mask)
+        ndim = self.reinterpreted_batch_ndims
+        return _JoinedSeries(
+            self.base_dist.mask(as_array("mask", mask)[(..., *[None] * ndim)]), ndim
+        )
+
 
 class _SeriesMask(MaskedDistribution):
-    """NumPyro's mask, which checks the value before broadcasting hides its shape."""
+    """NumPyro's mask, which reads the value before that is rounded or broadcast."""
+
+    def mask(self, mask: Data) -> Distribution:
+        if isinstance(mask, bool):
+            return super().mask(mask)
+        return _SeriesMask(self.base_dist, self._mask & self.base_dist.mask(mask)._mask)
+
+    def expand(self, batch_shape: Shape) -> Distribution:
+        return _SeriesMask(self.base_dist.expand(batch_shape), self._mask)
 
     def log_prob(self, value: Data, intermediates: None = None) -> Array:
         d, x = self.base_dist._read("value", value, reorders=True)
         refuse_time_as_a_batch_axis(d._events, leading(x, self.event_dim))
-        return MaskedDistribution(d, self._mask).log_prob(x)
+        is_kept = self._mask[(..., *[None] * self.event_dim)]
+        log_prob = d._log_prob(jnp.where(is_kept, x, d.support.feasible_like(x)))
+        return jnp.where(self._mask, log_prob, 0.0)
 
 
 def _with_a_future(events: Events) -> Events:
@@ -601,7 +627,7 @@ def with_prefix_settings(d: D, before: int) -> D:
     """`d`, whose network keeps the settings that a prefix of `before` rows gives it."""
     network = d._events.adapted_network
     pinned = network.with_prefix(before)
-    return d if same_structure(pinned, network) else d.replace(network=pinned)
+    return d if same_structure(pinned, network) else d._replace(network=pinned)
 
 
 def require_distribution(name: str, d: object) -> None:

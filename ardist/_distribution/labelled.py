@@ -16,11 +16,12 @@ from .._base.weights import modules_of, weights_of, with_weights
 from .._core.arguments import ARRAYS, build_events, find_layout, rebuild_events
 from .._core.batching import Events
 from .._core.gaps import with_gaps_of
-from .._core.series import Layout
+from .._core.series import Layout, before_end
 from .._core.start import CannotStart
-from .._core.values import as_value
+from .._core.validation import check_digits
+from .._core.values import require_whole_events
 from .._data.alignment import Alignment, Role, as_one_series, is_labelled, rows_in_time_order
-from .._data.containers import as_array
+from .._data.containers import as_array, as_unrounded
 from .._data.frames import is_frame, is_instance, only_counts, show
 from .._data.labels import Labels
 from .._data.parameters import labels_of
@@ -37,12 +38,16 @@ _FROM_DATA = "prefix", "covariates", "lengths", "prefix_lengths"
 
 
 def build(
-    old: Events | None, labels: Labels, changes: dict[str, Any], keeps: Collection[str] = ()
+    old: Events | None,
+    labels: Labels,
+    changes: dict[str, Any],
+    token: object | None,
+    keeps: Collection[str] = (),
 ) -> tuple[Events, Labels]:
     """The events of `old` with some arguments changed, or without `old`, of all the arguments.
 
     `changes` may have a `TimeSeries` as `"data"`. That gives its arguments, except those in
-    `keeps`.
+    `keeps`. `token` is from `code_token`.
     """
     changes, data = dict(changes), changes.get("data")
     if "event_shape" in changes and old is not None and "data" not in changes:
@@ -70,13 +75,13 @@ def build(
         stale = {"columns" if k == "prefix" else k for k in changes}
         labels = replace(labels, names={k: x for k, x in labels.names.items() if k not in stale})
     if data is not None or any(map(is_labelled, jax.tree.leaves(list(changes.values()), _is_data))):
-        changes, labels = _aligned(old, labels, changes, data)
+        changes, labels = _aligned(old, labels, changes, data, token)
     try:
         if old is not None:
-            events = rebuild_events(old, changes)
+            events = rebuild_events(replace(old, token=token), changes)
         else:
             network, head = (Packed.of(changes.pop(name)) for name in _PARTS)
-            events = build_events(network, head, **changes)
+            events = build_events(network, head, token=token, **changes)
     except CannotStart as error:
         if labels.data is None or "prefix" not in labels.from_data or "`prefix`" not in str(error):
             raise
@@ -85,7 +90,16 @@ def build(
             f"{error if which is None else f'For {which}: {error.reason}'} `condition_on` of "
             "`TimeSeries` sets the length of the prefix."
         ) from None
+    if changes.get("prefix") is not None:
+        _check_digits_of_prefix(as_unrounded("prefix", changes["prefix"]), events)
     return events, _with_ids_of_batches(labels, events)
+
+
+def _check_digits_of_prefix(prefix: Array | np.ndarray, events: Events) -> None:
+    layout = events.layout
+    exists = before_end(layout.prefix_size, unpack(events.prefix_lengths))
+    by_entry = exists[(..., *[None] * len(layout.step_shape))]
+    check_digits("prefix", prefix, by_entry, layout, layout.prefix_size)
 
 
 def _is_data(node: object) -> bool:
@@ -166,7 +180,11 @@ def _flag_roles(flags: Any, layout: Layout) -> list[Role]:
 
 
 def _aligned(
-    old: Events | None, labels: Labels, changes: dict[str, Any], data: TimeSeries | None
+    old: Events | None,
+    labels: Labels,
+    changes: dict[str, Any],
+    data: TimeSeries | None,
+    token: object | None,
 ) -> tuple[dict[str, Any], Labels]:
     """The changed arguments, each in the order of the labels that were seen first."""
 
@@ -183,7 +201,7 @@ def _aligned(
         if x is not None
     }
     parts = [Packed.of(changes[k]) if k in changes else getattr(old, k) for k in _PARTS]
-    layout = find_layout(parts[0], parts[1], shape, arrays)
+    layout = find_layout(parts[0], parts[1], shape, arrays, token)
     alignment = Alignment(labels, layout.prefix_size, allowed_uneven(parts[0].value))
     if data is not None:
         _read_data_labels(alignment, data, changes, layout)
@@ -252,7 +270,8 @@ def _aligned_part(alignment: Alignment, key: str, part: Any) -> Any:
             roles = ["columns", "covariates"][-rank:]  # type: ignore[assignment]
         elif name.endswith(".intercept") and rank == 1:
             roles = ["columns"]
-        arrays.append(alignment.read(name, value, ["series", *roles], key=key))
+        aligned = alignment.read(name, value, ["series", *roles], key=key)
+        arrays.append(as_array(name, aligned) if is_labelled(value) else value)
     return with_weights(arrays, **{key: part})[key]
 
 
@@ -267,23 +286,28 @@ def _with_ids_of_batches(labels: Labels, events: Events) -> Labels:
 
 def read_value(
     name: str, value: Any, events: Events, labels: Labels, reorders: bool
-) -> tuple[Events, Labels, Array]:
-    """`value` as an array, with the events and the labels that go with it."""
+) -> tuple[Events, Labels, Array | np.ndarray]:
+    """`value` as an array with all its digits, with the events and the labels that go with it."""
     if isinstance(value, TimeSeries):
         return _read_series(name, value._whole or value, events, labels)
     if labels.schema is not None and _is_rows(value):
         value = labels.schema.encode(name, value)
     if not is_labelled(value):
-        return events, labels, as_value(name, value, events)
+        return events, labels, _as_events(name, value, events)
     layout = events.layout
     if len(layout.event_shape) == 1 and layout.steps != 1:
         value = as_one_series(name, value, is_ambiguous=False)
     alignment = Alignment(labels.without(["value"]), 0, allowed_uneven(events.network.value))
     array = alignment.read(name, value, _value_roles(layout), key="value", reorders=reorders)
-    array = as_value(name, array, events)
+    array = _as_events(name, array, events)
     if array.ndim == len(layout.event_shape):
         _refuse_one_series_for_a_panel(name, events)
     return events, _with_ids_of_batches(alignment.check_times(), events), array
+
+
+def _as_events(name: str, value: Any, events: Events) -> Array | np.ndarray:
+    require_whole_events(name, array := as_unrounded(name, value), events)
+    return array
 
 
 def _is_rows(value: Any) -> bool:
@@ -292,21 +316,21 @@ def _is_rows(value: Any) -> bool:
 
 def _read_series(
     name: str, data: TimeSeries, events: Events, labels: Labels
-) -> tuple[Events, Labels, Array]:
+) -> tuple[Events, Labels, Array | np.ndarray]:
     """A `TimeSeries` brings its own prefix, covariates and lengths, unless others were given."""
     if data is not labels.data:
         keeps = {k for k in (*_FROM_DATA, "observed") if getattr(events, k) is not None}
         keeps -= labels.from_data
         keeps |= {"prefix_lengths"} if "prefix" in keeps else set()
         keeps |= {"covariates"} if events.covariates is None else set()
-        events, labels = build(events, labels, {"data": data}, keeps)
+        events, labels = build(events, labels, {"data": data}, events.token, keeps)
     values, own = data.values, data._names.get("columns")
     if own is not None and own != labels.names["columns"]:
         order = Alignment(labels, 0, "any").match_names(name, "columns", own, is_strict=True)
         values = values if order is None else values[..., order]
     if not data._batch_shape:
         _refuse_one_series_for_a_panel(name, events)
-    array = as_value(name, values, events)
+    array = _as_events(name, values, events)
     return with_gaps_of(array, events) if data._has_gaps else events, labels, array
 
 

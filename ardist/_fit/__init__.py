@@ -16,13 +16,10 @@ import optax
 from jaxtyping import Array, PRNGKeyArray
 from tqdm.auto import tqdm
 
-from .._base.arrays import as_count, as_key
-from .._base.private_names import enable_x64
-from .._base.rounding import original, unrounded
-from .._core.resolution import for_values
-from .._core.start import refuse_misleading_start
-from .._core.values import refuse_invalid
-from .._data.containers import Data, as_array
+from .._base.arrays import as_count, as_key, default_float
+from .._base.float64 import widened
+from .._core.validation import check_first_values, check_values
+from .._data.containers import Data, as_array, as_unrounded
 from .._data.labels import require_same_names
 from .._data.series import TimeSeries
 from .._distribution import AutoregressiveDistribution, require_distribution
@@ -128,17 +125,17 @@ def fit(
     if is_neural:
         refuse_raw_scales(whole)
     refuse_unseen_positions(whole)
-    refuse_misleading_start("`data`", whole.values, whole.d._events)
-    is_far = for_values(whole.values, whole.d._events).layout.is_far_from_zero
+    check_first_values("`data`", whole.values, whole.d._events)
     validation = _HELD_OUT * is_neural if validation is None else validation
     given = None if isinstance(validation, numbers.Real) else _validation_set(d, validation, window)
 
-    with enable_x64() if is_far or (is_estimated and optimizer is None) else nullcontext():
+    eps = float(np.finfo(default_float()).eps)
+    with jax.enable_x64() if is_estimated and optimizer is None else nullcontext():
         kept, held_out, start = (whole, given, start)
         if jax.config.jax_enable_x64:
             kept = _in_float64(kept)
             held_out = given and _in_float64(given)
-            start = unrounded(start)
+            start = widened(start)
         free, description = unconstrained(kept.d, start), ""
         if given is None:
             kept, held_out, description = _split(kept, float(validation), size)  # type: ignore[arg-type]
@@ -152,7 +149,7 @@ def fit(
             history = History(bar, validate)
             try:
                 if not is_shuffled:
-                    estimate(kept, free, max_epochs, history)
+                    estimate(kept, free, max_epochs, history, eps)
                 else:
                     default = LBFGS if at_once and kept.batches == 1 else ADAM
                     steps = optimizer or default, TrainingSchedule.of(free, kept, is_neural)
@@ -180,7 +177,7 @@ def _with_labels_of_weights(
 
 def _relative(weights: Data, data: Dataset) -> Array:
     aligned = read_flags("weights", weights, data.d._events, data.d._labels)
-    values = np.asarray(original(as_array("weights", aligned)), float)
+    values = np.asarray(as_unrounded("weights", aligned), float)
     if values.shape != data.shape:
         raise ValueError(
             f"`weights` must have one entry for each event of `data`, in the shape {data.shape}, "
@@ -194,13 +191,13 @@ def _relative(weights: Data, data: Dataset) -> Array:
 
 
 def _in_float64(data: Dataset) -> Dataset:
-    data = unrounded(data)
+    data = widened(data)
     return replace(data, d=data.d.replace(), values=jnp.asarray(data.values))
 
 
 def _require_a_maximum(data: Dataset, names: Iterable[str]) -> None:
     """An optimiser of the user's own may stall, as Adam does in the wrong units."""
-    with enable_x64():
+    with jax.enable_x64():
         data = _in_float64(data)
         estimation = Estimation(data, unconstrained(data.d, trained_weights(data.d, list(names))))
         expected_gain = estimation.problem.expected_gain(estimation.start)
@@ -215,7 +212,7 @@ def _require_a_maximum(data: Dataset, names: Iterable[str]) -> None:
 def _dataset(name: str, d: AutoregressiveDistribution, data: Data, allows_gaps: bool) -> Dataset:
     whole = Dataset(*d._read(name, data, with_gaps=True, reorders=True))
     if allows_gaps and (gaps := whole.gaps) is not None:  # The windows avoid them.
-        refuse_invalid(name, whole.values, whole.d._events, ~gaps)
+        check_values(name, whole.values, whole.d._events, is_read=~gaps, allows_nan=True)
     else:
         whole.d._checked(name, whole.values)
     if math.prod(whole.shape) * whole.steps == 0:

@@ -11,10 +11,9 @@ from jax.sharding import PartitionSpec
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from .._base.arrays import Shape, is_concrete, leading, per_row
+from .._base.float64 import widened
 from .._base.overflow import with_finite_gradients
 from .._base.packing import map_ranked
-from .._base.private_names import enable_x64
-from .._base.rounding import original, unrounded
 from .._base.sharding import with_layout
 from .._distribution import AutoregressiveDistribution
 from .weights import with_free_weights
@@ -107,10 +106,10 @@ class Dataset:
         events = self.d._events
         if not is_concrete(events, self.values):
             return None
-        x = np.asarray(original(self.values), float)
+        x = np.asarray(self.values, float)
         if (transform := events.aligned().transform) is not None:
-            with enable_x64(), np.errstate(all="ignore"):
-                x = unrounded(transform.value).inv(x)
+            with jax.enable_x64(), np.errstate(all="ignore"):
+                x = widened(transform.value).inv(x)
         x = np.where(events.exists, x, np.nan)
         return x.reshape(*x.shape[: x.ndim - self.d.event_dim], self.steps, -1)
 

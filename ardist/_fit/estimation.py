@@ -141,13 +141,15 @@ class Estimation:
                 best = problem.minimise(best.point, on_step)
         return best
 
-    def fits_exactly(self, result: Result) -> bool:
+    def fits_exactly(self, result: Result, eps: float) -> bool:
         """Whether the likelihood depends on the data's last digits, and so has no maximum."""
         values = self.data.values
         if not is_concrete(self.data) or self.data.d._layout.has_masses:
             return False
         sizes = np.abs(np.asarray(values, float))
-        jitter = np.random.default_rng(0).uniform(size=values.shape) * (1e-14 * sizes + 1e-40)
+        jitter = np.random.default_rng(0).uniform(size=values.shape) * (
+            max(eps, 1e-14) * sizes + 1e-40
+        )
         moved = copy.copy(self)
         moved.on_device = replace(self.on_device, values=values + jitter)
         changes = moved._evaluate(result.point)[0] - result.losses
@@ -160,11 +162,16 @@ class Estimation:
         return new if old is None or new.losses.sum() < old.losses.sum() - _MARGIN else old
 
 
-def estimate(data: Dataset, free: Weights, max_epochs: int | None, history: History) -> None:
-    """Leaves the maximum in `history`, or with a validation set, the best point on the way."""
+def estimate(
+    data: Dataset, free: Weights, max_epochs: int | None, history: History, eps: float
+) -> None:
+    """Leaves the maximum in `history`, or with a validation set, the best point on the way.
+
+    `eps` is the relative precision in which the data were read.
+    """
     estimation = Estimation(data, free)
     result = estimation.run(history, max_epochs)
-    if result is None or not result.has_converged or estimation.fits_exactly(result):
+    if result is None or not result.has_converged or estimation.fits_exactly(result, eps):
         if max_epochs is not None:
             return history.warn(f"The fit has not converged within `max_epochs`={max_epochs}")
         if history.validate is None:

@@ -11,10 +11,9 @@ from jaxtyping import Array, PyTree
 from numpyro.distributions import biject_to, constraints
 from numpyro.distributions.constraints import Constraint
 
-from .._base.arrays import is_concrete, is_float, leading
+from .._base.arrays import is_concrete, is_float, leading, like_array
 from .._base.compiling import quick_jit
 from .._base.parameters import Default, is_number
-from .._base.rounding import like_array
 from .._base.weights import Weight, modules_of, weights_of, with_weights
 from .._distribution import AutoregressiveDistribution
 from ..filters._covariances import covariance

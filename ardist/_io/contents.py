@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .._base.arrays import default_float
+from .._base.arrays import default_float, to_device
+from .._base.functions import code_token
 from .._base.packing import Packed
-from .._base.rounding import original, to_device
 from .._base.weights import weights_of
 from .._core.arguments import ARRAYS, build_events
 from .._distribution import AutoregressiveDistribution
@@ -29,7 +29,7 @@ def is_key(value: Any) -> bool:
 
 
 def as_tensor(value: Any) -> np.ndarray:
-    return np.array(jax.random.key_data(value) if is_key(value) else original(value), order="C")
+    return np.array(jax.random.key_data(value) if is_key(value) else value, order="C")
 
 
 def encode_transform(d: AutoregressiveDistribution, foreign: list[str]) -> tuple[Any, Tensors]:
@@ -129,6 +129,6 @@ def assemble(
         "stop_token": header.get("stop_token"),
         "covariates_have_gaps": header.get("covariates_have_gaps", False),
     }
-    events = build_events(packed[0], packed[1], event_shape, **inputs)
+    events = build_events(packed[0], packed[1], event_shape, token=code_token(*parts), **inputs)
     labels = decode_labels(header["labels"], arrays)
     return AutoregressiveDistribution._of(events, labels).expand(batch_shape)

@@ -8,9 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .._base.arrays import is_float
+from .._base.arrays import is_float, like_array
 from .._base.parameters import is_number
-from .._base.rounding import like_array
 from .._base.weights import weights_of, with_weights
 from .._data.frames import show
 from .._data.labels import Labels, require_same_names

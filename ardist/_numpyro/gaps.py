@@ -20,8 +20,7 @@ from .._base.private_names import (
 )
 from .._base.supports import integers
 from .._core.gaps import integrates_gaps
-from .._core.values import as_value
-from .._data.containers import Data
+from .._data.containers import Data, as_array
 from .._distribution import AutoregressiveDistribution
 from .censoring import Censoring
 from .sites import for_latent_draws
@@ -48,7 +47,7 @@ def gaps_of(d: AutoregressiveDistribution, y: Array, censoring: Censoring | None
     )
     guess = np.where(gaps | (~exists & d.is_discrete), guess, values)
     if d.is_discrete:  # A fraction is refused here, before it is rounded below.
-        d._checked("y", as_value("y", guess, d._events))
+        d._checked("y", as_array("y", guess))
     kind = DiscreteGaps if d.is_discrete else Gaps
     side = np.zeros(gaps.shape, int) if censoring is None else censoring.side
     return kind(d, guess.astype(d.dtype), gaps | (side != 0), side)

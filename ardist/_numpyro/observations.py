@@ -3,6 +3,7 @@
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 import numpyro
 from jaxtyping import Array, Shaped
 from numpyro import handlers
@@ -10,7 +11,7 @@ from numpyro.distributions import Distribution
 
 from .._base.private_names import active_handlers
 from .._core.gaps import integrates_gaps
-from .._data.containers import Data
+from .._data.containers import Data, as_array
 from .._distribution import AutoregressiveDistribution
 from ..filters._linear import LinearFilter
 from .censoring import Censoring, as_bound
@@ -57,11 +58,14 @@ def observe(
     if y is None:
         return numpyro.sample(name, d)
     if isinstance(d, AutoregressiveDistribution):
-        d, y = d._read("y", y, with_gaps=True, reorders=True)
+        d, unrounded = d._read_unrounded("y", y, with_gaps=True, reorders=True)
     else:
-        d, y = Stepwise.of(d, y)
+        d, unrounded = Stepwise.of(d, y)
     if any(isinstance(handler, Continuation) for handler in active_handlers()):
-        return _observed(name, d, y, {})  # That handler knows the past, and draws the future.
+        return _observed(
+            name, d, unrounded, {}
+        )  # That handler knows the past, and draws the future.
+    y = as_array("y", unrounded)
     _require_covariates_at_gaps(d)
     infer, censoring = dict[str, Any](), None
     if lower is not None or upper is not None:
@@ -74,8 +78,8 @@ def observe(
             )
         d.censoring = censoring
     elif (prior := gaps_of(d, y, censoring)) is not None:
-        y, infer[GAPS] = _filled(name, prior), prior.gaps
-    return _observed(name, d, y, infer)
+        return _observed(name, d, _filled(name, prior), infer | {GAPS: prior.gaps})
+    return _observed(name, d, unrounded, infer)
 
 
 def _filled(name: str, prior: Gaps) -> Array:
@@ -106,11 +110,13 @@ def _require_covariates_at_gaps(d: AutoregressiveDistribution) -> None:
         )
 
 
-def _observed(name: str, d: AutoregressiveDistribution, y: Array, infer: dict[str, Any]) -> Array:
+def _observed(
+    name: str, d: AutoregressiveDistribution, y: Array | np.ndarray, infer: dict[str, Any]
+) -> Array:
     with handlers.trace() as trace:
         value = numpyro.sample(name, d, obs=y, infer=infer)
     refuse_repeated_series(trace)
-    return value
+    return as_array(name, value)
 
 
 def _sample_once(name: str, prior: Gaps) -> Array:

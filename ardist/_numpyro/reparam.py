@@ -61,7 +61,7 @@ class InnovationReparam(Reparam):
             )
         # The padding has innovations too, and neither they nor their density read the network.
         covariates = None if d.covariates is None else jnp.nan_to_num(d.covariates)
-        innovations = d.replace(
+        innovations = d._replace(
             head=_Standardized(d.head),
             lengths=None,
             observed=None,
@@ -69,7 +69,7 @@ class InnovationReparam(Reparam):
             covariates=covariates,
         )
         base = numpyro.sample(f"{name}_base", rewrap(fn, innovations.expand(d.batch_shape)))
-        driven = d.replace(head=_GivenInnovations(d.head, base, d.event_dim), observed=None)
+        driven = d._replace(head=_GivenInnovations(d.head, base, d.event_dim), observed=None)
         return None, for_latent_draws(driven).sample(jax.random.key(0))
 
 

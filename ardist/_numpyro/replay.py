@@ -1,7 +1,6 @@
 """Runs a fitted model again at each posterior draw."""
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -15,21 +14,17 @@ from numpyro.primitives import Messenger
 
 from .._base.arrays import is_concrete
 from .._base.compiling import quick_jit
+from .._base.float64 import widened
 from .._base.private_names import (
-    enable_x64,
     has_array_bounds,
     has_proxy,
     has_run,
     is_known_to_move,
     model_arguments,
     trace_dependence,
-    traces_arguments,
 )
-from .._base.rounding import unrounded
-from .._core.resolution import for_values, refuse_unresolved
-from .._core.start import refuse_misleading_start
+from .._core.validation import check_first_values
 from .sites import Site, Trace, convert_data, is_latent, observed_series
-from .stepwise import Stepwise
 
 FIXED_BOUNDS = "Sample a value with fixed bounds, and shift or scale that in the model."
 
@@ -57,7 +52,6 @@ class Posterior:
     kwargs: dict[str, Any]
     draws: dict[str, Any]
     sample_shape: tuple[int, ...]
-    args_were_traced: bool = False
 
     @classmethod
     def of_mcmc(cls, mcmc: Any) -> "Posterior":
@@ -72,7 +66,7 @@ class Posterior:
             raise ValueError("This `MCMC` has no model to replay. Build its kernel from a model.")
         model, draws = WholePlates(mcmc.sampler.model), mcmc.get_samples(True)
         shape = np.shape(next(iter(draws.values())))[:2]
-        posterior = cls(model, *model_arguments(mcmc), draws, shape, traces_arguments(mcmc))
+        posterior = cls(model, *model_arguments(mcmc), draws, shape)
         if isinstance(mcmc.sampler, HMCECS):
             posterior = _without_subsamples(mcmc.sampler, posterior)
         _refuse_stale_bounds(mcmc.sampler, posterior)
@@ -86,7 +80,7 @@ class Posterior:
         return {name: first(values) for name, values in self.draws.items()}
 
     def trace(self, draw: dict[str, Any], key: PRNGKeyArray) -> Trace:
-        draw = unrounded(draw) if jax.config.jax_enable_x64 else draw
+        draw = widened(draw) if jax.config.jax_enable_x64 else draw
 
         def latent_value(site: Site) -> Any:
             return draw.get(site["name"]) if site["type"] in ("sample", "param") else None
@@ -98,21 +92,6 @@ class Posterior:
 
     def first_trace(self) -> Trace:
         return self.trace(self.first_draw, jax.random.key(0))
-
-    def precision(self, trace: Trace) -> Callable[[], AbstractContextManager]:
-        """The context for draws of the data, which need float64 far from zero.
-
-        It raises if float32 had already lost the data's noise in the fit.
-        """
-        is_far = False
-        for name, d in observed_series(trace).items():
-            if isinstance(d, Stepwise):  # The model computes its parameters, in its own precision.
-                continue
-            events = for_values(values := trace[name]["value"], d._events)
-            refuse_unresolved(f"'{name}'", values, events, self.args_were_traced)
-            refuse_misleading_start(f"'{name}'", values, events)
-            is_far |= events.layout.is_far_from_zero
-        return enable_x64 if is_far else nullcontext
 
     def require_draws(self, fn: Callable[[Trace], PyTree]) -> None:
         """Raises if `fn` depends on a site without draws, which would come from its prior."""
@@ -145,6 +124,12 @@ class Posterior:
             return jax.tree.map(lambda a: a.reshape(shape + a.shape[1:]), results)
 
         return at_all(self.draws, key)
+
+
+def check_starts(trace: Trace) -> None:
+    """Raises if an observed series starts too far from its network's lags of zero."""
+    for name, d in observed_series(trace).items():
+        check_first_values(f"'{name}'", trace[name]["value"], d._events)
 
 
 def values_of(trace: Trace, is_wanted: Callable[[Site], bool]) -> dict[str, Any]:

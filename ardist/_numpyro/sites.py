@@ -53,7 +53,7 @@ def rewrap(fn: Distribution, d: AutoregressiveDistribution) -> Distribution:
 def up_to(d: AutoregressiveDistribution, cutoff: Any) -> AutoregressiveDistribution:
     """`d`, scored only before the step `cutoff`."""
     lengths = d._layout.steps if d.lengths is None else d.lengths
-    return d.replace(lengths=jnp.minimum(lengths, cutoff))
+    return d._replace(lengths=jnp.minimum(lengths, cutoff))
 
 
 def is_observed(site: Site) -> bool:
@@ -65,12 +65,12 @@ def is_latent(site: Site) -> bool:
 
 
 def convert_data(site: Site) -> None:
-    """Makes an observed value an array, and gives its labels to the site's distribution.
+    """Makes an observed value an array with all its digits, and gives the distribution its labels.
 
     NumPyro keeps `obs=` as it came, and JAX cannot return a frame or a `TimeSeries`.
     """
     if is_observed(site) and (d := unwrap(site["fn"])[0]) is not None:
-        read, site["value"] = d._read("obs", site["value"], reorders=True)
+        read, site["value"] = d._read_unrounded("obs", site["value"], reorders=True)
         if read._labels is not d._labels or read._events is not d._events:
             site["fn"] = rewrap(site["fn"], read)
 

@@ -1,5 +1,6 @@
 """A series whose steps are independent, given the latent values that their parameters hold."""
 
+from dataclasses import replace
 from typing import Any, NoReturn, Self
 
 import jax
@@ -11,6 +12,7 @@ from numpyro.distributions import Distribution, constraints
 
 from .._base.arrays import Shape, as_floats, as_shape, is_concrete
 from .._base.supports import PaddedSupport
+from .._core.series import Layout
 from .._data.containers import Data, as_array
 from .._data.series import TimeSeries
 from .._distribution import AutoregressiveDistribution
@@ -44,8 +46,8 @@ class Stepwise(AutoregressiveDistribution):
     censoring: Censoring | None
 
     @classmethod
-    def of(cls, steps: Distribution, y: Data) -> tuple[Self, Array]:
-        """The distribution of the series `y`, and that as an array."""
+    def of(cls, steps: Distribution, y: Data) -> tuple[Self, Array | np.ndarray]:
+        """The distribution of the series `y`, and that as an array with all its digits."""
         shape = y.shape if isinstance(y, TimeSeries) else as_array("y", y).shape
         step_rank = (y.columns is not None) if isinstance(y, TimeSeries) else steps.event_dim
         while steps.event_dim > step_rank and isinstance(steps, dist.Independent):
@@ -65,11 +67,11 @@ class Stepwise(AutoregressiveDistribution):
         rank = len(shape) - 1 - step_rank
         d = cls(_NoPast(), _any_step, shape[rank:])
         d.steps, d.censoring = _accurate(steps), None
-        d, x = d._with(d._events.expand(shape[:rank]))._read("y", y, with_gaps=True)
-        d._refuse_invalid(x)
+        d, x = d._with(d._events.expand(shape[:rank]))._read_unrounded("y", y, with_gaps=True)
+        d._refuse_invalid()
         return d, x
 
-    def _refuse_invalid(self, x: Array) -> None:
+    def _refuse_invalid(self) -> None:
         exists = self._events.exists
         if (
             self.steps.event_dim
@@ -86,6 +88,11 @@ class Stepwise(AutoregressiveDistribution):
                 "A parameter of the distribution is NaN. Even at a gap or in the padding, that "
                 "spoils the gradient. Covariates are NaN there, so use `np.nan_to_num` on them."
             )
+
+    @property
+    def _layout_of_values(self) -> Layout:
+        dtype = jnp.result_type(int if self.is_discrete else float)
+        return replace(self._layout, is_discrete=self.is_discrete, dtype=dtype)
 
     @property
     def _scored(self) -> Any:

@@ -6,6 +6,7 @@ from scipy.special import logsumexp
 
 from .._base.arrays import default_float
 from .._base.columns import CLASS, INTEGER, NONNEGATIVE, POSITIVE, REAL, Scale
+from .._base.precision import lost_noise, refuse_lost_noise
 from .._base.ties import ties
 from .._data.schema import Column
 from ..heads._cells import COMPONENTS
@@ -55,15 +56,18 @@ def _refuse_invalid(column: Column, x: Values) -> None:
         )
     if column.kind == "nonnegative" and not x.any():
         raise ValueError(f"The column {column.name!r} holds only 0. Drop it, or make it a class.")
-    level, spread = np.median(np.abs(x)), x.std()
-    is_out_of_range = not 1e-30 < (np.abs(x).max() or 1) < 1e30 and default_float() == np.float32
-    if is_out_of_range or _spacing(level) > 0.2 * (
-        spread or float(column.kind == "integer") or level
-    ):
+    if default_float() == np.float32 and not 1e-30 < (largest := np.abs(x).max() or 1) < 1e30:
         raise ValueError(
-            f"float32 cannot hold the column {column.name!r}, whose values are near {level:.6g} "
-            f"with an sd of {spread:.3g}. Subtract their level or change their unit, or call "
-            "`numpyro.enable_x64()` first."
+            f"float32 cannot hold the column {column.name!r}, whose values reach {largest:.6g}. "
+            "Change their unit, or call `numpyro.enable_x64()` first."
+        )
+    if column.kind != "integer":
+        refuse_lost_noise(f"the column {column.name!r}", lost_noise(x[:, None, None]))
+    elif _spacing(level := np.median(np.abs(x))) > 0.2 * (spread := x.std() or 1):
+        raise ValueError(
+            f"float32 cannot hold the column {column.name!r}, whose integers are near {level:.6g} "
+            f"with an sd of {spread:.3g}. Subtract their level, or call `numpyro.enable_x64()` "
+            "first."
         )
 
 

@@ -13,8 +13,7 @@ from numpyro.distributions import Distribution, constraints
 
 from .._base.arrays import Shape, as_floats, is_concrete
 from .._base.parameters import Scalar
-from .._base.rounding import original
-from .._data.containers import Data, as_array
+from .._data.containers import Data, as_unrounded
 from ._finite import Classes, inside, mass_around, pick
 from ._interface import AbstractHead, Greedy, Tempering, Traits
 from ._logits import temper_logits
@@ -130,7 +129,7 @@ class Discretized(AbstractHead):
                 "`edges` must be concrete, but it is traced. Compute it with NumPy, or outside "
                 "the model."
             )
-        values = np.asarray(original(as_array("edges", edges)), float)
+        values = np.asarray(as_unrounded("edges", edges), float)
         if values.ndim != 1 or np.isfinite(values).sum() < 2:
             raise ValueError(f"`edges` must be a flat list with 2 finite edges or more: {values}.")
         if not np.all(values[1:] > values[:-1]):

@@ -22,7 +22,6 @@ from ._tails import Tails
 
 # Bounds the logs of the bins' relative sizes and of the derivatives, so that none rounds to 0.
 _LARGEST_LOG = 3.5
-_NODES, _WEIGHTS = np.polynomial.legendre.leggauss(64)
 
 
 class _Bin(NamedTuple):
@@ -141,8 +140,9 @@ class SplineTransformedNormal(Tails, Distribution):
     def _moments(self) -> tuple[Array, Array]:
         """The first two moments of `u`: by quadrature in each bin, and exactly in the tails."""
         bins, spread = _Bin(*(a[..., None] for a in self._bins())), self.spread[..., None, None]
-        z = bins.z + bins.height * (_NODES + 1) / 2
-        mass = bins.height * _WEIGHTS / 2 * norm.pdf(z, scale=spread)
+        nodes, weights = np.polynomial.legendre.leggauss(64)
+        z = bins.z + bins.height * (nodes + 1) / 2
+        mass = bins.height * weights / 2 * norm.pdf(z, scale=spread)
         u, edge = bins.u + bins.width * bins.share_of(z), self.bound / self.spread
         tails = 2 * self.spread**2 * (edge * norm.pdf(edge) + ndtr(-edge))
         return (mass * u).sum((-1, -2)), (mass * u**2).sum((-1, -2)) + tails

@@ -114,10 +114,11 @@ def residual(distribution: Distribution, value: Array, uniform: Float[Array, ""]
     return jnp.where(below < above, 1, -1) * ndtri(jnp.minimum(below, above))
 
 
-# Nodes and weights for integrals over the positive reals (Takahasi and Mori, 1974).
-_T = np.arange(-4.5, 2.3, 1 / 14)
-_NODES = np.exp(np.pi / 2 * np.sinh(_T))
-_WEIGHTS = _NODES * np.pi / 2 * np.cosh(_T) / 14
+def _nodes_and_weights() -> tuple[np.ndarray, np.ndarray]:
+    """For integrals over the positive reals (Takahasi and Mori, 1974)."""
+    t = np.arange(-4.5, 2.3, 1 / 14)
+    nodes = np.exp(np.pi / 2 * np.sinh(t))
+    return nodes, nodes * np.pi / 2 * np.cosh(t) / 14
 
 
 def integral(fn: Callable[[Array], Array], decay_length: Array) -> Array:
@@ -129,6 +130,6 @@ def integral(fn: Callable[[Array], Array], decay_length: Array) -> Array:
     decay_length = lax.stop_gradient(decay_length)
     nodes, weights = (
         jnp.asarray(a, decay_length.dtype).reshape(-1, *[1] * decay_length.ndim)
-        for a in (_NODES, _WEIGHTS)
+        for a in _nodes_and_weights()
     )
     return decay_length * (weights * fn(decay_length * nodes)).sum(0)

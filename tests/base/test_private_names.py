@@ -33,7 +33,6 @@ def test_a_run_keeps_its_arguments(key):
     mcmc.run(key, 1.0, b=2.0)
     assert private_names.has_run(mcmc)
     assert private_names.model_arguments(mcmc) == ((1.0,), {"b": 2.0})
-    assert private_names.traces_arguments(mcmc) is False
     assert private_names.max_tree_depth(mcmc) == 4
 
 
@@ -72,11 +71,3 @@ def test_numpyro_finds_bounds_again_only_if_they_are_said_to_move(may_move, key)
 
     constrain = initialize_model(key, model).postprocess_fn
     assert (constrain({"low": 7.0, "x": np.zeros(1)})["x"] == 8) == may_move
-
-
-def test_a_numpy_array_may_be_read_in_both_widths():
-    weights = np.linspace(0.1, 1, 5)
-    narrow = jax.jit(lambda x: weights * x)
-    assert narrow(1.0).dtype == np.float32
-    with private_names.enable_x64():
-        assert jax.jit(lambda x: weights * x)(1.0).tolist() == weights.tolist()
