@@ -32,7 +32,7 @@ OURS = {
     "_as_vector",
     *vars(ardist.AutoregressiveDistribution),
 }
-OURS |= set(dir(ardist.TimeSeries([1.0])))
+OURS |= {*dir(ardist.TimeSeries([1.0])), "_parameter_labels"}
 INTERFACES = {"AbstractNetwork", "AbstractHead", "Traits"}
 PUBLIC = ["", "networks", "filters", "heads", "orderings", "transforms", "plots", "datasets"]
 FILES = {

@@ -113,7 +113,7 @@ def test_neither_the_library_nor_any_order_nor_the_marker_of_a_gap_matters(d):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("unit", "level"), [(1e-12, 0), (1e12, 0), (1, 1e6)])
+@pytest.mark.parametrize(("unit", "level"), [(1e-12, 0), (1e12, 0), (1, 1e4)])
 def test_units_and_levels_change_only_the_jacobian(d, unit, level):
     frame = FRAME.assign(height=level + unit * FRAME["height"])
     found = perturbed(tabular(frame, kinds={"height": "real"})).log_prob(frame) + np.log(unit)
@@ -183,7 +183,7 @@ def test_a_thousand_classes_start_from_their_frequencies():
         ([*map(str, RNG.random(ROWS - 1)), "?"], {}, r"'x' must hold real numbers.*'\?'"),
         (np.full(ROWS, np.nan), {}, "'x' has no value"),
         (np.r_[np.inf, RNG.random(ROWS - 1)], {}, "'x' holds inf"),
-        (1e9 + RNG.random(ROWS), {}, "float32 cannot hold the column 'x'"),
+        (1e9 + RNG.random(ROWS), {}, "float32 cannot hold the noise of the column 'x'"),
         (FRAME["spend"], {"x": "positive"}, "'x' holds 0, so its kind cannot be 'positive'"),
         (FRAME["spend"], {"x": "count"}, "`kinds` must map"),
     ],

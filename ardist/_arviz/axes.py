@@ -43,7 +43,7 @@ class Axes:
                 raise ValueError(
                     f"`coords` must have {size} labels for '{dim}', but has {len(labels[dim])}."
                 )
-        ids, own = d._labels.series_ids, {dims[-1]: d._labels.names.get("columns")}
+        ids, own = d._labels.ids, {dims[-1]: d._labels.names.get("columns")}
         if len(dims) > d.event_dim and not (ids is None or (only_counts(ids) and not ids.name)):
             own[dims[-d.event_dim - 1]] = ids  # type: ignore[assignment]
         for dim, names in own.items():
@@ -123,7 +123,7 @@ def _name_dims(site: Site, d: AutoregressiveDistribution, rank: int, options: Op
     dims = [f"{name}_dim_{i}" for i in range(rank + len(d.step_shape))]
     if positions == 1:
         dims[rank - 1] = "time"
-    if rank > positions and (ids := d._labels.series_ids) is not None and ids.name is not None:
+    if rank > positions and (ids := d._labels.ids) is not None and ids.name is not None:
         dims[rank - positions - 1] = label(str(ids.name))
     absorbed = site["fn"].event_dim - d.event_dim
     for frame in site["cond_indep_stack"]:

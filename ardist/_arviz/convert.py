@@ -179,7 +179,9 @@ def _with_times(
         own, data, array = axes_of(step_axis, axes), step_axis.data, posterior[label(name)]
         labels = labels_by_step(name, array.shape[2:], step_axis, own, options)
         size, dim = array.shape[2 + step_axis.axis], str(array.dims[2 + step_axis.axis])
-        if size != len(data.time) or (step_axis.is_by_series and not data._timeline.is_shared):
+        if size != len(data.time) or (
+            step_axis.is_by_series and not data._schedule.timeline.is_shared
+        ):
             labels = {
                 (dim if k == own.time else k): array[dim].values if k == own.time else x
                 for k, x in labels.items()

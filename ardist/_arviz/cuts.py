@@ -131,7 +131,7 @@ def _is_same_series(
     given = [k for k in ("prefix", "covariates", "context") if k not in past._labels.from_data]
     if not _agree([getattr(past, k) for k in given], [getattr(d, k) for k in given], rtol):
         return False
-    if past._labels.data is None and not _agree(site["value"], other["value"], rtol):
+    if past._labels.schedule is None and not _agree(site["value"], other["value"], rtol):
         return False
     if not _agree(past.transform, d.transform, rtol):
         return False

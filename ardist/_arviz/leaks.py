@@ -180,7 +180,7 @@ def refuse_leaks(refits: Refits, origins: Sequence[int], horizon: int) -> None:
     if refits.series_arguments:
         _refuse_uncut_aliases(refits, outside, origins[0])
     untested = {name for name in refits.sizes if _has_a_future(refits, name, origins[0])}
-    untested -= refits.of_arguments
+    untested -= refits.of_arguments.keys()
     if untested and refits.series_arguments:  # The model may compute a series from those.
         whole, past = (
             _values(trace, refits) for trace in (refits.trace, cut_trace(refits, origins[0]))

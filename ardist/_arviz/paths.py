@@ -1,7 +1,6 @@
 """A backtest's forecasts from one origin, at each draw of a refit."""
 
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import jax.numpy as jnp
@@ -10,6 +9,7 @@ from jaxtyping import Array, PRNGKeyArray
 
 from .._base.arrays import Mask
 from .._base.compiling import quick_jit
+from .._data.derived import undated, with_blank_future
 from .._data.labels import Labels
 from .._data.series import TimeSeries
 from .._distribution import AutoregressiveDistribution
@@ -28,6 +28,7 @@ class Forecaster:
     def __init__(self, refits: Refits, horizon: int) -> None:
         self.refits, self.horizon = refits, horizon
         self._from_the_whole_once = quick_jit(self._from_the_whole)
+        self._from_the_past_once = quick_jit(self._from_the_past)
 
     def __call__(self, origin: int, refit: int, draws: dict[str, Any], key: PRNGKeyArray) -> Paths:
         """`draws` are those of the origin `refit`, whose scales and priors stay."""
@@ -35,17 +36,20 @@ class Forecaster:
             if self.refits.shows is Shows.PAST:
                 return self._from_the_whole(origin, refit, draws, key)
             return self._from_the_whole_once(origin, refit, draws, key)
-        given = self.refits.with_series([data._lenient() for data in self.refits.past(refit)])
-        if has_sites_by_step(self.refits.trace):
-            handler, name = forecast(given.model, self.horizon), self.refits.name
-            model = replace(given, model=handler, draws=draws)
+        refits, horizon = self.refits, self.horizon
+        fitted = [with_blank_future(data, horizon) for data in refits.past(refit)]
+        if has_sites_by_step(refits.trace):
+            handler = forecast(refits.posterior.model, horizon)
+            handler.forecasts_empty_series = True
+            model = replace(refits.with_series(fitted), model=handler, draws=draws)
             model.first_trace()  # which checks that the model can go on
             handler.is_checked = True
-            return self.refits.map(lambda at, _: failed_values(at, name), model, draws, key)
-        arguments = self.refits.series_arguments
-        which = [data is self.refits.d._labels.data for data in arguments].index(True)
-        grown = self.refits.past(origin, refit)[which]._lenient()
-        return self.refits.map(partial(self._after, grown), given, draws, key)
+            return refits.map(lambda at, _: failed_values(at, refits.name), model, draws, key)
+        grown = refits.past(origin, refit)[refits.of_arguments[refits.name]]
+        extended = with_blank_future(grown, horizon).extended(horizon)
+        if (windows := refits.as_windows(fitted)) is not None:
+            return self._from_the_past_once(windows, undated(extended), draws, key)
+        return self._from_the_past(fitted, extended, draws, key)
 
     def _from_the_whole(
         self, origin: Any, refit: Any, draws: dict[str, Any], key: PRNGKeyArray
@@ -54,28 +58,37 @@ class Forecaster:
         steps = jnp.asarray(self.refits.cutoffs(origin)[name])[..., None] + jnp.arange(horizon)
 
         def at_draw(trace: Trace, key: PRNGKeyArray) -> Paths:
-            d, rows = observed_series(trace)[name], None
+            d = observed_series(trace)[name]
             if isinstance(d, Stepwise):  # Past the origin, its latent values follow their prior.
                 values = d.sample(key)
                 both: tuple = values, failed_paths(d, values)
                 return tuple(take_steps(x, steps, len(d.step_shape)) for x in both)  # type: ignore[return-value]
-            if d.covariates is not None:
-                rows = take_steps(d.covariates, d._layout.prefix_size + steps, 1)
-                if d._layout.covariates_have_gaps:  # A filter's later steps do not depend on those.
-                    rows = jnp.nan_to_num(rows)
-            # Without labels, since the cut may be traced, and some series may not have begun.
-            past = d._with(up_to(d, steps[..., 0])._events, Labels())
-            return _paths(past, trace[name]["value"], horizon, rows, key)
+            return _paths(d, trace[name]["value"], steps, key)
 
         return self.refits.map(at_draw, self.refits.at(refit), draws, key)
 
-    def _after(self, grown: TimeSeries, trace: Trace, key: PRNGKeyArray) -> Paths:
-        site, d = trace[self.refits.name], observed_series(trace)[self.refits.name]
-        values: Any = grown.values
-        if GAPS in site["infer"]:
-            at = site["infer"][GAPS].nonzero()
-            values = jnp.asarray(values).at[at].set(site["value"][at])
-        return _paths(d.replace(data=grown), values, self.horizon, None, key)
+    def _from_the_past(
+        self,
+        fitted: list[TimeSeries],
+        extended: TimeSeries,
+        draws: dict[str, Any],
+        key: PRNGKeyArray,
+    ) -> Paths:
+        """The model gets the series that it was `fitted` to. `extended` ends with the horizon."""
+        name = self.refits.name
+        steps = jnp.asarray(extended.lengths)[..., None] + jnp.arange(-self.horizon, 0)
+
+        def at_draw(trace: Trace, key: PRNGKeyArray) -> Paths:
+            site, d = trace[name], observed_series(trace)[name]
+            # A series that has begun since the refit moves, which the times would refuse.
+            d = d._with(d._events, d._labels.without_times()).replace(validate_args=False)
+            d, values = d._replace(data=extended)._read("value", extended)
+            if GAPS in site["infer"]:
+                at = site["infer"][GAPS].nonzero()
+                values = values.at[at].set(site["value"][at])
+            return _paths(d, values, steps, key)
+
+        return self.refits.map(at_draw, self.refits.with_series(fitted), draws, key)
 
     def needs_a_refit(self, origin: int, refit: int) -> bool:
         """Whether the rows between the two origins hold a latent gap or censored value."""
@@ -110,9 +123,15 @@ class Forecaster:
             )
 
 
-def _paths(
-    d: AutoregressiveDistribution, values: Any, horizon: int, rows: Any, key: PRNGKeyArray
-) -> Paths:
-    future = d.replace(validate_args=False).forecast(values, horizon, covariates=rows)
+def _paths(d: AutoregressiveDistribution, values: Any, steps: Array, key: PRNGKeyArray) -> Paths:
+    """Draws of some consecutive `steps` of `d`, given the `values` before them."""
+    rows = None
+    if d.covariates is not None:
+        rows = take_steps(d.covariates, d._layout.prefix_size + steps, 1)
+        if d._layout.covariates_have_gaps:  # A filter's later steps do not depend on those.
+            rows = jnp.nan_to_num(rows)
+    # Without labels, since the cut may be traced, and some series may not have begun.
+    past = d._with(up_to(d, steps[..., 0])._events, Labels()).replace(validate_args=False)
+    future = past.forecast(values, steps.shape[-1], covariates=rows)
     paths = future.sample(key)
     return paths, failed_paths(future, paths)

@@ -2,6 +2,7 @@
 
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -11,12 +12,12 @@ from jaxtyping import Array, PRNGKeyArray
 from .._base.arrays import Shape, is_float
 from .._data.alignment import rows_in_time_order
 from .._data.calendars import Calendar
+from .._data.derived import with_blank_future
 from .._data.frames import with_plain_dtype
-from .._data.series import TimeSeries
 from .._data.timelines import Timeline
 from .._data.times import for_results
 from .._distribution import AutoregressiveDistribution
-from .._distribution.labelled import future_of
+from .._distribution.future import future_of
 from .._numpyro.continuation import StepAxis, has_sites_by_step, map_series, series_in
 from .._numpyro.forecasts import forecast
 from .._numpyro.replay import Posterior
@@ -62,9 +63,9 @@ def forecasts(
     for name, step_axis in latent.items():
         data, draws = step_axis.data, refuse_failures("forecast", name, *paths[name])
         own = axes_of(step_axis, axes)
-        future = data._future(horizon)
+        future = data._schedule.future(horizon)
         if not step_axis.is_by_series:
-            times = data._lenient().extended(horizon).time[-horizon:]
+            times = data._schedule.extended(horizon).timeline.time[-horizon:]
             future = None if times.hasnans else Timeline(times, np.arange(horizon))
         labels = labels_by_step(name, draws.shape[2:], step_axis, own, options)
         found[label(name)] = _described(_dated(draws, labels, own.time, future), own)
@@ -87,8 +88,11 @@ def step_axes(posterior: Posterior, trace: Trace) -> dict[str, StepAxis]:
     """The sites that have an entry for each step, found from their shapes on longer data."""
     if not (has_sites_by_step(trace) and series_in((posterior.args, posterior.kwargs))):
         return {}
-    args, kwargs = map_series(TimeSeries._lenient, (posterior.args, posterior.kwargs))
+    args, kwargs = map_series(
+        partial(with_blank_future, horizon=1), (posterior.args, posterior.kwargs)
+    )
     handler = forecast(posterior.model, 1)
+    handler.forecasts_empty_series = True
     handler.is_checked, longer = True, replace(posterior, model=handler, args=args, kwargs=kwargs)
     with suppress(TypeError, ValueError, NotImplementedError):  # It need not be able to go on.
         jax.eval_shape(lambda: longer.first_trace() and None)
@@ -97,7 +101,7 @@ def step_axes(posterior: Posterior, trace: Trace) -> dict[str, StepAxis]:
 
 def axes_of(step_axis: StepAxis, axes: dict[str, Axes]) -> Axes:
     """The axes of the observed site that has the same data, or else of the first."""
-    return max(axes.values(), key=lambda own: own.d._labels.data is step_axis.data)
+    return max(axes.values(), key=lambda own: own.d._labels.schedule == step_axis.data._schedule)
 
 
 def labels_by_step(
@@ -112,7 +116,7 @@ def labels_by_step(
 
 def _described(array: "DataArray", axes: Axes) -> "DataArray":
     """With the user's own names for the dims of time and of ids, for `forecast_table`."""
-    time, ids = getattr(axes.timeline, "time", None), axes.d._labels.series_ids
+    time, ids = getattr(axes.timeline, "time", None), axes.d._labels.ids
     attrs = {"time_dim": axes.time, "time_name": getattr(time, "name", None)}
     if getattr(time, "tz", None) is not None:
         is_local = time.tz_localize(None).normalize().is_unique  # type: ignore[union-attr]

@@ -15,12 +15,14 @@ from numpyro.primitives import Messenger
 
 from .._base.arrays import as_key, is_float
 from .._base.compiling import quick_jit
+from .._data.derived import MaskedSeries, since, undated
 from .._data.series import TimeSeries
 from .._distribution import AutoregressiveDistribution
 from .._numpyro.continuation import map_series, series_in
 from .._numpyro.gaps import Gaps
 from .._numpyro.replay import Posterior, check_starts
 from .._numpyro.sites import (
+    GAPS,
     Site,
     convert_data,
     is_latent,
@@ -70,6 +72,16 @@ def _holds_a_series(site: Site) -> bool:
     return is_observed(site) and any(map(is_ours, jax.tree.leaves(site["fn"], is_ours)))
 
 
+def _observes(site: Site, d: AutoregressiveDistribution, data: TimeSeries) -> bool:
+    """Whether a site was handed the argument `data`, and so is cut when that is."""
+    if d._labels.schedule is not data._schedule:
+        return False
+    gaps = site["infer"].get(GAPS, False)
+    observed, expected = (np.where(gaps, np.nan, x) for x in (site["value"], data.values))
+    # Sorted, since the distribution may have the columns in another order.
+    return np.allclose(np.sort(observed, None), np.sort(expected, None), atol=0, equal_nan=True)
+
+
 class Refits:
     """Every observed series is cut. `site` is the one whose steps count the origins."""
 
@@ -104,16 +116,20 @@ class Refits:
         self.origins = Origins.of(self.d)
         self.first_to_see = {name: self.origins.of_site(name, d) for name, d in series.items()}
         self.series_arguments = series_in((self.posterior.args, self.posterior.kwargs))
-        if self.series_arguments and self.d._labels.data is None:
+        if self.series_arguments and self.d._labels.schedule is None:
             raise ValueError(
                 f"The model has a `TimeSeries` among its arguments, but '{site}' does not observe "
                 "one, so it cannot be cut by date. Pass that to `ardist.observe`, not its `values`."
             )
         self.shows = Shows.ALL if window is None else Shows.PAST
+        # For each site that observes one of `series_arguments`, which of them that is.
         self.of_arguments = {
-            k for k, d in series.items() if any(d._labels.data is x for x in self.series_arguments)
+            name: i
+            for name in series
+            for i, data in enumerate(self.series_arguments)
+            if _observes(self.trace[name], series[name], data)
         }
-        if window is not None and (others := sorted(series.keys() - self.of_arguments)):
+        if window is not None and (others := sorted(series.keys() - self.of_arguments.keys())):
             raise ValueError(
                 f"`window` cuts each `TimeSeries` among the model's arguments, but {others} "
                 "observe other data. Read those with `ardist.TimeSeries`."
@@ -133,7 +149,7 @@ class Refits:
         time = self.origins.timeline.time  # type: ignore[union-attr]
         found = [data.before(time[origin]) for data in self.series_arguments]
         first = 0 if self.window is None else (refit or origin) - self.window
-        return [data._since(time[first]) if first > 0 else data for data in found]
+        return [since(data, time[first]) if first > 0 else data for data in found]
 
     def with_series(self, series: list[TimeSeries]) -> Posterior:
         remaining, arguments = iter(series), (self.posterior.args, self.posterior.kwargs)
@@ -146,8 +162,8 @@ class Refits:
             return self.posterior if shows is Shows.ALL else self.with_series(self.past(origin))
 
         def masked(data: TimeSeries) -> TimeSeries:
-            seen = self.origins.first_to_see("data", data._timeline, len(data))
-            return data._hiding(steps_before(seen, origin))
+            seen = self.origins.first_to_see("data", data._schedule.timeline, len(data))
+            return MaskedSeries.of(data, steps_before(seen, origin))
 
         return self.with_series(list(map(masked, self.series_arguments)))
 
@@ -166,21 +182,23 @@ class Refits:
         if self.shows is not Shows.PAST:
             return lambda key, run: self._run_once(origin, None, key, self.method.start(run))
         series = self.past(origin)
-        if self.window is not None and self._can_be_traced(series):  # Windows share their shapes.
-            return lambda key, _: self._run_once(origin, series, key, None)
+        if (windows := self.as_windows(series)) is not None:
+            return lambda key, _: self._run_once(origin, windows, key, None)
         compiled = quick_jit(partial(self._run, origin, series))
         return lambda key, _: compiled(key, None)
 
-    def _can_be_traced(self, series: list[TimeSeries]) -> bool:
-        if any(np.isnan(data.prefix).any() for data in series):
-            return False
+    def as_windows(self, series: list[TimeSeries]) -> list[TimeSeries] | None:
+        """The series in a form that all origins share one program for, if the model runs on it."""
+        if self.window is None or any(np.isnan(data.prefix).any() for data in series):
+            return None
+        windows = list(map(undated, series))
         try:
             jax.eval_shape(
-                lambda own: replace(self.with_series(own), draws={}).first_trace() and None, series
+                lambda own: replace(self.with_series(own), draws={}).first_trace() and None, windows
             )
         except (*CANNOT_RUN, AttributeError):
-            return False
-        return True
+            return None
+        return windows
 
     def given_all(self) -> dict[str, np.ndarray]:
         return {k: np.asarray(x) for k, x in self.posterior.draws.items() if k in self.latent}

@@ -13,7 +13,8 @@ import numpy as np
 from jaxtyping import Array, Float, PyTree
 from numpyro.distributions.constraints import Constraint
 
-from .arrays import broadcast_batch_shapes, is_concrete
+from .arrays import broadcast_batch_shapes, is_concrete, to_device
+from .labelled_arrays import LabelledArray, ParameterLabels
 
 Scalar = Float[Array, "*batch"] | float
 
@@ -56,7 +57,12 @@ def is_number(value: object) -> bool:
 
 
 class Parameterized(eqx.Module):
-    """Checks the parameters in `arg_constraints` when an instance is built."""
+    """Checks the parameters in `arg_constraints` when it is built, and keeps their labels."""
+
+    # A parameter becomes an array before there are data to match it to. Its labels wait here.
+    _parameter_labels: tuple[ParameterLabels, ...] = eqx.field(
+        default=(), init=False, static=True, repr=False
+    )
 
     @property
     def arg_constraints(self) -> Mapping[str, Constraint]:
@@ -64,6 +70,11 @@ class Parameterized(eqx.Module):
         return {}
 
     def __check_init__(self) -> None:
+        labelled = {k: x for k, x in vars(self).items() if isinstance(x, LabelledArray)}
+        labels = tuple(ParameterLabels(name, array.axes) for name, array in labelled.items())
+        vars(self).update(
+            {name: to_device(array) for name, array in labelled.items()}, _parameter_labels=labels
+        )
         batch_shapes = {}
         for name, constraint in self.arg_constraints.items():
             value = getattr(self, name)

@@ -11,7 +11,7 @@ from .._base.precision import lost_noise_of_draws, refuse_lost_noise
 from .batching import Events
 from .values import in_support
 
-_DRAWS_COMPARED = 8
+_FEWEST_VALUES = 32
 _MISSING_COVARIATES = (
     "The covariates are missing at a gap, where the model needs them. Fill them in."
 )
@@ -68,10 +68,10 @@ def refuse_draws_without_noise(draws: Array, events: Events) -> None:
     if layout.has_masses or not (layout.has_density and draws.size and is_concrete(draws)):
         return
     shape = -1, math.prod(events.shape), layout.steps, math.prod(layout.step_shape)
-    values = np.asarray(draws).reshape(shape)[:_DRAWS_COMPARED].astype(float)
-    # The noise shows from one draw to the next, or if there is only one, along its steps.
-    sequences = np.moveaxis(values, 0 if len(values) > 1 else 2, -1)
-    refuse_lost_noise("the draws", lost_noise_of_draws(sequences.reshape(-1, sequences.shape[-1])))
+    # One draw of each series shows its noise. Short ones are joined end to end.
+    first = np.asarray(draws).reshape(shape)[: -(-_FEWEST_VALUES // layout.steps)]
+    sequences = first.transpose(1, 3, 0, 2).reshape(-1, len(first) * layout.steps)
+    refuse_lost_noise("the draws", lost_noise_of_draws(sequences.astype(float)))
 
 
 def refuse_failed_scores(scores: Array, events: Events) -> None:

@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Any, Literal
 import numpy as np
 
 from .._base.arrays import is_concrete
+from .._base.labelled_arrays import Axes
 from .containers import as_unrounded
-from .frames import is_frame, is_instance, only_counts, show, with_plain_dtype
+from .frames import axis_labels, is_frame, is_instance, only_counts, show, with_plain_dtype
 from .labels import Labels, shortened
-from .parameters import labels_of
 from .timelines import Timeline, Uneven
 from .times import as_times, comparable, is_time, show_span
 
@@ -27,7 +27,7 @@ _BY_POSITION = "To match them by position, pass `.to_numpy()`."
 def is_labelled(value: Any) -> bool:
     if isinstance(value, list | tuple):
         return not set(map(type, value)) <= {bool, int, float} and any(map(is_labelled, value))
-    return value is not None and bool(labels_of(value))
+    return value is not None and bool(axis_labels(value))
 
 
 def as_one_series(name: str, value: Any, is_ambiguous: bool) -> Any:
@@ -35,7 +35,7 @@ def as_one_series(name: str, value: Any, is_ambiguous: bool) -> Any:
 
     If it `is_ambiguous`, the frame could also be a panel of one step, and its labels must decide.
     """
-    if not is_frame(value) or len((axes := labels_of(value))[1]) != 1:  # type: ignore[arg-type]
+    if not is_frame(value) or len((axes := axis_labels(value))[1]) != 1:  # type: ignore[arg-type]
         return value
     rows, columns = axes
     assert columns is not None
@@ -54,10 +54,7 @@ class Alignment:
     """Reads arrays one by one. The first labels of each kind set the order for all later arrays."""
 
     def __init__(self, labels: Labels, prefix_size: int, uneven: Uneven) -> None:
-        copies: dict[str, Any] = {
-            k: dict(getattr(labels, k)) for k in ("names", "ids", "timelines")
-        }
-        self.labels, self.prefix_size, self.uneven = replace(labels, **copies), prefix_size, uneven
+        self.labels, self.prefix_size, self.uneven = labels, prefix_size, uneven
 
     def read(
         self, name: str, value: Any, roles: Sequence[Role], *, key: str = "", reorders: bool = True
@@ -72,8 +69,21 @@ class Alignment:
             return value
         if isinstance(value, list | tuple):
             return self._read_each(name, value, roles, key, reorders)
-        array = as_unrounded(name, value)
-        for axis, (role, own) in enumerate(zip(roles[::-1], labels_of(value)[::-1])):
+        axes = tuple(axis_labels(value))
+        return self.read_axes(name, as_unrounded(name, value), axes, roles, key, reorders)[0]
+
+    def read_axes(
+        self,
+        name: str,
+        array: Any,
+        axes: Axes,
+        roles: Sequence[Role],
+        key: str,
+        reorders: bool = True,
+    ) -> tuple[Any, Axes]:
+        """`read` for an array whose labels come apart. It returns those too, in the new order."""
+        ordered = list(axes)
+        for axis, role, own in zip(range(-1, -len(axes) - 1, -1), roles[::-1], axes[::-1]):
             if own is None or role is None or (order := self._match(name, key, role, own)) is None:
                 continue
             if not reorders and role in ("series", "steps"):
@@ -81,20 +91,27 @@ class Alignment:
                     f"`{name}` has {show(own)}, but the distribution has {show(own[order])}, and "
                     f"its results would be in that order. Put them in that order. {_BY_POSITION}"
                 )
-            array = (np.asarray(array) if is_concrete(array) else array).take(order, -1 - axis)
-        return array
+            array = (np.asarray(array) if is_concrete(array) else array).take(order, axis)
+            ordered[axis] = own[order]
+        return array, tuple(ordered)
 
     def _read_each(self, name: str, items: Any, roles: Any, key: str, reorders: bool) -> Any:
         """The members of a list must have the same columns, but each may have its own times."""
-        arrays, timelines, prefixes = [], [], []
+        before, arrays, members = self.labels, [], []
         for item in items:
+            self.labels = self.labels.without_times()
             arrays.append(self.read(name, item, roles, key=key, reorders=reorders))
-            timelines.append(self.labels.timelines.pop(key, None))
-            prefixes.append(self.labels.prefix_times)
-        if all(own is not None and own.time.equals(timelines[0].time) for own in timelines):  # type: ignore[union-attr]
-            self.labels.timelines[key] = timelines[0]  # type: ignore[assignment]
-        if not all(own is not None and own.equals(prefixes[0]) for own in prefixes):
-            self.labels = replace(self.labels, prefix_times=None)
+            members.append(self.labels)
+        self.labels = replace(
+            self.labels,
+            timeline=before.timeline,
+            times_from=before.times_from,
+            prefix_times=before.prefix_times,
+        )
+        if _are_all_equal([member.timeline and member.timeline.time for member in members]):
+            self.match_times(key, members[0].timeline)  # type: ignore[arg-type]
+        if _are_all_equal([member.prefix_times for member in members]):
+            self.labels = replace(self.labels, prefix_times=members[0].prefix_times)
         return as_unrounded(name, arrays)
 
     def _match(self, name: str, key: str, role: Role, own: "Index") -> np.ndarray | None:
@@ -109,20 +126,21 @@ class Alignment:
             if role == "steps" and with_plain_dtype(own).inferred_type == "string":
                 return self.match_names(name, "columns", own, is_strict=False)
             if key == "value" and own.dtype.kind in "iu":
-                self.labels.timelines[key] = _row_numbers(own)
+                self.match_times(key, _row_numbers(own))
             return None
         timeline = Timeline.of_rows(f"`{name}`", own, self.uneven)
         if role == "prefix":
             self.labels = replace(self.labels, prefix_times=timeline.time)
         else:
-            self.labels.timelines[key] = timeline.from_step(self.prefix_size * (role == "rows"))
+            self.match_times(key, timeline.from_step(self.prefix_size * (role == "rows")))
         return None
 
     def match_names(self, name: str, role: str, labels: Any, is_strict: bool) -> np.ndarray | None:
         """Unless it `is_strict`, names that say nothing of the known ones go by position."""
         if not isinstance(labels, tuple) and only_counts(with_plain_dtype(labels)):
             return None
-        known = self.labels.names.setdefault(role, own := tuple(map(str, labels)))
+        known = self.labels.names.get(role, own := tuple(map(str, labels)))
+        self.labels = replace(self.labels, names=self.labels.names | {role: known})
         own = tuple(shortened(n) if shortened(n) in known else n for n in own)
         if own == known:
             return None
@@ -136,54 +154,69 @@ class Alignment:
         )
 
     def match_ids(self, name: str, key: str, own: "Index") -> np.ndarray | None:
-        ids = self.labels.ids
-        other, known = next(iter(ids.items()), (key, own))
+        known = own if self.labels.ids is None else self.labels.ids
         if own.equals(known):
-            ids[key] = known if known.name is not None else own
+            self.labels = self.labels.with_ids(own if known.name is None else known, [key])
             return None
         is_permutation = own.is_unique and len(own) == len(known) and own.isin(known).all()
         is_count = [only_counts(labels) and labels.name is None for labels in (own, known)]
         if is_permutation and not any(is_count):
-            ids[key] = known
+            self.labels = self.labels.with_ids(known, [key])
             return own.get_indexer(known)
         # Labels that count from 0 may be the others' rows after `reset_index`, or before a shuffle.
         if any(is_count) and not is_permutation:
             if is_count[1] and len(own) == len(known):
-                ids.update(dict.fromkeys((*ids, key), own))
+                self.labels = self.labels.with_ids(own, [key])
             return None
         raise ValueError(
-            f"`{name}` is for the series {show(own)}, but `{other}` is for {show(known)}. Give "
-            f"both the same labels. {_BY_POSITION}"
+            f"`{name}` is for the series {show(own)}, but `{self.labels.ids_from[0]}` is for "
+            f"{show(known)}. Give both the same labels. {_BY_POSITION}"
         )
 
-    def check_times(self) -> Labels:
-        """Refuses arguments that are for different times, and returns all the labels."""
-        labels = self.labels
-        known = [(name, own) for name, own in labels.timelines.items() if own.is_time]
-        for name, timeline in known[1:]:
-            if found := timeline.first_difference(f"`{name}`", known[0][1]):
-                raise ValueError(
-                    f"A step of `{name}` is at {found[0]}, but `{known[0][0]}` puts that step at "
-                    f"{found[1]}. Select the same times, and `shift` a lagged covariate to the "
-                    f"time that it explains. {_BY_POSITION}"
-                )
+    def match_times(self, key: str, timeline: Timeline) -> None:
+        """Refuses times that differ from the known ones. Row numbers give way to any times."""
+        labels, known = self.labels, self.labels.timeline
+        if known is None or not known.is_time:
+            self.labels = replace(labels, timeline=timeline, times_from=(key,))
+            return
+        if not timeline.is_time:
+            return
+        if found := timeline.first_difference(f"`{key}`", known):
+            raise ValueError(
+                f"A step of `{key}` is at {found[0]}, but `{labels.times_from[0]}` puts that step "
+                f"at {found[1]}. Select the same times, and `shift` a lagged covariate to the "
+                f"time that it explains. {_BY_POSITION}"
+            )
+        # Results are labelled as the data are, or else as the values.
+        labels_results = key == "data" or (key == "value" and "data" not in labels.times_from)
+        self.labels = labels.with_times(timeline if labels_results else known, [key])
+
+    def finish(self) -> Labels:
+        """Refuses a prefix that does not lead up to the steps, and returns all the labels."""
+        labels, timeline = self.labels, self.labels.timeline
         if labels.prefix_times is None or not len(labels.prefix_times):
             return labels
-        if labels.series_ids is not None and labels.series_ids.equals(labels.prefix_times):
+        if labels.ids is not None and labels.ids.equals(labels.prefix_times):
             raise ValueError(
                 "`prefix` has one dated column, so it is one series, but other arguments have a "
                 "series for each of its rows. For one step of each, pass `prefix.to_numpy()`."
             )
-        for name, timeline in known:
-            if timeline.is_shared and timeline.index.size:
-                before, times = comparable(
-                    "`prefix`", labels.prefix_times, timeline.time[timeline.index]
-                )
-                both = _joined(before, times, labels.prefix_times)
-                whole = Timeline.of_rows(f"`prefix` followed by `{name}`", both, self.uneven)
-                if timeline.calendar is None and name != "data":  # as when it has one step
-                    labels.timelines[name] = whole.from_step(len(before))
+        if timeline is None or not (
+            timeline.is_time and timeline.is_shared and timeline.index.size
+        ):
+            return labels
+        before, times = comparable("`prefix`", labels.prefix_times, timeline.time[timeline.index])
+        both = _joined(before, times, labels.prefix_times)
+        whole = Timeline.of_rows(
+            f"`prefix` followed by `{labels.times_from[-1]}`", both, self.uneven
+        )
+        if timeline.calendar is None and "data" not in labels.times_from:  # as when it has one step
+            return replace(labels, timeline=whole.from_step(len(before)))
         return labels
+
+
+def _are_all_equal(indexes: list[Any]) -> bool:
+    return all(index is not None and index.equals(indexes[0]) for index in indexes)
 
 
 def _joined(before: "Index", times: "Index", like: Any) -> "Index":
@@ -209,7 +242,7 @@ def rows_in_time_order(name: str, covariates: Any, future: Timeline | None) -> A
 
     If each series has its own future, the result has a row of them for each.
     """
-    axes = labels_of(covariates)
+    axes = axis_labels(covariates)
     if len(axes) < 2 or axes[-2] is None or not is_time(axes[-2]):
         return covariates
     times = as_times(f"`{name}`", axes[-2])

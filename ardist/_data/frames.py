@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING, Any
 import narwhals as nw
 import numpy as np
 
+from .._base.labelled_arrays import LabelledArray
+
 if TYPE_CHECKING:
     from pandas import DataFrame, Index
 
@@ -54,6 +56,8 @@ def with_column(frame: Any, name: str, values: Any) -> Any:
 
 def axis_labels(value: Any) -> list["Index | None"]:
     """For each axis, its labels or None. The list is empty for a container that has no labels."""
+    if isinstance(value, LabelledArray):
+        return list(value.axes)
     if is_instance(value, "xarray", "DataArray"):
         return [value.indexes.get(dim) for dim in value.dims]
     if is_instance(value, "pandas", "Series") or is_instance(value, "pandas", "DataFrame"):

@@ -1,99 +1,84 @@
 """The labels of a distribution's arguments, which travel beside its arrays."""
 
 import zlib
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Self
 
-import jax
+import numpy as np
+from jaxtyping import Float
 
+from .._base.labelled_arrays import ComparedByValue
+from .schedules import Schedule
 from .schema import Schema
 from .timelines import Timeline
 
 if TYPE_CHECKING:
     from pandas import Index
 
-    from .series import TimeSeries
-
 Names = tuple[str, ...]
 
 
-def holds_tracers(tree: Any) -> bool:
-    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
-
-
-class Untraced:
-    """A static value of a pytree that equals every other, so that a new one compiles nothing.
-
-    A compiled program would keep the first one. So its owner drops it when the leaves are tracers.
-    """
-
-    def __init__(self, value: Any) -> None:
-        self.value = value
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Untraced)
-
-    def __hash__(self) -> int:
-        return 0
-
-
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Labels:
-    """Only `names`, `from_data` and `schema` count for equality, and are known under `jit`.
+class Labels(ComparedByValue):
+    """The names, ids and times on which all the arguments agree. They are static under `jit`.
 
     Attributes:
         names: Those of the `"covariates"`, the `"context"`, and the `"columns"` of the values.
-        from_data: The arguments that a `TimeSeries` gave, and that another one would replace.
-        data: That `TimeSeries`.
-        schema: The dtypes and class labels of the frame that `tabular` was given.
-        ids: By argument, the labels of its series. They all agree.
-        timelines: By argument, the times of the steps that it was given for. They all agree.
+        ids: The labels of the series.
+        ids_from: The arguments that are for those series. The ids go when the last of them does.
+        timeline: The times of the steps.
+        times_from: The arguments that are for those times.
         prefix_times: The times of the prefix's own rows.
+        schema: The dtypes and class labels of the frame that `tabular` was given.
+        from_data: The arguments that a `TimeSeries` gave, and that another one would replace.
+        schedule: That of the `TimeSeries`.
+        future_covariates: Its rows after each series' end, with NaN where it has none.
     """
 
     names: dict[str, Names] = field(default_factory=dict)
-    from_data: frozenset[str] = frozenset()
-    data: "TimeSeries | None" = None
-    schema: Schema | None = None
-    ids: dict[str, "Index"] = field(default_factory=dict)
-    timelines: dict[str, Timeline] = field(default_factory=dict)
+    ids: "Index | None" = None
+    ids_from: Names = ()
+    timeline: Timeline | None = None
+    times_from: Names = ()
     prefix_times: "Index | None" = None
+    schema: Schema | None = None
+    from_data: frozenset[str] = frozenset()
+    schedule: Schedule | None = None
+    future_covariates: Float[np.ndarray, "series rows C"] | None = None
 
-    @property
-    def _static(self) -> tuple:
-        return frozenset(self.names.items()), self.from_data, self.schema
+    def with_ids(self, ids: "Index | None", arguments: Iterable[str]) -> Self:
+        """Records that these arguments are for `ids` too."""
+        if ids is None or not (arguments := tuple(arguments)):
+            return self
+        return replace(self, ids=ids, ids_from=_joined(self.ids_from, arguments))
 
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Labels) and self._static == other._static
-
-    def __hash__(self) -> int:
-        return hash(self._static)
-
-    def under_jit(self) -> Self:
-        return type(self)(names=self.names, from_data=self.from_data, schema=self.schema)
-
-    @property
-    def series_ids(self) -> "Index | None":
-        return next(iter(self.ids.values()), None)
-
-    @property
-    def timeline(self) -> Timeline | None:
-        """That of the data or the values, if they have one."""
-        order = "data", "value", *self.timelines
-        known = [self.timelines[name] for name in order if name in self.timelines]
-        return min(known, key=lambda timeline: not timeline.is_time, default=None)
+    def with_times(self, timeline: Timeline, arguments: Iterable[str]) -> Self:
+        """Records that these arguments are for `timeline` too."""
+        return replace(self, timeline=timeline, times_from=_joined(self.times_from, arguments))
 
     def without(self, arguments: Collection[str]) -> Self:
         """Forgets these arguments' ids and times. Names belong to the network, and stay."""
+        ids_from = tuple(name for name in self.ids_from if name not in arguments)
+        times_from = tuple(name for name in self.times_from if name not in arguments)
         return replace(
             self,
-            from_data=self.from_data - set(arguments),
-            data=None if "data" in arguments else self.data,
-            ids={k: ids for k, ids in self.ids.items() if k not in arguments},
-            timelines={k: own for k, own in self.timelines.items() if k not in arguments},
+            ids=self.ids if ids_from else None,
+            ids_from=ids_from,
+            timeline=self.timeline if times_from else None,
+            times_from=times_from,
             prefix_times=None if "prefix" in arguments else self.prefix_times,
+            from_data=self.from_data - set(arguments),
+            schedule=None if "data" in arguments else self.schedule,
+            future_covariates=None if "data" in arguments else self.future_covariates,
         )
+
+    def without_times(self) -> Self:
+        return replace(self, timeline=None, times_from=(), prefix_times=None)
+
+
+def _joined(first: Names, second: Iterable[str]) -> Names:
+    return tuple(dict.fromkeys([*first, *second]))
 
 
 def shortened(name: str) -> str:

@@ -54,7 +54,10 @@ class Column(NamedTuple):
         known = values[~np.isnan(values)]
         low, high = (0, len(self.classes) - 1) if self.kind == "class" else self.limits
         if self.kind in ("class", "integer"):
-            is_wrong = (known % 1 != 0) | (known < low) | (known > known.dtype.type(high))
+            # A draw of the largest integer may have been rounded up, as a float32.
+            is_wrong = (
+                (known % 1 != 0) | (known < low) | (known > max(high, float(np.float32(high))))
+            )
             if is_wrong.any():
                 raise ValueError(
                     f"The column {self.name!r} takes integers from {low:.0f} to {high:.0f}, but "

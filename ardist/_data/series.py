@@ -1,34 +1,69 @@
 """One series or a panel of them, with their dates, ids and covariates."""
 
-import copy
-from dataclasses import replace
+from dataclasses import dataclass, fields, replace
 from typing import TYPE_CHECKING, Any, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int, Shaped
+from jaxtyping import Float, Int, Shaped
 
-from .._base.arrays import Shape, as_count, is_concrete
+from .._base.arrays import Shape, as_count
+from .._base.labelled_arrays import ComparedByValue
+from .._base.precision import LostNoise, lost_noise
 from . import sources
-from .frames import show
-from .grids import look_up
-from .labels import Names, Untraced, holds_tracers
-from .tables import describe_series
-from .timelines import Timeline
-from .times import as_times, comparable, show_time
+from .labels import Names
+from .schedules import Schedule, resized
+from .times import as_times, show_time
 
 if TYPE_CHECKING:
     from pandas import Index
 
 
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Facts(ComparedByValue):
+    """All that a `TimeSeries` holds but its numbers. It is static under `jit`.
+
+    Attributes:
+        schedule: The times of its rows, or None if it is undated.
+        ids: The series' names, or None.
+        batch_shape: That of the series.
+        time_count: The length of `time`.
+        seasons: The steps in each cycle of the calendar.
+        columns: The names of the variables of vector steps, or None.
+        covariate_names: Those of the covariates, or None.
+        is_ragged: Whether the series differ in length.
+        has_gaps: Whether any step lacks a value.
+        missing_covariate: A sentence on the first covariate that a gap lacks, or None.
+        lost_noise: What float32 cannot hold of the values as they were read, or None.
+    """
+
+    schedule: Schedule | None
+    ids: "Index | None"
+    batch_shape: Shape
+    time_count: int = 0
+    seasons: tuple[int, ...]
+    columns: tuple[Any, ...] | None
+    covariate_names: tuple[Any, ...] | None
+    is_ragged: bool = False
+    has_gaps: bool = False
+    missing_covariate: str | None = None
+    lost_noise: LostNoise | None
+
+    @property
+    def names(self) -> dict[str, Names]:
+        by_role = {"columns": self.columns, "covariates": self.covariate_names}
+        return {role: tuple(map(str, names)) for role, names in by_role.items() if names}
+
+
 @jax.tree_util.register_pytree_node_class
+@dataclass(frozen=True, eq=False, init=False, repr=False)
 class TimeSeries:
     """One series or a panel, read and checked once. It stands wherever a distribution takes values.
 
     Rows may come in any order. A skipped time is a gap, and a repeated one is refused. A series
     starts at its first value and ends at its last. Later rows that hold only covariates are its
-    future, which forecasts read.
+    future, which forecasts read. A `TimeSeries` cannot be changed, and its arrays are read-only.
 
     Args:
         values: A pandas, polars or pyarrow frame, a pandas Series, an xarray `DataArray`, or an
@@ -60,14 +95,10 @@ class TimeSeries:
 
     values: Shaped[np.ndarray, "*batch steps"]
     prefix: Shaped[np.ndarray, "*batch n"]
-    covariates: Float[np.ndarray, "*batch rows C"] | None
     lengths: Int[np.ndarray, "*batch"]
     time_index: Int[np.ndarray, "*batch steps"]
-    time: "Index"
-    seasons: tuple[int, ...]
-    ids: "Index | None"
-    columns: list[Any] | None
-    covariate_names: list[Any] | None
+    _covariate_rows: Float[np.ndarray, "*batch rows C"] | None  # with those of the future
+    _facts: Facts
 
     def __init__(
         self,
@@ -81,119 +112,75 @@ class TimeSeries:
         freq: Any = None,
     ) -> None:
         before = as_count("condition_on", condition_on, minimum=0)
-        source = sources.read(values, time, id, value, covariates, freq)
-        grid, self._batch_shape = source.grid, source.table.batch_shape
-        self.ids, self.columns = source.table.ids, source.columns
-        self.covariate_names = source.covariate_names
+        table, grid, columns, known_covariates, names = sources.read(
+            values, time, id, value, covariates, freq
+        )
+        schedule = Schedule(
+            ids=table.ids,
+            batch_shape=table.batch_shape,
+            prefix_size=before,
+            lengths=grid.lengths - before,
+            places=grid.places,
+            times=grid.times,
+            calendar=grid.calendar,
+            first=int(grid.places[:, before:].min(initial=len(grid.times))),
+            steps_as_read=int(grid.lengths.max()) - before,
+        )
         if (shortest := grid.lengths.min()) <= before:
             raise ValueError(
-                f"`condition_on` is {before}, but {self._name(grid.lengths.argmin())} has only "
-                f"{shortest} steps, so none is left to score. Drop it, or condition on fewer."
+                f"`condition_on` is {before}, but {schedule.describe(grid.lengths.argmin())} has "
+                f"only {shortest} steps, so none is left to score. Drop it, or condition on fewer."
             )
-        # These have one flat axis of series, then one of rows that starts with the prefix.
-        self._places, self._known_covariates = grid.places, source.covariates
-        self._times, self._calendar, self._whole = grid.times, grid.calendar, None
-        self.seasons = () if grid.calendar is None else grid.calendar.seasons()
-        self._first = int(grid.places[:, before].min())
-        rows = grid.values if self.columns is not None else grid.values[..., 0]
-        self._set_steps(rows[:, :before], rows[:, before:], grid.lengths - before)
-        self._refuse_missing_covariates()
-        self._steps_as_read, self._is_lenient = len(self), False
-
-    def _set_steps(self, prefix: np.ndarray, values: np.ndarray, lengths: np.ndarray) -> None:
-        """Sets the public arrays. `values` may have more or fewer steps than `lengths` need."""
-        before, steps = prefix.shape[1], int(lengths.max())
-        exists = np.arange(steps) < lengths[:, None]
-        values = _masked(_resized(values, steps), exists)
-        places = self._places_up_to(before + steps)[:, before:] - self._first
-        count = int(places.max(where=exists, initial=0)) + 1
-        self._times = self._times_up_to(self._first + count)
-        self.time = self._times[self._first : self._first + count]
-        arrays = {"values": values, "prefix": prefix, "lengths": lengths, "covariates": None}
-        arrays["time_index"] = np.clip(places, 0, count - 1)
-        if self._known_covariates is not None:
-            has_row = np.arange(before + steps) < before + lengths[:, None]
-            arrays["covariates"] = _masked(
-                _resized(self._known_covariates, before + steps), has_row
-            )
-        for name, array in arrays.items():
-            own = (
-                None if array is None else array.reshape(self._batch_shape + array.shape[1:]).copy()
-            )
-            setattr(self, name, own)
-        self._is_ragged = not exists.all()
-        self._has_gaps = bool(np.isnan(values[exists] if self._is_ragged else values).any())
-        self._lacks_covariates = self._first_missing_covariate(with_gaps=True) is not None
-        self._timeline = Timeline(self.time, self.time_index, self._calendar, self._first)
-
-    def _places_up_to(self, rows: int) -> Int[np.ndarray, "series rows"]:
-        """Without a calendar, rows that were not given get places past the last time."""
-        last = self._places[:, -1:]
-        last = last if self._calendar is not None else np.maximum(last, len(self._times) - 1)
-        later = last + 1 + np.arange(max(rows - self._places.shape[1], 0))
-        return np.hstack([self._places[:, :rows], later])
-
-    def _times_up_to(self, count: int) -> "Index":
-        """Without a calendar, the times that were not given are missing values."""
-        times = self._times
-        if count <= len(times):
-            return times
-        if self._calendar is None:
-            import pandas as pd
-
-            return pd.Index(pd.Series(times).reindex(range(count)), name=times.name)
-        return times.append(self._calendar.labels(count)[len(times) :]).rename(times.name)
-
-    def _flat(self, array: np.ndarray) -> np.ndarray:
-        """With one axis of series."""
-        return array.reshape(len(self._places), *array.shape[len(self._batch_shape) :])
-
-    def _name(self, series: Any) -> str:
-        return describe_series(self.ids, self._batch_shape, series)
-
-    def _describe(self, series: int, row: int) -> str:
-        """A series and a time, for an error. Rows count from the start of the prefix."""
-        place = self._places_up_to(row + 1)[series, row]
-        if self._calendar is None and place >= len(self._times):
-            last = self._places[series].max(
-                where=self._places[series] < len(self._times), initial=0
-            )
-            return f"{self._name(series)} after {show_time(self._times[last])}"
-        return f"{self._name(series)} at {show_time(self._times_up_to(place + 1)[place])}"
-
-    @property
-    def _prefix_size(self) -> int:
-        return self.prefix.shape[len(self._batch_shape)]
-
-    @property
-    def _names(self) -> dict[str, Names]:
-        given = {"columns": self.columns, "covariates": self.covariate_names}
-        return {role: tuple(map(str, names)) for role, names in given.items() if names}
-
-    def _first_missing_covariate(self, with_gaps: bool) -> str | None:
-        """In words. Unless `with_gaps`, only rows that have a value count."""
-        if self.covariates is None:
-            return None
-        is_missing = ~np.isfinite(self._flat(self.covariates))
-        needs = (
-            np.arange(is_missing.shape[1]) < self._prefix_size + self._flat(self.lengths)[:, None]
+        facts = Facts(
+            schedule=schedule,
+            ids=table.ids,
+            batch_shape=table.batch_shape,
+            seasons=() if grid.calendar is None else grid.calendar.seasons(),
+            columns=None if columns is None else tuple(columns),
+            covariate_names=None if names is None else tuple(names),
+            lost_noise=lost_noise(grid.values),
         )
-        if not with_gaps:
-            rows = np.concatenate([self._flat(self.prefix), self._flat(self.values)], 1)
-            needs = ~np.isnan(rows.reshape(*needs.shape, -1)).all(-1)
-        if not (found := np.argwhere(is_missing & needs[..., None])).size:
+        rows = grid.values if columns is not None else grid.values[..., 0]
+        vars(self).update(vars(assembled(facts, schedule, rows, known_covariates)))
+        if self._facts.missing_covariate is not None:
+            has_value = ~np.isnan(grid.values).all(-1)
+            if missing := _first_missing_covariate(facts, schedule, known_covariates, has_value):
+                raise ValueError(
+                    f"{missing}, where there is a value. Fill it in, or drop the value."
+                )
+
+    @property
+    def covariates(self) -> Float[np.ndarray, "*batch rows C"] | None:
+        if self._covariate_rows is None:
             return None
-        series, row, column = found[0].tolist()
-        name = column if self.covariate_names is None else repr(self.covariate_names[column])
-        return f"The covariate {name} is missing for {self._describe(series, row)}"
+        rows = self._covariate_rows[..., : self._prefix_size + len(self), :]
+        if not self._facts.is_ragged:
+            return rows
+        exists = np.arange(rows.shape[-2]) < self._prefix_size + self.lengths[..., None]
+        numpy: Any = np if isinstance(rows, np.ndarray) else jnp
+        return _read_only(numpy.where(exists[..., None], rows, np.nan))
 
-    def _refuse_missing_covariates(self) -> None:
-        if self._lacks_covariates and (missing := self._first_missing_covariate(with_gaps=False)):
-            raise ValueError(f"{missing}, where there is a value. Fill it in, or drop the value.")
+    @property
+    def time(self) -> "Index":
+        if self._facts.schedule is None:
+            return _OnlyLength(self._facts.time_count)  # type: ignore[return-value]
+        return self._schedule.timeline.time
 
-    def __len__(self) -> int:
-        """The scored steps of the longest series."""
-        return self.values.shape[len(self._batch_shape)]
+    @property
+    def seasons(self) -> tuple[int, ...]:
+        return self._facts.seasons
+
+    @property
+    def ids(self) -> "Index | None":
+        return self._facts.ids
+
+    @property
+    def columns(self) -> list[Any] | None:
+        return None if self._facts.columns is None else list(self._facts.columns)
+
+    @property
+    def covariate_names(self) -> list[Any] | None:
+        return None if self._facts.covariate_names is None else list(self._facts.covariate_names)
 
     @property
     def shape(self) -> Shape:
@@ -205,201 +192,166 @@ class TimeSeries:
         """NumPyro asks this of `obs=`."""
         return self.values.ndim
 
+    def __len__(self) -> int:
+        """The scored steps of the longest series."""
+        return self.values.shape[len(self._facts.batch_shape)]
+
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         return np.array(self.values, dtype, copy=copy)
 
     def __repr__(self) -> str:
-        if not is_concrete(self):
-            return f"TimeSeries of traced values of shape {self.shape}"
+        if (schedule := self._facts.schedule) is None:
+            return f"TimeSeries of shape {self.shape}, without its times"
         span = f"from {show_time(self.time[0])} to {show_time(self.time[-1])}"
-        steps = f"{'up to ' * self._is_ragged}{len(self):,} steps"
-        return f"TimeSeries of {len(self._places):,} series of {steps}, {span}"
+        steps = f"{'up to ' * self._facts.is_ragged}{schedule.steps:,} steps"
+        return f"TimeSeries of {len(schedule.lengths):,} series of {steps}, {span}"
 
     def before(self, time: Any) -> Self:
         """The data as they stood before `time`. Covariates are known ahead, and stay.
 
         Every series keeps its place. One that had not begun has a length of 0.
         """
-        cut, times = comparable("`time`", as_times("`time`", [time]), self._times.dropna())
-        is_past = self._places_up_to(self._prefix_size + len(self)) < times.searchsorted(cut[0])
-        lengths = np.minimum(is_past[:, self._prefix_size :].sum(1), self._flat(self.lengths))
-        if not lengths.any():
+        counts, before = self._schedule.rows_before(time), self._prefix_size
+        if not (lengths := np.maximum(counts - before, 0)).any():
             raise ValueError(
-                f"No step is before {show_time(cut[0])}: the first that is scored is at "
-                f"{show_time(self.time[0])}."
+                f"No step is before {show_time(as_times('`time`', [time])[0])}: the first that is "
+                f"scored is at {show_time(self.time[0])}."
             )
-        new = copy.copy(self)
-        prefix = _masked(self._flat(self.prefix), is_past[:, : self._prefix_size])
-        new._set_steps(prefix, self._flat(self.values), lengths)
-        return new
+        # Only a prefix that is cut becomes floats, so that counts stay integers.
+        rows = self._rows if counts.min() >= before else _up_to(self._rows, counts)
+        return self._with_rows(replace(self._schedule, lengths=lengths), rows)
 
     def extended(self, horizon: int) -> Self:
         """The data with `horizon` more steps after each series' end, all of them gaps."""
-        horizon, new = as_count("horizon", horizon, minimum=0), copy.copy(self)
-        if (known := self._known_covariates) is not None:
-            rows = self._future_rows(horizon)[..., None]
-            known = _resized(known, max(rows.max(initial=0) + 1, known.shape[1])).copy()
-            np.put_along_axis(known, rows, self._flat(self._future_covariates(horizon)), 1)
-            new._known_covariates = known
-        lengths = self._flat(self.lengths) + horizon
-        new._set_steps(self._flat(self.prefix), self._flat(self.values), lengths)
-        return new
+        horizon = as_count("horizon", horizon, minimum=0)
+        if (future := self._future_covariates) is not None:
+            self._schedule.require_future(future, horizon)
+        return self._with_rows(self._schedule.extended(horizon), self._rows)
 
-    def _lenient(self) -> Self:
-        """For a caller that discards the forecasts of series that lack a past or covariates."""
-        new = copy.copy(self)
-        new._is_lenient = True
-        return new
+    @property
+    def _schedule(self) -> Schedule:
+        if self._facts.schedule is None:
+            raise AttributeError("This TimeSeries has no times.")
+        return self._facts.schedule
 
-    def _since(self, time: Any) -> Self:
-        """Without the steps before `time`, of which the last become the prefix.
+    @property
+    def _prefix_size(self) -> int:
+        return self.prefix.shape[len(self._facts.batch_shape)]
 
-        A series keeps more steps if that gives it a prefix without gaps.
-        """
-        cut, times = comparable("`time`", as_times("`time`", [time]), self._times.dropna())
-        before, lengths = self._prefix_size, self._flat(self.lengths)
-        places = self._places_up_to(self._places.shape[1] + before + len(self))
-        wanted = np.minimum((places[:, before:] < times.searchsorted(cut[0])).sum(1), lengths)
-        rows = np.concatenate([self._flat(self.prefix), self._flat(self.values)], 1)
-        gaps = np.pad(
-            np.isnan(rows).reshape(*rows.shape[:2], -1).any(-1).cumsum(1), [(0, 0), (1, 0)]
-        )
-        shifts = np.arange(len(self) + 1)
-        is_whole = (gaps[:, before:] == gaps[:, : len(self) + 1]) & (shifts <= wanted[:, None])
-        shift = (is_whole * shifts).max(1)
+    @property
+    def _unmasked(self) -> "TimeSeries":
+        """The data that a distribution reads."""
+        return self
 
-        def shifted(array: np.ndarray) -> np.ndarray:
-            picks = np.minimum(shift[:, None] + np.arange(array.shape[1]), array.shape[1] - 1)
-            return array[np.arange(len(array))[:, None], picks]
+    @property
+    def _rows(self) -> Shaped[np.ndarray, "series rows"]:
+        """Each series' prefix, and then its values."""
+        return np.concatenate(list(map(self._schedule.flat, (self.prefix, self.values))), 1)
 
-        new, rows, lengths = copy.copy(self), shifted(rows), lengths - shift
-        new._places = shifted(places)[:, : self._places.shape[1]]
-        if self._known_covariates is not None:
-            new._known_covariates = shifted(_resized(self._known_covariates, places.shape[1]))
-        new._first = int(new._places[lengths > 0, before].min())
-        new._steps_as_read = -1  # A bound for the whole no longer fits.
-        new._set_steps(rows[:, :before], rows[:, before:], lengths)
-        return new
-
-    def _future_rows(self, horizon: int) -> Int[np.ndarray, "series horizon"]:
-        return self._prefix_size + self._flat(self.lengths)[:, None] + np.arange(horizon)
-
-    def _future(self, horizon: int) -> Timeline | None:
-        """The steps after each series' end, or None if their times are not known."""
-        rows = self._future_rows(horizon)
-        places = np.take_along_axis(self._places_up_to(rows.max(initial=0) + 1), rows, 1)
-        times = self._times_up_to(places.max(initial=0) + 1)
-        if times.hasnans and times[places.ravel()].hasnans:
+    @property
+    def _future_covariates(self) -> Float[np.ndarray, "series rows C"] | None:
+        """The rows after each series' end, as far as any series has one."""
+        if self._covariate_rows is None:
             return None
-        index = places.reshape(*self._batch_shape, horizon)
-        return replace(self._timeline, time=times, index=index, offset=0)
+        known = self._schedule.flat(self._covariate_rows)
+        ends = np.where(np.isfinite(known).any(-1), np.arange(known.shape[1]) + 1, 0).max(1)
+        rows = self._schedule.future_rows((ends - self._prefix_size - self._schedule.lengths).max())
+        return np.take_along_axis(resized(known, rows.max(initial=0) + 1), rows[..., None], 1)
 
-    def _future_covariates(self, horizon: int, other: Any = None) -> Float[np.ndarray, "..."]:
-        """`(..., horizon, C)`: its own rows after each series' end, or those of a table `other`."""
-        rows = self._future_rows(horizon)
-        if other is None:
-            assert self._known_covariates is not None
-            known = _resized(self._known_covariates, rows.max(initial=0) + 1)
-            found = np.take_along_axis(known, rows[..., None], 1)
-        else:
-            places = np.take_along_axis(self._places_up_to(rows.max(initial=0) + 1), rows, 1)
-            found = look_up(other, self.ids, self._times_up_to(places.max(initial=0) + 1), places)
-        if self._is_lenient:
-            found = np.nan_to_num(found)
-        elif (missing := np.argwhere(~np.isfinite(found).all(-1))).size:
-            series, lead = missing[0].tolist()
-            raise ValueError(
-                f"A forecast of {horizon} steps needs covariates for "
-                f"{self._describe(series, rows[series, lead])}, but they are missing. Add rows "
-                "that hold only covariates for those times, or shorten the horizon."
-            )
-        return found.reshape(self._batch_shape + found.shape[1:])
+    def _with_rows(self, schedule: Schedule, rows: np.ndarray) -> Any:
+        known = self._covariate_rows
+        return assembled(
+            self._facts, schedule, rows, None if known is None else schedule.flat(known)
+        )
 
-    def _at_own_steps(self, name: str, other: Self) -> Float[np.ndarray, "*batch steps"]:
-        """The values of `other` by id and time, with NaN where it has none."""
-        if other.ids is not None and (self.ids is None or not other.ids.equals(self.ids)):
-            own = "one series" if self.ids is None else show(self.ids)
-            raise ValueError(
-                f"{name} is for the series {show(other.ids)}, but the data have {own}."
-            )
-        rows = np.concatenate([other._flat(other.prefix), other._flat(other.values)], 1)
-        series, places = np.arange(len(rows))[:, None], other._places_up_to(rows.shape[1])
-        times, own = comparable(name, other._times.dropna(), self.time)
-        by_time = np.full((len(rows), max(places.max(), len(times)) + 2, *rows.shape[2:]), np.nan)
-        by_time[series, places] = rows
-        found = by_time[series, times.get_indexer(own)[self._flat(self.time_index)]]
-        return found.reshape(self._batch_shape + found.shape[1:])
-
-    def _hiding(self, lengths: Int[Array, "*batch"]) -> Self:
-        """What `before` shows a model, with the shapes of the whole and lengths that may be traced.
-
-        A distribution reads `_whole` in its place, and a handler must cut that.
-        """
-        new, axes = copy.copy(self), (..., *[None] * (self.columns is not None))
-        new._whole, new.lengths = self, jnp.minimum(lengths, self.lengths)  # type: ignore[assignment]
-        exists = jnp.arange(len(self)) < new.lengths[..., None]
-        new.values = jnp.where(exists[axes], self.values, jnp.nan)  # type: ignore[assignment]
-        has_begun = new.lengths[..., None] > 0
-        new.prefix = jnp.where(has_begun[axes], self.prefix, jnp.nan)  # type: ignore[assignment]
-        return new
-
-    def tree_flatten(self) -> tuple[list[Any], Any]:
-        rest = {name: x for name, x in vars(self).items() if name not in _ARRAYS + _STATIC}
-        sizes = len(self.time), None if self.ids is None else len(self.ids)
-        static = [tuple(x) if isinstance(x := getattr(self, k), list) else x for k in _STATIC]
-        return [getattr(self, name) for name in _ARRAYS], (tuple(static), sizes, Untraced(rest))
+    def _with(self, **changes: Any) -> Self:
+        return self._of(vars(self) | changes)
 
     @classmethod
-    def tree_unflatten(cls, aux: Any, arrays: list[Any]) -> Self:
-        """Under `jit`, the times and the ids have only a length. So new ones compile nothing."""
-        (static, (times, ids), rest), new = aux, object.__new__(cls)
-        vars(new).update(zip(_ARRAYS + _STATIC, (*arrays, *static)))
-        new.columns, new.covariate_names = (x if x is None else list(x) for x in static[:2])
-        if not holds_tracers(arrays):
-            vars(new).update(rest.value)
-        else:
-            vars(new).update(
-                _whole=None, _timeline=None, _steps_as_read=None, time=_OnlyLength(times)
-            )
-            vars(new).update(ids=ids and _OnlyLength(ids))
-        return new
+    def _of(cls, by_field: dict[str, Any]) -> Self:
+        data = object.__new__(cls)
+        vars(data).update({name: _read_only(value) for name, value in by_field.items()})
+        return data
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self._of, (dict(vars(self)),)  # A copy of an array would be writeable.
+
+    @classmethod
+    def _array_fields(cls) -> list[str]:
+        return [field.name for field in fields(cls) if field.name != "_facts"]
+
+    def tree_flatten(self) -> tuple[list[Any], Facts]:
+        return [getattr(self, name) for name in self._array_fields()], self._facts
+
+    @classmethod
+    def tree_unflatten(cls, facts: Facts, arrays: list[Any]) -> Self:
+        return cls._of(dict(zip(cls._array_fields(), arrays), _facts=facts))
 
 
-_ARRAYS = "values", "prefix", "covariates", "lengths", "time_index"
-_STATIC = (
-    "columns",
-    "covariate_names",
-    "seasons",
-    "_batch_shape",
-    "_is_ragged",
-    "_has_gaps",
-    "_lacks_covariates",
-)
+def assembled(
+    facts: Facts,
+    schedule: Schedule,
+    rows: Shaped[np.ndarray, "series rows"],
+    covariates: Float[np.ndarray, "series rows C"] | None,
+) -> TimeSeries:
+    """The series that `schedule` describes. The arrays may be too long or too short for it."""
+    before, steps, lengths = schedule.prefix_size, schedule.steps, schedule.lengths
+    values = _up_to(resized(rows[:, before:], steps), lengths)
+    exists, missing = np.arange(before + steps) < before + lengths[:, None], None
+    if covariates is not None:
+        covariates = resized(covariates, max(covariates.shape[1], before + steps))
+        missing = _first_missing_covariate(facts, schedule, covariates, exists)
+    facts = replace(
+        facts,
+        schedule=schedule,
+        time_count=len(schedule.timeline.time),
+        is_ragged=not exists.all(),
+        has_gaps=bool(np.isnan(values[exists[:, before:]]).any()),
+        missing_covariate=missing,
+    )
+    arrays = {"values": values, "prefix": rows[:, :before], "lengths": lengths}
+    return TimeSeries._of(
+        {name: schedule.unfolded(array).copy() for name, array in arrays.items()}
+        | {
+            "time_index": np.broadcast_to(schedule.timeline.index, (*schedule.batch_shape, steps)),
+            "_covariate_rows": None if covariates is None else schedule.unfolded(covariates),
+            "_facts": facts,
+        }
+    )
 
 
+def _first_missing_covariate(
+    facts: Facts, schedule: Schedule, covariates: Any, is_needed: np.ndarray
+) -> str | None:
+    """In words, for an error. `is_needed` marks the rows that count."""
+    is_missing = ~np.isfinite(resized(covariates, is_needed.shape[1])) & is_needed[..., None]
+    if not is_missing.any():
+        return None
+    series, row, column = np.argwhere(is_missing)[0].tolist()
+    name = column if facts.covariate_names is None else repr(facts.covariate_names[column])
+    return f"The covariate {name} is missing for {schedule.describe(series, row)}"
+
+
+def _up_to(rows: np.ndarray, counts: Int[np.ndarray, " series"]) -> np.ndarray:
+    """With NaN after so many rows of each series. Integers stay integers if no row is cut."""
+    exists = np.arange(rows.shape[1]) < counts[:, None]
+    return (
+        rows if exists.all() else np.where(exists[(..., *[None] * (rows.ndim - 2))], rows, np.nan)
+    )
+
+
+def _read_only(value: Any) -> Any:
+    if isinstance(value, np.ndarray):
+        value = value.view()
+        value.flags.writeable = False
+    return value
+
+
+@dataclass(frozen=True)
 class _OnlyLength:
-    def __init__(self, length: int) -> None:
-        self.length = length
+    """The `time` of an undated series. A model that reads more of it must get the dated one."""
+
+    length: int
 
     def __len__(self) -> int:
         return self.length
-
-    def __getattr__(self, name: str) -> Any:
-        raise AttributeError(
-            f"The times and ids of a traced TimeSeries have a length, but no `{name}`. Pass what "
-            "you need of them as covariates, or do not use `jit_model_args`."
-        )
-
-
-def _resized(rows: np.ndarray, count: int) -> np.ndarray:
-    """Cut, or padded with NaN, to `count` rows along the second axis."""
-    if count <= rows.shape[1]:
-        return rows[:, :count]
-    blank = np.full((len(rows), count - rows.shape[1], *rows.shape[2:]), np.nan, np.float32)
-    return np.concatenate([rows, blank], 1)
-
-
-def _masked(rows: np.ndarray, exists: np.ndarray) -> np.ndarray:
-    """With NaN in the rows that do not exist. Integers stay integers if all do."""
-    flags = exists.reshape(exists.shape + (1,) * (rows.ndim - 2))
-    return rows if exists.all() else np.where(flags, rows, np.nan)

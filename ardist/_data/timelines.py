@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, Literal, Self
 import numpy as np
 from jaxtyping import Int
 
+from .._base.labelled_arrays import ComparedByValue
 from .calendars import Calendar, MissingWeekdays, find_calendar
 from .times import as_times, comparable, for_results, show_time
 
@@ -17,7 +18,7 @@ Uneven = Literal["none", "weekdays", "any"]
 
 
 @dataclass(frozen=True, eq=False)
-class Timeline:
+class Timeline(ComparedByValue):
     """Step `t` of a series is at `time[index[..., t]]`. If all agree, `index` has one axis."""
 
     time: "Index"

@@ -5,10 +5,11 @@ import dataclasses
 import inspect
 from typing import Any, NoReturn, Self, TypeVar
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray, Shaped
-from numpyro.distributions import Distribution, Independent, MaskedDistribution, constraints
+from numpyro.distributions import Distribution, constraints
 from numpyro.distributions.batch_util import promote_batch_shape, vmap_over
 from numpyro.distributions.transforms import Transform
 
@@ -24,7 +25,9 @@ from .._base.arrays import (
 )
 from .._base.automata import Automaton
 from .._base.functions import code_token
+from .._base.labelled_arrays import LabelledArray
 from .._base.packing import same_structure, unpack
+from .._base.precision import refuse_lost_noise
 from .._base.private_names import has_array_bounds, independent_support
 from .._base.supports import PaddedSupport
 from .._checks import Report, run_checks
@@ -35,15 +38,13 @@ from .._core.event import Event
 from .._core.failures import refuse_draws_without_noise, refuse_failed_draws, refuse_failed_scores
 from .._core.gaps import integrates_gaps, with_gaps_of, with_observed
 from .._core.misuse import refuse_time_as_a_batch_axis
-from .._core.series import Layout, before_end, decode_order
+from .._core.series import Layout, decode_order
 from .._core.tokens import StoppingSupport
-from .._core.transforms import refuse_varying
 from .._core.validation import check_digits, check_first_values, check_values
 from .._core.values import is_clean, require_whole_events
 from .._data.containers import Data, as_array, as_unrounded, refuse_missing
-from .._data.frames import is_instance
-from .._data.labels import Labels, holds_tracers
-from .._data.parameters import labels_of, remember_labels
+from .._data.frames import axis_labels, is_instance
+from .._data.labels import Labels
 from .._data.series import TimeSeries
 from ..heads._adapter import as_head
 from ..heads._constrained import Constrained
@@ -51,7 +52,8 @@ from ..heads._interface import Head, name_of
 from ..heads._tempering import Tempered
 from ..networks._adapter import as_network
 from ..networks._interface import Network
-from . import labelled
+from . import future, labelled, reading
+from .wrappers import JoinedSeries, SeriesMask
 
 D = TypeVar("D", bound="AutoregressiveDistribution")
 
@@ -150,19 +152,14 @@ class AutoregressiveDistribution(Distribution):
         super().__init__(
             validate_args=self._validate_args if validate_args is None else validate_args
         )
+        if data is not None:
+            self._check_digits("data", data, data.values)
 
     @classmethod
     def _of(cls, events: Events, labels: Labels) -> Self:
         d = cls.__new__(cls)
         d._events, d._labels = events, labels
         Distribution.__init__(d, validate_args=cls._validate_args)
-        return d
-
-    @classmethod
-    def tree_unflatten(cls, aux_data: Any, params: Any) -> Self:
-        d = super().tree_unflatten(aux_data, params)
-        if holds_tracers(params):
-            d._labels = d._labels.under_jit()
         return d
 
     @property
@@ -184,6 +181,17 @@ class AutoregressiveDistribution(Distribution):
     def _layout_of_values(self) -> Layout:
         return self._layout
 
+    def _check_digits(self, name: str, value: Data, x: Array | np.ndarray) -> None:
+        """`x` is the array of `value`, before any rounding."""
+        if not self._validate_args:
+            return
+        layout = self._layout_of_values
+        if isinstance(value, TimeSeries) and not layout.has_masses:
+            # It was measured when it was read, so it is refused even if it is traced by now.
+            refuse_lost_noise(f"`{name}`", value._facts.lost_noise)
+        else:
+            check_digits(name, x, self._events.exists, layout, layout.steps)
+
     def _read_unrounded(
         self, name: str, value: Data, *, with_gaps: bool = False, reorders: bool = False
     ) -> tuple[Self, Array | np.ndarray]:
@@ -192,11 +200,11 @@ class AutoregressiveDistribution(Distribution):
         `with_gaps` takes each NaN for a gap, if the network can integrate gaps out. `reorders` is
         for a result that does not show the order of the series or of a table's columns.
         """
-        events, labels, x = labelled.read_value(name, value, self._events, self._labels, reorders)
-        if self._validate_args:
-            check_digits(name, x, events.exists, self._layout_of_values, events.layout.steps)
+        events, labels, x = reading.read_value(name, value, self._events, self._labels, reorders)
+        d = self._with(events, labels)
+        d._check_digits(name, value, x)
         with_gaps |= labels.schema is not None and is_concrete(x)
-        return self._with(with_gaps_of(x, events) if with_gaps else events, labels), x
+        return d._with(with_gaps_of(x, events)) if with_gaps else d, x
 
     def _read(self, name: str, value: Data, **options: bool) -> tuple[Self, Array]:
         """`_read_unrounded`, with the array in JAX's precision."""
@@ -397,9 +405,10 @@ class AutoregressiveDistribution(Distribution):
         """
         horizon = as_count("horizon", horizon, minimum=0)
         d, x = self._read("x", x, with_gaps=True)
-        events, given = _with_a_future(d._events), d._checked("x", x)
-        rows, labels = labelled.read_future(covariates, horizon, events, d._labels)
-        _check_future_covariates(rows, horizon, d)
+        events, given = future.with_a_future(d._events), d._checked("x", x)
+        if d._validate_args:
+            future.refuse_empty_series(events, d._labels)
+        rows, labels = future.read_future(covariates, horizon, events, d._labels)
         shapes = {"the distribution": d.batch_shape, "x": leading(*given)}
         broadcast_batch_shapes(shapes | {"covariates": leading(rows, 2)})
         arguments = events.map(Event.continued, given, (rows, 2))
@@ -445,6 +454,8 @@ class AutoregressiveDistribution(Distribution):
             new = self._with(*labelled.build(self._events, self._labels, arguments, token))
         if validate is not None:
             new._validate_args = validate
+        if (data := arguments.get("data")) is not None:
+            new._check_digits("data", data, data.values)
         return new
 
     def impute(
@@ -463,13 +474,16 @@ class AutoregressiveDistribution(Distribution):
         the observed values come first in the order. Otherwise they come from sequential Monte
         Carlo, by default with `max(num_draws, 1024)` particles, and a warning says if those
         collapse.
+
+        The draws of a table are a NumPy array, which holds the observed cells as they were given.
         """
         rows = x.index if is_instance(x, "pandas", "DataFrame") else None  # type: ignore[union-attr]
-        d, x = self._read("x", x)
+        d, cells = self._read_unrounded("x", x)
+        x = as_array("x", cells)
         if observed is None:
             has_value = ~(np.isnan(np.asarray(x)) if is_concrete(x) else jnp.isnan(x))
             observed = has_value.all(d._layout.step_axes * (not integrates_gaps(d._events)))
-        observed = labelled.read_flags("observed", observed, d._events, d._labels)
+        observed = reading.read_flags("observed", observed, d._events, d._labels)
         if integrates_gaps(d._events):
             given = d._with(with_observed(observed, d._events))
             given._checked("x", x)
@@ -478,9 +492,11 @@ class AutoregressiveDistribution(Distribution):
             result = imputation.impute(d._events, key, x, observed, num_draws, num_particles)
         if d._validate_args:
             refuse_failed_draws(result.draws, d._events)
-        if rows is not None and d._labels.schema is not None:
-            remember_labels(result.draws, [None, rows, None])
-        return result
+        if d._labels.schema is None or isinstance(cells, jax.Array) or not is_concrete(result):
+            return result
+        is_observed = np.asarray(observed) & np.asarray(d._events.exists)
+        draws = LabelledArray.of(np.where(is_observed, cells, result.draws), (None, rows, None))
+        return result._replace(draws=draws if rows is not None else np.asarray(draws))  # type: ignore[arg-type]
 
     def to_frame(self, x: Data) -> Any:
         """`(..., columns)` values as the rows of a frame like the one that `tabular` was given.
@@ -491,7 +507,7 @@ class AutoregressiveDistribution(Distribution):
             raise TypeError("`to_frame` needs a distribution that `ardist.tabular` built.")
         require_whole_events("x", values := as_unrounded("x", x), self._events)
         frame = schema.decode(np.asarray(values).reshape(-1, len(schema.columns)))
-        rows = labels_of(x)[-2] if len(labels_of(x)) > 1 else None
+        rows = axes[-2] if len(axes := axis_labels(x)) > 1 else None
         if rows is None or schema.library != "pandas" or not len(rows):
             return frame
         return frame.set_axis(rows[np.arange(len(frame)) % len(rows)])
@@ -537,90 +553,17 @@ class AutoregressiveDistribution(Distribution):
         """Masks whole series, never steps: see `lengths` and `ardist.observe` for those."""
         if isinstance(mask, bool):
             return super().mask(mask)
-        flags = as_array("mask", labelled.read_flags("mask", mask, self._events, self._labels))
+        flags = as_array("mask", reading.read_flags("mask", mask, self._events, self._labels))
         refuse_missing("mask", flags)
-        return _SeriesMask(self, flags)
+        return SeriesMask(self, flags)
 
     def to_event(self, reinterpreted_batch_ndims: int | None = None) -> Distribution:
         """Takes batch axes into the event, as for any NumPyro distribution."""
         ndim = super().to_event(reinterpreted_batch_ndims).event_dim - self.event_dim
-        return _JoinedSeries(self, ndim) if ndim else self
+        return JoinedSeries(self, ndim) if ndim else self
 
 
 _ARGUMENTS = tuple(inspect.signature(AutoregressiveDistribution.__init__).parameters)[1:]
-
-
-class _JoinedSeries(Independent):
-    """Like `Independent`, but its support still tells NumPyro that the bounds may be latent."""
-
-    @constraints.dependent_property
-    def support(self) -> constraints.Constraint:
-        own = self.base_dist.support
-        return independent_support(own, self.reinterpreted_batch_ndims, has_array_bounds(own))
-
-    def mask(self, mask: Data) -> Distribution:
-        if isinstance(mask, bool):
-            return super().mask(mask)
-        ndim = self.reinterpreted_batch_ndims
-        return _JoinedSeries(
-            self.base_dist.mask(as_array("mask", mask)[(..., *[None] * ndim)]), ndim
-        )
-
-
-class _SeriesMask(MaskedDistribution):
-    """NumPyro's mask, which reads the value before that is rounded or broadcast."""
-
-    def mask(self, mask: Data) -> Distribution:
-        if isinstance(mask, bool):
-            return super().mask(mask)
-        return _SeriesMask(self.base_dist, self._mask & self.base_dist.mask(mask)._mask)
-
-    def expand(self, batch_shape: Shape) -> Distribution:
-        return _SeriesMask(self.base_dist.expand(batch_shape), self._mask)
-
-    def log_prob(self, value: Data, intermediates: None = None) -> Array:
-        d, x = self.base_dist._read("value", value, reorders=True)
-        refuse_time_as_a_batch_axis(d._events, leading(x, self.event_dim))
-        is_kept = self._mask[(..., *[None] * self.event_dim)]
-        log_prob = d._log_prob(jnp.where(is_kept, x, d.support.feasible_like(x)))
-        return jnp.where(self._mask, log_prob, 0.0)
-
-
-def _with_a_future(events: Events) -> Events:
-    """`events` without a concrete default order. It raises if they cannot be continued."""
-    if events.order is not None and is_concrete(events.order):
-        if (np.diff(order := decode_order(events.order.value)) != 1).any():
-            raise NotImplementedError(
-                f"`forecast` needs the default `order`, which has a future, but got {order}."
-            )
-        events = dataclasses.replace(events.expand(events.shape), order=None)
-    if events.layout.is_constrained:
-        raise NotImplementedError(
-            "An automaton's steps end with the event. Call `forecast` first, and constrain that."
-        )
-    if events.layout.uses_position:
-        raise NotImplementedError(
-            "`forecast` cannot extend a head that reads `position=`. Use `covariates=`."
-        )
-    if (transform := events.aligned().transform) is not None:
-        refuse_varying(transform, events.layout, "`forecast`")
-    return events
-
-
-def _check_future_covariates(
-    rows: Array | None, horizon: int, d: AutoregressiveDistribution
-) -> None:
-    expected = None if d.covariates is None else (horizon, d.covariates.shape[-1])
-    if expected != (None if rows is None else rows.shape[-2:]):
-        wanted = f"end in shape {expected}" if expected else "be None"
-        raise ValueError(
-            f"The forecast's `covariates` must {wanted}, to match the distribution's, but "
-            f"got {getattr(rows, 'shape', None)}."
-        )
-    if rows is not None and is_concrete(rows) and not np.isfinite(values := np.asarray(rows)).all():
-        raise ValueError(
-            f"`covariates` must be finite, but holds {values[~np.isfinite(values)][0]}."
-        )
 
 
 def with_prefix_settings(d: D, before: int) -> D:

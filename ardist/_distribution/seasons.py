@@ -32,10 +32,10 @@ def refuse_shifted_seasons(network: Any, data: TimeSeries, fitted_to: Timeline |
 
     `fitted_to` holds the times that the network was given before, with a prefix as long.
     """
-    timeline = data._timeline
-    if timeline is None or timeline.calendar is None or data._is_lenient:
+    if (schedule := data._facts.schedule) is None or schedule.calendar is None:
         return
-    starts = data._flat(data.time_index)[data._flat(data.lengths) > 0, 0]
+    timeline = schedule.timeline
+    starts = schedule.places[schedule.lengths > 0, schedule.prefix_size]
     for season in _first_seasons(network):
         *batch, period = np.shape(season)
         if math.prod(batch) == 1 and np.ptp(starts % period):

@@ -20,10 +20,10 @@ from .._base.arrays import as_count, as_key, default_float
 from .._base.float64 import widened
 from .._core.validation import check_first_values, check_values
 from .._data.containers import Data, as_array, as_unrounded
-from .._data.labels import require_same_names
+from .._data.labels import Labels, require_same_names
 from .._data.series import TimeSeries
 from .._distribution import AutoregressiveDistribution, require_distribution
-from .._distribution.labelled import read_flags
+from .._distribution.reading import read_flags
 from . import policy
 from .datasets import Dataset
 from .estimation import Estimation, estimate
@@ -121,7 +121,7 @@ def fit(
     whole = _dataset("data", d, data, allows_gaps=window is not None)
     whole = replace(whole, scheduled_sampling=scheduled_sampling or None)
     whole = whole if weights is None else replace(whole, event_weights=_relative(weights, whole))
-    d = _with_labels_of_weights(d, whole.d)
+    d, whole = _with_labels_of_weights(d, whole.d), _without_labels(whole)
     if is_neural:
         refuse_raw_scales(whole)
     refuse_unseen_positions(whole)
@@ -164,15 +164,21 @@ def fit(
         _require_a_maximum(_in_batches(fitted, size, window), start)
     if fitted.gaps is None:
         warn_of_spikes(_in_batches(fitted, size))
-    return _with_labels_of_weights(with_fitted(d, best), whole.d), history.losses
+    return _with_labels_of_weights(with_fitted(d, best), d), history.losses
 
 
 def _with_labels_of_weights(
     d: AutoregressiveDistribution, read: AutoregressiveDistribution
 ) -> AutoregressiveDistribution:
     """`d` with those labels of the data that its weights are for: columns, and any series."""
-    ids = {name: ids for name, ids in read._labels.ids.items() if name in ("network", "head")}
-    return d._with(d._events, replace(d._labels, names=read._labels.names, ids=d._labels.ids | ids))
+    parts = [name for name in read._labels.ids_from if name in ("network", "head")]
+    labels = replace(d._labels, names=read._labels.names).with_ids(read._labels.ids, parts)
+    return d._with(d._events, labels)
+
+
+def _without_labels(data: Dataset) -> Dataset:
+    """Labels are static, so other dates would compile the loss again."""
+    return replace(data, d=data.d._with(data.d._events, Labels()))
 
 
 def _relative(weights: Data, data: Dataset) -> Array:
@@ -260,4 +266,4 @@ def _validation_set(d: AutoregressiveDistribution, validation: Any, window: int 
             "`d` has a prefix, covariates, context, lengths or gaps for each training series, "
             "which do not belong to `validation`. Pass `validation=(d.replace(...), data)`."
         )
-    return _dataset("validation", d, validation, allows_gaps=window is not None)
+    return _without_labels(_dataset("validation", d, validation, allows_gaps=window is not None))

@@ -12,9 +12,10 @@ from .._base.functions import code_token
 from .._base.packing import Packed
 from .._base.weights import weights_of
 from .._core.arguments import ARRAYS, build_events
+from .._data.parameters import parameter_labels, with_parameter_labels
 from .._distribution import AutoregressiveDistribution
 from .fingerprint import fingerprint
-from .labels import decode_labels, encode_labels
+from .labels import decode_axes, decode_labels, encode_axes, encode_labels
 from .parts import Decoder, Stored, encode
 
 Tensors = dict[str, np.ndarray]
@@ -62,7 +63,7 @@ def contents(d: AutoregressiveDistribution) -> tuple[Tensors, Header]:
         "event_shape": d.event_shape,
         "batch_shape": d.batch_shape,
         "ranks": dict(zip(weights, d._events.network.ranks + d._events.head.ranks)),
-        "labels": labels,
+        "labels": labels | {"weights": encode_axes(parameter_labels(**parts))},
         "covariates_have_gaps": d._layout.covariates_have_gaps,
         "stop_token": d.stop_token,
         "float": default_float().name,
@@ -85,8 +86,9 @@ def restore(tensors: Tensors, header: Header) -> AutoregressiveDistribution:
     arrays = as_arrays(tensors, header)
     largest = max(_LARGEST_SETTING, sum(tensor.size for tensor in tensors.values()))
     decode = Decoder(arrays, header["ranks"], largest)
-    *parts, transform = (decode(header[name]) for name in (*PARTS, "transform"))
-    return assemble(parts, transform, arrays, header)
+    labels = decode_axes(header["labels"].get("weights", {}))
+    parts = with_parameter_labels(labels, **{name: decode(header[name]) for name in PARTS})
+    return assemble([parts[name] for name in PARTS], decode(header["transform"]), arrays, header)
 
 
 def as_arrays(tensors: Tensors, header: Header) -> dict[str, jax.Array]:

@@ -5,15 +5,18 @@ from typing import TYPE_CHECKING, Any, get_args
 
 import numpy as np
 
-from .._data.calendars import find_calendar
+from .._base.labelled_arrays import Axes
+from .._data.calendars import Calendar, find_calendar
 from .._data.labels import Labels
+from .._data.schedules import Schedule
 from .._data.schema import Column, Library, Schema
 from .._data.timelines import Timeline
 
 if TYPE_CHECKING:
     from pandas import Index
 
-_INDEX = "time_index"
+_INDEX, _PLACES, _LENGTHS = "time_index", "schedule.places", "schedule.lengths"
+_FUTURE = "future_covariates"
 
 
 def _encode_index(index: Any) -> dict[str, Any]:
@@ -78,20 +81,78 @@ def _decode_schema(node: dict[str, Any]) -> Schema:
     return Schema(columns, node["library"], node["arrow_schema"])
 
 
+def encode_axes(labels: dict[str, Axes]) -> dict[str, Any]:
+    """The labels of the weights."""
+    return {
+        k: [None if x is None else _encode_index(x) for x in axes] for k, axes in labels.items()
+    }
+
+
+def decode_axes(node: dict[str, Any]) -> dict[str, Axes]:
+    return {k: tuple(x and _decode_index(x) for x in axes) for k, axes in node.items()}
+
+
+def _calendar_of(times: "Index") -> Calendar | None:
+    with suppress(ValueError):  # as for a calendar of holidays, which is not stored
+        return find_calendar("", times)[0]
+    return None
+
+
+def _encode_schedule(schedule: Schedule) -> dict[str, Any]:
+    """The times of the steps are in the file already, so it adds those before and after them."""
+    return {
+        "earlier": _encode_index(schedule.times[: schedule.first]),
+        "later": _encode_index(schedule.times[schedule.first + len(schedule.timeline.time) :]),
+        "batch_shape": schedule.batch_shape,
+        "prefix_size": schedule.prefix_size,
+        "steps_as_read": schedule.steps_as_read,
+        "has_ids": schedule.ids is not None,
+    }
+
+
+def _decode_schedule(
+    labels: dict[str, Any], tensors: dict[str, Any], timeline: Timeline, ids: "Index | None"
+) -> Schedule:
+    node, places, lengths = labels["schedule"], tensors[_PLACES], tensors[_LENGTHS]
+    earlier, later = _decode_index(node["earlier"]), _decode_index(node["later"])
+    pieces = [times for times in (earlier, timeline.time, later) if len(times)]
+    times = pieces[0].append(pieces[1:])
+    places, lengths = np.asarray(places, int), np.asarray(lengths, int)
+    limit = len(times) + places.shape[1]
+    if max(places.max(), lengths.max(), node["prefix_size"]) > limit:
+        raise ValueError(f"its series reach past its {len(times):,} times")
+    return Schedule(
+        ids=ids if node["has_ids"] else None,
+        batch_shape=tuple(node["batch_shape"]),
+        prefix_size=node["prefix_size"],
+        lengths=lengths,
+        places=places,
+        times=times,
+        calendar=_calendar_of(times) if labels["time"]["has_calendar"] else None,
+        first=len(earlier),
+        steps_as_read=node["steps_as_read"],
+    )
+
+
 def encode_labels(labels: Labels) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
-    """The ids and the times of all the arguments agree, so each is stored once."""
     node: dict[str, Any] = {"names": labels.names, "from_data": sorted(labels.from_data)}
     tensors = {}
     if labels.schema is not None:
         node["schema"] = _encode_schema(labels.schema)
-    if labels.series_ids is not None:
-        node["ids"] = _encode_index(labels.series_ids) | {"of": list(labels.ids)}
+    if labels.ids is not None:
+        node["ids"] = _encode_index(labels.ids) | {"of": list(labels.ids_from)}
     if labels.prefix_times is not None:
         node["prefix_times"] = _encode_index(labels.prefix_times)
     if (timeline := labels.timeline) is not None and timeline.is_time:
-        node["time"] = _encode_index(timeline.time) | {"of": list(labels.timelines)}
+        node["time"] = _encode_index(timeline.time) | {"of": list(labels.times_from)}
         node["time"]["has_calendar"] = timeline.calendar is not None
         tensors[_INDEX] = np.ascontiguousarray(timeline.index, np.int32)
+    if (schedule := labels.schedule) is not None:
+        node["schedule"] = _encode_schedule(schedule)
+        tensors[_PLACES] = np.ascontiguousarray(schedule.places, np.int32)
+        tensors[_LENGTHS] = np.ascontiguousarray(schedule.lengths, np.int32)
+    if labels.future_covariates is not None:
+        tensors[_FUTURE] = np.ascontiguousarray(labels.future_covariates)
     return node, tensors
 
 
@@ -100,13 +161,18 @@ def decode_labels(node: dict[str, Any], tensors: dict[str, Any]) -> Labels:
     if "schema" in node:
         found["schema"] = _decode_schema(node["schema"])
     if "ids" in node:
-        found["ids"] = dict.fromkeys(node["ids"]["of"], _decode_index(node["ids"]))
+        found["ids"], found["ids_from"] = _decode_index(node["ids"]), tuple(node["ids"]["of"])
     if "prefix_times" in node:
         found["prefix_times"] = _decode_index(node["prefix_times"])
     if "time" in node:
-        time, calendar = _decode_index(node["time"]), None
-        with suppress(ValueError):  # as for a calendar of holidays, which is not stored
-            calendar = find_calendar("", time)[0] if node["time"]["has_calendar"] else None
-        timeline = Timeline(time, np.asarray(tensors[_INDEX]), calendar)
-        found["timelines"] = dict.fromkeys(node["time"]["of"], timeline)
+        time, has_calendar = _decode_index(node["time"]), node["time"]["has_calendar"]
+        timeline = Timeline(
+            time, np.asarray(tensors[_INDEX]), _calendar_of(time) if has_calendar else None
+        )
+        found["timeline"], found["times_from"] = timeline, tuple(node["time"]["of"])
+    if "schedule" in node:
+        found["schedule"] = _decode_schedule(node, tensors, found["timeline"], found.get("ids"))
+        found["timeline"] = found["schedule"].timeline
+    if _FUTURE in tensors:
+        found["future_covariates"] = np.asarray(tensors[_FUTURE])
     return Labels(from_data=frozenset(node.get("from_data", ())), **found)

@@ -152,17 +152,16 @@ def with_saved_labels(
     d: AutoregressiveDistribution, like: AutoregressiveDistribution, saved: Labels, path: str
 ) -> AutoregressiveDistribution:
     """`d` with the labels of `like`, and with those that the saved weights are for."""
-    own, ids = like._labels, {k: ids for k, ids in saved.ids.items() if k in PARTS}
+    own, parts = like._labels, [name for name in saved.ids_from if name in PARTS]
     require_same_names(own.names, saved.names, path)
-    for name in ids if own.series_ids is not None else ():
-        if not ids[name].equals(own.series_ids):
-            raise ValueError(
-                f"The {name} in {path} is for the series {show(ids[name])}, but `like` is for "
-                f"{show(own.series_ids)}."
-            )
+    if parts and own.ids is not None and not own.ids.equals(saved.ids):
+        raise ValueError(
+            f"The {parts[0]} in {path} is for the series {show(saved.ids)}, but `like` is for "
+            f"{show(own.ids)}."
+        )
     fits = {k: x for k, x in saved.names.items() if k != "columns" or len(x) == d.event_shape[-1]}
-    kept: dict[str, Any] = {"names": fits | own.names, "ids": own.ids | ids}
-    return d._with(d._events, dataclasses.replace(own, schema=saved.schema, **kept))
+    labels = dataclasses.replace(own, names=fits | own.names, schema=saved.schema)
+    return d._with(d._events, labels.with_ids(saved.ids, parts))
 
 
 def with_saved_weights(

@@ -14,9 +14,10 @@ from numpyro.distributions import Distribution
 
 from .._base.arrays import as_floats, is_concrete
 from .._data.containers import Data, as_array
+from .._data.derived import at_steps_of
 from .._data.series import TimeSeries
 from .._distribution import AutoregressiveDistribution
-from .._distribution.labelled import read_like_values
+from .._distribution.reading import read_like_values
 from ..heads._counts import NegativeBinomialCounts, PoissonCounts
 from ..heads._student import Student
 from ..heads._tails import tails
@@ -58,14 +59,15 @@ def as_bound(name: str, bound: Data | None, d: AutoregressiveDistribution, y: Ar
     """An array that broadcasts against `y`, with NaN where there is no bound."""
     if bound is None:
         return np.nan
-    if isinstance(bound, TimeSeries) and d._labels.data is not None:
-        bound = d._labels.data._at_own_steps(f"`{name}`", bound._whole or bound)
+    schedule = d._labels.schedule
+    if isinstance(bound, TimeSeries) and schedule is not None:
+        bound = at_steps_of(f"`{name}`", bound._unmasked, schedule)
     array = as_array(name, read_like_values(name, bound, d._events, d._labels))
-    axis, data = array.ndim - d.event_dim, d._labels.data
-    if axis >= 0 and data is not None and array.shape[axis] == data._steps_as_read != len(data):
+    axis = array.ndim - d.event_dim
+    if axis >= 0 and schedule and array.shape[axis] == schedule.steps_as_read != schedule.steps:
         # A backtest has cut the data, or a forecast has extended them.
         numpy: Any = np if is_concrete(array) else jnp
-        steps = np.arange(len(data)).clip(max=array.shape[axis] - 1)
+        steps = np.arange(schedule.steps).clip(max=array.shape[axis] - 1)
         array = numpy.take(numpy.asarray(array), steps, axis)
     if (
         any(own not in (1, size) for own, size in zip(array.shape[::-1], y.shape[::-1]))

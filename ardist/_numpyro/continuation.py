@@ -58,8 +58,8 @@ class StepAxis(NamedTuple):
         if len(old) != len(new) or len(grown) != 1 or new[axis := grown[0]] - old[axis] != horizon:
             return None
         for data in candidates:
-            rank = len(data._batch_shape)
-            has_batch = axis >= rank and old[axis - rank : axis] == data._batch_shape
+            rank = len(data._facts.batch_shape)
+            has_batch = axis >= rank and old[axis - rank : axis] == data._facts.batch_shape
             if has_batch and old[axis] - len(data) in (0, data._prefix_size):
                 return cls(axis, data, True)
             if old[axis] == len(data.time):
@@ -80,10 +80,16 @@ class Continuation(Messenger):
     """`past` is a trace of the model on its own data. `covariates` holds future rows, by site."""
 
     def __init__(
-        self, model: Callable[..., Any], past: Trace, horizon: int, covariates: dict[str, Any]
+        self,
+        model: Callable[..., Any],
+        past: Trace,
+        horizon: int,
+        covariates: dict[str, Any],
+        forecasts_empty_series: bool,
     ) -> None:
         super().__init__(model)
         self.past, self.horizon, self.covariates = past, horizon, covariates
+        self.forecasts_empty_series = forecasts_empty_series
 
     def run(self, key: Array, args: tuple, kwargs: dict[str, Any]) -> Trace:
         """The trace on the extended data, which no outer handler sees."""
@@ -145,6 +151,7 @@ class Continuation(Messenger):
                 and "covariates" not in past._labels.from_data
             ):
                 rows = take_steps(d.covariates, d._layout.prefix_size + at, 1)
+            past = past.replace(validate_args=False) if self.forecasts_empty_series else past
             try:
                 future = past.forecast(value, horizon, covariates=rows).sample(numpyro.prng_key())
             except NotImplementedError as error:

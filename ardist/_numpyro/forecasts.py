@@ -46,6 +46,7 @@ class forecast(Messenger):
         self.horizon, self.covariates = as_count("horizon", horizon), covariates
         self.step_axes: dict[str, StepAxis] = {}  # of the sites that the last run continued
         self.is_checked = False
+        self.forecasts_empty_series = False  # for a caller that discards those forecasts
 
     def process_message(self, msg: Site) -> None:
         convert_data(msg)
@@ -72,6 +73,7 @@ class forecast(Messenger):
             futures = {}
         for name, d in observed.items():
             if name not in futures:
+                d = d.replace(validate_args=False) if self.forecasts_empty_series else d
                 future = d.forecast(past[name]["value"], self.horizon, covariates=rows.get(name))
                 numpyro.sample(f"{name}_forecast", future)
         for name, values in futures.items():
@@ -84,20 +86,22 @@ class forecast(Messenger):
         sites, self._sites = self._sites, {}
         return {name: msg | own for name, (msg, own) in sites.items()}, result
 
+    def _continuation(self, past: Trace, rows: dict[str, Any]) -> Continuation:
+        return Continuation(self.fn, past, self.horizon, rows, self.forecasts_empty_series)
+
     def _continued(
         self, past: Trace, rows: dict[str, Any], args: tuple, kwargs: dict
     ) -> dict[str, Array]:
         """The future of each site that has an entry for each step."""
         if not self.is_checked:
             self._check(past, rows, args, kwargs)
-        trace = Continuation(self.fn, past, self.horizon, rows).run(
-            numpyro.prng_key(), args, kwargs
-        )
+        trace = self._continuation(past, rows).run(numpyro.prng_key(), args, kwargs)
         candidates, self.step_axes = series_in((args, kwargs)), {}
         for name in (name for name in trace if name in past):
             is_innovation = name.endswith("_base") and name.removesuffix("_base") in trace
             d = unwrap(past[name]["fn"])[0] if is_observed(past[name]) else None
-            own = [d._labels.data] if d is not None and d._labels.data is not None else candidates
+            known = None if d is None else d._labels.schedule
+            own = candidates if known is None else [x for x in candidates if x._schedule == known]
             shapes = jnp.shape(past[name]["value"]), jnp.shape(trace[name]["value"])
             if not is_innovation and (found := StepAxis.of(*shapes, own, self.horizon)):
                 self.step_axes[name] = found
@@ -111,6 +115,4 @@ class forecast(Messenger):
                 start = partial(init_to_uniform, radius=0.5)
                 with handlers.substitute(substitute_fn=start), handlers.seed(rng_seed=0):
                     past, _ = self._run(args, kwargs)
-            refuse_changed_past(
-                past, Continuation(self.fn, past, self.horizon, rows).run(key, args, kwargs)
-            )
+            refuse_changed_past(past, self._continuation(past, rows).run(key, args, kwargs))

@@ -12,6 +12,7 @@ from numpyro.distributions import Distribution
 from .._base.private_names import active_handlers
 from .._core.gaps import integrates_gaps
 from .._data.containers import Data, as_array
+from .._data.series import Facts, TimeSeries
 from .._distribution import AutoregressiveDistribution
 from ..filters._linear import LinearFilter
 from .censoring import Censoring, as_bound
@@ -65,8 +66,9 @@ def observe(
         return _observed(
             name, d, unrounded, {}
         )  # That handler knows the past, and draws the future.
+    facts = y._facts if isinstance(y, TimeSeries) else None
+    _require_covariates_at_gaps(d, facts)
     y = as_array("y", unrounded)
-    _require_covariates_at_gaps(d)
     infer, censoring = dict[str, Any](), None
     if lower is not None or upper is not None:
         infer[BOUNDS] = as_bound("lower", lower, d, y), as_bound("upper", upper, d, y)
@@ -77,6 +79,8 @@ def observe(
                 f"Censoring needs scalar steps, but got a {type(d.steps).__name__}."
             )
         d.censoring = censoring
+    elif facts is not None and not facts.has_gaps and censoring is None:
+        pass  # Nothing is latent, so the values may be traced.
     elif (prior := gaps_of(d, y, censoring)) is not None:
         return _observed(name, d, _filled(name, prior), infer | {GAPS: prior.gaps})
     return _observed(name, d, unrounded, infer)
@@ -95,17 +99,14 @@ def _filled(name: str, prior: Gaps) -> Array:
     return filled
 
 
-def _require_covariates_at_gaps(d: AutoregressiveDistribution) -> None:
+def _require_covariates_at_gaps(d: AutoregressiveDistribution, facts: Facts | None) -> None:
     """Only a linear filter whose matrices are fixed can skip a gap without its covariates."""
-    network, data = d._events.adapted_network, d._labels.data
+    network = d._events.adapted_network
     is_spared = isinstance(network, LinearFilter) and not network.varies
-    if (
-        d._layout.covariates_have_gaps
-        and data is not None
-        and not (is_spared and integrates_gaps(d._events))
-    ):
+    if d._layout.covariates_have_gaps and not (is_spared and integrates_gaps(d._events)):
+        missing = (facts and facts.missing_covariate) or "A covariate is missing for a step"
         raise ValueError(
-            f"{data._first_missing_covariate(with_gaps=True)}, which is a gap. This model needs it "
+            f"{missing}, which is a gap. This model needs it "
             "there too. Add a row that holds only the covariates, or use `filters.SARIMA`."
         )
 

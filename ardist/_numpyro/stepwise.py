@@ -92,7 +92,9 @@ class Stepwise(AutoregressiveDistribution):
     @property
     def _layout_of_values(self) -> Layout:
         dtype = jnp.result_type(int if self.is_discrete else float)
-        return replace(self._layout, is_discrete=self.is_discrete, dtype=dtype)
+        return replace(
+            self._layout, is_discrete=self.is_discrete, has_masses=self.is_discrete, dtype=dtype
+        )
 
     @property
     def _scored(self) -> Any:

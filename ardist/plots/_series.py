@@ -36,8 +36,12 @@ def forecast(observed: Data, draws: Data, *, time: Any = None, ax: "Axes | None"
     own_time = None
     if is_instance(draws, "xarray", "DataArray") and set(_OF_DRAWS) & set(draws.dims):  # type: ignore[union-attr]
         observed, draws, own_time = _from_arviz(observed, draws)
-    elif isinstance(observed, TimeSeries) and (future := observed._future(np.shape(draws)[-1])):
-        own_time = np.r_[observed._timeline.dates, future.dates] if future.is_shared else None
+    elif isinstance(observed, TimeSeries) and (
+        future := observed._schedule.future(np.shape(draws)[-1])
+    ):
+        own_time = (
+            np.r_[observed._schedule.timeline.dates, future.dates] if future.is_shared else None
+        )
     time = own_time if time is None else time
     observed, draws = np.asarray(as_array("observed", observed)), as_array("draws", draws)
     if observed.ndim != 1 or draws.ndim != 2:
@@ -79,12 +83,12 @@ def _from_arviz(observed: Any, draws: Any) -> tuple[Any, np.ndarray, Any]:
 def _one_series(data: TimeSeries, draws: Any) -> tuple[np.ndarray, np.ndarray]:
     """The values and the times of the series whose id `draws` was selected by."""
     if data.ids is None:
-        return data.values, data._timeline.dates
+        return data.values, data._schedule.timeline.dates
     ids = for_results(data.ids)
     selected = [own.item() for own in draws.coords.values() if not own.ndim and own.item() in ids]
     if len(selected) != 1:
         raise ValueError(f"Select one series of `draws` by its id, from {show(ids)}, with `sel`.")
-    dates = np.broadcast_to(data._timeline.dates, data.time_index.shape)
+    dates = np.broadcast_to(data._schedule.timeline.dates, data.time_index.shape)
     i = ids.get_loc(selected[0])
     return data.values[i, : data.lengths[i]], dates[i, : data.lengths[i]]
 

@@ -1,5 +1,6 @@
 """A `TimeSeries` holds what a pivot by hand gives, from any container in any order."""
 
+import copy
 import pickle
 
 import jax
@@ -163,13 +164,36 @@ def test_counts_stay_integers_and_the_callers_array_is_not_kept():
     assert data.prefix.tolist() == [2**24 + 1] and data.values.dtype.kind == "i"
 
 
-def test_it_pickles_and_new_dates_compile_nothing():
-    assert_same(pickle.loads(pickle.dumps(DATA)).extended(1), DATA.extended(1))
-    later = TimeSeries(FRAME.assign(day=FRAME["day"] + pd.Timedelta(days=70)), **OPTIONS)
-    total = jax.jit(lambda data: len(data.ids) * data.prefix.sum())
-    assert total(DATA) == total(later) == 268 and total._cache_size() == 1
-    with pytest.raises(AttributeError, match="no `month`"):
-        jax.jit(lambda data: data.time.month)(DATA)
+COPIES = {
+    "itself": lambda data: data,
+    "deepcopy": copy.deepcopy,
+    "pickle": lambda data: pickle.loads(pickle.dumps(data)),
+    "tree.map": lambda data: jax.tree.map(np.copy, data),
+    "jit": jax.jit(lambda data: data),
+}
+
+
+@pytest.mark.parametrize("how", COPIES)
+def test_a_copy_is_whole_and_cannot_be_edited(how):
+    data = COPIES[how](DATA)
+    assert repr(data) == repr(DATA)
+    assert_same(data.before("2024-03-16").extended(1), DATA.before("2024-03-16").extended(1))
+    for name in (*ARRAYS, "time", "ids", "seasons", "covariate_names"):
+        with pytest.raises(AttributeError):
+            setattr(data, name, None)
+    for name in ARRAYS:
+        with pytest.raises((ValueError, TypeError), match=r"read-only|immutable"):
+            getattr(data, name)[0] = 0
+    data.covariate_names.append("other")
+    assert_same(data, DATA)
+
+
+def test_under_jit_it_has_its_own_times_and_new_values_compile_nothing():
+    later = TimeSeries(FRAME.assign(day=FRAME["day"] + pd.Timedelta(days=1)), **OPTIONS)
+    doubled = TimeSeries(FRAME.assign(sales=2 * FRAME["sales"]), **OPTIONS)
+    weighed = jax.jit(lambda data: data.time.day[0] * data.prefix.sum())
+    assert [weighed(data) for data in (DATA, later, doubled)] == [13 * 134, 14 * 134, 13 * 268]
+    assert weighed._cache_size() == 2
 
 
 def changed(column, row, value):

@@ -225,12 +225,13 @@ def test_pickling(network, clone):
 def test_new_numbers_are_not_traced_again(key):
     traces = itertools.count()
 
-    def network(x, context):
-        next(traces)
-        return context[0] * shift(x)
+    class Counting(networks.AbstractNetwork):
+        def __call__(self, x, context):
+            next(traces)
+            return context[0] * shift(x)
 
     def use(number):
-        d = AutoregressiveDistribution(network, heads.Gaussian(number), 4, context=[number])
+        d = AutoregressiveDistribution(Counting(), heads.Gaussian(number), 4, context=[number])
         d.log_prob(Y), d.sample(key), d.sample(key, temperature=number)
         return next(traces)
 

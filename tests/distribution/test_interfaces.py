@@ -188,13 +188,14 @@ def test_a_trait_without_its_method_is_named(key):
 def test_a_new_order_is_not_traced_again(key):
     traces, counts = [], set()
 
-    def network(x):
-        traces.append(1)
-        return shift(x) / 2
+    class Halving(networks.AbstractNetwork):
+        def __call__(self, x):
+            traces.append(1)
+            return shift(x) / 2
 
     compiled = jax.jit(lambda d: d.log_prob([1, 2, 3]))
     for order in itertools.permutations(range(3)):
-        d = ar1(0.0, 3, order=order).replace(network=network)
+        d = ar1(0.0, 3, order=order).replace(network=Halving())
         x = np.array([1, 2, 3])[list(order)]
         expected = stats.norm.logpdf(x - np.r_[0, x[:-1]] / 2).sum()
         assert_allclose([d.log_prob([1, 2, 3]), compiled(d)], expected, rtol=1e-6)

@@ -169,7 +169,7 @@ def test_a_var_remembers_the_columns_that_it_was_fitted_to():
     assert d.log_prob(frame[["cpi", "gdp"]]) == d.log_prob(frame.values)
 
 
-def test_an_optimiser_leaves_the_labels_and_new_dates_compile_nothing():
+def test_an_optimiser_and_jit_leave_the_labels():
     d, optimizer = regression(PRICES, event_shape=8), optax.adamw(0.5, weight_decay=0.5)
     updates, _ = optimizer.update(jax.grad(lambda d: d.log_prob(SERIES))(d), optimizer.init(d), d)
     d = optax.apply_updates(d, updates)
@@ -177,10 +177,12 @@ def test_an_optimiser_leaves_the_labels_and_new_dates_compile_nothing():
     with pytest.raises(ValueError, match="puts that step at 2021-01-01"):
         d.log_prob(SERIES.shift(1, "MS"))
     same = jax.jit(lambda d: d)
-    for lag in range(2):  # The second result must not keep the first one's dates.
+    for lag in 0, 1, 0:  # The second result must not keep the first one's dates.
         moved = same(regression(PRICES.shift(lag, "MS"), event_shape=8))
         assert np.isfinite(moved.log_prob(SERIES.shift(lag, "MS")))
-    assert same._cache_size() == 1
+        with pytest.raises(ValueError, match="puts that step at"):
+            moved.log_prob(SERIES.shift(1 - lag, "MS"))
+    assert same._cache_size() == 2
 
 
 LONG = Y.to_dataframe("sales").join(X.to_dataset("driver").to_dataframe()).reset_index()

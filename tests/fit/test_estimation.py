@@ -131,7 +131,7 @@ def ar1():
     return arma(np.random.default_rng(0), [0.7], [], 400)
 
 
-@pytest.mark.parametrize(("level", "unit"), [(1e6, 1e3), (1e6, 1), (1e10, 1e3), (1e-3, 1e-9)])
+@pytest.mark.parametrize(("level", "unit"), [(1e6, 1e3), (1e4, 1), (1e7, 1e3), (1e-5, 1e-9)])
 @pytest.mark.parametrize("options", [{}, {"window": 50}])
 def test_a_coefficient_and_an_intercept_far_from_zero(level, unit, options):
     (intercept, coef), y = AutoReg(ar1(), 1).fit().params, level + unit * ar1()

@@ -1,0 +1,72 @@
+"""Labels as values: in an array on its way in or out, and among a pytree's static values."""
+
+from dataclasses import dataclass, fields
+from typing import TYPE_CHECKING, Any, Self, TypeAlias
+
+import numpy as np
+
+if TYPE_CHECKING:
+    from pandas import Index
+
+Axes: TypeAlias = tuple["Index | None", ...]  # the labels of an array's last axes
+
+
+class LabelledArray(np.ndarray):
+    """A NumPy array with labels. A selection from it has none, nor has a result of arithmetic."""
+
+    axes: Axes = ()
+
+    @classmethod
+    def of(cls, values: np.ndarray, axes: Axes) -> Self:
+        array = values.view(cls)
+        array.axes = axes
+        return array
+
+    def __array_wrap__(
+        self, array: np.ndarray, context: Any = None, is_scalar: bool = False
+    ) -> Any:
+        return np.asarray(array)[()]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self).of, (np.asarray(self), self.axes)
+
+    def __copy__(self) -> Self:
+        return type(self).of(np.array(self), self.axes)
+
+    def __deepcopy__(self, memo: Any) -> Self:
+        return self.__copy__()
+
+
+class ComparedByValue:
+    """For a frozen dataclass that holds arrays or pandas indexes, and that `jit` must compare."""
+
+    def __eq__(self, other: object) -> bool:
+        names = [field.name for field in fields(self)]  # type: ignore[arg-type]
+        return type(self) is type(other) and all(
+            _are_equal(getattr(self, name), getattr(other, name)) for name in names
+        )
+
+    def __hash__(self) -> int:
+        return hash(type(self))
+
+
+def _are_equal(first: Any, second: Any) -> bool:
+    if first is second:
+        return True
+    if type(first) is not type(second):
+        return False
+    if isinstance(first, tuple):
+        return len(first) == len(second) and all(map(_are_equal, first, second))
+    if isinstance(first, np.ndarray):
+        return np.array_equal(first, second, equal_nan=True)
+    if hasattr(first, "identical"):  # It is a pandas index.
+        return first.dtype == second.dtype and first.identical(second)
+    return first == second
+
+
+@dataclass(frozen=True, eq=False)
+class ParameterLabels(ComparedByValue):
+    """The labels that came with the parameter in one field of a network or a head."""
+
+    field: str
+    axes: Axes
