@@ -12,6 +12,7 @@ from jaxtyping import Array, PRNGKeyArray, PyTree, Shaped
 from numpyro.distributions import Distribution
 
 from .._base.arrays import is_float, per_row
+from .._base.compiling import with_copied_constants
 from .._core.event import Event, unless_after_invalid
 from .fixed_point import differentiable_at, solve_fixed_point
 from .stepper import Stepper
@@ -116,10 +117,12 @@ def _scan_until_stop(stop: int, step: Callable, cache: PyTree, given: PyTree) ->
 
 
 def _generate_by_fixed_point(event: Event, draw: Draw, noise: PyTree) -> Array:
+    @with_copied_constants
     def redraw_all(x: Array) -> Array:
         outputs = event.outputs(x, drawing=True)
         return event.each_step(draw, outputs, noise).astype(x.dtype)
 
+    @with_copied_constants
     def redraw_and_flag(x: Array) -> tuple[Array, Array]:
         outputs = event.outputs(x, drawing=True)
         has_nan = [jnp.isnan(a).any(range(1, a.ndim)) for a in jax.tree.leaves(outputs)]

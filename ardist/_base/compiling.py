@@ -2,11 +2,12 @@
 
 import functools
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
 import numpy as np
+from jax.extend.core import Jaxpr, Literal, jaxprs_in_params
 from jaxtyping import Array, PyTree
 
 from .private_names import is_eager
@@ -53,13 +54,32 @@ def quick_jit(fn: Callable[..., Any], static_argnums: tuple[int, ...] = ()) -> C
     return call
 
 
-def with_copied_constants(fn: Callable[..., PyTree], *args: Array) -> PyTree:
-    """`fn(*args)` under a trace, whose program holds copies of the NumPy arrays that `fn` reads.
+def with_copied_constants(fn: Callable[..., PyTree]) -> Callable[..., PyTree]:
+    """`fn` for use in a trace, whose program then holds copies of the NumPy arrays that `fn` reads.
 
     While a program holds an array itself, JAX 0.12 reuses its conversion of that array. A later
     trace would miss an edit in place, and would fail under the other precision.
     """
-    traced, shapes = jax.make_jaxpr(fn, return_shape=True)(*args)
-    copies = [np.array(c) if isinstance(c, np.ndarray) else c for c in traced.consts]
-    results = jax.core.eval_jaxpr(traced.jaxpr, copies, *args)
-    return jax.tree.unflatten(jax.tree.structure(shapes), results)
+
+    def call(*args: Array) -> PyTree:
+        # A new function, since JAX keeps a trace for as long as its function lives.
+        traced, shapes = jax.make_jaxpr(lambda *args: fn(*args), return_shape=True)(*args)
+        for literal in _literals(
+            traced.jaxpr
+        ):  # which is how a program holds an array with no axes
+            literal.val = _copied(literal.val)
+        results = jax.core.eval_jaxpr(traced.jaxpr, list(map(_copied, traced.consts)), *args)
+        return jax.tree.unflatten(jax.tree.structure(shapes), results)
+
+    return call
+
+
+def _copied(constant: Any) -> Any:
+    return constant.copy() if isinstance(constant, np.ndarray) else constant
+
+
+def _literals(jaxpr: Jaxpr) -> Iterator[Literal]:
+    for equation in jaxpr.eqns:
+        yield from (atom for atom in equation.invars if isinstance(atom, Literal))
+        for inner in jaxprs_in_params(equation.params):
+            yield from _literals(inner)

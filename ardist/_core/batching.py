@@ -224,10 +224,12 @@ def _map(
     )
 
     def each_event(*arrays: Array) -> PyTree:
-        mapped = partial(broadcast_map, one_event, list(zip(arrays, array_ranks)), shape)
+        ranked = list(zip(arrays, array_ranks))
+        mapped = with_copied_constants(partial(broadcast_map, one_event, ranked, shape))
         # Outside the `vmap`, because JAX cannot batch the tangent of a network's `custom_vjp`.
         return with_finite_gradients(mapped) if may_overflow else mapped()
 
-    run = partial(with_copied_constants, each_event)
     placement = batch_layout(own + given, len(shape))
-    return with_layout(placement, partial(in_float64, run) if widens else run, *arrays)
+    return with_layout(
+        placement, partial(in_float64, each_event) if widens else each_event, *arrays
+    )
