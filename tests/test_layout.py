@@ -1,9 +1,12 @@
 """The layers of docs/architecture.md, held against the source."""
 
 import ast
+import importlib
 import inspect
+from collections.abc import MutableMapping, MutableSequence, MutableSet
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import ardist
@@ -100,6 +103,71 @@ def test_only_the_adapters_inspect_a_part():
         if package(path) in CORE | {"networks", "filters", "heads"} and path.name != "_adapter.py":
             names = {node.id for node in nodes if isinstance(node, ast.Name)}
             assert not names & {"hasattr", "inspect"}, path
+
+
+def is_mutable(value):
+    if isinstance(value, tuple):
+        return any(map(is_mutable, value))
+    is_cache = hasattr(value, "cache_info") and not isinstance(value, type)
+    return is_cache or isinstance(value, MutableMapping | MutableSequence | MutableSet | np.ndarray)
+
+
+def hidden_state(source, namespace):
+    """The ways in which a module could make a result depend on identity or on earlier calls."""
+    tree = ast.parse(source)
+    imported = {
+        (name.asname or name.name).partition(".")[0]
+        for node in ast.walk(tree)
+        if isinstance(node, ast.Import | ast.ImportFrom)
+        for name in node.names
+    }
+    defined = {node.name for node in tree.body if isinstance(node, ast.ClassDef | ast.FunctionDef)}
+    found = [
+        k for k, x in namespace.items() if k not in imported and k[:2] != "__" and is_mutable(x)
+    ]
+    found += sorted(
+        imported & {"weakref", "WeakKeyDictionary", "WeakValueDictionary", "ContextVar"}
+    )
+    for function in (node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef)):
+        is_shadowed = "id" in {
+            argument.arg for argument in ast.walk(function) if isinstance(argument, ast.arg)
+        }
+        for node in ast.walk(function):
+            if isinstance(node, ast.Global):
+                found.append("global")
+            elif isinstance(node, ast.Name) and node.id == "id" and not is_shadowed:
+                found.append("id")
+            elif isinstance(node, ast.Attribute | ast.Subscript) and isinstance(
+                node.ctx, ast.Store
+            ):
+                owner = ast.unparse(node).partition(".")[0].partition("[")[0]
+                found += [ast.unparse(node)] * (owner in imported | defined | {"cls"})
+    return found
+
+
+def test_no_module_has_mutable_state_or_patches_another():
+    for path in FILES:
+        name = ".".join(["ardist", *path.with_suffix("").parts]).removesuffix(".__init__")
+        source = (ROOT / path).read_text()
+        assert hidden_state(source, vars(importlib.import_module(name))) == [], path
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "TABLE = {}",
+        "import numpy as np\nNODES = (np.ones(2),)",
+        "from functools import cache\n@cache\ndef f(): ...",
+        "def f():\n    global count",
+        "def f(x):\n    return sorted(x, key=id)",
+        "import weakref",
+        "import math\ndef f():\n    math.pi = 3",
+        "class A:\n    def f(self):\n        A.seen[self] = 1",
+    ],
+)
+def test_each_kind_of_hidden_state_is_found(source):
+    exec(source, namespace := {})
+    assert hidden_state(source, namespace)
 
 
 @pytest.mark.parametrize("module", PUBLIC)

@@ -1,7 +1,9 @@
 """A frame in, and a frame out."""
 
+import copy
 import io
 import itertools
+import pickle
 
 import jax
 import numpy as np
@@ -232,5 +234,18 @@ def test_imputed_rows_keep_their_index(d):
     draws = d.impute(KEY, rows, None, 2).draws
     filled = d.to_frame(draws)
     assert list(filled.index) == 2 * list(rows.index)
-    assert_allclose(rows["height"].fillna(filled["height"][:40]), filled["height"][:40], rtol=1e-6)
+    assert rows["height"].fillna(filled["height"][:40]).equals(filled["height"][:40])
+    for copied in copy.deepcopy(draws), pickle.loads(pickle.dumps(draws)):
+        assert d.to_frame(copied).equals(filled)
     assert_allclose(d.log_prob(draws), d.log_prob(filled).reshape(2, 40), rtol=1e-5)
+
+
+@pytest.mark.slow(after=1)
+@pytest.mark.parametrize("convert", [pd.DataFrame, pl.from_pandas])
+def test_an_imputation_keeps_the_digits_of_the_observed_cells(convert):
+    frame = pd.DataFrame({"cents": RNG.integers(1e7, 9e8, 30), "x": RNG.normal(size=30)})
+    frame.loc[3, "x"] = np.nan
+    d = ardist.tabular(KEY, convert(frame), width=4, depth=1)
+    filled = d.to_frame(d.impute(KEY, convert(frame), None, 1).draws)
+    assert list(filled["cents"]) == list(frame["cents"]) and np.isfinite(list(filled["x"])).all()
+    assert np.delete(list(filled["x"]), 3).tolist() == list(frame["x"].dropna())

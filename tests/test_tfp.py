@@ -113,5 +113,6 @@ def test_as_a_pytree_with_batch_axes(key):
 
 def test_a_missing_tfp_says_what_to_install(monkeypatch):
     monkeypatch.setitem(sys.modules, "tensorflow_probability.substrates.jax", None)
+    monkeypatch.delitem(sys.modules, "ardist._tfp.adapter", raising=False)
     with pytest.raises(ImportError, match=r"tfp-nightly.*0\.25"):
         ardist.to_tfp(ar1(0.5))

@@ -1,6 +1,7 @@
 """ArviZ's groups, from a run's draws and statistics and a trace of its model."""
 
 from dataclasses import dataclass, field
+from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -18,11 +19,13 @@ if TYPE_CHECKING:
 Arrays = dict[str, Any]
 Dims = dict[str, list[str]]
 
-_STAT_NAMES = {
-    "accept_prob": "acceptance_rate",
-    "adapt_state.step_size": "step_size",
-    "num_steps": "n_steps",
-}
+_STAT_NAMES = MappingProxyType(
+    {
+        "accept_prob": "acceptance_rate",
+        "adapt_state.step_size": "step_size",
+        "num_steps": "n_steps",
+    }
+)
 
 
 def is_old_arviz() -> bool:

@@ -43,11 +43,12 @@ def entries(kind: str, namespace: dict, keys: Iterable | None = None) -> list[Va
 
 def closed_over(model: Callable[..., Any]) -> Iterator[Variable]:
     """What the model, its handlers and the functions that it calls read besides their arguments."""
-    pending, seen = [model], set()
+    pending, seen = [model], list[Any]()
     while pending:
-        if id(fn := pending.pop()) in seen:
+        fn = pending.pop()
+        if any(fn is other for other in seen):
             continue
-        seen.add(id(fn))
+        seen.append(fn)
         if isinstance(fn, partial) or ismethod(fn):
             pending.append(fn.func if isinstance(fn, partial) else fn.__func__)
         for variable in _read_by(fn):

@@ -62,14 +62,20 @@ def with_copied_constants(fn: Callable[..., PyTree]) -> Callable[..., PyTree]:
     """
 
     def call(*args: Array) -> PyTree:
-        # A new function, since JAX keeps a trace for as long as its function lives.
-        traced, shapes = jax.make_jaxpr(lambda *args: fn(*args), return_shape=True)(*args)
-        for literal in _literals(
-            traced.jaxpr
-        ):  # which is how a program holds an array with no axes
+        structures = []
+
+        def flat(*args: Array) -> list[Array]:
+            """Returns leaves, since some distributions cannot be rebuilt from shapes."""
+            leaves, structure = jax.tree.flatten(fn(*args))
+            structures.append(structure)
+            return leaves
+
+        traced = jax.make_jaxpr(flat)(*args)
+        # A program holds an array with no axes as a literal, and any other among its constants.
+        for literal in _literals(traced.jaxpr):
             literal.val = _copied(literal.val)
         results = jax.core.eval_jaxpr(traced.jaxpr, list(map(_copied, traced.consts)), *args)
-        return jax.tree.unflatten(jax.tree.structure(shapes), results)
+        return jax.tree.unflatten(structures[0], results)
 
     return call
 

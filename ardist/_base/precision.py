@@ -80,10 +80,12 @@ def _lost_noise_of_sequences(sequences: Sequences) -> LostNoise | None:
     for order in range(1, _HIGHEST_ORDER + 1):
         if order == 1:  # A few values may rise steadily by chance, so only a ramp is excused.
             is_short = counts[2].sum(1, keepdims=True) < _FEWEST_DIFFERENCES
-            is_noise = _is_noise(differences[1]) | (is_short & ~(noise[2] <= rounding))
+            is_noise = _often_changes_sign(differences[1]) | (is_short & ~(noise[2] <= rounding))
         else:
-            is_noise = _is_noise(differences[order]) & (counts[order] >= _FEWEST_DIFFERENCES)
-        suspects = is_noise & (noise[order] > rounding)
+            is_noise = _often_changes_sign(differences[order]) & (
+                counts[order] >= _FEWEST_DIFFERENCES
+            )
+        suspects = is_noise & (noise[order] > rounding) & ~_is_transient(noise[order])
         if (lost := _first_lost(stretches, noise[order], counts[order], suspects)) is not None:
             return lost
 
@@ -129,17 +131,20 @@ def _may_be_lost(stretches: Float[np.ndarray, "... length"]) -> Bool[np.ndarray,
     return is_suspect
 
 
-def _is_noise(differences: np.ndarray) -> Bool[np.ndarray, "..."]:
-    """Noise often changes sign, unlike a smooth curve. It keeps its size, unlike a transient."""
-    signs = np.sign(differences)
+def _often_changes_sign(differences: np.ndarray) -> Bool[np.ndarray, "..."]:
+    """The differences of noise do. Those of a smooth curve do not, but for large ones at a kink."""
+    sizes = np.abs(differences)
+    signs = np.where(sizes <= 4 * _median(sizes)[..., None], np.sign(differences), np.nan)
     products = signs[..., 1:] * signs[..., :-1]
-    pairs = (~np.isnan(products)).sum(-1)
-    is_early = np.arange(differences.shape[-1]) <= pairs[..., None] / 2
-    early, late = (
-        _median(np.where(half, np.abs(differences), np.nan)) for half in (is_early, ~is_early)
-    )
-    fades = (pairs > _STRETCH / 4) & (np.fmax(early, late) > 3 * np.fmin(early, late))
-    return (3 * (products < 0).sum(-1) >= pairs) & ~fades
+    return 3 * (products < 0).sum(-1) > (~np.isnan(products)).sum(-1)
+
+
+def _is_transient(noise: Float[np.ndarray, "sequences stretches"]) -> Bool[np.ndarray, "..."]:
+    """A damped oscillation passes through every size, where noise stays at one."""
+    padded = np.pad(noise, [(0, 0), (1, 1)], constant_values=np.nan)
+    stays = [(x < 2 * noise) & (noise < 2 * x) for x in (padded[:, :-2], padded[:, 2:])]
+    varies = np.fmax.reduce(noise, 1) > 10 * np.fmin.reduce(noise, 1)
+    return varies[:, None] & ~stays[0] & ~stays[1]
 
 
 def _median_size(order: int) -> float:
@@ -164,8 +169,8 @@ def _first_lost(
     """The first of the `suspects` whose noise, measured from `counts` differences, is too small."""
     level = _median(np.abs(stretches))
     # Among many short stretches, one is quiet by chance. The margin allows for that.
-    margin = (100 * counts.size) ** (2 / np.maximum(counts + 1, 2))
-    is_lost = suspects & (counts > 0) & (level > _LARGEST_RATIO * margin * noise)
+    margin = (10 * counts.size) ** (2 / (counts + 1))
+    is_lost = suspects & (counts > 1) & (level > _LARGEST_RATIO * margin * noise)
     if not is_lost.any():
         return None
     return LostNoise(

@@ -1,6 +1,7 @@
 """Finds an event's layout by tracing its network and head, and checks that they fit."""
 
 import math
+import threading
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -18,7 +19,7 @@ from numpyro.primitives import Messenger
 
 from .._base.arrays import Shape, default_float
 from .._base.packing import Packed, Skeleton
-from .._base.private_names import trace_dependence
+from .._base.private_names import active_handlers, trace_dependence
 from .._base.supports import OneOf, has_any_mass, integers
 from ..heads._adapter import as_head, reads_covariates, with_covariates
 from ..heads._interface import AbstractHead, Greedy, Position, name_of, squeeze_single_output
@@ -104,8 +105,20 @@ def _search(network: Network, head: AbstractHead, shapes: Shapes) -> Layout:
 
 
 class _NoSampleSites(Messenger):
+    """NumPyro has one stack of handlers for all threads, and each must be on top when it ends.
+
+    So this one goes at the bottom, and ignores the sites of other threads.
+    """
+
+    def __enter__(self) -> None:
+        self.thread = threading.current_thread()
+        active_handlers().insert(0, self)
+
+    def __exit__(self, *exception: object) -> None:
+        active_handlers().remove(self)
+
     def process_message(self, msg: dict[str, Any]) -> None:
-        if msg["type"] in ("sample", "param"):
+        if msg["type"] in ("sample", "param") and threading.current_thread() is self.thread:
             raise ValueError(
                 f"The network or the head calls `numpyro.{msg['type']}('{msg['name']}')`, which "
                 "inference cannot see there. Call it in the model, and close over its value."

@@ -3,6 +3,7 @@
 import numbers
 import sys
 from collections.abc import Sequence
+from types import MappingProxyType
 from typing import Any, Protocol, TypeAlias
 
 import jax
@@ -22,8 +23,10 @@ class _HasArray(Protocol):
 # Numbers in any ordinary container: lists, NumPy, JAX, xarray, or a frame of any library.
 Data: TypeAlias = ArrayLike | Sequence[Any] | _HasArray
 
-_PLAIN = {bool, int, float}
-_NOT_NUMBERS = {"M": "dates", "m": "durations", "U": "text", "S": "text", "T": "text"}
+_PLAIN = frozenset({bool, int, float})
+_NOT_NUMBERS = MappingProxyType(
+    {"M": "dates", "m": "durations", "U": "text", "S": "text", "T": "text"}
+)
 
 
 def as_unrounded(name: str, value: Data | None) -> Array | np.ndarray:

@@ -28,7 +28,7 @@ from .._base.functions import code_token
 from .._base.labelled_arrays import LabelledArray
 from .._base.packing import same_structure, unpack
 from .._base.precision import refuse_lost_noise
-from .._base.private_names import has_array_bounds, independent_support
+from .._base.private_names import has_array_bounds, independent_support, is_eager
 from .._base.supports import PaddedSupport
 from .._checks import Report, run_checks
 from .._core.arguments import ARRAYS, rebuild_events
@@ -275,7 +275,8 @@ class AutoregressiveDistribution(Distribution):
         given, events = self._checked("value", x, is_read=False), self._events
         refuse_time_as_a_batch_axis(events, leading(*given))
         log_prob = events.map(Event.log_prob, given, is_clean=is_clean(x, events))
-        if self._validate_args and is_concrete(log_prob):
+        # Under `grad` a result can be concrete too, and NumPyro's search for a start retries a NaN.
+        if self._validate_args and is_eager() and is_concrete(log_prob):
             refuse_failed_scores(log_prob, events)
             if np.isneginf(log_prob).any():
                 self._validate_sample(x)

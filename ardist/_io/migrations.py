@@ -6,21 +6,26 @@ Format 1 has only the weights. Format 2 lists each class's fields, where format 
 import math
 import zlib
 from collections.abc import Iterator
+from types import MappingProxyType
 from typing import Any
 
 from .._distribution import AutoregressiveDistribution, with_prefix_settings
 from .contents import PARTS, Header, Tensors
 
-_RENAMED = {
-    "Tempered": "tempered",
-    "NormalOfAnySize": "StateSpace.head",
-    "OfRegimes": "Switching.head",
-}
-_ROLES = {"prefix": "columns", "data": "columns"}
+_RENAMED = MappingProxyType(
+    {
+        "Tempered": "tempered",
+        "NormalOfAnySize": "StateSpace.head",
+        "OfRegimes": "Switching.head",
+    }
+)
+_ROLES = MappingProxyType({"prefix": "columns", "data": "columns"})
 _NEURAL = ("AnyOrder", "CausalConv", "GRU", "MADE", "PixelCNN", "Transformer")
 _LAYERS = ("Dense", "Encoder", "LayerNorm")
 _UNBIASED = (".context", ".covariates", ".link")
-_DEFAULTS = {"intercept": 0.0, "mean": 0.0, "state_intercept": 0.0, "damping": 1.0}
+_DEFAULTS = MappingProxyType(
+    {"intercept": 0.0, "mean": 0.0, "state_intercept": 0.0, "damping": 1.0}
+)
 
 
 def with_old_defaults(like: AutoregressiveDistribution) -> AutoregressiveDistribution:

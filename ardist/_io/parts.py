@@ -5,6 +5,7 @@ import dataclasses
 import inspect
 import math
 from collections.abc import Mapping
+from types import MappingProxyType
 from typing import Any
 
 import equinox as eqx
@@ -23,38 +24,45 @@ from ..heads._tempering import Tempered
 from ..networks._encoded import Encoded
 from ..transforms import BoxCox
 
-PUBLIC = {
-    name: part
-    for module in (filters, heads, networks)
-    for name in module.__all__
-    if isinstance(part := getattr(module, name), type)
-    and issubclass(part, eqx.Module)
-    and not name.startswith("Abstract")
-}
+PUBLIC = MappingProxyType(
+    {
+        name: part
+        for module in (filters, heads, networks)
+        for name in module.__all__
+        if isinstance(part := getattr(module, name), type)
+        and issubclass(part, eqx.Module)
+        and not name.startswith("Abstract")
+    }
+)
 # These names, and those of the constructors' arguments, are in users' files.
-CLASSES: dict[str, type] = PUBLIC | {
-    "tempered": Tempered,
-    "constrained": Constrained,
-    "automaton": Automaton,
-    "StateSpace.head": NormalOfAnySize,
-    "Switching.head": OfRegimes,
-    "tabular.network": Encoded,
-    "tabular.head": Cells,
-    "BoxCox": BoxCox,
-    "AffineTransform": transforms.AffineTransform,
-    "ComposeTransform": transforms.ComposeTransform,
-    "ExpTransform": transforms.ExpTransform,
-    "IdentityTransform": transforms.IdentityTransform,
-    "PowerTransform": transforms.PowerTransform,
-    "SigmoidTransform": transforms.SigmoidTransform,
-    "SoftplusTransform": transforms.SoftplusTransform,
-    "inverse": type(transforms.ExpTransform().inv),
-}
-_NAMES = {kind: name for name, kind in CLASSES.items()}
+CLASSES: Mapping[str, type] = MappingProxyType(
+    PUBLIC
+    | {
+        "tempered": Tempered,
+        "constrained": Constrained,
+        "automaton": Automaton,
+        "StateSpace.head": NormalOfAnySize,
+        "Switching.head": OfRegimes,
+        "tabular.network": Encoded,
+        "tabular.head": Cells,
+        "BoxCox": BoxCox,
+        "AffineTransform": transforms.AffineTransform,
+        "ComposeTransform": transforms.ComposeTransform,
+        "ExpTransform": transforms.ExpTransform,
+        "IdentityTransform": transforms.IdentityTransform,
+        "PowerTransform": transforms.PowerTransform,
+        "SigmoidTransform": transforms.SigmoidTransform,
+        "SoftplusTransform": transforms.SoftplusTransform,
+        "inverse": type(transforms.ExpTransform().inv),
+    }
+)
+_NAMES = MappingProxyType({kind: name for name, kind in CLASSES.items()})
 _WITHOUT_BATCH_AXES = networks.Markov, networks.Table
 _FUNCTIONS = "abs arcsinh cbrt exp log log10 log1p sign sqrt square tanh"
-_CONSTANTS = {name: getattr(jnp, name) for name in _FUNCTIONS.split()}
-_CONSTANTS |= {name: getattr(constraints, name) for name in ("real", "positive", "nonnegative")}
+_CONSTANTS = MappingProxyType(
+    {name: getattr(jnp, name) for name in _FUNCTIONS.split()}
+    | {name: getattr(constraints, name) for name in ("real", "positive", "nonnegative")}
+)
 _PLAIN = (type(None), bool, int, float, str)
 
 

@@ -1,6 +1,7 @@
 """Censored values, which are only known to lie at or beyond a bound."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import jax
@@ -24,11 +25,13 @@ from ..heads._tails import tails
 
 _MOST_SUMMED = 1000
 # The parameters that `_log_tail` can take out of a batch of each family, and how to rebuild it.
-_FAMILIES: dict[type, tuple[tuple[str, ...], Callable[..., Distribution]]] = {
-    dist.StudentT: (("df", "loc", "scale"), Student),
-    PoissonCounts: (("log_mean",), PoissonCounts),
-    NegativeBinomialCounts: (("log_mean", "log_concentration"), NegativeBinomialCounts),
-}
+_FAMILIES: Mapping[type, tuple[tuple[str, ...], Callable[..., Distribution]]] = MappingProxyType(
+    {
+        dist.StudentT: (("df", "loc", "scale"), Student),
+        PoissonCounts: (("log_mean",), PoissonCounts),
+        NegativeBinomialCounts: (("log_mean", "log_concentration"), NegativeBinomialCounts),
+    }
+)
 
 
 class Censoring(NamedTuple):

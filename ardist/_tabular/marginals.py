@@ -1,5 +1,7 @@
 """Each column's scale, and the outputs that give its marginal distribution."""
 
+from types import MappingProxyType
+
 import numpy as np
 from jaxtyping import Float
 from scipy.special import logsumexp
@@ -12,7 +14,9 @@ from .._data.schema import Column
 from ..heads._cells import COMPONENTS
 
 Values = Float[np.ndarray, " rows"]
-_KINDS = {"integer": INTEGER, "real": REAL, "positive": POSITIVE, "nonnegative": NONNEGATIVE}
+_KINDS = MappingProxyType(
+    {"integer": INTEGER, "real": REAL, "positive": POSITIVE, "nonnegative": NONNEGATIVE}
+)
 _MOST_ROWS, _LEAST_SD = 4000, 1e-3
 _LINEAR = 100  # At a width of so many sds, the scale is linear.
 

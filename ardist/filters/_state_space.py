@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from types import MappingProxyType
 
 import equinox as eqx
 import jax.numpy as jnp
@@ -22,17 +23,19 @@ from ._linear import Component, LinearFilter
 Matrix = Float[Array, "*batch rows columns"] | Callable[[Array], Array]
 _REAL_MATRIX = constraints.independent(constraints.real, 2)
 # Each argument's constraint and last axes: of the state, the step or the covariates.
-_ARGUMENTS = {
-    "transition": (_REAL_MATRIX, "SS"),
-    "observation": (_REAL_MATRIX, "KS"),
-    "state_cov": (covariance, "SS"),
-    "observation_cov": (covariance, "KK"),
-    "state_intercept": (constraints.real_vector, "S"),
-    "intercept": (constraints.real_vector, "K"),
-    "covariate_coef": (_REAL_MATRIX, "KC"),
-    "initial_mean": (constraints.real_vector, "S"),
-    "initial_cov": (covariance, "SS"),
-}
+_ARGUMENTS = MappingProxyType(
+    {
+        "transition": (_REAL_MATRIX, "SS"),
+        "observation": (_REAL_MATRIX, "KS"),
+        "state_cov": (covariance, "SS"),
+        "observation_cov": (covariance, "KK"),
+        "state_intercept": (constraints.real_vector, "S"),
+        "intercept": (constraints.real_vector, "K"),
+        "covariate_coef": (_REAL_MATRIX, "KC"),
+        "initial_mean": (constraints.real_vector, "S"),
+        "initial_cov": (covariance, "SS"),
+    }
+)
 
 
 def _as_matrix(name: str, value: Data | Callable | None) -> Matrix | None:

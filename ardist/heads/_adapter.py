@@ -3,6 +3,7 @@
 import inspect
 from contextlib import suppress
 from dataclasses import replace
+from types import MappingProxyType
 from typing import Any
 
 import jax
@@ -19,13 +20,15 @@ from ._interface import AbstractHead, Head, Noise, Position, Tempering, Traits, 
 from ._normals import NormalByLogScale, NormalByScale
 
 # By exact class, because a subclass may sample in another way.
-_NOISE = {
-    dist.Normal: _noise.NORMAL,
-    NormalByScale: _noise.NORMAL,
-    NormalByLogScale: _noise.NORMAL,
-    dist.MultivariateNormal: _noise.MULTIVARIATE_NORMAL,
-    Bit: _noise.BERNOULLI,
-}
+_NOISE = MappingProxyType(
+    {
+        dist.Normal: _noise.NORMAL,
+        NormalByScale: _noise.NORMAL,
+        NormalByLogScale: _noise.NORMAL,
+        dist.MultivariateNormal: _noise.MULTIVARIATE_NORMAL,
+        Bit: _noise.BERNOULLI,
+    }
+)
 
 
 class _Adapted(AbstractHead):

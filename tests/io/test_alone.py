@@ -13,6 +13,7 @@ import safetensors
 import safetensors.numpy
 from numpy.testing import assert_allclose, assert_array_equal
 from numpyro.distributions import Laplace, Normal, constraints, transforms
+from scipy import stats
 
 import ardist
 from ardist import AutoregressiveDistribution, filters, heads, networks
@@ -194,6 +195,40 @@ def header_of(path):
 def test_a_float32_file_opens_in_float64(x64):
     d = ardist.load(FIXTURES / "format_2/GRU.safetensors")
     assert d.network.start.dtype == d.covariates.dtype == score(d).dtype == np.float64
+
+
+def test_a_file_far_from_zero_opens_with_all_its_digits_and_scores_in_float64():
+    path = FIXTURES / "format_3/more/far_from_zero.safetensors"
+    y = 1e8 + np.random.default_rng(0).normal(size=40).cumsum()
+    rounded = ardist.load(path)
+    for call in lambda: rounded.log_prob(y[20:]), lambda: rounded.sample(jax.random.key(0)):
+        with pytest.raises(ValueError, match=r"float32 cannot hold.*enable_x64"):
+            call()
+    with jax.enable_x64():
+        d = ardist.load(path)
+        assert_array_equal(d.prefix, y[:20])
+        expected = stats.norm.logpdf(y[20:], 5e7 + 0.125 + y[19:-1] / 2).sum()
+        assert_allclose(d.log_prob(y[20:]), expected, rtol=1e-8)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["dated", "with_a_future"])
+def test_a_file_of_a_time_series_keeps_its_labels(name):
+    d = ardist.load(FIXTURES / f"format_3/more/{name}.safetensors")
+    frame = pd.read_csv(FIXTURES / "panel.csv", parse_dates=["day"])
+    options = {"time": "day", "id": "shop", "covariates": ["price"], "condition_on": 1}
+    data = ardist.TimeSeries(frame, **options)
+    north, south = (
+        np.diff([19, 22, 16.5, 23.5]),
+        np.diff([127, 137.5, 1134]),
+    )  # less the price's effect
+    expected = stats.norm.logpdf(north, 0, 3 * np.sqrt([1, 1, 2])), stats.norm.logpdf(south, 0, 300)
+    assert_allclose(d.log_prob(data), list(map(sum, expected)), rtol=1e-5)
+    with pytest.raises(ValueError, match=r"is for the series \['north', 'south'\]"):
+        d.log_prob(ardist.TimeSeries(frame.replace("south", "west"), **options))
+    if name == "with_a_future":
+        future = d.forecast(data.values, 1).conditionals(np.zeros(1))
+        assert_allclose(future.mean[:, 0], [23.5 - 2 * 2.5, 1134 - 2 * 3.75], rtol=1e-6)
 
 
 def test_names_of_columns_are_restored(tmp_path):
