@@ -13,6 +13,7 @@ USUAL = [
     "posteriordb",
     "startup",
     "waiting",
+    "repeats",
     "scaling",
     "lfo",
     "memory",

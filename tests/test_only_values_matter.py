@@ -1,10 +1,11 @@
 """An outcome, a value or a refusal, is the same on every path and after any earlier call."""
 
 import copy
-import pickle
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from unittest import mock
 
+import cloudpickle
 import jax
 import numpy as np
 import numpyro
@@ -22,7 +23,7 @@ from tests.catalog import ANY_NETWORK, HEADS, NETWORKS, release_except
 SHOPS, DRIVERS = pd.Index(["north", "south"], name="shop"), pd.Index(["price", "promo"])
 MONTHS = pd.date_range("2024-01-01", periods=9, freq="MS", name="month")
 BEFORE, STEPS = 4, 4
-HAS_LOCAL_FUNCTIONS = "Window", "Recurrent", "Shifted"
+HOLD_NO_ARRAYS_TO_SAVE = "Window", "Recurrent", "Shifted"
 CASES = [(name, case.heads[0]) for name, case in NETWORKS.items()]
 CASES += [("module", head) for head in ANY_NETWORK[1:] if "lambda" not in head]
 IN_CI = "AR", "Window", "VAR(covariates)", "GJR", "Markov", "GRU", "SARIMA"
@@ -43,7 +44,8 @@ class Case:
         rng, self.head = np.random.default_rng(seed), HEADS[head]
         self.has_covariates = "covariates" in NETWORKS[network].inputs
         sizes = {"covariate_size": 2} if self.has_covariates else {}
-        self.network_of = partial(NETWORKS[network].build, self.head, BEFORE + STEPS, **sizes)
+        self.build = partial(NETWORKS[network].build, self.head, BEFORE + STEPS, **sizes)
+        self.weights = lambda *shape, draw=catalog.weights, **own: draw(*shape, **own) / (1 + seed)
         shape = (2, BEFORE + STEPS, *self.head.step_shape)
         self.values = rng.integers(
             1 if self.head.classes is None else 0, self.head.classes or 3, shape
@@ -52,6 +54,10 @@ class Case:
         self.covariates = rng.normal(size=(2, len(MONTHS), 2)) / 2
         if ardist.filters.__name__ in type(self.network_of()).__module__ and network != "Switching":
             self.values[0, BEFORE + 1] = np.nan
+
+    def network_of(self):
+        with mock.patch.object(catalog, "weights", self.weights):
+            return self.build()
 
     def data(self, values=None, ids=SHOPS, months=MONTHS, drivers=DRIVERS):
         array = self.labelled(self.values if values is None else values, ids, months)
@@ -163,9 +169,11 @@ def test_no_path_and_no_earlier_model_changes_an_outcome(network, head, monkeypa
     if head not in ("PerPosition", "Hurdle(amounts)") and not d.is_discrete:
         assert all("enable_x64" in expected[f"{x} at a high level"] for x in ("data", "values"))
 
-    copies = {"deepcopy": copy.deepcopy, "tree.map": partial(jax.tree.map, copy.copy)}
-    if network not in HAS_LOCAL_FUNCTIONS:
-        copies["pickle"] = lambda x: pickle.loads(pickle.dumps(x))
+    copies = {
+        "deepcopy": copy.deepcopy,
+        "pickle": lambda x: cloudpickle.loads(cloudpickle.dumps(x)),  # `jnp.tanh` needs that one.
+        "tree.map": partial(jax.tree.map, copy.copy),
+    }
     for path, copied in copies.items():
         assert_same(outcomes(case, copied(d)), expected, path)
         assert_same(outcomes(case, built(case, copied)), expected, f"{path} of the arguments")
@@ -185,7 +193,7 @@ def test_no_path_and_no_earlier_model_changes_an_outcome(network, head, monkeypa
         "jit of the data",
     )
     assert_same(outcomes(case, d, under_a_mask), expected, "mask")
-    if network not in HAS_LOCAL_FUNCTIONS:
+    if network not in HOLD_NO_ARRAYS_TO_SAVE:
         ardist.save(tmp_path / "d", d)
         like = d if network == "module" else None
         assert_same(outcomes(case, ardist.load(tmp_path / "d", like)), expected, "save and load")

@@ -13,7 +13,7 @@ from numpyro.infer import HMCECS, MCMC, Gibbs
 from numpyro.primitives import Messenger
 
 from .._base.arrays import is_concrete
-from .._base.compiling import quick_jit
+from .._base.compiling import run_once
 from .._base.float64 import widened
 from .._base.private_names import (
     has_array_bounds,
@@ -116,14 +116,13 @@ class Posterior:
             model_key, own_key = jax.random.split(given[1])
             return fn(self.trace(given[0], model_key), own_key)
 
-        @quick_jit
         def at_all(draws: dict[str, Any], key: PRNGKeyArray) -> Any:
             count = shape[0] * shape[1]
             flat = {name: v.reshape(count, *v.shape[2:]) for name, v in draws.items()}
             results = jax.lax.map(at_draw, (flat, jax.random.split(key, count)))
             return jax.tree.map(lambda a: a.reshape(shape + a.shape[1:]), results)
 
-        return at_all(self.draws, key)
+        return run_once(at_all, self.draws, key)
 
 
 def check_starts(trace: Trace) -> None:
