@@ -24,9 +24,14 @@ SHOPS, DRIVERS = pd.Index(["north", "south"], name="shop"), pd.Index(["price", "
 MONTHS = pd.date_range("2024-01-01", periods=9, freq="MS", name="month")
 BEFORE, STEPS = 4, 4
 HOLD_NO_ARRAYS_TO_SAVE = "Window", "Recurrent", "Shifted"
+TAKE_GAPS = "StateSpace", "SARIMA", "Trend", "Seasonal", "Structural", "hidden Markov", "AnyOrder"
 CASES = [(name, case.heads[0]) for name, case in NETWORKS.items()]
 CASES += [("module", head) for head in ANY_NETWORK[1:] if "lambda" not in head]
-IN_CI = "AR", "Window", "VAR(covariates)", "GJR", "Markov", "GRU", "SARIMA"
+IN_CI = [
+    (name, NETWORKS[name].heads[0])
+    for name in ("AR", "Window", "VAR(covariates)", "GJR", "Markov", "GRU", "SARIMA")
+]
+OTHERS = [case for case in CASES if case not in IN_CI]
 
 
 def named_coefficients(size, *first):
@@ -47,12 +52,11 @@ class Case:
         self.build = partial(NETWORKS[network].build, self.head, BEFORE + STEPS, **sizes)
         self.weights = lambda *shape, draw=catalog.weights, **own: draw(*shape, **own) / (1 + seed)
         shape = (2, BEFORE + STEPS, *self.head.step_shape)
-        self.values = rng.integers(
-            1 if self.head.classes is None else 0, self.head.classes or 3, shape
-        )
-        self.values, self.noise = self.values.astype(float), rng.normal(size=shape)
+        least = 1 if self.head.classes is None else 0
+        self.values = rng.integers(least, self.head.classes or 3, shape).astype(float)
+        self.noise = rng.normal(size=shape)
         self.covariates = rng.normal(size=(2, len(MONTHS), 2)) / 2
-        if ardist.filters.__name__ in type(self.network_of()).__module__ and network != "Switching":
+        if network in TAKE_GAPS:
             self.values[0, BEFORE + 1] = np.nan
 
     def network_of(self):
@@ -79,10 +83,8 @@ class Case:
 
     def questions(self):
         """Each is a distribution's argument for `log_prob`, of which many must be refused."""
-        steps, later = (
-            np.nan_to_num(self.values[:, BEFORE:], nan=1),
-            MONTHS + pd.DateOffset(years=1),
-        )
+        steps = np.nan_to_num(self.values[:, BEFORE:], nan=1)
+        later = MONTHS + pd.DateOffset(years=1)
         return {
             "the data": self.data(),
             "covariates in another order": self.data(drivers=DRIVERS[::-1]),
@@ -144,13 +146,7 @@ def assert_same(found, expected, path):
 
 
 @pytest.mark.slow(after=1)
-@pytest.mark.parametrize(
-    ("network", "head"),
-    sorted(
-        release_except([case for case in CASES if case[0] in IN_CI], CASES),
-        key=lambda case: case.values[0] != "AR",
-    ),
-)
+@pytest.mark.parametrize(("network", "head"), release_except(IN_CI, IN_CI + OTHERS))
 def test_no_path_and_no_earlier_model_changes_an_outcome(network, head, monkeypatch, tmp_path):
     case, other = Case(network, head, 0), Case(network, head, 1)
     log_probs = case.by_position(), other.by_position()

@@ -13,8 +13,8 @@ from jaxtyping import Bool, Float
 
 from .arrays import default_float
 
-# float32 spaces numbers by about a ten-millionth of their size. At this ratio of level to noise,
-# that is about a hundredth of the noise.
+# At a level of 1e5 times the noise, float32's numbers are about a hundredth of the noise apart. The
+# limit is twice that level, because the differences of a random walk show half of its noise.
 _LARGEST_RATIO = 2e5
 _STRETCH = 32
 _HIGHEST_ORDER = 6
@@ -78,13 +78,12 @@ def _lost_noise_of_sequences(sequences: Sequences) -> LostNoise | None:
     level = _median(np.abs(stretches))
     rounding = 2 * eps * (level + noise[1] * sequences.shape[1])
     for order in range(1, _HIGHEST_ORDER + 1):
+        is_noise = _often_changes_sign(differences[order])
         if order == 1:  # A few values may rise steadily by chance, so only a ramp is excused.
             is_short = counts[2].sum(1, keepdims=True) < _FEWEST_DIFFERENCES
-            is_noise = _often_changes_sign(differences[1]) | (is_short & ~(noise[2] <= rounding))
+            is_noise |= is_short & ~(noise[2] <= rounding)
         else:
-            is_noise = _often_changes_sign(differences[order]) & (
-                counts[order] >= _FEWEST_DIFFERENCES
-            )
+            is_noise &= counts[order] >= _FEWEST_DIFFERENCES
         suspects = is_noise & (noise[order] > rounding) & ~_is_transient(noise[order])
         if (lost := _first_lost(stretches, noise[order], counts[order], suspects)) is not None:
             return lost
@@ -173,6 +172,5 @@ def _first_lost(
     is_lost = suspects & (counts > 1) & (level > _LARGEST_RATIO * margin * noise)
     if not is_lost.any():
         return None
-    return LostNoise(
-        float(level[is_lost][0]), float(np.broadcast_to(noise, level.shape)[is_lost][0])
-    )
+    noise = np.broadcast_to(noise, level.shape)
+    return LostNoise(float(level[is_lost][0]), float(noise[is_lost][0]))

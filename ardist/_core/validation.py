@@ -1,4 +1,4 @@
-"""Every check of the values of a distribution's arguments, and of the data that it is given.
+"""Checks the values of a distribution's arguments, and of the data that it is given.
 
 Only concrete values can be checked. Each public function asks that once, and its helpers get NumPy
 arrays. What is traced is left to `Event`, which gives NaN or -inf for it.
@@ -42,22 +42,7 @@ def check_arguments(events: Events) -> None:
         if layout.has_masses and "head" in known and is_eager():
             _refuse_moved_integers(events)
     if not traced & {"lengths", "prefix_lengths", "order"}:
-        lengths, prefix_lengths = known.get("lengths"), known.get("prefix_lengths")
-        in_prefix = before_end(layout.prefix_size, prefix_lengths)
-        if "prefix" in known:
-            _check_prefix(known["prefix"], in_prefix, known.get("transform"), layout)
-        if "covariates" in known and not layout.covariates_have_gaps:
-            before, during = np.split(np.asarray(known["covariates"]), [layout.prefix_size], -2)
-            _require_finite("covariates", _selected(before, in_prefix, 1))
-            _require_finite(
-                "covariates", _selected(during, before_end(layout.steps, lengths, order), 1)
-            )
-        if network.traits.vocab_size is not None:
-            prefix = np.asarray(
-                known.get("prefix", np.zeros((layout.prefix_size, *layout.step_shape)))
-            )
-            read = _selected(prefix, in_prefix, len(layout.step_shape))
-            _check_vocabulary(read, layout, network.traits.vocab_size)
+        _check_rows(known, order, layout, network.traits.vocab_size)
     if "context" in known:
         _require_finite("context", np.asarray(known["context"]))
     if network.traits.checks_prefix and not traced and is_eager():
@@ -137,6 +122,24 @@ def check_first_values(name: str, value: Array, events: Events) -> None:
     refuse_jump_from_zero(name, series, share, events)
 
 
+def _check_rows(known: dict[str, Any], order: Any, layout: Layout, vocab_size: int | None) -> None:
+    """Checks those rows of the prefix and of the covariates that are no padding."""
+    in_prefix = before_end(layout.prefix_size, known.get("prefix_lengths"))
+    prefix_values = np.zeros(0)
+    if "prefix" in known:
+        prefix_values = _selected(np.asarray(known["prefix"]), in_prefix, len(layout.step_shape))
+        _check_prefix(prefix_values, layout)
+    if "prefix" in known and "transform" in known:
+        _check_scale_of_prefix(known["prefix"], in_prefix, known["transform"], layout)
+    if "covariates" in known and not layout.covariates_have_gaps:
+        in_series = before_end(layout.steps, known.get("lengths"), order)
+        before, during = np.split(np.asarray(known["covariates"]), [layout.prefix_size], -2)
+        _require_finite("covariates", _selected(before, in_prefix, 1))
+        _require_finite("covariates", _selected(during, in_series, 1))
+    if vocab_size is not None:
+        _check_vocabulary(prefix_values, layout, vocab_size)
+
+
 def _refuse_large_integers(name: str, values: np.ndarray) -> None:
     if (large := values[np.isfinite(values) & (np.abs(values) >= 2.0**31)]).size:
         raise ValueError(
@@ -174,11 +177,10 @@ def _check_transform(transform: Transform) -> None:
                 f"A parameter of `transform` is NaN: {parameter.squeeze()}. For data with gaps, "
                 "use `np.nanmean`."
             )
-    for link in flatten_chain(transform):
-        if (
-            isinstance(link, AffineTransform)
-            and (zeros := np.argwhere(np.asarray(link.scale) == 0)).size
-        ):
+    for scale in (
+        link.scale for link in flatten_chain(transform) if isinstance(link, AffineTransform)
+    ):
+        if (zeros := np.argwhere(np.asarray(scale) == 0)).size:
             raise ValueError(
                 f"The scale of `transform` is 0 at {tuple(zeros[0].tolist())}. If that is the sd "
                 "of a constant column, drop the column."
@@ -195,17 +197,18 @@ def _refuse_moved_integers(events: Events) -> None:
         )
 
 
-def _check_prefix(prefix: Array, exists: Mask, transform: Transform | None, layout: Layout) -> None:
-    values, step_rank = np.asarray(prefix), len(layout.step_shape)
-    read = _selected(values, exists, step_rank)
-    read = read[~np.isnan(read)] if layout.prefix_has_gaps else read
-    _require_finite("prefix", read)
-    if not jnp.issubdtype(layout.dtype, jnp.floating) and (bad := read[read % 1 != 0]).size:
+def _check_prefix(values: np.ndarray, layout: Layout) -> None:
+    values = values[~np.isnan(values)] if layout.prefix_has_gaps else values
+    _require_finite("prefix", values)
+    if not jnp.issubdtype(layout.dtype, jnp.floating) and (bad := values[values % 1 != 0]).size:
         raise ValueError(f"The head is discrete, so `prefix` must hold integers, not {bad[0]}.")
-    if transform is None:
-        return
-    outside = np.where(outside_range(transform, prefix, layout), values, np.nan)
-    outside = _selected(outside, exists, step_rank)
+
+
+def _check_scale_of_prefix(
+    prefix: Array, exists: Mask, transform: Transform, layout: Layout
+) -> None:
+    outside = np.where(outside_range(transform, prefix, layout), np.asarray(prefix), np.nan)
+    outside = _selected(outside, exists, len(layout.step_shape))
     if (bad := outside[~np.isnan(outside)]).size:
         raise ValueError(
             f"`prefix` holds {bad[0]}, which `transform` cannot give. Like all values, it must be "

@@ -149,9 +149,8 @@ class AutoregressiveDistribution(Distribution):
         token = code_token(network, head)
         self._events, self._labels = labelled.build(None, Labels(), parts | arguments, token)
         # NumPyro's default is the class's, which an instance loses when it passes through `jit`.
-        super().__init__(
-            validate_args=self._validate_args if validate_args is None else validate_args
-        )
+        validates = self._validate_args if validate_args is None else validate_args
+        super().__init__(validate_args=validates)
         if data is not None:
             self._check_digits("data", data, data.values)
 
@@ -173,12 +172,12 @@ class AutoregressiveDistribution(Distribution):
 
     def _replace(self, **arguments: Any) -> Self:
         """`replace` for arguments that are made from its own. It keeps its compiled programs."""
-        return self._with(
-            *labelled.build(self._events, self._labels, arguments, self._events.token)
-        )
+        events, labels = labelled.build(self._events, self._labels, arguments, self._events.token)
+        return self._with(events, labels)
 
     @property
     def _layout_of_values(self) -> Layout:
+        """The layout that says whether the values are counts. Single steps have their own."""
         return self._layout
 
     def _check_digits(self, name: str, value: Data, x: Array | np.ndarray) -> None:
@@ -439,6 +438,8 @@ class AutoregressiveDistribution(Distribution):
 
     def replace(self, **arguments: Any) -> Self:
         """A copy with other constructor arguments: how a fitted model moves to a new series.
+
+        It reads what any function of yours reads now, as a new distribution does.
 
         `data=` replaces all that a `TimeSeries` gives. Named columns are matched by name to those
         that they replace, unless the network is new too.

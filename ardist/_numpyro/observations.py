@@ -63,9 +63,8 @@ def observe(
     else:
         d, unrounded = Stepwise.of(d, y)
     if any(isinstance(handler, Continuation) for handler in active_handlers()):
-        return _observed(
-            name, d, unrounded, {}
-        )  # That handler knows the past, and draws the future.
+        # That handler knows the past, and draws the future.
+        return _observed(name, d, unrounded, {})
     facts = y._facts if isinstance(y, TimeSeries) else None
     _require_covariates_at_gaps(d, facts)
     y = as_array("y", unrounded)
@@ -73,15 +72,15 @@ def observe(
     if lower is not None or upper is not None:
         infer[BOUNDS] = as_bound("lower", lower, d, y), as_bound("upper", upper, d, y)
         censoring = Censoring.of(d, y, *infer[BOUNDS])
+    # A `TimeSeries` knows whether it has gaps, even if its values are traced.
+    may_be_latent = facts is None or facts.has_gaps or censoring is not None
     if isinstance(d, Stepwise):
         if censoring is not None and d.steps.event_dim:
             raise NotImplementedError(
                 f"Censoring needs scalar steps, but got a {type(d.steps).__name__}."
             )
         d.censoring = censoring
-    elif facts is not None and not facts.has_gaps and censoring is None:
-        pass  # Nothing is latent, so the values may be traced.
-    elif (prior := gaps_of(d, y, censoring)) is not None:
+    elif may_be_latent and (prior := gaps_of(d, y, censoring)) is not None:
         return _observed(name, d, _filled(name, prior), infer | {GAPS: prior.gaps})
     return _observed(name, d, unrounded, infer)
 
@@ -106,8 +105,8 @@ def _require_covariates_at_gaps(d: AutoregressiveDistribution, facts: Facts | No
     if d._layout.covariates_have_gaps and not (is_spared and integrates_gaps(d._events)):
         missing = (facts and facts.missing_covariate) or "A covariate is missing for a step"
         raise ValueError(
-            f"{missing}, which is a gap. This model needs it "
-            "there too. Add a row that holds only the covariates, or use `filters.SARIMA`."
+            f"{missing}, which is a gap. This model needs it there too. Add a row that holds "
+            "only the covariates, or use `filters.SARIMA`."
         )
 
 

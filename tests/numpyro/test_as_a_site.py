@@ -217,3 +217,17 @@ class TestNumPyrosGenericChecks:
         batched = jax.vmap(lambda p: ar1(0.5, prefix=p), 1, axes)(prefixes)
         got = jax.vmap(lambda d: d.step_log_probs(Y)[0], (axes,))(batched)
         assert_allclose(got, stats.norm.logpdf(1, prefixes[0] / 2), rtol=1e-6)
+
+
+def test_a_nan_under_grad_is_left_to_numpyros_search_for_a_start():
+    """A threshold has no gradient, so the density is concrete there."""
+
+    def log_prob(threshold):
+        def head(loc):
+            return dist.Normal(loc, jnp.where(threshold < 0, jnp.nan, 1), validate_args=False)
+
+        return ar1(0.5).replace(head=head).log_prob(Y)
+
+    assert np.isnan(jax.value_and_grad(log_prob)(-1.0)[0])
+    with pytest.raises(ValueError, match="log densities are NaN"):
+        log_prob(-1.0)
