@@ -46,7 +46,9 @@ class Forecaster:
             handler.is_checked = True
             return refits.map(lambda at, _: failed_values(at, refits.name), model, draws, key)
         grown = refits.past(origin, refit)[refits.of_arguments[refits.name]]
-        extended = with_blank_future(grown, horizon).extended(horizon)
+        # A series that has not begun stays empty, so that it borrows another's prefix.
+        schedule = grown._schedule.extended(horizon * (grown._schedule.lengths > 0))
+        extended = with_blank_future(grown, horizon)._with_rows(schedule, grown._rows)
         if (windows := refits.as_windows(fitted)) is not None:
             return self._from_the_past_once(windows, undated(extended), draws, key)
         return self._from_the_past(fitted, extended, draws, key)
@@ -76,7 +78,8 @@ class Forecaster:
     ) -> Paths:
         """The model gets the series that it was `fitted` to. `extended` ends with the horizon."""
         name = self.refits.name
-        steps = jnp.asarray(extended.lengths)[..., None] + jnp.arange(-self.horizon, 0)
+        ends = jnp.maximum(extended.lengths, self.horizon)
+        steps = ends[..., None] + jnp.arange(-self.horizon, 0)
 
         def at_draw(trace: Trace, key: PRNGKeyArray) -> Paths:
             site, d = trace[name], observed_series(trace)[name]

@@ -189,7 +189,7 @@ class Refits:
 
     def as_windows(self, series: list[TimeSeries]) -> list[TimeSeries] | None:
         """The series in a form that all origins share one program for, if the model runs on it."""
-        if self.window is None or any(np.isnan(data.prefix).any() for data in series):
+        if self.window is None or any(data._facts.prefix_gaps is not None for data in series):
             return None
         windows = list(map(undated, series))
         try:

@@ -6,9 +6,10 @@ from enum import Enum
 
 import equinox as eqx
 import numpy as np
+from numpyro.distributions.transforms import Transform
 
-_LIBRARIES = "ardist", "equinox", "jax", "numpyro"
-_PLAIN_VALUES = str, bytes, range, slice, type, Enum, np.dtype, type(None)
+_LIBRARIES = "ardist", "equinox", "jax", "numpy", "numpyro"
+_PLAIN_VALUES = str, bytes, range, slice, Enum, np.dtype, type(None)
 
 
 def code_token(*parts: object) -> object | None:
@@ -21,8 +22,13 @@ def code_token(*parts: object) -> object | None:
 
 
 def _is_determined_by_value(node: object) -> bool:
-    if isinstance(node, _PLAIN_VALUES) or eqx.is_array_like(node):
+    if isinstance(node, _PLAIN_VALUES) or (eqx.is_array_like(node) and not isinstance(node, type)):
         return True
+    if isinstance(node, type):  # A user's class may be called, as a head is.
+        return node in (bool, int, float) or _is_from_a_library(node)
+    if isinstance(node, Transform):
+        inner = [x for x in vars(node).values() if isinstance(x, Transform | list)]
+        return _is_from_a_library(node) and _is_determined_by_value(inner)
     if isinstance(node, dict):
         return all(map(_is_determined_by_value, node.values()))
     if isinstance(node, list | tuple | frozenset):

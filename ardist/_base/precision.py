@@ -2,7 +2,7 @@
 
 The rule reads the data alone, so it is the same for every model. It cuts each series into short
 stretches and takes medians, so that a reset or a stray zero hides nothing. The noise of a stretch
-is the size of its differences, at an order that removes the trend.
+is the size of its differences, at an order that removes the trend, and within each season.
 """
 
 import math
@@ -16,10 +16,13 @@ from .arrays import default_float
 # At a level of 1e5 times the noise, float32's numbers are about a hundredth of the noise apart. The
 # limit is twice that level, because the differences of a random walk show half of its noise.
 _LARGEST_RATIO = 2e5
+# Draws are refused only once their noise is little more than float32's spacing.
+_LARGEST_RATIO_OF_DRAWS = 5e6
 _STRETCH = 32
 _HIGHEST_ORDER = 6
 _FEWEST_DIFFERENCES = 4  # that can tell a smooth curve from noise
-_FEWEST_EVENTS, _MOST_EVENTS = 8, 64  # that are compared with each other
+_FEWEST_ROWS, _MOST_ROWS = 8, 64  # that show the spread of a column
+_FEWEST_PERIODS = 8
 
 Sequences = Float[np.ndarray, "sequences length"]  # with NaN where there is no value
 
@@ -43,25 +46,56 @@ def refuse_lost_noise(name: str, lost: LostNoise | None) -> None:
 
 
 def lost_noise(events: Float[np.ndarray, "events steps entries"]) -> LostNoise | None:
-    """Looks along each series, and then across the events, as down the columns of a table."""
+    """Looks along each series, within its seasons, and then across the events, as in a table."""
     count, steps, entries = events.shape
-    along_series = events.transpose(0, 2, 1).reshape(count * entries, steps)
-    lost = _lost_noise_of_sequences(along_series)
-    if lost is not None or count < _FEWEST_EVENTS:
-        return lost
+    series = np.asarray(events, float).transpose(0, 2, 1).reshape(count * entries, steps)
+    return (
+        _lost_noise_of_sequences(series)
+        or _lost_noise_of_sequences(_by_season(series))
+        or lost_spread(events.reshape(1, count, steps * entries))
+    )
+
+
+def lost_spread(tables: Float[np.ndarray, "tables rows columns"]) -> LostNoise | None:
+    """For columns whose rows have no order: their noise is then their whole spread."""
+    count, rows, columns = tables.shape
+    if rows < _FEWEST_ROWS:
+        return None
     # In a random order, because sorted rows would have tiny differences.
-    rows = np.random.default_rng(0).choice(count, min(count, _MOST_EVENTS), replace=False)
-    return _lost_noise_of_sequences(events[rows].reshape(len(rows), steps * entries).T)
+    chosen = np.random.default_rng(0).choice(rows, min(rows, _MOST_ROWS), replace=False)
+    shuffled = np.asarray(tables[:, chosen], float).transpose(0, 2, 1)
+    return _lost_noise_of_sequences(shuffled.reshape(count * columns, len(chosen)))
 
 
 def lost_noise_of_draws(draws: Sequences) -> LostNoise | None:
     """Draws from a density always have noise, so here even a constant has lost it."""
     stretches = _stretches(draws)
-    return _first_lost(stretches, *_noise(np.diff(stretches), 1), suspects=True)
+    return _first_lost(stretches, *_noise(np.diff(stretches), 1), True, _LARGEST_RATIO_OF_DRAWS)
+
+
+def _by_season(series: Sequences) -> Sequences:
+    """Each season of each series as a sequence, if a pattern repeats on a far higher level."""
+    changes = np.nan_to_num(np.diff(series), posinf=0, neginf=0)
+    is_far = np.fmax.reduce(np.abs(series), 1, initial=0) * changes.shape[1] > 100 * np.abs(
+        changes
+    ).sum(1)
+    longest = series.shape[1] // _FEWEST_PERIODS
+    if longest < 2 or not is_far.any():
+        return series[:0]
+    changes = changes[is_far] - changes[is_far].mean(1, keepdims=True)
+    power = np.square(np.abs(np.fft.rfft(changes, 2 * series.shape[1]))).sum(0)
+    covariances = np.fft.irfft(power)[: longest + 1] / (changes.shape[1] - np.arange(longest + 1))
+    # The shortest lag that comes near the best, since each multiple of a period repeats too.
+    period = 1 + int(np.argmax(covariances[1:] >= 0.99 * covariances[1:].max()))
+    if period == 1 or not covariances[period] > covariances[0] / 2:
+        return series[:0]
+    cycles = series[is_far, : series.shape[1] // period * period].reshape(is_far.sum(), -1, period)
+    return cycles.transpose(0, 2, 1).reshape(is_far.sum() * period, -1)
 
 
 def _lost_noise_of_sequences(sequences: Sequences) -> LostNoise | None:
-    sequences = np.asarray(sequences, float)
+    if not sequences.size:
+        return None
     distinct, has_repeats = _without_gaps_and_repeats(sequences)
     stretches = _stretches(distinct)
     if not _may_be_lost(stretches).any():
@@ -71,12 +105,9 @@ def _lost_noise_of_sequences(sequences: Sequences) -> LostNoise | None:
         differences.append(np.diff(differences[-1]))
     noise, counts = zip(*map(_noise, differences, range(len(differences))))
 
-    # Computing a curve leaves rounding errors in its values and in its argument. They are no noise.
-    with np.errstate(over="ignore"):
-        is_rounded = np.all((distinct.astype(np.float32) == distinct) | np.isnan(distinct), 1)
-    eps = np.where(is_rounded, np.finfo(np.float32).eps, np.finfo(float).eps)[:, None]
-    level = _median(np.abs(stretches))
-    rounding = 2 * eps * (level + noise[1] * sequences.shape[1])
+    rounding, is_rounded = _rounding_errors(
+        distinct, has_repeats, _median(np.abs(stretches)), noise[1]
+    )
     for order in range(1, _HIGHEST_ORDER + 1):
         is_noise = _often_changes_sign(differences[order])
         if order == 1:  # A few values may rise steadily by chance, so only a ramp is excused.
@@ -90,9 +121,29 @@ def _lost_noise_of_sequences(sequences: Sequences) -> LostNoise | None:
 
     # Rounding may have hidden the noise already. Then a series that never moves far is suspect,
     # unless it is an exact ramp.
-    is_ramp = ~has_repeats[:, None] & (4 * (np.abs(differences[2]) > 0).sum(-1) <= counts[2])
+    bends = np.abs(differences[2]) > 1e-14 * np.abs(stretches[..., 2:])
+    is_ramp = ~has_repeats[:, None] & (4 * bends.sum(-1) <= counts[2])
     largest_change = np.fmax.reduce(noise[1], 1, keepdims=True)
     return _first_lost(stretches, largest_change, counts[1], is_rounded[:, None] & ~is_ramp)
+
+
+def _rounding_errors(
+    sequences: Sequences, has_repeats: np.ndarray, level: np.ndarray, change: np.ndarray
+) -> tuple[Float[np.ndarray, "sequences stretches"], Bool[np.ndarray, " sequences"]]:
+    """The noise that rounding alone could give a curve, and which sequences were rounded."""
+
+    def survives(rounded: Sequences) -> Bool[np.ndarray, " sequences"]:
+        return np.all((rounded == sequences) | np.isnan(sequences), 1)
+
+    with np.errstate(over="ignore", invalid="ignore"):
+        is_float32 = survives(sequences.astype(np.float32))
+        last_decimal = np.max([10.0**-k * survives(sequences.round(k)) for k in range(10)], 0)
+    # A constant that was computed as a difference takes a few values, and has lost some digits.
+    eps = np.where(is_float32, np.finfo(np.float32).eps, np.where(has_repeats, 1e-11, 2e-16))
+    # A curve's argument was rounded too, so its errors grow with its slope.
+    of_slope = np.where(is_float32, 1e-3, 4e-16 * sequences.shape[1])
+    errors = 2 * eps[:, None] * level + of_slope[:, None] * change + last_decimal[:, None]
+    return errors, is_float32 | (last_decimal > 0)
 
 
 def _without_gaps_and_repeats(sequences: Sequences) -> tuple[Sequences, Bool[np.ndarray, " n"]]:
@@ -163,13 +214,17 @@ def _median(values: np.ndarray) -> np.ndarray:
 
 
 def _first_lost(
-    stretches: np.ndarray, noise: np.ndarray, counts: np.ndarray, suspects: np.ndarray | bool
+    stretches: np.ndarray,
+    noise: np.ndarray,
+    counts: np.ndarray,
+    suspects: np.ndarray | bool,
+    ratio: float = _LARGEST_RATIO,
 ) -> LostNoise | None:
     """The first of the `suspects` whose noise, measured from `counts` differences, is too small."""
     level = _median(np.abs(stretches))
     # Among many short stretches, one is quiet by chance. The margin allows for that.
     margin = (10 * counts.size) ** (2 / (counts + 1))
-    is_lost = suspects & (counts > 1) & (level > _LARGEST_RATIO * margin * noise)
+    is_lost = suspects & (counts > 1) & (level > ratio * margin * noise)
     if not is_lost.any():
         return None
     noise = np.broadcast_to(noise, level.shape)

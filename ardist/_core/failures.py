@@ -5,9 +5,11 @@ from dataclasses import replace
 
 import numpy as np
 from jaxtyping import Array
+from numpyro.distributions.transforms import AffineTransform
 
 from .._base.arrays import is_concrete
 from .._base.precision import lost_noise_of_draws, refuse_lost_noise
+from .._base.transforms import flatten_chain
 from .batching import Events
 from .values import in_support
 
@@ -66,6 +68,9 @@ def refuse_draws_without_noise(draws: Array, events: Events) -> None:
     """Raises if float32 has lost the noise of concrete draws from `events`."""
     layout = events.layout
     if layout.has_masses or not (layout.has_density and draws.size and is_concrete(draws)):
+        return
+    links = [] if events.transform is None else flatten_chain(events.transform.value)
+    if not all(isinstance(link, AffineTransform) for link in links):  # which may saturate
         return
     shape = -1, math.prod(events.shape), layout.steps, math.prod(layout.step_shape)
     # One draw of each series shows its noise. Short ones are joined end to end.

@@ -15,7 +15,7 @@ from numpyro.distributions.transforms import AffineTransform, Transform
 
 from .._base.arrays import Mask, is_concrete, is_float
 from .._base.packing import unpack
-from .._base.precision import lost_noise, refuse_lost_noise
+from .._base.precision import lost_noise, lost_spread, refuse_lost_noise
 from .._base.private_names import is_eager
 from .._base.supports import has_mass
 from .._base.transforms import flatten_chain
@@ -72,6 +72,12 @@ def check_digits(
         numbers = np.where(numbers == np.round(numbers), np.nan, numbers)
     events = numbers.reshape(-1, rows, math.prod(layout.step_shape))
     refuse_lost_noise(f"`{name}`", lost_noise(events))
+
+
+def check_digits_of_inputs(name: str, rows: Array | np.ndarray) -> None:
+    """Raises if float32 cannot tell the values in a column of `(..., rows, C)` inputs apart."""
+    if rows.ndim > 1 and rows.size and is_concrete(rows):
+        refuse_lost_noise(f"`{name}`", lost_spread(np.asarray(rows).reshape(-1, *rows.shape[-2:])))
 
 
 def check_values(

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 from jaxtyping import Float, Int
 
-from .._base.arrays import Shape
+from .._base.arrays import Shape, is_concrete
 from .._base.labelled_arrays import ComparedByValue
 from .calendars import Calendar
 from .grids import look_up
@@ -70,8 +70,9 @@ class Schedule(ComparedByValue):
         return array.reshape(self.batch_shape + array.shape[1:])
 
     def flat(self, array: Any) -> np.ndarray:
-        """Undoes `unfolded`."""
-        return np.asarray(array).reshape(len(self.lengths), *array.shape[len(self.batch_shape) :])
+        """Undoes `unfolded`. It is a NumPy array, unless it is traced."""
+        array = np.asarray(array) if is_concrete(array) else array
+        return array.reshape(len(self.lengths), *array.shape[len(self.batch_shape) :])
 
     def places_up_to(self, rows: int) -> Int[np.ndarray, "series rows"]:
         """Without a calendar, rows that were not given get places past the last time."""
@@ -102,7 +103,7 @@ class Schedule(ComparedByValue):
         is_past = self.places_up_to(self.prefix_size + self.steps) < times.searchsorted(cut[0])
         return np.minimum(is_past.sum(1), self.prefix_size + self.lengths)
 
-    def extended(self, horizon: int) -> Self:
+    def extended(self, horizon: int | np.ndarray) -> Self:
         return replace(self, lengths=self.lengths + horizon)
 
     def describe(self, series: Any, row: int | None = None) -> str:

@@ -1,12 +1,12 @@
 """One series or a panel of them, with their dates, ids and covariates."""
 
 from dataclasses import dataclass, fields, replace
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, NoReturn, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Float, Int, Shaped
+from jaxtyping import Bool, Float, Int, Shaped
 
 from .._base.arrays import Shape, as_count
 from .._base.labelled_arrays import ComparedByValue
@@ -34,6 +34,7 @@ class Facts(ComparedByValue):
         covariate_names: Those of the covariates, or None.
         is_ragged: Whether the series differ in length.
         has_gaps: Whether any step lacks a value.
+        prefix_gaps: Which rows of each series' prefix lack a value, or None if none does.
         missing_covariate: A sentence on the first covariate that a gap lacks, or None.
         lost_noise: What float32 cannot hold of the values as they were read, or None.
     """
@@ -47,6 +48,7 @@ class Facts(ComparedByValue):
     covariate_names: tuple[Any, ...] | None
     is_ragged: bool = False
     has_gaps: bool = False
+    prefix_gaps: Bool[np.ndarray, "series n"] | None = None
     missing_covariate: str | None = None
     lost_noise: LostNoise | None
 
@@ -138,7 +140,7 @@ class TimeSeries:
             seasons=() if grid.calendar is None else grid.calendar.seasons(),
             columns=None if columns is None else tuple(columns),
             covariate_names=None if names is None else tuple(names),
-            lost_noise=lost_noise(grid.values),
+            lost_noise=lost_noise(grid.values[:, : grid.lengths.max()]),
         )
         rows = grid.values if columns is not None else grid.values[..., 0]
         vars(self).update(vars(assembled(facts, schedule, rows, known_covariates)))
@@ -301,12 +303,14 @@ def assembled(
     if covariates is not None:
         covariates = resized(covariates, max(covariates.shape[1], before + steps))
         missing = _first_missing_covariate(facts, schedule, covariates, exists)
+    prefix_gaps = np.isnan(rows[:, :before]).any(tuple(range(2, rows.ndim)))
     facts = replace(
         facts,
         schedule=schedule,
         time_count=len(schedule.timeline.time),
         is_ragged=not exists.all(),
         has_gaps=bool(np.isnan(values[exists[:, before:]]).any()),
+        prefix_gaps=prefix_gaps if prefix_gaps.any() else None,
         missing_covariate=missing,
     )
     arrays = {"values": values, "prefix": rows[:, :before], "lengths": lengths}
@@ -347,7 +351,7 @@ def _read_only(value: Any) -> Any:
     return value
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class _OnlyLength:
     """The `time` of an undated series. A model that reads more of it must get the dated one."""
 
@@ -355,3 +359,8 @@ class _OnlyLength:
 
     def __len__(self) -> int:
         return self.length
+
+    def _refuse(self, *_: Any, **__: Any) -> NoReturn:
+        raise TypeError("The times of this TimeSeries have only a length.")
+
+    __array__ = __eq__ = __ne__ = __hash__ = __str__ = _refuse

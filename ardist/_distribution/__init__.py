@@ -146,7 +146,7 @@ class AutoregressiveDistribution(Distribution):
         others["stop_token"] = stop_token
         arguments = {name: x for name, x in (given | others).items() if x is not None}
         parts = {"network": network, "head": head}
-        token = code_token(network, head)
+        token = code_token(network, head, transform)
         self._events, self._labels = labelled.build(None, Labels(), parts | arguments, token)
         # NumPyro's default is the class's, which an instance loses when it passes through `jit`.
         validates = self._validate_args if validate_args is None else validate_args
@@ -185,11 +185,15 @@ class AutoregressiveDistribution(Distribution):
         if not self._validate_args:
             return
         layout = self._layout_of_values
-        if isinstance(value, TimeSeries) and not layout.has_masses:
-            # It was measured when it was read, so it is refused even if it is traced by now.
-            refuse_lost_noise(f"`{name}`", value._facts.lost_noise)
-        else:
-            check_digits(name, x, self._events.exists, layout, layout.steps)
+        if not isinstance(value, TimeSeries):
+            return check_digits(name, x, self._events.exists, layout, layout.steps)
+        data = value._unmasked
+        # It was measured when it was read, and so is refused even if `jit` has rounded it since.
+        may_be_rounded = not isinstance(data.values, np.ndarray) or data.values.dtype == np.float32
+        if may_be_rounded and not layout.has_masses:
+            refuse_lost_noise(f"`{name}`", data._facts.lost_noise)
+        if is_concrete(data):
+            check_digits(name, data._rows, np.True_, layout, data._prefix_size + len(data))
 
     def _read_unrounded(
         self, name: str, value: Data, *, with_gaps: bool = False, reorders: bool = False
@@ -450,9 +454,8 @@ class AutoregressiveDistribution(Distribution):
         if validate is not None and not arguments:
             new = self._with(self._events)
         else:
-            token = code_token(
-                arguments.get("network", self.network), arguments.get("head", self.head)
-            )
+            parts = (arguments.get(k, getattr(self, k)) for k in ("network", "head", "transform"))
+            token = code_token(*parts)
             new = self._with(*labelled.build(self._events, self._labels, arguments, token))
         if validate is not None:
             new._validate_args = validate

@@ -17,7 +17,7 @@ from .._core.arguments import ARRAYS, build_events, find_layout, rebuild_events
 from .._core.batching import Events
 from .._core.series import Layout, before_end
 from .._core.start import CannotStart
-from .._core.validation import check_digits
+from .._core.validation import check_digits, check_digits_of_inputs
 from .._data.alignment import Alignment, Role, as_one_series, is_labelled
 from .._data.containers import as_array, as_unrounded
 from .._data.frames import only_counts, show
@@ -90,6 +90,9 @@ def build(
         ) from None
     if changes.get("prefix") is not None and "prefix" not in labels.from_data:
         _check_digits_of_prefix(as_unrounded("prefix", changes["prefix"]), events)
+    for name in ("covariates", "context"):
+        if changes.get(name) is not None:
+            check_digits_of_inputs(name, as_unrounded(name, changes[name]))
     return events, with_ids_of_batches(labels, events)
 
 
@@ -136,24 +139,26 @@ def _arguments_of(data: TimeSeries, network: Any) -> dict[str, Any]:
         "prefix_lengths": None,
         "observed": None,
     }
-    if not (is_concrete(data) and np.isnan(data.prefix).any()):
+    if (gaps := data._facts.prefix_gaps) is None:
         return arguments
-    flat = data._schedule.flat
-    prefix, covariates = (None if x is None else flat(x) for x in (data.prefix, data.covariates))
+    schedule = data._schedule
+    prefix, covariates = (
+        None if x is None else schedule.flat(x) for x in (data.prefix, data.covariates)
+    )
     assert prefix is not None
     # A series that has not begun scores nothing, but still needs a prefix from which to start.
-    lengths = data._schedule.lengths
+    lengths = schedule.lengths
     sources = np.where(lengths == 0, lengths.argmax(), np.arange(len(lengths)))
     rows = np.tile(np.arange(before + len(data)), (len(lengths), 1))
-    is_gap = np.isnan(prefix[sources]).reshape(len(lengths), before, -1).any(-1)
+    is_gap = gaps[sources]
     if is_gap.any() and as_network(network).traits.gaps is None:
         skipped = np.where(is_gap, np.arange(1, before + 1), 0).max(1)
         _refuse_short_prefix(data, network, skipped)
         rows[:, :before] = np.minimum(rows[:, :before] + skipped[:, None], before - 1)
-        arguments["prefix_lengths"] = data._schedule.unfolded(before - skipped)
+        arguments["prefix_lengths"] = schedule.unfolded(before - skipped)
     arguments["prefix"] = prefix[sources[:, None], rows[:, :before]].reshape(data.prefix.shape)
     if covariates is not None:
-        arguments["covariates"] = data._schedule.unfolded(covariates[sources[:, None], rows])
+        arguments["covariates"] = schedule.unfolded(covariates[sources[:, None], rows])
     return arguments
 
 

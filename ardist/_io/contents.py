@@ -131,6 +131,8 @@ def assemble(
         "stop_token": header.get("stop_token"),
         "covariates_have_gaps": header.get("covariates_have_gaps", False),
     }
-    events = build_events(packed[0], packed[1], event_shape, token=code_token(*parts), **inputs)
+    events = build_events(
+        packed[0], packed[1], event_shape, token=code_token(*parts, transform), **inputs
+    )
     labels = decode_labels(header["labels"], arrays)
     return AutoregressiveDistribution._of(events, labels).expand(batch_shape)

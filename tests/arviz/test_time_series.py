@@ -209,3 +209,32 @@ def test_it_is_an_argument_of_svi_and_predictive():
     )
     assert paths["sales_forecast"].shape == (500, 2, 3)
     assert_allclose(paths["sales_forecast"].mean(), posterior("2025")[0], atol=0.15)
+
+
+@pytest.mark.slow
+def test_a_window_gives_the_model_its_dates_and_takes_a_series_that_has_not_begun():
+    """Each value is 10 on a promotion's day and 0 on others, but for a little noise."""
+    promotions = DAYS[::3]
+    frame = FRAME.query("day > '2024-01-03'")
+    frame = frame.assign(
+        sales=10 * frame["day"].isin(promotions) + RNG.normal(size=len(frame)) / 99
+    )
+
+    def promoted(data):
+        is_promoted = (np.isin(data.time, promotions) * np.ones(len(data.time)))[data.time_index]
+        mean = numpyro.sample("uplift", dist.Normal(0, 10)) * is_promoted
+        ardist.observe("sales", dist.Normal(mean, 0.01), data)
+
+    def lagged(data):
+        network = networks.AR(numpyro.sample("coef", dist.Normal(0, 1e-3))[None])
+        d = AutoregressiveDistribution(network, heads.Gaussian(1.0), data=data)
+        ardist.observe("sales", d, data)
+
+    options = {"stride": 9, "window": 4, "progress": False}
+    old = TimeSeries(frame.query("shop == 'old'"), time="day", id="shop")
+    result = ardist.backtest(KEY, nuts(promoted, old, draws=20), start=DAYS[9], **options)
+    assert_allclose(result["draws"], 10, atol=0.1)
+    panel = TimeSeries(frame, time="day", id="shop", condition_on=1)
+    result = ardist.backtest(KEY, nuts(lagged, panel, draws=200), start=DAYS[5], **options)
+    assert result["draws"].sel(shop="late").isnull().all()
+    assert_allclose(result["draws"].sel(shop="old").std(), 1, atol=0.2)

@@ -13,7 +13,7 @@ import pandas as pd
 import pytest
 import statsmodels.datasets
 from numpy.testing import assert_allclose
-from numpyro.distributions.transforms import AffineTransform
+from numpyro.distributions.transforms import AffineTransform, SigmoidTransform
 from numpyro.infer.util import log_density
 from scipy import stats
 
@@ -52,6 +52,8 @@ LOST = {
     "every other value missing": np.where(T % 2, np.nan, 1e6 + NOISE),
     "filled forward": np.repeat(1e6 + NOISE[:40], 10),
     "under a season": 1e7 + 1e3 * np.sin(T * np.pi / 6) + NOISE,
+    "under a weekly pattern": 5e6 + np.resize(1e3 * NOISE[:7], 400) + NOISE,
+    "under a pattern and a trend": 5e6 + np.resize(1e3 * NOISE[:24], 400) + 20 * T + NOISE,
     "under a trend": 1e6 + 50 * T + NOISE,
     "one series of a panel": np.array([NOISE, 1e6 + NOISE, NOISE]),
     "one column of a table": NOISE.reshape(-1, 4) + np.array([0, 1e6, 0, 0]),
@@ -71,6 +73,11 @@ HELD = {
     "one wild reading": np.where(T == 99, 1e12, NOISE),
     "a constant": np.full(100, 1e8 + 0.3),
     "a constant but for rounding": np.where(T % 2, 0.3, 0.1 + 0.2),
+    "a computed constant": np.diff(np.linspace(100, 101, 200)),
+    "a wave to six decimals": np.sin(T / 50).round(6),
+    "interest in cents": (1000 * 1.005**T).round(2),
+    "a pattern": 1e6 + np.resize(1e3 * NOISE[:7], 400),
+    "a log computed in float32": jnp.log(jnp.linspace(1, 1.1, 200)),
     "steps": np.repeat([1e6, 2e6, 1.5e6], 50),
     "a ramp of integers": 1e6 + T,
     "a ramp with a reset": np.r_[1e6 + T, T],
@@ -157,12 +164,24 @@ def masked_twice(scale):
         numpyro.sample("y", walk(scale), obs=np.tile(WALK[1:], (2, 1)))
 
 
+def with_a_covariate(rows):
+    return AutoregressiveDistribution(
+        filters.SARIMA(1.0, covariate_coef=[1.0]), None, len(rows), covariates=rows
+    )
+
+
+def shifted(data, level):
+    return jax.tree.map(lambda x: x + level if x.dtype == float else x, data)
+
+
 def with_a_latent_scale(y):
     numpyro.sample("y", walk(numpyro.sample("scale", dist.LogNormal())), obs=y[1:])
 
 
 DOORS = {
     "prefix": lambda: walk(event_shape=1, prefix=WALK),
+    "covariates": lambda: with_a_covariate(WALK[:, None]),
+    "shifted since it was read": lambda: walk(data=shifted(TimeSeries(WALK - 1e7), 1e7)),
     "data": lambda: walk(data=TimeSeries(WALK)),
     "replace": lambda: ar1(0.5).replace(data=TimeSeries(WALK)),
     "log_prob": lambda: walk().log_prob(WALK[1:]),
@@ -206,6 +225,21 @@ def test_both_fixes_give_the_right_density():
         assert_allclose(
             walk(data=TimeSeries(WALK, condition_on=1)).log_prob(WALK[1:]), expected, 1e-9
         )
+
+
+def test_only_the_values_that_a_time_series_has_now_count():
+    late, expected = TimeSeries(np.r_[NOISE[:40], WALK]), stats.norm.logpdf(NOISE[:40]).sum()
+    for data in late.before(40), shifted(TimeSeries(1e7 + NOISE[:40]), -1e7):
+        assert_allclose(ar1(0.0, 40).log_prob(data), expected, rtol=1e-6)
+
+
+def test_a_covariate_needs_only_its_spread_and_a_draw_only_some_noise():
+    population = 3e8 + 2e5 * T + 100 * NOISE
+    assert_allclose(with_a_covariate(population[:, None]).covariates[:, 0], population, rtol=1e-6)
+    d = AutoregressiveDistribution(networks.AR([0.5], 1.0), heads.Gaussian(1e-6), 100)
+    assert_allclose(d.sample(KEY)[-1], 2, rtol=1e-5)
+    saturating = walk(20.0, event_shape=100, prefix=[1 - 1e-7], transform=SigmoidTransform())
+    assert (saturating.sample(KEY, (20,)) > 0.999).all(1).any()
 
 
 def test_counts_and_padding_are_not_checked():

@@ -11,6 +11,7 @@ import numpy as np
 import numpyro.distributions as dist
 import pytest
 from numpy.testing import assert_allclose
+from numpyro.distributions import transforms
 from scipy import stats
 
 import ardist
@@ -57,10 +58,27 @@ def normal_at(loc):
     return dist.Normal(scaled(loc), 1)
 
 
+class ScaledNormal(dist.Normal):
+    def __init__(self, loc):
+        super().__init__(scaled(loc), 1)
+
+
+class Stretch(transforms.ParameterFreeTransform):
+    def __call__(self, x):
+        return scaled(x)
+
+    def _inverse(self, y):
+        return y / SETTINGS.coef
+
+    def log_abs_det_jacobian(self, x, y, intermediates=None):
+        return jnp.full_like(x, np.log(SETTINGS.coef))
+
+
 # Each is an AR(1) whose coefficient is `SETTINGS.coef`.
 PLACES = {
     "network": (lagged, UNIT),
     "head": (networks.AR([1.0]), normal_at),
+    "a class as the head": (networks.AR([1.0]), ScaledNormal),
     "object": (Frozen(), UNIT),
     "method": (Frozen().__call__, UNIT),
     "partial": (functools.partial(lagged), UNIT),
@@ -88,6 +106,12 @@ def test_a_new_distribution_reads_a_changed_variable(place):
         copies = [new] if d is None else [new, d.replace(lengths=None)]
         for d in copies:
             assert_allclose([d.log_prob(Y), score_under_jit(d)], expected(SETTINGS.coef), 1e-6)
+
+
+def test_a_new_distribution_reads_what_its_transform_reads():
+    for SETTINGS.coef in 0.5, 2.0:
+        d = ar1(0.0, transform=transforms.ComposeTransform([Stretch()]))
+        assert_allclose(d.log_prob(Y), stats.norm.logpdf(Y, 0, SETTINGS.coef).sum(), rtol=1e-6)
 
 
 @pytest.mark.slow(after=1)

@@ -267,6 +267,7 @@ def test_a_gap_in_the_prefix_is_refused_only_where_it_would_be_read():
     data = TimeSeries([1, np.nan, 2, 1], condition_on=3)
     d = AutoregressiveDistribution(networks.AR([0.5]), heads.Gaussian(1.0), data=data)
     assert_allclose(d.log_prob(data), stats.norm.logpdf(0))
+    assert_allclose(jax.jit(d.log_prob)(data), stats.norm.logpdf(0))
     with pytest.raises(ValueError, match="prefix has a gap, in the series at 1"):
         d.replace(network=networks.AR([0.5, 0.1]), data=data)
 
