@@ -162,7 +162,7 @@ def test_no_path_and_no_earlier_model_changes_an_outcome(network, head, monkeypa
     assert "is for the series ['east', 'west']" in expected["values of other series"]
     assert "puts that step at 2024-05-01" in expected["values of other months"]
     assert "NaN" in expected["values with a NaN"]
-    if head not in ("PerPosition", "Hurdle(amounts)") and not d.is_discrete:
+    if not d.is_discrete:
         assert all("enable_x64" in expected[f"{x} at a high level"] for x in ("data", "values"))
 
     copies = {

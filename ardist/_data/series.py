@@ -36,6 +36,7 @@ class Facts(ComparedByValue):
         has_gaps: Whether any step lacks a value.
         prefix_gaps: Which rows of each series' prefix lack a value, or None if none does.
         missing_covariate: A sentence on the first covariate that a gap lacks, or None.
+        has_fractions: Whether any value as it was read is no whole number.
         lost_noise: What float32 cannot hold of the values as they were read, or None.
     """
 
@@ -50,6 +51,7 @@ class Facts(ComparedByValue):
     has_gaps: bool = False
     prefix_gaps: Bool[np.ndarray, "series n"] | None = None
     missing_covariate: str | None = None
+    has_fractions: bool
     lost_noise: LostNoise | None
 
     @property
@@ -140,6 +142,7 @@ class TimeSeries:
             seasons=() if grid.calendar is None else grid.calendar.seasons(),
             columns=None if columns is None else tuple(columns),
             covariate_names=None if names is None else tuple(names),
+            has_fractions=bool((grid.values % 1 > 0).any()),
             lost_noise=lost_noise(grid.values[:, : grid.lengths.max()]),
         )
         rows = grid.values if columns is not None else grid.values[..., 0]

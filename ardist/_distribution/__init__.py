@@ -190,10 +190,11 @@ class AutoregressiveDistribution(Distribution):
         data = value._unmasked
         # It was measured when it was read, and so is refused even if `jit` has rounded it since.
         may_be_rounded = not isinstance(data.values, np.ndarray) or data.values.dtype == np.float32
-        if may_be_rounded and not layout.has_masses:
+        holds_counts = layout.is_discrete or (layout.has_masses and not data._facts.has_fractions)
+        if may_be_rounded and not holds_counts:
             refuse_lost_noise(f"`{name}`", data._facts.lost_noise)
         if is_concrete(data):
-            check_digits(name, data._rows, np.True_, layout, data._prefix_size + len(data))
+            check_digits(name, data._rows, np.array(True), layout, data._prefix_size + len(data))
 
     def _read_unrounded(
         self, name: str, value: Data, *, with_gaps: bool = False, reorders: bool = False

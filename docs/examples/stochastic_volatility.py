@@ -25,7 +25,7 @@ def model(data):
     ardist.observe("returns", dist.Normal(0, jnp.exp(h / 2)), data)
 
 
-mcmc = MCMC(NUTS(model, target_accept_prob=0.99), num_warmup=500, num_samples=1000)
+mcmc = MCMC(NUTS(model, target_accept_prob=0.995), num_warmup=500, num_samples=1000)
 mcmc.run(key, data)
 print(ardist.forecast_table(ardist.to_arviz(mcmc, horizon=5), quantiles=[0.01, 0.05]))
 
