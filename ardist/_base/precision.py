@@ -75,10 +75,10 @@ def lost_noise_of_draws(draws: Sequences) -> LostNoise | None:
 
 def _by_season(series: Sequences) -> Sequences:
     """Each season of each series as a sequence, if a pattern repeats on a far higher level."""
-    changes = np.nan_to_num(np.diff(series), posinf=0, neginf=0)
-    is_far = np.fmax.reduce(np.abs(series), 1, initial=0) * changes.shape[1] > 100 * np.abs(
-        changes
-    ).sum(1)
+    changes = np.diff(series)
+    changes[~np.isfinite(changes)] = 0
+    level = np.fmax.reduce(np.abs(series), 1, initial=0)
+    is_far = level * changes.shape[1] > 100 * np.abs(changes).sum(1)
     longest = series.shape[1] // _FEWEST_PERIODS
     if longest < 2 or not is_far.any():
         return series[:0]
@@ -98,7 +98,9 @@ def _lost_noise_of_sequences(sequences: Sequences) -> LostNoise | None:
         return None
     distinct, has_repeats = _without_gaps_and_repeats(sequences)
     stretches = _stretches(distinct)
-    if not _may_be_lost(stretches).any():
+    # In blocks that fit the processor's cache, which is twice as fast.
+    blocks = np.array_split(stretches.reshape(-1, stretches.shape[-1]), 1 + stretches.size // 2**15)
+    if not any(_may_be_lost(block).any() for block in blocks):
         return None
     differences = [stretches]
     for _ in range(_HIGHEST_ORDER):
@@ -173,11 +175,12 @@ def _stretches(sequences: Sequences) -> Float[np.ndarray, "sequences stretches l
 def _may_be_lost(stretches: Float[np.ndarray, "... length"]) -> Bool[np.ndarray, "..."]:
     """A quick test that clears ordinary data: few of their differences are small at any order."""
     limit = np.fmax.reduce(np.abs(stretches), -1, keepdims=True) / _LARGEST_RATIO
+    counts = np.count_nonzero(~np.isnan(stretches), -1)
     is_suspect, differences = np.zeros(stretches.shape[:-1], bool), stretches
     for order in range(1, _HIGHEST_ORDER + 1):
         differences = np.diff(differences)
-        sizes, bound = np.abs(differences), limit * _median_size(order)
-        is_suspect |= (sizes <= bound).sum(-1) >= np.maximum((sizes > bound).sum(-1), 1)
+        if (is_small := np.abs(differences) <= limit * _median_size(order)).any():
+            is_suspect |= 2 * is_small.sum(-1) >= np.maximum(counts - order, 1)
     return is_suspect
 
 

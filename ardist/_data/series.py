@@ -142,7 +142,7 @@ class TimeSeries:
             seasons=() if grid.calendar is None else grid.calendar.seasons(),
             columns=None if columns is None else tuple(columns),
             covariate_names=None if names is None else tuple(names),
-            has_fractions=bool((grid.values % 1 > 0).any()),
+            has_fractions=bool((grid.values > np.floor(grid.values)).any()),
             lost_noise=lost_noise(grid.values[:, : grid.lengths.max()]),
         )
         rows = grid.values if columns is not None else grid.values[..., 0]
