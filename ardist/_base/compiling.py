@@ -7,7 +7,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.extend.core import Jaxpr, Literal, jaxprs_in_params
+from jax.extend.core import ClosedJaxpr, Jaxpr, Literal
 from jaxtyping import Array, PyTree
 
 from .private_names import is_eager
@@ -95,8 +95,9 @@ def _copied(constant: Any) -> Any:
     return constant.copy() if isinstance(constant, np.ndarray) else constant
 
 
-def _literals(jaxpr: Jaxpr) -> Iterator[Literal]:
+def _literals(jaxpr: Jaxpr | ClosedJaxpr) -> Iterator[Literal]:
     for equation in jaxpr.eqns:
         yield from (atom for atom in equation.invars if isinstance(atom, Literal))
-        for inner in jaxprs_in_params(equation.params):
-            yield from _literals(inner)
+        for parameter in jax.tree.leaves(equation.params):
+            if isinstance(parameter, Jaxpr | ClosedJaxpr):
+                yield from _literals(parameter)
