@@ -2,7 +2,8 @@
 
 The rule reads the data alone, so it is the same for every model. It cuts each series into short
 stretches and takes medians, so that a reset or a stray zero hides nothing. The noise of a stretch
-is the size of its differences, at an order that removes the trend, and within each season.
+is the size of its differences, at an order that removes the trend, and within each season. The
+noise of a series with covariates is also what a regression on those leaves.
 """
 
 import math
@@ -23,6 +24,7 @@ _HIGHEST_ORDER = 6
 _FEWEST_DIFFERENCES = 4  # that can tell a smooth curve from noise
 _FEWEST_ROWS, _MOST_ROWS = 8, 64  # that show the spread of a column
 _FEWEST_PERIODS = 8
+_FEWEST_DEGREES_OF_FREEDOM = 8
 
 Sequences = Float[np.ndarray, "sequences length"]  # with NaN where there is no value
 
@@ -45,14 +47,19 @@ def refuse_lost_noise(name: str, lost: LostNoise | None) -> None:
     )
 
 
-def lost_noise(events: Float[np.ndarray, "events steps entries"]) -> LostNoise | None:
-    """Looks along each series, within its seasons, and then across the events, as in a table."""
-    count, steps, entries = events.shape
-    series = np.asarray(events, float).transpose(0, 2, 1).reshape(count * entries, steps)
+def lost_noise(
+    events: Float[np.ndarray, "*batch steps entries"],
+    covariates: Float[np.ndarray, "*batch steps C"] | None = None,
+) -> LostNoise | None:
+    """Looks along each series, within its seasons, across the events and under the covariates."""
+    steps, entries = events.shape[-2:]
+    by_entry = np.asarray(events, float).swapaxes(-1, -2)
+    series = by_entry.reshape(-1, steps)
     return (
         _lost_noise_of_sequences(series)
         or _lost_noise_of_sequences(_by_season(series))
-        or lost_spread(events.reshape(1, count, steps * entries))
+        or lost_spread(events.reshape(1, -1, steps * entries))
+        or (None if covariates is None else _lost_residuals(by_entry, covariates))
     )
 
 
@@ -73,12 +80,44 @@ def lost_noise_of_draws(draws: Sequences) -> LostNoise | None:
     return _first_lost(stretches, *_noise(np.diff(stretches), 1), True, _LARGEST_RATIO_OF_DRAWS)
 
 
-def _by_season(series: Sequences) -> Sequences:
-    """Each season of each series as a sequence, if a pattern repeats on a far higher level."""
+def _changes(series: Float[np.ndarray, "... steps"]) -> tuple[np.ndarray, Bool[np.ndarray, "..."]]:
+    """The differences, with 0 at gaps, and which series have a level far above them."""
     changes = np.diff(series)
     changes[~np.isfinite(changes)] = 0
-    level = np.fmax.reduce(np.abs(series), 1, initial=0)
-    is_far = level * changes.shape[1] > 100 * np.abs(changes).sum(1)
+    level = np.fmax.reduce(np.abs(series), -1, initial=0)
+    return changes, level * changes.shape[-1] > 100 * np.abs(changes).sum(-1)
+
+
+def _lost_residuals(
+    series: Float[np.ndarray, "*batch entries steps"],
+    covariates: Float[np.ndarray, "*batch steps C"],
+) -> LostNoise | None:
+    """Regresses the changes of each series that is far from zero on those of its covariates."""
+    is_far, covariates = _changes(series)[1], covariates[..., None, :, :]
+    if not is_far.any():
+        return None
+    is_far = np.broadcast_to(is_far, np.broadcast_shapes(is_far.shape, covariates.shape[:-2]))
+    series = np.broadcast_to(series, is_far.shape + series.shape[-1:])[is_far]
+    covariates = np.broadcast_to(covariates, is_far.shape + covariates.shape[-2:])[is_far]
+    changes = np.diff(np.concatenate([series[..., None], covariates], -1), axis=1)
+    is_known = np.isfinite(changes).all(-1, keepdims=True)
+    counts = is_known.sum(1, keepdims=True)
+    changes = np.where(is_known, changes, 0)
+    centred = is_known * (changes - changes.sum(1, keepdims=True) / np.maximum(counts, 1))
+    norms = np.linalg.norm(centred, axis=1, keepdims=True)
+    response, design = np.split(centred / np.where(norms > 0, norms, 1), [1], -1)
+    residuals = response - design @ (np.linalg.pinv(design) @ response)
+    unexplained = np.linalg.norm(residuals, axis=(1, 2))
+    degrees = np.maximum(counts.ravel() - 1 - design.shape[-1], 1)
+    noise = unexplained * norms[:, 0, 0] / np.sqrt(2 * degrees)
+    # Above this range the covariates hid nothing. Below it the relation is exact but for rounding.
+    suspects = (unexplained > 1e-5) & (unexplained < 0.5) & (degrees >= _FEWEST_DEGREES_OF_FREEDOM)
+    return _first_lost(series, noise, degrees, suspects)
+
+
+def _by_season(series: Sequences) -> Sequences:
+    """Each season of each series as a sequence, if a pattern repeats on a far higher level."""
+    changes, is_far = _changes(series)
     longest = series.shape[1] // _FEWEST_PERIODS
     if longest < 2 or not is_far.any():
         return series[:0]

@@ -13,7 +13,7 @@ import numpy as np
 from jaxtyping import Array
 from numpyro.distributions.transforms import AffineTransform, Transform
 
-from .._base.arrays import Mask, is_concrete, is_float
+from .._base.arrays import Mask, is_concrete, is_float, leading
 from .._base.packing import unpack
 from .._base.precision import lost_noise, lost_spread, refuse_lost_noise
 from .._base.private_names import is_eager
@@ -50,7 +50,12 @@ def check_arguments(events: Events) -> None:
 
 
 def check_digits(
-    name: str, values: Array | np.ndarray, exists: Mask, layout: Layout, rows: int
+    name: str,
+    values: Array | np.ndarray,
+    exists: Mask,
+    layout: Layout,
+    rows: int,
+    covariates: Array | np.ndarray | None = None,
 ) -> None:
     """Raises if JAX's precision cannot hold `values`: the noise of reals, or the size of counts.
 
@@ -60,6 +65,7 @@ def check_digits(
         exists: Which of them are no padding. It broadcasts against them.
         layout: That of the distribution.
         rows: The steps of an event, or the size of a prefix.
+        covariates: `(..., n + rows, C)`, whose last rows are those of the values.
     """
     if layout.dtype not in (np.float32, np.int32) or not (values.size and is_concrete(values)):
         return
@@ -70,8 +76,11 @@ def check_digits(
         return _refuse_large_integers(name, numbers) if layout.dtype == np.int32 else None
     if layout.has_masses:  # Beside its real numbers, such a head has counts or classes.
         numbers = np.where(numbers == np.round(numbers), np.nan, numbers)
-    events = numbers.reshape(-1, rows, math.prod(layout.step_shape))
-    refuse_lost_noise(f"`{name}`", lost_noise(events))
+    events, inputs = numbers.reshape(-1, rows, math.prod(layout.step_shape)), None
+    if covariates is not None and covariates.shape[-2] >= rows and is_concrete(covariates):
+        events = events.reshape(*leading(numbers, len(layout.event_shape)), *events.shape[1:])
+        inputs = np.asarray(covariates)[..., -rows:, :]
+    refuse_lost_noise(f"`{name}`", lost_noise(events, inputs))
 
 
 def check_digits_of_inputs(name: str, rows: Array | np.ndarray) -> None:

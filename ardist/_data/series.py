@@ -135,6 +135,8 @@ class TimeSeries:
                 f"`condition_on` is {before}, but {schedule.describe(grid.lengths.argmin())} has "
                 f"only {shortest} steps, so none is left to score. Drop it, or condition on fewer."
             )
+        rows_read = (slice(None), slice(grid.lengths.max()))
+        inputs = None if known_covariates is None else known_covariates[rows_read]
         facts = Facts(
             schedule=schedule,
             ids=table.ids,
@@ -143,7 +145,7 @@ class TimeSeries:
             columns=None if columns is None else tuple(columns),
             covariate_names=None if names is None else tuple(names),
             has_fractions=bool((grid.values > np.floor(grid.values)).any()),
-            lost_noise=lost_noise(grid.values[:, : grid.lengths.max()]),
+            lost_noise=lost_noise(grid.values[rows_read], inputs),
         )
         rows = grid.values if columns is not None else grid.values[..., 0]
         vars(self).update(vars(assembled(facts, schedule, rows, known_covariates)))

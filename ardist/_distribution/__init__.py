@@ -186,7 +186,7 @@ class AutoregressiveDistribution(Distribution):
             return
         layout = self._layout_of_values
         if not isinstance(value, TimeSeries):
-            return check_digits(name, x, self._events.exists, layout, layout.steps)
+            return check_digits(name, x, self._events.exists, layout, layout.steps, self.covariates)
         data = value._unmasked
         # It was measured when it was read, and so is refused even if `jit` has rounded it since.
         may_be_rounded = not isinstance(data.values, np.ndarray) or data.values.dtype == np.float32
@@ -194,7 +194,11 @@ class AutoregressiveDistribution(Distribution):
         if may_be_rounded and not holds_counts:
             refuse_lost_noise(f"`{name}`", data._facts.lost_noise)
         if is_concrete(data):
-            check_digits(name, data._rows, np.array(True), layout, data._prefix_size + len(data))
+            rows = data._prefix_size + len(data)
+            values = data._schedule.unfolded(data._rows)
+            takes_its_covariates = self.covariates is None or "covariates" in self._labels.from_data
+            covariates = data.covariates if takes_its_covariates else self.covariates
+            check_digits(name, values, np.array(True), layout, rows, covariates)
 
     def _read_unrounded(
         self, name: str, value: Data, *, with_gaps: bool = False, reorders: bool = False

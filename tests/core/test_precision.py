@@ -139,6 +139,11 @@ def test_no_series_of_statsmodels_or_arch_is_refused():
     assert len(series) > 200
     forms = np.asarray, np.float32, np.log
     assert [k for k, y in series.items() if any(is_refused(form(y)) for form in forms)] == []
+    for source, frame in shipped_frames():
+        table = pd.DataFrame(frame).select_dtypes("number").to_numpy(float)[None]
+        for column in range(table.shape[-1]):
+            others = np.delete(table, column, -1)
+            assert lost_noise(table[..., [column]], others) is None, (source, column)
 
 
 def walk(scale=1.0, **arguments):
@@ -240,6 +245,50 @@ def test_a_covariate_needs_only_its_spread_and_a_draw_only_some_noise():
     assert_allclose(d.sample(KEY)[-1], 2, rtol=1e-5)
     saturating = walk(20.0, event_shape=100, prefix=[1 - 1e-7], transform=SigmoidTransform())
     assert (saturating.sample(KEY, (20,)) > 0.999).all(1).any()
+
+
+def regression(**arguments):
+    network = networks.AR([], 0.0, covariate_coef=[1.0])
+    return AutoregressiveDistribution(network, heads.Gaussian(1.0), **arguments)
+
+
+DRIVER = 1e3 * np.random.default_rng(1).normal(size=(400, 1))
+UNDER_A_COVARIATE = {
+    "arrays": lambda y: regression(event_shape=400, covariates=DRIVER).log_prob(y),
+    "a panel": lambda y: regression(event_shape=400, covariates=DRIVER).log_prob([NOISE, y]),
+    "a TimeSeries": lambda y: regression(data=TimeSeries(y, covariates=DRIVER, condition_on=3)),
+    "other covariates": lambda y: regression(data=TimeSeries(y), covariates=DRIVER),
+    "traced": lambda y: jax.jit(regression(event_shape=400, covariates=DRIVER).log_prob)(
+        TimeSeries(y, covariates=DRIVER)
+    ),
+    "single steps with gaps": lambda y: in_a_model(
+        lambda s: ardist.observe(
+            "y", dist.Normal(0, s), TimeSeries(np.where(T % 9 == 4, np.nan, y), covariates=DRIVER)
+        )
+    ),
+}
+
+
+@pytest.mark.parametrize("route", UNDER_A_COVARIATE)
+def test_noise_that_a_covariate_hides_is_found(route):
+    explained = DRIVER[:, 0] + NOISE
+    UNDER_A_COVARIATE[route](3e4 + explained)
+    for y in 1e7 + explained, np.float32(1e7 + explained), 1e7 + DRIVER[:, 0] + NOISE.cumsum():
+        with pytest.raises(ValueError, match=REFUSAL):
+            UNDER_A_COVARIATE[route](y)
+
+
+def test_exact_relations_and_useless_covariates_raise_no_alarm():
+    waves = np.float32([np.sin(T / 10), np.cos(T / 10), np.ones(400), np.sin(T / 10)]).T
+    many = np.random.default_rng(1).normal(size=(400, 390))
+    cases = [
+        (1e6 + np.sin(T / 10), waves),
+        (1e6 + 0.1 * T, T[:, None]),
+        (1e6 + 2 * DRIVER[:, 0], DRIVER),
+        (np.repeat([1e6, 1e6 + 1], 200), DRIVER),
+        (3e4 + NOISE, many),
+    ]
+    assert [lost_noise(y[None, :, None], rows[None]) for y, rows in cases] == [None] * len(cases)
 
 
 def test_counts_and_padding_are_not_checked():
