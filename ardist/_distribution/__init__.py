@@ -27,7 +27,6 @@ from .._base.automata import Automaton
 from .._base.functions import code_token
 from .._base.labelled_arrays import LabelledArray
 from .._base.packing import same_structure, unpack
-from .._base.precision import refuse_lost_noise
 from .._base.private_names import has_array_bounds, independent_support, is_eager
 from .._base.supports import PaddedSupport
 from .._checks import Report, run_checks
@@ -185,20 +184,11 @@ class AutoregressiveDistribution(Distribution):
         if not self._validate_args:
             return
         layout = self._layout_of_values
-        if not isinstance(value, TimeSeries):
-            return check_digits(name, x, self._events.exists, layout, layout.steps, self.covariates)
-        data = value._unmasked
-        # It was measured when it was read, and so is refused even if `jit` has rounded it since.
-        may_be_rounded = not isinstance(data.values, np.ndarray) or data.values.dtype == np.float32
-        holds_counts = layout.is_discrete or (layout.has_masses and not data._facts.has_fractions)
-        if may_be_rounded and not holds_counts:
-            refuse_lost_noise(f"`{name}`", data._facts.lost_noise)
-        if is_concrete(data):
-            rows = data._prefix_size + len(data)
-            values = data._schedule.unfolded(data._rows)
-            takes_its_covariates = self.covariates is None or "covariates" in self._labels.from_data
-            covariates = data.covariates if takes_its_covariates else self.covariates
-            check_digits(name, values, np.array(True), layout, rows, covariates)
+        if isinstance(value, TimeSeries):
+            own = None if "covariates" in self._labels.from_data else self.covariates
+            reading.check_digits_of_series(name, value._unmasked, layout, own)
+        else:
+            check_digits(name, x, self._events.exists, layout, layout.steps, self.covariates)
 
     def _read_unrounded(
         self, name: str, value: Data, *, with_gaps: bool = False, reorders: bool = False

@@ -5,8 +5,12 @@ from typing import Any
 import numpy as np
 from jaxtyping import Array
 
+from .._base.arrays import is_concrete
+from .._base.precision import refuse_lost_noise
 from .._core.batching import Events
 from .._core.gaps import with_gaps_of
+from .._core.series import Layout
+from .._core.validation import check_digits
 from .._core.values import require_whole_events
 from .._data.alignment import Alignment, Role, as_one_series, is_labelled
 from .._data.containers import as_unrounded
@@ -64,6 +68,21 @@ def _read_series(
         _refuse_one_series_for_a_panel(name, events)
     array = _as_events(name, values, events)
     return with_gaps_of(array, events) if data._facts.has_gaps else events, labels, array
+
+
+def check_digits_of_series(
+    name: str, data: TimeSeries, layout: Layout, covariates: Array | None
+) -> None:
+    """The rule of precision for a `TimeSeries`. Any `covariates` take the place of its own."""
+    # It was measured when it was read, and so is refused even if `jit` has rounded it since.
+    may_be_rounded = not isinstance(data.values, np.ndarray) or data.values.dtype == np.float32
+    holds_counts = layout.is_discrete or (layout.has_masses and not data._facts.has_fractions)
+    if may_be_rounded and not holds_counts:
+        refuse_lost_noise(f"`{name}`", data._facts.lost_noise)
+    if is_concrete(data):
+        values, rows = data._schedule.unfolded(data._rows), data._prefix_size + len(data)
+        inputs = data.covariates if covariates is None else covariates
+        check_digits(name, values, np.array(True), layout, rows, inputs)
 
 
 def _refuse_one_series_for_a_panel(name: str, events: Events) -> None:
