@@ -5,21 +5,21 @@
 from numpyro import distributions as _distributions  # noqa: F401
 
 from . import datasets, filters, heads, networks, orderings, plots, transforms
-from ._arviz.backtest import backtest
-from ._arviz.comparison import compare_backtests
 from ._arviz.convert import to_arviz
-from ._arviz.lfo import lfo
-from ._arviz.tables import forecast_table
-from ._data.series import TimeSeries
-from ._distribution import AutoregressiveDistribution
+from ._arviz.forecast_table import forecast_table
+from ._data.timeseries.record import TimeSeries
+from ._evaluation.backtest import backtest
+from ._evaluation.comparison import compare_backtests
+from ._evaluation.lfo import lfo
 from ._fit import fit
 from ._io.files import load, save
-from ._numpyro.forecasts import forecast
 from ._numpyro.gibbs import GapGibbs
 from ._numpyro.observations import observe
 from ._numpyro.reparam import InnovationReparam
+from ._posterior.forecasts import forecast
 from ._tabular import tabular
 from ._tfp import to_tfp
+from .distribution import AutoregressiveDistribution
 
 __all__ = [
     "AutoregressiveDistribution",

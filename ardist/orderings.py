@@ -7,9 +7,9 @@ import jax
 import numpy as np
 from jaxtyping import Array, Int, PRNGKeyArray
 
-from ._base.arrays import as_count, as_shape, broadcast_batch_shapes
-from ._base.orders import moved_first
 from ._data.containers import Data, as_array, as_flags, as_permutation
+from ._util.arrays import as_count, as_shape, broadcast_batch_shapes
+from ._util.permutations import moved_first
 
 __all__ = ["breadth_first", "observed_first", "random", "reverse", "snake"]
 

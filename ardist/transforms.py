@@ -7,9 +7,9 @@ from jaxtyping import Array
 from numpyro.distributions import constraints
 from numpyro.distributions.transforms import Transform
 
-from ._base.arrays import as_floats, is_concrete
 from ._data.containers import Data
-from ._data.parameters import as_parameter
+from ._data.labelled_parameters import as_parameter
+from ._util.arrays import as_floats, is_concrete
 
 __all__ = ["BoxCox"]
 

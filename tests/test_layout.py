@@ -15,19 +15,21 @@ from ardist import filters, heads, networks
 ROOT = Path(ardist.__file__).parent
 # Each may import from the layers before it.
 LAYERS = [
-    {"_base"},
+    {"_util"},
     {"_data"},
     {"networks", "heads", "orderings", "transforms", "datasets"},
     {"filters"},
     {"_core"},
-    {"_algorithms"},
-    {"_checks"},
-    {"_distribution"},
+    {"_sampling"},
+    {"_checks", "_labelling"},
+    {"distribution"},
     {"_numpyro", "_tabular", "_fit", "_io", "_tfp", "plots"},
+    {"_posterior"},
     {"_arviz"},
+    {"_evaluation"},
 ]
 DEPTH = {name: depth for depth, layer in enumerate(LAYERS) for name in layer}
-CORE = {"_core", "_algorithms", "_checks"}
+CORE = {"_core", "_sampling", "_checks"}
 OURS = {
     "_events",
     "_labels",
@@ -58,7 +60,7 @@ def imports(path):
 
 def test_imports_run_one_way():
     edges = {(package(path), module[0]) for path in FILES for module in imports(path)}
-    assert ("_core", "_base") in edges
+    assert ("_core", "_util") in edges
     assert [(a, b) for a, b in edges if DEPTH[a] <= DEPTH[b]] == []
 
 
@@ -86,7 +88,7 @@ def private_attributes(path):
 def test_private_names_of_others_are_read_in_one_module():
     for path, nodes in FILES.items():
         own = {node.name for node in nodes if isinstance(node, ast.FunctionDef)} | {"_replace"}
-        if path != Path("_base/private_names.py") and package(path) != "_distribution":
+        if path != Path("_util/compat.py") and package(path) not in ("distribution", "_labelling"):
             assert private_attributes(path) <= own | OURS, path
 
 
@@ -95,7 +97,7 @@ def test_only_one_package_reads_frames():
         imported = {
             n.name for node in FILES[path] if isinstance(node, ast.Import) for n in node.names
         }
-        assert not imported & {"narwhals", "pandas"} or path == Path("_io/labels.py"), path
+        assert not imported & {"narwhals", "pandas"} or path == Path("_io/label_records.py"), path
 
 
 def test_only_the_adapters_inspect_a_part():

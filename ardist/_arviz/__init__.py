@@ -1,1 +1,1 @@
-"""Fitted models as ArviZ data, and their cross-validation."""
+"""Fitted models as ArviZ data."""

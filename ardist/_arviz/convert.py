@@ -10,13 +10,9 @@ from jaxtyping import PRNGKeyArray
 from numpyro.diagnostics import split_gelman_rubin
 from numpyro.infer import MCMC, SVI, Predictive
 
-from .._base.arrays import as_count, as_key
-from .._base.private_names import max_tree_depth
 from .._data.containers import Data, as_array
 from .._data.times import for_results
 from .._numpyro.continuation import StepAxis
-from .._numpyro.guides import posterior_of_svi
-from .._numpyro.replay import Posterior, check_starts
 from .._numpyro.sites import (
     Site,
     Trace,
@@ -26,12 +22,16 @@ from .._numpyro.sites import (
     scored_steps,
     unwrap,
 )
-from .axes import Axes, at_steps, of_draws, with_labels_of
-from .failures import failed_draws, refuse_failures
+from .._posterior.guides import posterior_of_svi
+from .._posterior.invalid_draws import failed_draws, refuse_failures
+from .._posterior.posterior import Posterior, check_starts
+from .._util.arrays import as_count, as_key
+from .._util.compat import max_tree_depth
+from .coordinates import Axes, at_steps, of_draws, with_labels_of
+from .earlier_fits import group_of, posterior_of_arviz, refuse_another_past
 from .groups import Options, as_arviz, given_groups, label, labelled, merged, sample_stats
 from .predictions import axes_of, forecasts, labels_by_step, smoothed_components, step_axes
 from .priors import prior_groups, prior_predictions
-from .saved import group_of, posterior_of_arviz, refuse_another_past
 
 if TYPE_CHECKING:
     from xarray import DataArray, Dataset

@@ -10,8 +10,8 @@ import numpyro
 from jaxtyping import Array
 
 from .._data.times import for_results
-from .._numpyro.replay import Posterior
 from .._numpyro.sites import Trace
+from .._posterior.posterior import Posterior
 
 if TYPE_CHECKING:
     from xarray import DataArray, Dataset

@@ -9,23 +9,23 @@ import jax
 import numpy as np
 from jaxtyping import Array, PRNGKeyArray
 
-from .._base.arrays import Shape, is_float
 from .._data.alignment import rows_in_time_order
 from .._data.calendars import Calendar
-from .._data.derived import with_blank_future
 from .._data.frames import with_plain_dtype
 from .._data.timelines import Timeline
 from .._data.times import for_results
-from .._distribution import AutoregressiveDistribution
-from .._distribution.future import future_of
+from .._data.timeseries.derived import with_blank_future
+from .._labelling.future import future_of
 from .._numpyro.continuation import StepAxis, has_sites_by_step, map_series, series_in
-from .._numpyro.forecasts import forecast
-from .._numpyro.replay import Posterior
+from .._numpyro.single_steps import Stepwise
 from .._numpyro.sites import Trace, observed_series
-from .._numpyro.stepwise import Stepwise
+from .._posterior.forecasts import forecast
+from .._posterior.invalid_draws import failed_values, refuse_failures
+from .._posterior.posterior import Posterior
+from .._util.arrays import Shape, is_float
+from ..distribution import AutoregressiveDistribution
 from ..heads._adapter import as_head
-from .axes import Axes, of_draws, require_one_time_axis
-from .failures import failed_values, refuse_failures
+from .coordinates import Axes, of_draws, require_one_time_axis
 from .groups import Options, label
 
 if TYPE_CHECKING:

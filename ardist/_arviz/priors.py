@@ -8,8 +8,7 @@ from jaxtyping import PRNGKeyArray
 from numpyro import handlers
 from numpyro.infer import Predictive
 
-from .._numpyro.gaps import Gaps
-from .._numpyro.replay import Posterior, WholePlates
+from .._numpyro.latent_gaps import Gaps
 from .._numpyro.sites import (
     Site,
     Trace,
@@ -22,8 +21,9 @@ from .._numpyro.sites import (
     scored_steps,
     unwrap,
 )
-from .axes import Axes, at_steps, with_labels_of
-from .failures import failed_draws, refuse_failures
+from .._posterior.invalid_draws import failed_draws, refuse_failures
+from .._posterior.posterior import Posterior, WholePlates
+from .coordinates import Axes, at_steps, with_labels_of
 from .groups import Options, label, labelled, merged
 
 if TYPE_CHECKING:

@@ -10,18 +10,18 @@ import numpy as np
 from jaxtyping import PRNGKeyArray
 from numpyro.distributions import Distribution
 
-from .._base.arrays import as_key, is_concrete
-from .._base.private_names import is_eager
-from .._core.batching import Events
+from .._core.batch import Events
+from .._util.arrays import as_key, is_concrete
+from .._util.compat import is_eager
 from ..networks._adapter import as_network
 from .causality import check_causality, find_randomness
 from .consistency import check_chain_rule, check_incremental
+from .event_under_test import Subject, unpadded
 from .orders import check_orders
 from .quadrature import integrate
 from .report import Report, Result, skip
 from .scale import on_the_models_scale, transform_fault
 from .statistics import FALSE_ALARM_RATE, check_normalization, check_sampling
-from .subject import Subject, unpadded
 
 NAMES = ("causality", "normalization", "chain_rule", "sampling", "incremental")
 MAX_MEMBERS = 8

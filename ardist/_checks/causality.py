@@ -5,10 +5,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from .._base.arrays import is_float, per_row
 from .._core.event import Event
+from .._util.arrays import is_float, per_row
+from .event_under_test import Subject, flatten_rows
 from .report import Result
-from .subject import Subject, flatten_rows
 
 MAX_STEPS = 1024
 

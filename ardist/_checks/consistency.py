@@ -6,13 +6,13 @@ import numpy as np
 from jaxtyping import Array, PyTree
 from scipy.special import logsumexp
 
-from .._algorithms.stepper import Stepper
-from .._base.arrays import per_row
 from .._core.event import Event
+from .._sampling.stepper import Stepper
+from .._util.arrays import per_row
 from ..networks._adapter import as_network
 from ..networks._interface import Cache
+from .event_under_test import Subject, flatten_rows
 from .report import Result, skip
-from .subject import Subject, flatten_rows
 
 MAX_STEPS = 256
 

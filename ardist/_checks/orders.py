@@ -6,14 +6,14 @@ from dataclasses import replace
 import numpy as np
 from numpyro.distributions import Distribution
 
-from .._base.packing import Packed
-from .._core.batching import Events
+from .._core.batch import Events
 from .._core.event import Event
-from .._core.series import encode_order
+from .._core.layout import encode_order
+from .._util.packing import Packed
 from .causality import check_causality
 from .consistency import check_incremental
+from .event_under_test import Subject
 from .report import Result
-from .subject import Subject
 
 _ORDERS, _DRAWS = 8, 256
 

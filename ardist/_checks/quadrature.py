@@ -11,10 +11,10 @@ import numpy as np
 import numpyro.distributions as dist
 from jaxtyping import Array, PRNGKeyArray
 
-from .._base.arrays import per_row
-from .._base.supports import has_mass
 from .._core.event import Event
-from .subject import MAX_OUTCOMES, Subject
+from .._util.arrays import per_row
+from .._util.supports import has_mass
+from .event_under_test import MAX_OUTCOMES, Subject
 
 CONDITIONALS = 24
 DRAWS = 2048

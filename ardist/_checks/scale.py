@@ -7,10 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from .._core.batching import Events
+from .._core.batch import Events
 from .._core.event import Event
+from .event_under_test import Subject
 from .report import Result
-from .subject import Subject
 
 
 def on_the_models_scale(events: Events) -> Events:

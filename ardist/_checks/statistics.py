@@ -7,11 +7,11 @@ from jaxtyping import Array, PRNGKeyArray
 from numpyro.distributions import Distribution
 from scipy.special import bdtr, bdtrc, logsumexp
 
-from .._base.supports import has_mass
 from .._core.event import Event
+from .._util.supports import has_mass
+from .event_under_test import Subject
 from .quadrature import Integrals
 from .report import Result, skip
-from .subject import Subject
 
 FALSE_ALARM_RATE = 1e-6
 _TESTS = 8  # families of tests, which share that rate

@@ -8,18 +8,18 @@ import numpy as np
 from jaxtyping import Array
 from numpyro.distributions.transforms import Transform
 
-from .._base.arrays import Shape, as_shape, is_concrete, is_float
-from .._base.packing import Packed, unpack
 from .._data.containers import Data, as_array, as_permutation
+from .._util.arrays import Shape, as_shape, is_concrete, is_float
+from .._util.packing import Packed, unpack
 from ..heads._interface import AbstractHead, name_of
 from ..networks._adapter import as_network
 from ..networks._interface import AbstractNetwork
-from .batching import Events, batch_marker
+from .batch import Events, batch_marker
 from .gaps import with_observed, with_prefix_gaps
+from .layout import Layout, decode_order, encode_order
 from .probe import Shapes, probe
-from .series import Layout, decode_order, encode_order
 from .tokens import with_restrictions
-from .transforms import pack_transform, refuse_varying
+from .transform_shapes import pack_transform, refuse_varying
 from .validation import check_arguments
 
 ARRAYS = ("prefix", "covariates", "context", "lengths", "prefix_lengths", "observed")

@@ -10,10 +10,10 @@ from jaxtyping import Array, PRNGKeyArray
 from numpyro.distributions import Distribution
 from numpyro.distributions.constraints import Constraint
 
-from .._base.arrays import Shape
-from .._base.private_names import set_batch_shape
 from .._data.containers import Data, as_array
-from .batching import Ranked, broadcast_map, keys_for
+from .._util.arrays import Shape
+from .._util.compat import set_batch_shape
+from .batch import Ranked, broadcast_map, keys_for
 
 
 def unstack(stacked: Distribution, shape: Shape, support: Constraint) -> Distribution:

@@ -9,13 +9,13 @@ from jaxtyping import Array, Bool, Float, PRNGKeyArray, PyTree, Shaped
 from numpyro.distributions import Distribution
 from numpyro.distributions.constraints import Constraint
 
-from .._base.arrays import is_float, per_row
-from .._base.orders import moved_first
-from .._base.transforms import Rescaled
+from .._util.arrays import is_float, per_row
+from .._util.elementwise import Rescaled
+from .._util.permutations import moved_first
 from ..heads._adapter import with_covariates
 from ..heads._interface import AbstractHead, Position, squeeze_single_output
 from ..networks._interface import AbstractNetwork, Inputs, rows_from
-from .series import Series
+from .layout import Series
 from .tokens import after_stop
 
 

@@ -7,10 +7,10 @@ import numpy as np
 from jaxtyping import Array
 from numpyro.distributions.transforms import AffineTransform
 
-from .._base.arrays import is_concrete
-from .._base.precision import lost_noise_of_draws, refuse_lost_noise
-from .._base.transforms import flatten_chain
-from .batching import Events
+from .._util.arrays import is_concrete
+from .._util.elementwise import flatten_chain
+from .._util.precision import lost_noise_of_draws, refuse_lost_noise
+from .batch import Events
 from .values import in_support
 
 _FEWEST_VALUES = 32

@@ -8,12 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool
 
-from .._base.arrays import Mask, is_concrete, is_float
-from .._base.packing import Packed, unpack
 from .._data.containers import Data, as_array, as_flags
+from .._util.arrays import Mask, is_concrete, is_float
+from .._util.packing import Packed, unpack
 from ..heads._interface import name_of
-from .batching import Events
-from .series import before_end
+from .batch import Events
+from .layout import before_end
 
 
 class GapHandling(Enum):

@@ -17,15 +17,15 @@ from numpy.typing import DTypeLike
 from numpyro.distributions import Distribution, constraints
 from numpyro.primitives import Messenger
 
-from .._base.arrays import Shape, default_float
-from .._base.packing import Packed, Skeleton
-from .._base.private_names import active_handlers, trace_dependence
-from .._base.supports import OneOf, has_any_mass, integers
+from .._util.arrays import Shape, default_float
+from .._util.compat import active_handlers, trace_dependence
+from .._util.packing import Packed, Skeleton
+from .._util.supports import OneOf, has_any_mass, integers
 from ..heads._adapter import as_head, reads_covariates, with_covariates
 from ..heads._interface import AbstractHead, Greedy, Position, name_of, squeeze_single_output
 from ..networks._adapter import as_network
 from ..networks._interface import Network
-from .series import Layout
+from .layout import Layout
 
 
 @dataclass(frozen=True)

@@ -14,17 +14,17 @@ import numpy as np
 from jaxtyping import Array, Bool, Int, PyTree
 from numpyro.distributions import Distribution, constraints
 
-from .._base.arrays import as_count, is_concrete
-from .._base.automata import Automaton, automaton_in, with_allowed
-from .._base.compiling import quick_jit
-from .._base.packing import Skeleton
-from .._base.private_names import is_eager
-from .._base.supports import finite_range
+from .._util.arrays import as_count, is_concrete
+from .._util.automata import Automaton, automaton_in, with_allowed
+from .._util.compat import is_eager
+from .._util.compiling import quick_jit
+from .._util.packing import Skeleton
+from .._util.supports import finite_range
 from ..heads._adapter import unless_stopped
 from ..heads._interface import AbstractHead, Position, Traits, name_of, squeeze_single_output
 from ..networks._adapter import Wrapper
 from ..networks._interface import AbstractNetwork, Cache, Row, rows_from
-from .series import Layout
+from .layout import Layout
 
 
 class State(NamedTuple):

@@ -13,18 +13,18 @@ import numpy as np
 from jaxtyping import Array
 from numpyro.distributions.transforms import AffineTransform, Transform
 
-from .._base.arrays import Mask, is_concrete, is_float, leading
-from .._base.packing import unpack
-from .._base.precision import lost_noise, lost_spread, refuse_lost_noise
-from .._base.private_names import is_eager
-from .._base.supports import has_mass
-from .._base.transforms import flatten_chain
-from .batching import Events
+from .._util.arrays import Mask, is_concrete, is_float, leading
+from .._util.compat import is_eager
+from .._util.elementwise import flatten_chain
+from .._util.packing import unpack
+from .._util.precision import lost_noise, lost_spread, refuse_lost_noise
+from .._util.supports import has_mass
+from .batch import Events
+from .first_steps import check_start, refuse_jump_from_zero
 from .gaps import gap_handling
-from .series import Layout, before_end, decode_order
-from .start import check_start, refuse_jump_from_zero
+from .layout import Layout, before_end, decode_order
 from .tokens import after_stop
-from .transforms import FOR_MIXED_COLUMNS, outside_range
+from .transform_shapes import FOR_MIXED_COLUMNS, outside_range
 from .values import in_support
 
 

@@ -4,8 +4,8 @@ import jax
 import numpy as np
 from jaxtyping import Array
 
-from .._base.arrays import broadcast_batch_shapes, is_concrete, leading
-from .batching import Events
+from .._util.arrays import broadcast_batch_shapes, is_concrete, leading
+from .batch import Events
 
 
 def require_whole_events(name: str, value: Array | np.ndarray, events: Events) -> None:

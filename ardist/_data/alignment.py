@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
-from .._base.arrays import is_concrete
-from .._base.labelled_arrays import Axes
+from .._util.arrays import is_concrete
+from .._util.labelled_arrays import Axes
 from .containers import as_unrounded
 from .frames import axis_labels, is_frame, is_instance, only_counts, show, with_plain_dtype
 from .labels import Labels, shortened

@@ -12,7 +12,7 @@ import numpy as np
 from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Int
 
-from .._base.arrays import is_concrete, is_float, to_device
+from .._util.arrays import is_concrete, is_float, to_device
 from .frames import as_pandas, is_frame, is_instance
 
 

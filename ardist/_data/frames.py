@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 import narwhals as nw
 import numpy as np
 
-from .._base.labelled_arrays import LabelledArray
+from .._util.labelled_arrays import LabelledArray
 
 if TYPE_CHECKING:
     from pandas import DataFrame, Index

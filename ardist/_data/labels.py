@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Self
 import numpy as np
 from jaxtyping import Float
 
-from .._base.labelled_arrays import ComparedByValue
-from .schedules import Schedule
+from .._util.labelled_arrays import ComparedByValue
 from .schema import Schema
 from .timelines import Timeline
+from .timeseries.schedules import Schedule
 
 if TYPE_CHECKING:
     from pandas import Index

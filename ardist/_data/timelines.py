@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, Literal, Self
 import numpy as np
 from jaxtyping import Int
 
-from .._base.labelled_arrays import ComparedByValue
+from .._util.labelled_arrays import ComparedByValue
 from .calendars import Calendar, MissingWeekdays, find_calendar
 from .times import as_times, comparable, for_results, show_time
 

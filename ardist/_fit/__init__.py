@@ -16,22 +16,22 @@ import optax
 from jaxtyping import Array, PRNGKeyArray
 from tqdm.auto import tqdm
 
-from .._base.arrays import as_count, as_key, default_float
-from .._base.float64 import widened
 from .._core.validation import check_first_values, check_values
 from .._data.containers import Data, as_array, as_unrounded
 from .._data.labels import Labels, require_same_names
-from .._data.series import TimeSeries
-from .._distribution import AutoregressiveDistribution, require_distribution
-from .._distribution.reading import read_flags
+from .._data.timeseries.record import TimeSeries
+from .._labelling.reading import read_flags
+from .._util.arrays import as_count, as_key, default_float
+from .._util.float64 import widened
+from ..distribution import AutoregressiveDistribution, require_distribution
 from . import policy
-from .datasets import Dataset
-from .estimation import Estimation, estimate
+from .estimate import Estimation, estimate
 from .history import History
-from .reports import describe, refuse_raw_scales, refuse_unseen_positions, warn_of_spikes
-from .training import ADAM, LBFGS, TrainingSchedule, mean_loss, train
-from .validation import hold_out
-from .weights import constrained, trained_weights, unconstrained, with_fitted
+from .holdout import hold_out
+from .losses import Dataset
+from .messages import describe, refuse_raw_scales, refuse_unseen_positions, warn_of_spikes
+from .train import ADAM, LBFGS, TrainingSchedule, mean_loss, train
+from .unconstrained import constrained, trained_weights, unconstrained, with_fitted
 from .windows import cut_into_windows
 
 _BATCH_SIZE = 64

@@ -6,11 +6,11 @@ from dataclasses import replace
 import numpy as np
 
 from .. import networks
-from .._base.arrays import is_concrete
-from .._base.weights import modules_of
-from .._distribution import AutoregressiveDistribution
-from .datasets import Dataset
-from .weights import all_weights
+from .._util.arrays import is_concrete
+from .._util.weights import modules_of
+from ..distribution import AutoregressiveDistribution
+from .losses import Dataset
+from .unconstrained import all_weights
 
 FEW_WEIGHTS = 200
 NEURAL = (

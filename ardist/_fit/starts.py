@@ -13,7 +13,7 @@ import numpy as np
 from jaxtyping import Float, PyTree
 
 from .. import filters, heads, networks
-from .._base.weights import modules_of
+from .._util.weights import modules_of
 from ..heads._multivariate import Elliptical
 
 COUNT, _FIRST_STEPS = 3, 12

@@ -7,11 +7,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Int, PRNGKeyArray
 
-from .._base.arrays import as_count, is_concrete, leading, per_row
-from .._base.packing import map_ranked
-from .._distribution import AutoregressiveDistribution
+from .._util.arrays import as_count, is_concrete, leading, per_row
+from .._util.packing import map_ranked
+from ..distribution import AutoregressiveDistribution
 from ..networks import ETS
-from .datasets import Batch, Dataset
+from .losses import Batch, Dataset
 from .policy import contains, steps_to_restart, window_prefix_size
 
 

@@ -7,15 +7,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .._base.arrays import default_float, to_device
-from .._base.functions import code_token
-from .._base.packing import Packed
-from .._base.weights import weights_of
 from .._core.arguments import ARRAYS, build_events
-from .._data.parameters import parameter_labels, with_parameter_labels
-from .._distribution import AutoregressiveDistribution
+from .._data.labelled_parameters import parameter_labels, with_parameter_labels
+from .._util.arrays import default_float, to_device
+from .._util.functions import code_token
+from .._util.packing import Packed
+from .._util.weights import weights_of
+from ..distribution import AutoregressiveDistribution
 from .fingerprint import fingerprint
-from .labels import decode_axes, decode_labels, encode_axes, encode_labels
+from .label_records import decode_axes, decode_labels, encode_axes, encode_labels
 from .parts import Decoder, Stored, encode
 
 Tensors = dict[str, np.ndarray]

@@ -13,10 +13,10 @@ import safetensors
 import safetensors.numpy
 
 from .._data.labels import Labels
-from .._distribution import AutoregressiveDistribution, require_distribution
+from ..distribution import AutoregressiveDistribution, require_distribution
 from . import matching, migrations
 from .contents import Header, Tensors, contents, restore
-from .labels import decode_labels
+from .label_records import decode_labels
 
 FORMAT = 3
 

@@ -4,10 +4,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from .._base.arrays import per_row
-from .._checks.subject import flatten_rows, unpadded
-from .._core.batching import Events
+from .._checks.event_under_test import flatten_rows, unpadded
+from .._core.batch import Events
 from .._core.event import Event
+from .._util.arrays import per_row
 
 _STEPS = 32
 

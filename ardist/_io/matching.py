@@ -8,12 +8,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .._base.arrays import is_float, like_array
-from .._base.parameters import is_number
-from .._base.weights import weights_of, with_weights
 from .._data.frames import show
 from .._data.labels import Labels, require_same_names
-from .._distribution import AutoregressiveDistribution
+from .._util.arrays import is_float, like_array
+from .._util.parameters import is_number
+from .._util.weights import weights_of, with_weights
+from ..distribution import AutoregressiveDistribution
 from .contents import PARTS, Header, Tensors, as_arrays, assemble, encode_transform, is_key
 from .fingerprint import fingerprint
 from .parts import PUBLIC, constant_name

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from types import MappingProxyType
 from typing import Any
 
-from .._distribution import AutoregressiveDistribution, with_prefix_settings
+from ..distribution import AutoregressiveDistribution, with_prefix_settings
 from .contents import PARTS, Header, Tensors
 
 _RENAMED = MappingProxyType(

@@ -14,9 +14,9 @@ import jax.numpy as jnp
 from numpyro.distributions import constraints, transforms
 
 from .. import filters, heads, networks
-from .._base.automata import Automaton
-from .._base.packing import same_structure
-from .._base.parameters import Default
+from .._util.automata import Automaton
+from .._util.packing import same_structure
+from .._util.parameters import Default
 from ..filters._heads import NormalOfAnySize, OfRegimes
 from ..heads._cells import Cells
 from ..heads._constrained import Constrained

@@ -13,12 +13,12 @@ from jax.scipy.special import gammainc, gammaincc, log_ndtr
 from jaxtyping import Array
 from numpyro.distributions import Distribution
 
-from .._base.arrays import as_floats, is_concrete
 from .._data.containers import Data, as_array
-from .._data.derived import at_steps_of
-from .._data.series import TimeSeries
-from .._distribution import AutoregressiveDistribution
-from .._distribution.reading import read_like_values
+from .._data.timeseries.derived import at_steps_of
+from .._data.timeseries.record import TimeSeries
+from .._labelling.reading import read_like_values
+from .._util.arrays import as_floats, is_concrete
+from ..distribution import AutoregressiveDistribution
 from ..heads._counts import NegativeBinomialCounts, PoissonCounts
 from ..heads._student import Student
 from ..heads._tails import tails

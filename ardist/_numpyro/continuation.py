@@ -13,12 +13,12 @@ from numpyro import handlers
 from numpyro.distributions import Distribution
 from numpyro.primitives import Messenger
 
-from .._base.arrays import Shape, is_concrete
 from .._data.labels import Labels
-from .._data.series import TimeSeries
-from .._distribution import AutoregressiveDistribution
+from .._data.timeseries.record import TimeSeries
+from .._util.arrays import Shape, is_concrete
+from ..distribution import AutoregressiveDistribution
+from .single_steps import Stepwise
 from .sites import Site, Trace, convert_data, is_latent, is_observed, unwrap, up_to
-from .stepwise import Stepwise
 
 
 def is_series(node: object) -> bool:

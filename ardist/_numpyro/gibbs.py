@@ -15,9 +15,9 @@ from numpyro.infer import HMC, Gibbs, HMCGibbs
 from numpyro.infer.mcmc import MCMCKernel
 from numpyro.util import is_prng_key
 
-from .._base.private_names import trace_dependence
-from .._base.supports import finite_range
-from .gaps import DiscreteGaps
+from .._util.compat import trace_dependence
+from .._util.supports import finite_range
+from .latent_gaps import DiscreteGaps
 from .sites import Site, Trace, unwrap
 
 Model = Callable[..., Any]

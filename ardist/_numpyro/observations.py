@@ -9,17 +9,17 @@ from jaxtyping import Array, Shaped
 from numpyro import handlers
 from numpyro.distributions import Distribution
 
-from .._base.private_names import active_handlers
 from .._core.gaps import integrates_gaps
 from .._data.containers import Data, as_array
-from .._data.series import Facts, TimeSeries
-from .._distribution import AutoregressiveDistribution
+from .._data.timeseries.record import Facts, TimeSeries
+from .._util.compat import active_handlers
+from ..distribution import AutoregressiveDistribution
 from ..filters._linear import LinearFilter
 from .censoring import Censoring, as_bound
 from .continuation import Continuation
-from .gaps import Gaps, gaps_of, has_latent_bounds
+from .latent_gaps import Gaps, gaps_of, has_latent_bounds
+from .single_steps import Stepwise
 from .sites import BOUNDS, GAPS, refuse_repeated_series, unwrap
-from .stepwise import Stepwise
 
 
 def observe(

@@ -14,8 +14,8 @@ from numpyro import handlers
 from numpyro.distributions import Distribution, constraints
 from numpyro.infer.reparam import Reparam
 
-from .._base.private_names import active_handlers, trace_dependence
 from .._data.containers import Data
+from .._util.compat import active_handlers, trace_dependence
 from ..heads import AbstractHead, Traits
 from ..heads._adapter import as_head
 from ..heads._interface import Head, Position

@@ -16,10 +16,10 @@ from numpyro.distributions import (
 )
 from numpyro.handlers import substitute
 
-from .._base.arrays import Mask, Shape
-from .._base.private_names import active_handlers, mask_of
 from .._core.tokens import after_stop
-from .._distribution import AutoregressiveDistribution
+from .._util.arrays import Mask, Shape
+from .._util.compat import active_handlers, mask_of
+from ..distribution import AutoregressiveDistribution
 
 Site = dict[str, Any]  # one of NumPyro's messages
 Trace = dict[str, Site]

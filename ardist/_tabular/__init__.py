@@ -8,11 +8,11 @@ import jax
 import numpy as np
 from jaxtyping import PRNGKeyArray
 
-from .._base.arrays import as_key
 from .._data.kinds import Kind
 from .._data.labels import Labels
 from .._data.schema import Schema
-from .._distribution import AutoregressiveDistribution
+from .._util.arrays import as_key
+from ..distribution import AutoregressiveDistribution
 from ..heads._cells import Cells
 from ..networks import AnyOrder
 from ..networks._encoded import FEATURES, Encoded

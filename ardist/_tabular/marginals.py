@@ -6,11 +6,11 @@ import numpy as np
 from jaxtyping import Float
 from scipy.special import logsumexp
 
-from .._base.arrays import default_float
-from .._base.columns import CLASS, INTEGER, NONNEGATIVE, POSITIVE, REAL, Scale
-from .._base.precision import lost_noise, refuse_lost_noise
-from .._base.ties import ties
 from .._data.schema import Column
+from .._util.arrays import default_float
+from .._util.columns import CLASS, INTEGER, NONNEGATIVE, POSITIVE, REAL, Scale
+from .._util.precision import lost_noise, refuse_lost_noise
+from .._util.ties import ties
 from ..heads._cells import COMPONENTS
 
 Values = Float[np.ndarray, " rows"]

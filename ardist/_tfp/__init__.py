@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from .._distribution import AutoregressiveDistribution, require_distribution
+from ..distribution import AutoregressiveDistribution, require_distribution
 
 
 def to_tfp(d: AutoregressiveDistribution) -> Any:

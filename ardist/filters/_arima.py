@@ -13,7 +13,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
-from .._base.parameters import Scalar
+from .._util.parameters import Scalar
 from ..networks._lags import weighted_lags
 from ._polynomials import Polynomial, companion, hankel, padded, shifted, times, toeplitz
 

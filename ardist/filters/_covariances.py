@@ -10,7 +10,7 @@ from jaxtyping import Array, Bool, Float
 from numpyro.distributions import biject_to, constraints, transforms
 from numpyro.distributions.util import matrix_to_tril_vec, vec_to_tril_matrix
 
-from .._base.arrays import Shape
+from .._util.arrays import Shape
 
 
 def lower_root(cov: Float[Array, "S S"]) -> Float[Array, "S S"]:

@@ -11,9 +11,9 @@ from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 from numpyro.distributions import Distribution, constraints
 
-from .._base.arrays import Shape, matmul, per_row
-from .._base.packing import Skeleton
-from .._base.supports import finite_range, integers, select
+from .._util.arrays import Shape, matmul, per_row
+from .._util.packing import Skeleton
+from .._util.supports import finite_range, integers, select
 from ..heads import AbstractHead, Gaussian, MultivariateGaussian, Traits
 from ..heads._finite import Classes
 from ..heads._interface import Noise, Tempering

@@ -12,7 +12,7 @@ from jax import lax
 from jax.scipy.linalg import solve_triangular
 from jaxtyping import Array, Bool, Float
 
-from .._base.arrays import default_float
+from .._util.arrays import default_float
 
 
 class Dynamics(NamedTuple):

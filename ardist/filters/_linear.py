@@ -11,8 +11,8 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 from numpyro.distributions import Distribution, MultivariateNormal, Normal
 
-from .._base.arrays import default_float, full_precision, per_row
-from .._base.compiling import quick_jit
+from .._util.arrays import default_float, full_precision, per_row
+from .._util.compiling import quick_jit
 from ..heads import AbstractHead, Gaussian, MultivariateGaussian
 from ..networks import AbstractNetwork, Traits
 from ..networks._interface import Row

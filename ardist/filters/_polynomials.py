@@ -9,8 +9,8 @@ from jax import lax
 from jaxtyping import Array, Bool, Float
 from numpyro.distributions import biject_to, constraints, transforms
 
-from .._base.arrays import is_concrete, per_row
 from .._data.containers import Data
+from .._util.arrays import is_concrete, per_row
 from ..networks._linear import as_coefficients, levinson
 
 Polynomial = Array | np.ndarray  # its coefficients, from the power 0 up

@@ -12,10 +12,10 @@ from jax import lax
 from jaxtyping import Array, Bool, Float
 from numpyro.distributions import constraints
 
-from .._base.arrays import as_count, default_float, is_concrete
-from .._base.parameters import ZERO, Scalar
 from .._data.containers import Data
-from .._data.parameters import as_parameter
+from .._data.labelled_parameters import as_parameter
+from .._util.arrays import as_count, default_float, is_concrete
+from .._util.parameters import ZERO, Scalar
 from ..networks._linear import as_coefficients, as_covariate_coef, regression
 from ._arima import Arima, first_row, seasonal_roots
 from ._kalman import Dynamics, Model, Rows, Start, loadings

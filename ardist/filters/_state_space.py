@@ -10,10 +10,10 @@ import numpy as np
 from jaxtyping import Array, Float
 from numpyro.distributions import constraints
 
-from .._base.arrays import default_float, is_concrete
-from .._base.parameters import ZERO, Default, is_number
 from .._data.containers import Data, as_flags
-from .._data.parameters import as_parameter, with_axes
+from .._data.labelled_parameters import as_parameter, with_axes
+from .._util.arrays import default_float, is_concrete
+from .._util.parameters import ZERO, Default, is_number
 from ..networks import Traits
 from ..networks._linear import as_coefficients, regression
 from ._covariances import covariance, is_stable, stationary_cov

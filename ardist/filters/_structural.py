@@ -15,10 +15,10 @@ from jax.scipy.linalg import block_diag
 from jaxtyping import Array, Float
 from numpyro.distributions import constraints
 
-from .._base.arrays import as_count, per_row
-from .._base.parameters import ONE, Scalar
 from .._data.containers import Data
-from .._data.parameters import as_parameter
+from .._data.labelled_parameters import as_parameter
+from .._util.arrays import as_count, per_row
+from .._util.parameters import ONE, Scalar
 from ..networks import Traits
 from ..networks._adapter import as_network
 from ..networks._linear import as_covariate_coef, regression

@@ -12,10 +12,10 @@ from jax.nn import log_softmax, logsumexp
 from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 from numpyro.distributions import Distribution, constraints
 
-from .._base.arrays import as_count, default_float, is_concrete, per_row
-from .._base.supports import select
 from .._data.containers import Data
-from .._data.parameters import as_parameter
+from .._data.labelled_parameters import as_parameter
+from .._util.arrays import as_count, default_float, is_concrete, per_row
+from .._util.supports import select
 from ..heads import AbstractHead
 from ..heads._adapter import as_head
 from ..heads._finite import Classes

@@ -12,7 +12,7 @@ import numpyro.distributions as dist
 from jaxtyping import Array, PyTree
 from numpyro.distributions import Distribution
 
-from .._base.parameters import Scalar, defining_classes
+from .._util.parameters import Scalar, defining_classes
 from . import _noise
 from ._finite import Bit, Classes, logits_of
 from ._from_tfp import FromTFP, is_tfp

@@ -11,9 +11,9 @@ from jax.typing import ArrayLike
 from jaxtyping import Array, PRNGKeyArray
 from numpyro.distributions import Distribution, constraints
 
-from .._base.arrays import Shape, as_floats
-from .._base.columns import CLASS, INTEGER, NONNEGATIVE, POSITIVE, REAL, Rows, Scale
-from .._base.supports import OneOf, integers, zero_or_positive
+from .._util.arrays import Shape, as_floats
+from .._util.columns import CLASS, INTEGER, NONNEGATIVE, POSITIVE, REAL, Rows, Scale
+from .._util.supports import OneOf, integers, zero_or_positive
 from ._finite import Classes, inside, pick
 from ._interface import AbstractHead, Position, Traits
 from ._tails import Tails, quantile

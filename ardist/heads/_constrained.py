@@ -8,7 +8,7 @@ from jax.typing import ArrayLike
 from jaxtyping import Array, PyTree
 from numpyro.distributions import Distribution
 
-from .._base.automata import Automaton
+from .._util.automata import Automaton
 from ._adapter import as_head
 from ._finite import Classes, logits_of
 from ._interface import AbstractHead, Head, Position, Tempering, Traits

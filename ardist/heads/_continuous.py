@@ -10,8 +10,8 @@ from jax.scipy.special import ndtr
 from jaxtyping import Array, Float, PRNGKeyArray
 from numpyro.distributions import Distribution, constraints
 
-from .._base.arrays import Shape, as_count
-from .._data.parameters import as_parameter
+from .._data.labelled_parameters import as_parameter
+from .._util.arrays import Shape, as_count
 from . import _noise
 from ._finite import Classes, pick
 from ._interface import AbstractHead, Greedy, Noise, Tempering, Traits, require_family

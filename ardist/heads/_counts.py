@@ -14,8 +14,8 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from numpyro.distributions import Distribution, constraints
 from numpyro.distributions.util import promote_shapes
 
-from .._base.arrays import Shape
-from .._data.parameters import as_parameter
+from .._data.labelled_parameters import as_parameter
+from .._util.arrays import Shape
 from ._finite import inside
 from ._interface import AbstractHead, Tempering, Traits, name_of
 from ._special import LOG_ROOT_2PI, deviance, stirling_error

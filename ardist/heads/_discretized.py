@@ -11,9 +11,9 @@ from jax.typing import ArrayLike
 from jaxtyping import Array, PRNGKeyArray
 from numpyro.distributions import Distribution, constraints
 
-from .._base.arrays import Shape, as_floats, is_concrete
-from .._base.parameters import Scalar
 from .._data.containers import Data, as_unrounded
+from .._util.arrays import Shape, as_floats, is_concrete
+from .._util.parameters import Scalar
 from ._finite import Classes, inside, mass_around, pick
 from ._interface import AbstractHead, Greedy, Tempering, Traits
 from ._logits import temper_logits

@@ -13,8 +13,8 @@ from jax.typing import ArrayLike
 from jaxtyping import Array, Float, PRNGKeyArray
 from numpyro.distributions import Distribution, constraints
 
-from .._base.arrays import Shape, as_count, is_concrete, matmul
-from .._base.supports import finite_range
+from .._util.arrays import Shape, as_count, is_concrete, matmul
+from .._util.supports import finite_range
 from . import _noise
 from ._interface import AbstractHead, Noise, Tempering, Traits
 from ._logits import temper_logits

@@ -13,8 +13,8 @@ from jax.typing import ArrayLike
 from jaxtyping import Array, PRNGKeyArray
 from numpyro.distributions import Distribution, constraints
 
-from .._base.arrays import Shape, as_floats, is_concrete
-from .._base.supports import integers
+from .._util.arrays import Shape, as_floats, is_concrete
+from .._util.supports import integers
 from ._tails import Tails
 
 _COUNTS = ("Poisson", "NegativeBinomial", "Geometric", "ZeroInflatedNegativeBinomial")

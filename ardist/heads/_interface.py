@@ -9,8 +9,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, PyTree
 from numpyro.distributions import Distribution
 
-from .._base.arrays import Shape, as_floats
-from .._base.parameters import Parameterized, Scalar
+from .._util.arrays import Shape, as_floats
+from .._util.parameters import Parameterized, Scalar
 from ._tails import residual
 
 Head = Callable[..., Distribution]  # an `AbstractHead`, or anything that `as_head` adapts

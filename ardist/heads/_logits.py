@@ -6,7 +6,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
-from .._base.parameters import Scalar
+from .._util.parameters import Scalar
 from ._interface import Tempering
 
 

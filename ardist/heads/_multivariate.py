@@ -13,10 +13,10 @@ from jaxtyping import Array, Float
 from numpyro.distributions import Distribution, constraints
 from numpyro.distributions.util import add_diag, vec_to_tril_matrix
 
-from .._base.arrays import as_count, matmul
-from .._base.parameters import Scalar
 from .._data.containers import Data
-from .._data.parameters import as_parameter
+from .._data.labelled_parameters import as_parameter
+from .._util.arrays import as_count, matmul
+from .._util.parameters import Scalar
 from . import _noise
 from ._interface import AbstractHead, Greedy, Noise, Tempering, Traits, require_family
 from ._special import LOG_ROOT_2PI, positive

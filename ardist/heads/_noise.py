@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from jaxtyping import Array
 from numpyro.distributions import Distribution
 
-from .._base.arrays import matmul
+from .._util.arrays import matmul
 from ._interface import Noise
 
 

@@ -8,7 +8,7 @@ import numpyro.distributions as dist
 from jax.typing import ArrayLike
 from jaxtyping import Array
 
-from .._base.arrays import as_floats
+from .._util.arrays import as_floats
 from ._special import LOG_ROOT_2PI, floored
 
 

@@ -9,9 +9,9 @@ from jax.typing import ArrayLike
 from jaxtyping import Array, PRNGKeyArray, PyTree
 from numpyro.distributions import Distribution, constraints
 
-from .._base.arrays import Shape, as_floats
-from .._base.parameters import Scalar
-from .._base.supports import OneOf, finite_range, select
+from .._util.arrays import Shape, as_floats
+from .._util.parameters import Scalar
+from .._util.supports import OneOf, finite_range, select
 from ._adapter import as_head
 from ._interface import AbstractHead, Greedy, Head, Position, Tempering, Traits
 from ._tails import Tails, tails

@@ -12,8 +12,8 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from numpyro.distributions import Distribution, constraints
 from numpyro.distributions.util import promote_shapes
 
-from .._base.arrays import Shape, as_floats
-from .._data.parameters import as_parameter
+from .._data.labelled_parameters import as_parameter
+from .._util.arrays import Shape, as_floats
 from ._counts import draw_log_gamma
 from ._finite import inside
 from ._interface import AbstractHead, Greedy, Tempering, Traits, require_family

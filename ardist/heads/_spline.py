@@ -14,8 +14,8 @@ from jax.typing import ArrayLike
 from jaxtyping import Array, Float, PRNGKeyArray
 from numpyro.distributions import Distribution, constraints
 
-from .._base.arrays import Shape, as_count, as_floats, matmul
-from .._base.parameters import Scalar
+from .._util.arrays import Shape, as_count, as_floats, matmul
+from .._util.parameters import Scalar
 from ._interface import AbstractHead, Greedy, Noise, Tempering, Traits, require_family
 from ._special import positive
 from ._tails import Tails

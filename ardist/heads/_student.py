@@ -10,10 +10,10 @@ from jax.typing import ArrayLike
 from jaxtyping import Array, Float
 from numpyro.distributions import Distribution, constraints
 
-from .._base.arrays import is_concrete
-from .._base.parameters import Scalar
 from .._data.containers import Data
-from .._data.parameters import as_parameter
+from .._data.labelled_parameters import as_parameter
+from .._util.arrays import is_concrete
+from .._util.parameters import Scalar
 from ._interface import AbstractHead, Greedy, Tempering, Traits, name_of, require_family
 from ._special import LOG_ROOT_2PI, positive, stirling_error
 from ._tails import ContinuousTails, integral

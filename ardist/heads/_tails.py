@@ -13,8 +13,8 @@ from jax.typing import ArrayLike
 from jaxtyping import Array, Float
 from numpyro.distributions import Distribution
 
-from .._base.arrays import as_floats
-from .._base.supports import has_mass
+from .._util.arrays import as_floats
+from .._util.supports import has_mass
 
 
 class Tails:

@@ -8,10 +8,10 @@ import numpy as np
 from jaxtyping import PyTree
 from numpyro.distributions import Distribution, constraints
 
-from .._base.arrays import as_count, is_concrete
-from .._base.parameters import Scalar
 from .._data.containers import Data
-from .._data.parameters import as_parameter
+from .._data.labelled_parameters import as_parameter
+from .._util.arrays import as_count, is_concrete
+from .._util.parameters import Scalar
 from ._adapter import as_head
 from ._finite import Classes, logits_of
 from ._interface import AbstractHead, Greedy, Head, Noise, Position, Tempering, Traits, name_of

@@ -11,11 +11,11 @@ from jax.typing import ArrayLike
 from jaxtyping import Array, PRNGKeyArray
 from numpyro.distributions import Distribution, constraints
 
-from .._base.arrays import Shape, as_floats, is_concrete
-from .._base.parameters import Scalar
-from .._base.supports import zero_or_positive
 from .._data.containers import Data
-from .._data.parameters import as_parameter
+from .._data.labelled_parameters import as_parameter
+from .._util.arrays import Shape, as_floats, is_concrete
+from .._util.parameters import Scalar
+from .._util.supports import zero_or_positive
 from ._adapter import as_head
 from ._interface import AbstractHead, Head, Position, Tempering, Traits, name_of
 from ._tails import Tails, quantile, tails

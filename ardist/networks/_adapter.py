@@ -8,7 +8,7 @@ import equinox as eqx
 from jaxtyping import Array, PRNGKeyArray, PyTree
 from numpyro.distributions import Distribution
 
-from .._base.parameters import defining_classes
+from .._util.parameters import defining_classes
 from ._interface import AbstractNetwork, Cache, Network, Row, Traits, rows_from
 
 

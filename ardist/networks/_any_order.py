@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
-from .._base.arrays import as_count
+from .._util.arrays import as_count
 from ._interface import AbstractNetwork, Row, Traits
 from ._neural import Dense, Encoder, Sizes, normal, require_rows
 

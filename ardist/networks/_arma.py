@@ -6,10 +6,10 @@ import numpy as np
 from jaxtyping import Array, Float
 from numpyro.distributions import constraints
 
-from .._base.arrays import is_concrete
-from .._base.parameters import ZERO
 from .._data.containers import Data
-from .._data.parameters import as_parameter
+from .._data.labelled_parameters import as_parameter
+from .._util.arrays import is_concrete
+from .._util.parameters import ZERO
 from ._interface import AbstractNetwork, Cache, Row, Traits
 from ._lags import pushed, recent
 from ._lfilter import convolve, recur

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PRNGKeyArray
 
-from .._base.arrays import as_count
+from .._util.arrays import as_count
 from ._interface import Cache, Traits
 from ._lags import lagged, ring_of, ring_write
 from ._neural import Dense, Sequential, Sizes, gate

@@ -9,10 +9,10 @@ import numpy as np
 from jaxtyping import Array, Float
 from numpyro.distributions import constraints
 
-from .._base.arrays import as_floats, default_float, is_concrete
-from .._base.parameters import Scalar
 from .._data.containers import Data
-from .._data.parameters import as_parameter
+from .._data.labelled_parameters import as_parameter
+from .._util.arrays import as_floats, default_float, is_concrete
+from .._util.parameters import Scalar
 from ._adapter import as_network
 from ._interface import AbstractNetwork, Cache, Network, Row, Traits
 

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PyTree
 
-from .._base.arrays import per_row
-from .._base.columns import CLASS, REAL, Rows, Scale
+from .._util.arrays import per_row
+from .._util.columns import CLASS, REAL, Rows, Scale
 from ._adapter import Wrapper, as_network
 from ._interface import AbstractNetwork, Cache, Network, Row, Traits, rows_from
 

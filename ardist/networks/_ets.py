@@ -9,10 +9,10 @@ import numpy as np
 from jaxtyping import Array, Float
 from numpyro.distributions import constraints
 
-from .._base.arrays import default_float, is_concrete
-from .._base.parameters import ONE, Scalar
 from .._data.containers import Data
-from .._data.parameters import as_parameter
+from .._data.labelled_parameters import as_parameter
+from .._util.arrays import default_float, is_concrete
+from .._util.parameters import ONE, Scalar
 from ._interface import AbstractNetwork, Row, Traits
 from ._linear import require_scalar_steps
 

@@ -5,7 +5,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, PRNGKeyArray
 
-from .._base.arrays import as_count
+from .._util.arrays import as_count
 from ._interface import Cache, Row
 from ._neural import Dense, Sequential, Sizes
 

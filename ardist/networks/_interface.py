@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Int, PRNGKeyArray, PyTree, Shaped
 from numpyro.distributions import Distribution
 
-from .._base.parameters import Parameterized
+from .._util.parameters import Parameterized
 
 Network = Callable[..., PyTree]  # an `AbstractNetwork`, or anything that `as_network` adapts
 Cache: TypeAlias = PyTree

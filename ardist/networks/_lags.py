@@ -10,8 +10,8 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, PyTree, Shaped
 
-from .._base.arrays import matmul
-from .._base.parameters import Scalar
+from .._util.arrays import matmul
+from .._util.parameters import Scalar
 from ._interface import AbstractNetwork, Row, Traits
 
 # Each lag's slice adds compile time, so above this many lags a single gather is used instead.

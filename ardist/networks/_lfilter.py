@@ -4,7 +4,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
-from .._base.parameters import Scalar
+from .._util.parameters import Scalar
 from ._lags import first_lags, weighted_lags
 
 

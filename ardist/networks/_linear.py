@@ -10,10 +10,10 @@ import numpy as np
 from jaxtyping import Array, Float
 from numpyro.distributions import constraints
 
-from .._base.arrays import as_count, full_precision, matmul
-from .._base.parameters import ZERO, Scalar, is_number
 from .._data.containers import Data
-from .._data.parameters import as_parameter, with_axes
+from .._data.labelled_parameters import as_parameter, with_axes
+from .._util.arrays import as_count, full_precision, matmul
+from .._util.parameters import ZERO, Scalar, is_number
 from ._interface import AbstractNetwork, Cache, Row, Traits
 from ._lags import Lagged, delay, first_lags, lagged, ring_of, ring_read, ring_write, weighted_lags
 

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from .._base.arrays import as_count, lookup
+from .._util.arrays import as_count, lookup
 from ._interface import AbstractNetwork, Row, Traits
 from ._lags import lagged
 from ._neural import Dense, Sizes, normal, require_rows

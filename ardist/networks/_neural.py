@@ -10,8 +10,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from .._base.arrays import as_count, lookup
-from .._base.compiling import quick_jit
+from .._util.arrays import as_count, lookup
+from .._util.compiling import quick_jit
 from ._interface import AbstractNetwork, Cache, Row, Traits
 
 

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from .._base.arrays import as_count, as_shape
+from .._util.arrays import as_count, as_shape
 from ._interface import AbstractNetwork, Row, Traits
 from ._lags import delay
 from ._neural import Dense, Encoder, Sizes, gate, output_layer, require_rows

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from .._base.arrays import as_count, as_floats
+from .._util.arrays import as_count, as_floats
 from ._adapter import as_network
 from ._interface import AbstractNetwork, Cache, Network, Row, Traits, rows_from
 from ._lags import first_lags, lagged, pushed, recent

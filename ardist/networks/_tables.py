@@ -12,9 +12,9 @@ import numpy as np
 from jaxtyping import Array, Float
 from numpyro.distributions import biject_to, constraints, transforms
 
-from .._base.arrays import lookup
 from .._data.containers import Data, as_static_permutation
-from .._data.parameters import as_parameter
+from .._data.labelled_parameters import as_parameter
+from .._util.arrays import lookup
 from ._interface import AbstractNetwork, Row, Traits
 from ._lags import Lagged, first_lags, lagged
 from ._linear import require_scalar_steps

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from .._base.arrays import as_count
+from .._util.arrays import as_count
 from ._interface import Cache, Traits
 from ._neural import Dense, Sequential, Sizes, normal, require_rows
 

@@ -14,10 +14,10 @@ import numpy as np
 from jaxtyping import Array, Float
 from numpyro.distributions import constraints
 
-from .._base.arrays import as_count, as_floats, is_concrete
-from .._base.parameters import ZERO, Scalar
 from .._data.containers import Data
-from .._data.parameters import as_parameter
+from .._data.labelled_parameters import as_parameter
+from .._util.arrays import as_count, as_floats, is_concrete
+from .._util.parameters import ZERO, Scalar
 from ._adapter import as_network
 from ._interface import AbstractNetwork, Cache, Inputs, Network, Row, Traits
 from ._lags import pushed, recent

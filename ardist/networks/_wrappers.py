@@ -10,8 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PyTree
 
-from .._base.arrays import as_count
 from .._data.containers import Data, as_array, as_static_permutation
+from .._util.arrays import as_count
 from ._adapter import Wrapper, as_network
 from ._interface import (
     ROW_INPUTS,

@@ -8,11 +8,11 @@ import numpy as np
 from jaxtyping import Array, PRNGKeyArray
 from scipy.special import ndtri
 
-from .._base.arrays import as_key
-from .._base.compiling import quick_jit
 from .._checks import Report
 from .._data.containers import Data
-from .._distribution import AutoregressiveDistribution, require_distribution
+from .._util.arrays import as_key
+from .._util.compiling import quick_jit
+from ..distribution import AutoregressiveDistribution, require_distribution
 from ._axes import new_axes
 
 if TYPE_CHECKING:

@@ -11,8 +11,8 @@ from scipy.special import ndtri
 
 from .._data.containers import Data, as_array
 from .._data.frames import axis_labels, is_instance, show
-from .._data.series import TimeSeries
 from .._data.times import for_results
+from .._data.timeseries.record import TimeSeries
 from ._axes import as_time, new_axes
 
 if TYPE_CHECKING:

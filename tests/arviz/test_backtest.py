@@ -18,9 +18,9 @@ from scipy import stats
 
 import ardist
 from ardist import AutoregressiveDistribution, filters, heads, networks
-from ardist._arviz.leaks import refuse_leaks
-from ardist._arviz.refits import Refits
-from ardist._base.private_names import is_eager
+from ardist._evaluation.leaks import refuse_leaks
+from ardist._evaluation.refits import Refits
+from ardist._util.compat import is_eager
 from tests.catalog import ar1, nuts
 
 KEY, TRACES = jax.random.key(0), []

@@ -9,7 +9,7 @@ from scipy import stats
 
 import ardist
 from ardist import AutoregressiveDistribution, heads, networks
-from ardist._base.private_names import is_eager
+from ardist._util.compat import is_eager
 from tests.catalog import ar1, nuts
 
 needs_lfo = pytest.mark.skipif(not hasattr(az, "lfo_cv"), reason="ArviZ is older than 1.3")

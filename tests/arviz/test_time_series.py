@@ -17,8 +17,8 @@ from scipy import stats
 
 import ardist
 from ardist import AutoregressiveDistribution, TimeSeries, filters, heads, networks
-from ardist._arviz.cuts import cheapest_cut
-from ardist._arviz.refits import Refits, Shows
+from ardist._evaluation.refits import Refits, Shows
+from ardist._evaluation.views import cheapest_cut
 from tests.catalog import nuts, slow_unless_oldest
 
 KEY, RNG = jax.random.key(0), np.random.default_rng(0)

@@ -19,7 +19,7 @@ from scipy import stats
 
 import ardist
 from ardist import AutoregressiveDistribution, TimeSeries, filters, heads, networks
-from ardist._base.precision import lost_noise
+from ardist._util.precision import lost_noise
 from tests.catalog import ar1, nuts
 
 KEY, T = jax.random.key(0), np.arange(400.0)

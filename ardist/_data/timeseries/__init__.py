@@ -1,0 +1,1 @@
+"""A `TimeSeries`: reading one, and cutting or extending it."""

@@ -1,0 +1,103 @@
+"""The other forms of a `TimeSeries` that refits, forecasts and bounds need."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+from ..frames import show
+from ..times import comparable
+from .record import TimeSeries, assembled
+from .schedules import Schedule, resized
+
+
+@jax.tree_util.register_pytree_node_class
+@dataclass(frozen=True, eq=False, init=False, repr=False)
+class MaskedSeries(TimeSeries):
+    """What `before` shows a model, with the shapes of the whole and lengths that may be traced.
+
+    A distribution reads `whole` in its place, and a handler must cut that.
+    """
+
+    whole: TimeSeries
+
+    @classmethod
+    def of(cls, whole: TimeSeries, lengths: Int[Array, "*batch"]) -> "MaskedSeries":
+        lengths = jnp.minimum(lengths, whole.lengths)
+        by_entry = (..., *[None] * (whole.columns is not None))
+        exists, has_begun = jnp.arange(len(whole)) < lengths[..., None], lengths[..., None] > 0
+        masked = {
+            "values": jnp.where(exists[by_entry], whole.values, jnp.nan),
+            "prefix": jnp.where(has_begun[by_entry], whole.prefix, jnp.nan),
+            "lengths": lengths,
+        }
+        return cls._of(vars(whole) | masked | {"whole": whole})
+
+    @property
+    def covariates(self) -> Float[np.ndarray, "*batch rows C"] | None:
+        return self.whole.covariates  # They are known ahead.
+
+    @property
+    def _unmasked(self) -> TimeSeries:
+        return self.whole
+
+
+def undated(data: TimeSeries) -> TimeSeries:
+    """Without its times and its future rows, so that windows of one shape share a program."""
+    missing = data._facts.missing_covariate and "A covariate is missing for a step"
+    facts = replace(data._facts, schedule=None, missing_covariate=missing)
+    return data._with(_facts=facts, _covariate_rows=data.covariates)
+
+
+def with_blank_future(data: TimeSeries, horizon: int) -> TimeSeries:
+    """With 0 for the covariates that a forecast lacks, for a caller that discards its values."""
+    if data._covariate_rows is None:
+        return data
+    schedule = data._schedule
+    known, rows = schedule.flat(data._covariate_rows), schedule.future_rows(horizon)[..., None]
+    known = resized(known, max(rows.max() + 1, known.shape[1])).copy()
+    np.put_along_axis(known, rows, np.nan_to_num(np.take_along_axis(known, rows, 1)), 1)
+    return data._with(_covariate_rows=schedule.unfolded(known))
+
+
+def since(data: TimeSeries, time: Any) -> TimeSeries:
+    """Without the steps before `time`, of which the last become the prefix.
+
+    A series keeps more steps if that gives it a prefix without gaps.
+    """
+    schedule, rows, before, steps = data._schedule, data._rows, data._prefix_size, len(data)
+    wanted = np.maximum(schedule.rows_before(time) - before, 0)
+    gaps = np.pad(np.isnan(rows).reshape(*rows.shape[:2], -1).any(-1).cumsum(1), [(0, 0), (1, 0)])
+    shifts = np.arange(steps + 1)
+    is_whole = (gaps[:, before:] == gaps[:, : steps + 1]) & (shifts <= wanted[:, None])
+    shift = (is_whole * shifts).max(1)
+
+    def shifted(array: np.ndarray) -> np.ndarray:
+        picks = np.minimum(shift[:, None] + np.arange(array.shape[1]), array.shape[1] - 1)
+        return array[np.arange(len(array))[:, None], picks]
+
+    width, lengths = schedule.places.shape[1], schedule.lengths - shift
+    places = shifted(schedule.places_up_to(width + before + steps))[:, :width]
+    covariates = data._covariate_rows
+    if covariates is not None:
+        covariates = shifted(resized(schedule.flat(covariates), width + before + steps))
+    first = int(places[lengths > 0, before].min())
+    schedule = replace(schedule, lengths=lengths, places=places, first=first, steps_as_read=None)
+    return assembled(data._facts, schedule, shifted(rows), covariates)
+
+
+def at_steps_of(name: str, data: TimeSeries, schedule: Schedule) -> Float[np.ndarray, "... steps"]:
+    """The values of `data` at the steps of `schedule`, by id and time, or NaN where it has none."""
+    if data.ids is not None and (schedule.ids is None or not data.ids.equals(schedule.ids)):
+        known = "one series" if schedule.ids is None else show(schedule.ids)
+        raise ValueError(f"{name} is for the series {show(data.ids)}, but the data have {known}.")
+    rows, timeline = data._rows, schedule.timeline
+    series, places = np.arange(len(rows))[:, None], data._schedule.places_up_to(rows.shape[1])
+    times, wanted = comparable(name, data._schedule.known_times, timeline.time)
+    by_time = np.full((len(rows), max(places.max(), len(times)) + 2, *rows.shape[2:]), np.nan)
+    by_time[series, places] = rows
+    steps = np.broadcast_to(timeline.index, (*schedule.batch_shape, schedule.steps))
+    return schedule.unfolded(by_time[series, times.get_indexer(wanted)[schedule.flat(steps)]])

@@ -1,0 +1,205 @@
+"""Any container of series as a long table, with one row for each series and time."""
+
+import math
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+from jaxtyping import Int, Shaped
+
+from ..._util.arrays import Shape
+from ..containers import as_numbers
+from ..frames import as_pandas, column_names, is_instance, show, with_plain_dtype
+from ..times import as_times, show_time
+
+if TYPE_CHECKING:
+    from pandas import Index
+
+
+_MOST_COMPARED = 100
+
+
+class Table(NamedTuple):
+    """Row `i` holds `values[i]`, of the series `series[i]` at the time `times[when[i]]`."""
+
+    ids: "Index | None"  # sorted
+    batch_shape: Shape
+    series: Int[np.ndarray, " rows"]
+    times: "Index"  # sorted and distinct
+    when: Int[np.ndarray, " rows"]
+    values: Shaped[np.ndarray, "rows columns"]
+    columns: list[Any] | None
+
+    @property
+    def num_series(self) -> int:
+        return math.prod(self.batch_shape)
+
+    def describe(self, row: Any) -> str:
+        time = show_time(self.times[self.when[row]])
+        return f"{describe_series(self.ids, self.batch_shape, self.series[row])} at {time}"
+
+
+def describe_series(ids: "Index | None", batch_shape: Shape, flat: Any) -> str:
+    if ids is not None:
+        return f"the series {show(ids[flat : flat + 1])[1:-1]}"
+    index = tuple(map(int, np.unravel_index(flat, batch_shape))) if batch_shape else ""
+    return f"the series {index}".strip()
+
+
+def _encode(column: Any, clean: Any) -> tuple[Int[np.ndarray, " rows"], "Index"]:
+    """Codes, with -1 where a cell is empty, and their sorted labels. Each label is cleaned once."""
+    import pandas as pd
+
+    codes, distinct = pd.factorize(column)
+    labels = with_plain_dtype(distinct)
+    is_blank = np.array(
+        [isinstance(x, str) and not x.strip() for x in labels]
+        if labels.dtype.kind == "O"
+        else np.zeros(len(labels)),
+        bool,
+    )
+    merged = np.full(len(labels) + 1, -1)  # The last entry is for the code -1.
+    merged[:-1][~is_blank], labels = pd.factorize(clean(labels[~is_blank]), sort=True)
+    return merged[codes], labels
+
+
+def _as_ids(labels: "Index") -> "Index":
+    """Ids do not differ by spaces round them, or by being floats for the sake of an empty row."""
+    if labels.inferred_type == "string":
+        return labels.str.strip()
+    if labels.inferred_type.startswith("mixed") and len(kinds := {type(x): x for x in labels}) > 1:
+        raise TypeError(f"The ids must be of one kind, but include {list(kinds.values())}.")
+    return (
+        labels.astype(np.int64) if labels.dtype.kind == "f" and not (labels % 1).any() else labels
+    )
+
+
+def _refuse_two_spellings(ids: "Index", series: np.ndarray, when: np.ndarray) -> None:
+    """Ids that look alike are different series for certain only if they have a time in common."""
+    plain = ids.str.normalize("NFKC").str.casefold().str.rstrip(".")
+    for later in np.flatnonzero(plain.duplicated())[:_MOST_COMPARED]:
+        earlier = (plain == plain[later]).argmax()
+        if not np.intersect1d(when[series == earlier], when[series == later]).size:
+            raise ValueError(
+                f"The ids {ids[earlier]!a} and {ids[later]!a} may be two spellings of one series. "
+                "Spell them alike, or if they do differ, more differently."
+            )
+
+
+def _encode_times(name: str, column: Any) -> tuple[Int[np.ndarray, " rows"], "Index"]:
+    import pandas as pd
+
+    if isinstance(column, pd.DatetimeIndex) and column.freq and column.is_monotonic_increasing:
+        return np.arange(len(column)), column  # Its `freq` may know of holidays.
+    return _encode(column, lambda labels: as_times(name, labels) if len(labels) else labels)
+
+
+def require(name: str, wanted: list[Any], available: list[Any]) -> None:
+    for column in wanted:
+        if (count := available.count(column)) != 1:
+            found = "is not among" if count == 0 else f"is {count} times among"
+            raise ValueError(f"`{name}` names {column!r}, which {found} {show(available, 12)}.")
+
+
+def of_frame(frame: Any, time: Any, id: Any, value: list | None, covariates: list) -> Table:
+    """Its columns are those of `value`, or all that remain, and then those of `covariates`."""
+    import pandas as pd
+
+    is_pandas, names = isinstance(frame, pd.DataFrame), column_names(frame)
+    levels = [k for k in frame.index.names if k is not None and k not in names] if is_pandas else []
+    for name, key in {"time": time, "id": id}.items():
+        require(name, [] if key is None else [key], names + levels)
+    value = [k for k in names if k not in (time, id, *covariates)] if value is None else value
+    require("value", value, names)
+    require("covariates", covariates, [k for k in names if k not in value])
+    frame = as_pandas(frame, [time, id, *value, *covariates])
+
+    def keys(name: Any) -> Any:
+        return frame[name] if name in names else frame.index.get_level_values(name)
+
+    index = frame.index.droplevel(id) if id in levels and frame.index.nlevels > 1 else frame.index
+    only_numbers_rows = id is not None and index.dtype.kind in "iu" and index.name is None
+    if time is None and (index.nlevels > 1 or only_numbers_rows or levels == [id] == index.names):
+        raise ValueError(f"A panel needs both `time=` and `id=`, from {show(names + levels, 12)}.")
+    title = "The index" if time is None else f"The column {time!r}"
+    when, times = _encode_times(title, index if time is None else keys(time))
+    series, ids = (np.zeros(len(frame), int), None) if id is None else _encode(keys(id), _as_ids)
+    columns = [as_numbers(f"The column {k!r}", frame[k]) for k in (*value, *covariates)]
+    values = np.stack(columns, 1) if columns else np.zeros((len(frame), 0))
+    if (is_unplaced := (when < 0) | (series < 0)).any():
+        if (is_lost := is_unplaced & ~np.isnan(values).all(1)).any():
+            row = is_lost.argmax()
+            raise ValueError(
+                f"Row {row} holds {show(values[row])}, but has no "
+                f"{'time' if when[row] < 0 else 'id'}. Fill that in, or drop the row."
+            )
+        series, when, values = (x[~is_unplaced] for x in (series, when, values))
+    if not len(values):
+        raise ValueError("The frame has no rows with values.")
+    if ids is not None and ids.inferred_type == "string":
+        _refuse_two_spellings(ids, series, when)
+    batch = () if ids is None else (len(ids),)
+    ids = None if ids is None else ids.rename(id)
+    return Table(
+        ids, batch, series, times.rename(time or index.name), when, values, value + covariates
+    )
+
+
+def of_array(
+    values: Shaped[np.ndarray, "*batch steps columns"], time: Any, ids: Any, columns: list | None
+) -> Table:
+    """`time` and `ids` are the labels themselves."""
+    import pandas as pd
+
+    batch, steps = values.shape[:-2], values.shape[-2]
+    if not values.size:
+        raise ValueError(f"`values` is empty: it has shape {values.shape[:-1]}.")
+    time = with_plain_dtype(
+        pd.RangeIndex(steps) if time is None else _as_labels("time", time, (steps,))
+    )
+    when, times = _encode_times("`time`", time)
+    series = np.arange(math.prod(batch))
+    if ids is not None:
+        given = with_plain_dtype(_as_labels("id", ids, batch))
+        series, ids = _encode(given, _as_ids)
+        ids = ids.rename(given.name)
+    if min(when.min(), series.min()) < 0:
+        raise ValueError(f"`{'time' if when.min() < 0 else 'id'}` has a label that is missing.")
+    rows = series.repeat(steps), times.rename(time.name), np.tile(when, len(series))
+    return Table(ids, batch, *rows, values.reshape(-1, values.shape[-1]), columns)
+
+
+def _as_labels(name: str, labels: Any, shape: Shape) -> Any:
+    if np.shape(labels) != shape or len(shape) != 1:
+        raise ValueError(
+            f"For an array, `{name}` must be one flat list of labels, of shape {shape}, but got "
+            f"{labels!r:.60}."
+        )
+    return (
+        labels
+        if is_instance(labels, "pandas", "Index") or is_instance(labels, "pandas", "Series")
+        else np.asarray(labels)
+    )
+
+
+def of_data_array(array: Any, time: Any, id: Any, has_columns: bool) -> Table:
+    """Unless they are named, time is the dim of dates or else the last, and ids are the next."""
+    dims = list(array.dims)
+    for name, dim in {"time": time, "id": id}.items():
+        require(name, [] if dim is None else [dim], dims)
+    if time is None:
+        dated = [
+            k
+            for k, index in array.indexes.items()
+            if index.inferred_type.startswith(("date", "period"))
+        ]
+        time = (dated or ["time"] * ("time" in dims) or [k for k in dims[::-1] if k != id])[0]
+    others = [dim for dim in dims if dim not in (time, id)]
+    if id is None and len(others) > has_columns:
+        id = others.pop(0)
+    if len(others) > 1:
+        raise ValueError(f"A DataArray may have dims of time, ids and variables, but has {dims}.")
+    ordered = array.transpose(*[id] * (id is not None), time, *others)
+    values = as_numbers("The DataArray", ordered)
+    columns = list(array[others[0]].values.tolist()) if others else None
+    ids = None if id is None else array[id].to_index()
+    return of_array(values if others else values[..., None], array[time].to_index(), ids, columns)

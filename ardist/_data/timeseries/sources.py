@@ -1,0 +1,196 @@
+"""Reads the arguments of a `TimeSeries`, whatever containers they come in."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from jaxtyping import Float
+
+from ..containers import as_numbers
+from ..frames import as_pandas, column_names, is_frame, is_instance, show
+from ..times import comparable, is_time
+from . import long_tables
+from .grids import Grid, arrange, look_up, with_later_rows
+from .long_tables import Table
+
+
+class Source(NamedTuple):
+    table: Table
+    grid: Grid  # of the values alone
+    columns: list[Any] | None  # of vector steps
+    covariates: Float[np.ndarray, "series rows C"] | None
+    covariate_names: list[Any] | None
+
+
+def read(values: Any, time: Any, id: Any, value: Any, covariates: Any, freq: Any) -> Source:
+    covariates = [covariates] if isinstance(covariates, str) else covariates
+    is_names = isinstance(covariates, list | tuple) and all(map(np.isscalar, covariates))
+    names, covariates = (list(covariates), None) if is_names else ([], covariates)
+    table, is_vector = _values_table(values, time, id, value, names)
+    size = table.values.shape[1] - len(names)
+    columns = (table.columns or [])[:size] if is_vector else None
+    joined = (
+        None
+        if covariates is None
+        else covariate_table(covariates, table.times.name, id or getattr(table.ids, "name", None))
+    )
+    if joined is not None:
+        is_by_rows = isinstance(freq, str) and freq == "rows"
+        grid = arrange(with_later_rows(table, joined) if is_by_rows else table, size, freq)
+        grid = _extended(grid, _steps_ahead(grid, joined))
+        rows = look_up(joined, table.ids, grid.times, grid.places)
+        return Source(table, grid, columns, rows, joined.columns)
+    ahead = None
+    if covariates is not None:
+        table, ahead, names = _by_position(table, covariates)
+    grid = arrange(table, size, freq)
+    found = grid.values[..., size:].astype(float) if table.values.shape[1] > size else None
+    grid = grid._replace(values=grid.values[..., :size])
+    if found is not None and ahead is not None and ahead.shape[1]:
+        grid, found = _with_rows_ahead(grid, found, ahead)
+    return Source(table, grid, columns, found, names or None)
+
+
+def _values_table(values: Any, time: Any, id: Any, value: Any, names: list) -> tuple[Table, bool]:
+    """The table, and whether the steps are vectors."""
+    chosen = None if value is None else list(value) if _is_list(value) else [value]
+    if is_instance(values, "pandas", "Series"):
+        values, chosen = values.to_frame("value" if values.name is None else values.name), None
+    if is_frame(values):
+        if _is_list(id):
+            raise TypeError(f"`id` must be one column, but got {id}. Join those into one.")
+        rest = [k for k in column_names(values) if k not in (time, id, *names)]
+        if chosen is None and len(rest) != 1 and {time, id} - {None} <= _keys(values):
+            raise ValueError(
+                f"`value` must say which of the columns {show(rest, 12)} holds the values. Name "
+                "the column of dates in `time=`. If each column is a series, `melt` the frame."
+            )
+        if time is None and not (
+            is_instance(values, "pandas", "DataFrame") and is_time(values.index)
+        ):
+            _refuse_unnamed_dates(values, [k for k in rest if k not in (chosen or rest)])
+        return long_tables.of_frame(values, time, id, chosen, names), _is_list(value)
+    if names:
+        raise TypeError(f"`covariates` names the columns {names}, but `values` is no frame.")
+    if is_instance(values, "xarray", "DataArray"):
+        table = long_tables.of_data_array(values, time, id, has_columns=value is not None)
+        if chosen is not None and table.columns is not None and value not in values.dims:
+            long_tables.require("value", chosen, table.columns)
+            picks = list(map(table.columns.index, chosen))
+            return table._replace(values=table.values[:, picks], columns=chosen), _is_list(value)
+        return table, table.columns is not None
+    if value is not None or (array := as_numbers("`values`", values)).ndim == 0:
+        raise TypeError(
+            "`values` must be a frame, a Series, a DataArray, or an array (..., steps) without "
+            f"`value=`, but got {values!r:.60}."
+        )
+    return long_tables.of_array(array[..., None], time, id, None), False
+
+
+def _is_list(value: Any) -> bool:
+    return isinstance(value, list) or is_instance(value, "pandas", "Index")
+
+
+def _keys(frame: Any) -> set[Any]:
+    is_pandas = is_instance(frame, "pandas", "DataFrame")
+    return {*column_names(frame), *(frame.index.names if is_pandas else ())}
+
+
+def _refuse_unnamed_dates(frame: Any, unused: list[Any]) -> None:
+    """Without `time` the rows are taken in their order, which a column of dates may contradict."""
+    import pandas as pd
+
+    for name, column in as_pandas(frame, unused)[unused].items():
+        known = pd.Index(column.dropna()[:100])
+        if len(known) and known.dtype.kind not in "biuf" and is_time(known):
+            raise ValueError(f"The column {name!r} holds dates. Pass `time={name!r}`.")
+
+
+def covariate_table(covariates: Any, time: Any, id: Any) -> Table | None:
+    """Covariates that have times, to be joined on those and on any ids. Otherwise None."""
+    if is_instance(covariates, "pandas", "Series"):
+        covariates = covariates.to_frame()
+    if is_instance(covariates, "xarray", "DataArray"):
+        time, id = (key if key in covariates.dims else None for key in (time, id))
+        is_dated = time in covariates.indexes or any(
+            index.dtype.kind not in "iuf" and is_time(index)
+            for index in covariates.indexes.values()
+        )
+        return (
+            long_tables.of_data_array(covariates, time, id, has_columns=True) if is_dated else None
+        )
+    if not is_frame(covariates):
+        return None
+    time, id = (
+        key if np.isscalar(key) and key in _keys(covariates) else None for key in (time, id)
+    )
+    is_pandas = is_instance(covariates, "pandas", "DataFrame")
+    if time is None and not (is_pandas and (id is not None or is_time(covariates.index))):
+        return None
+    return long_tables.of_frame(covariates, time, id, None, [])
+
+
+def _by_position(table: Table, covariates: Any) -> tuple[Table, np.ndarray, list[Any]]:
+    """The table with undated covariates as further columns, their extra rows, and their names."""
+    covariates = (
+        covariates.to_frame() if is_instance(covariates, "pandas", "Series") else covariates
+    )
+    if is_frame(covariates) and table.times.dtype.kind not in "iuf":
+        raise ValueError(
+            f"`covariates` is a frame without times, so it cannot be joined. Give it the column "
+            f"or index {table.times.name or 'of times'!r}, or pass `.to_numpy()` to go by row."
+        )
+    names = column_names(covariates) if is_frame(covariates) else []
+    array, rows = as_numbers("`covariates`", covariates).astype(float), len(table.values)
+    steps = len(table.times)
+    is_rectangular = (
+        rows == table.num_series * steps and (np.diff(table.series.reshape(-1, steps)) == 0).all()
+    )
+    if array.ndim == 2 and len(array) == rows:
+        own, ahead = array, array[None, :0]
+    elif (
+        array.ndim >= 2
+        and array.shape[-2] >= rows // table.num_series
+        and (is_rectangular or table.num_series == 1)
+        and array.shape[:-2] in ((), table.batch_shape)
+    ):
+        each = np.broadcast_to(array, table.batch_shape + array.shape[-2:]).reshape(
+            table.num_series, *array.shape[-2:]
+        )
+        own, ahead = np.split(each, [rows // table.num_series], 1)
+        ahead = ahead[np.argsort(table.series[:: rows // table.num_series])]
+    else:
+        raise ValueError(
+            f"An array of `covariates` must have shape (..., rows, C), with a row for each row of "
+            f"the values and any more for the future, but has shape {array.shape}."
+        )
+    both = np.hstack([table.values, own.reshape(rows, -1)])
+    return table._replace(values=both), ahead, names
+
+
+def _with_rows_ahead(
+    grid: Grid, covariates: np.ndarray, ahead: np.ndarray
+) -> tuple[Grid, np.ndarray]:
+    """The rows `ahead` follow the table's last time."""
+    count, known = ahead.shape[1], (grid.places < len(grid.times)).sum(1)
+    longer = np.pad(covariates, [(0, 0), (0, count), (0, 0)], constant_values=np.nan)
+    longer[np.arange(len(longer))[:, None], known[:, None] + np.arange(count)] = ahead
+    return _extended(grid, count), longer
+
+
+def _steps_ahead(grid: Grid, covariates: Table) -> int:
+    """How far past the values' last time the covariates can be of use."""
+    own, theirs = comparable("`covariates`", grid.times, covariates.times)
+    return 0 if grid.calendar is None else int((theirs > own[-1]).sum())
+
+
+def _extended(grid: Grid, count: int) -> Grid:
+    """With places for `count` steps after the last time. The values stay as they are."""
+    times, last = grid.times, grid.places[:, -1:]
+    if grid.calendar is None:
+        last = np.maximum(last, len(times) - 1)
+    else:
+        later = grid.calendar.labels(len(times) + count)[len(times) :]
+        times = times.append(later).rename(times.name)
+        count = len(times) - 1 - int(last.min())  # A series that starts early has further to go.
+    places = np.hstack([grid.places, last + 1 + np.arange(max(count, 0))])
+    return grid._replace(places=places, times=times)

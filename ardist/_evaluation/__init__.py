@@ -1,0 +1,1 @@
+"""Backtests and leave-future-out cross-validation, on refits that see only the past."""

@@ -1,0 +1,187 @@
+"""The maximum-likelihood estimate of a statistical model."""
+
+import copy
+import math
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import PartitionSpec
+from jaxtyping import Array
+
+from .._util.arrays import Shape, is_concrete
+from .._util.compiling import quick_jit
+from .._util.sharding import with_layout
+from . import starts
+from .history import History, Weights
+from .losses import Dataset, weighted
+from .minimise import Problem, Result, Vector
+from .unconstrained import all_weights, is_bounded, unconstrained, with_free_weights
+
+# In nats: a later start replaces an earlier one, such as the user's, only if it gains so much.
+_MARGIN = 1e-3
+
+
+class _OutOfEpochs(Exception):
+    pass
+
+
+def _summed_to(values: np.ndarray, shape: Shape) -> np.ndarray:
+    """Undoes broadcasting."""
+    values = values.sum(tuple(range(values.ndim - len(shape))))
+    return values.sum(tuple(i for i, size in enumerate(shape) if size == 1), keepdims=True)
+
+
+def _averaged_to(values: np.ndarray | float, shape: Shape) -> np.ndarray:
+    values = np.broadcast_to(values, np.broadcast_shapes(np.shape(values), shape))
+    return _summed_to(values, shape) * (math.prod(shape) / max(values.size, 1))
+
+
+@partial(quick_jit, static_argnums=(3,))
+def _losses(free: Weights, data: Dataset, batch: int, by_event: bool) -> tuple[Array, Weights]:
+    """The losses of one mini-batch, and the gradient of their sum."""
+
+    def total(free: Weights, data: Dataset) -> tuple[Array, Array]:
+        if by_event:
+            log_probs = with_free_weights(data.d, free).log_prob(data.values)
+            losses = -weighted(log_probs, data.event_weights)
+        else:
+            loss = data.loss(free, jnp.full(data.batch_size, batch), jax.random.key(0), False)
+            losses = loss * (math.prod(data.shape) * data.steps / data.batches)
+        return losses.sum(), losses
+
+    gradient, losses = with_layout(PartitionSpec(), jax.grad(total, has_aux=True), free, data)
+    return losses, gradient
+
+
+class Estimation:
+    """The weights in `free` as one vector. Call it under `jax.enable_x64`."""
+
+    def __init__(self, data: Dataset, free: Weights) -> None:
+        self.shapes = {name: np.shape(array) for name, array in free.items()}
+        self.start, self.weights = self.flat(free), all_weights(data.d)
+        batches = dict(zip(self.weights, data.weight_batch_shapes))
+        self.panel = np.broadcast_shapes(*(batches[name] for name in free))
+        series = math.prod(self.panel)
+        is_plain = data.batches == 1 and type(data) is Dataset and data.skipped is None
+        self.by_event = series > 1 and is_plain and is_concrete(data)
+        self.data, self.on_device = data, jax.tree.map(jnp.asarray, data)
+        own, shared = [np.zeros((series, 0), int)], [np.zeros((1, 0), int)]
+        for name, index in self.named(np.arange(len(self.start))).items():
+            group = own if math.prod(batches[name]) == series else shared
+            group.append(np.reshape(index, (len(group[0]), -1)))
+        blocks = [block for block in map(np.hstack, (own, shared)) if block.size]
+        bounded = {k: is_bounded(data.d, k, shape) for k, shape in self.shapes.items()}
+        self.problem = Problem(self._evaluate, blocks, self.flat(bounded).astype(bool))
+
+    def flat(self, weights: Mapping[str, Array | np.ndarray]) -> Vector:
+        return np.concatenate([np.asarray(weights[name], float).ravel() for name in self.shapes])
+
+    def named(self, vector: Vector) -> Weights:
+        pieces = np.split(vector, np.cumsum([math.prod(s) for s in self.shapes.values()])[:-1])
+        return {name: x.reshape(shape) for (name, shape), x in zip(self.shapes.items(), pieces)}  # type: ignore[misc]
+
+    def _evaluate(self, point: Vector) -> tuple[np.ndarray, Vector]:
+        free, batches = self.named(point), range(self.data.batches)
+        found = [_losses(free, self.on_device, batch, self.by_event) for batch in batches]
+        losses = np.sum([np.asarray(losses) for losses, _ in found], 0)
+        losses = _summed_to(losses, self.panel) if self.by_event else losses
+        return losses.ravel(), np.sum([self.flat(gradient) for _, gradient in found], 0)
+
+    def _guesses(self) -> list[Vector]:
+        d = self.data.d
+        if d._layout.has_masses or (values := self.data.on_the_models_scale()) is None:
+            return []
+        moments, found = starts.Moments.of(values), []
+        for which in range(starts.COUNT):
+            guess = starts.starting_values({"network": d.network, "head": d.head}, moments, which)
+            own = {
+                k: _averaged_to(x, np.shape(self.weights[k].value))
+                for k, x in guess
+                if k in self.shapes
+            }
+            found.append(self.flat(self.named(self.start) | unconstrained(d, own)))
+        return found
+
+    def _starts(self) -> list[Vector]:
+        """The user's start comes first, unless it is far worse, as it is in the wrong units."""
+        points = list({point.tobytes(): point for point in [self.start, *self._guesses()]}.values())
+        losses = np.array([self.problem.losses(point).sum() for point in points])
+        if not np.isfinite(losses).any():
+            raise ValueError(
+                "The likelihood of `data` is 0 or NaN at the start, so `fit` has nowhere to go "
+                "from. Start a recursion inside its stationary region, and a scale near the data's."
+            )
+        is_kept = np.isfinite(losses)
+        is_kept[0] &= losses[0] <= losses.min() + math.prod(self.data.shape) * self.data.steps
+        return [point for point, kept in zip(points, is_kept) if kept]
+
+    def run(self, history: History, epochs: int | None) -> Result | None:
+        """The best of the minima. None if `epochs` ran out before the first."""
+        problem, events, best = self.problem, math.prod(self.data.shape), None
+
+        def on_step(point: Vector, loss: float) -> None:
+            history.record(self.named(point), loss / events)
+            if len(history) == epochs:
+                raise _OutOfEpochs
+
+        with suppress(_OutOfEpochs), np.errstate(over="ignore", invalid="ignore"):
+            for point in self._starts():
+                if point is self.start:  # whose scales may be anything
+                    point = problem.coordinate_search(
+                        Result(point, problem.losses(point), False)
+                    ).point
+                best = self._better(best, problem.minimise(point, on_step))
+            assert best is not None
+            if len(problem.blocks[0]) > 1 or not best.has_converged:
+                best = problem.minimise(best.point, on_step)
+        return best
+
+    def fits_exactly(self, result: Result, eps: float) -> bool:
+        """Whether the likelihood depends on the data's last digits, and so has no maximum."""
+        values = self.data.values
+        if not is_concrete(self.data) or self.data.d._layout.has_masses:
+            return False
+        sizes = np.abs(np.asarray(values, float))
+        jitter = np.random.default_rng(0).uniform(size=values.shape) * (
+            max(eps, 1e-14) * sizes + 1e-40
+        )
+        moved = copy.copy(self)
+        moved.on_device = replace(self.on_device, values=values + jitter)
+        changes = moved._evaluate(result.point)[0] - result.losses
+        return not np.abs(changes).max() < 1 + self.data.steps / 100
+
+    def _better(self, old: Result | None, new: Result) -> Result:
+        """Independent series each keep their own best."""
+        if old is not None and len(self.problem.blocks) == 1 and self.by_event:
+            return self.problem.merged(old, new, self.problem.blocks[0], _MARGIN)
+        return new if old is None or new.losses.sum() < old.losses.sum() - _MARGIN else old
+
+
+def estimate(
+    data: Dataset, free: Weights, max_epochs: int | None, history: History, eps: float
+) -> None:
+    """Leaves the maximum in `history`, or with a validation set, the best point on the way.
+
+    `eps` is the relative precision in which the data were read.
+    """
+    estimation = Estimation(data, free)
+    result = estimation.run(history, max_epochs)
+    if result is None or not result.has_converged or estimation.fits_exactly(result, eps):
+        if max_epochs is not None:
+            return history.warn(f"The fit has not converged within `max_epochs`={max_epochs}")
+        if history.validate is None:
+            raise RuntimeError(
+                f"The fit did not converge in {len(history)} steps. The likelihood may have no "
+                "maximum, as when the model fits some values exactly and a scale shrinks to 0. "
+                "Look for a constant series, use fewer parameters, or fix some with `trainable=`."
+            )
+    assert result is not None
+    if len(history) != max_epochs:
+        history.record(estimation.named(result.point), result.losses.sum() / math.prod(data.shape))
+    if history.validate is None:
+        history.best = estimation.named(result.point)

@@ -1,0 +1,188 @@
+"""The weights that `fit` trains, in unconstrained form."""
+
+from collections.abc import Callable, Sequence
+from itertools import product
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, PyTree
+from numpyro.distributions import biject_to, constraints
+from numpyro.distributions.constraints import Constraint
+
+from .._util.arrays import is_concrete, is_float, leading, like_array
+from .._util.compiling import quick_jit
+from .._util.parameters import Default, is_number
+from .._util.weights import Weight, modules_of, weights_of, with_weights
+from ..distribution import AutoregressiveDistribution
+from ..filters._covariances import covariance
+from ..heads._tempering import Tempered
+from ..networks import DCC, ETS, GARCH
+
+# The unconstrained stand-in for a value on its constraint's boundary. Any further out, its
+# gradient would be too flat to bring it back.
+_FAR = 4.0
+
+
+def _parts(d: AutoregressiveDistribution) -> dict[str, PyTree]:
+    return {"network": d.network, "head": d.head}
+
+
+def all_weights(d: AutoregressiveDistribution) -> dict[str, Weight]:
+    """A single number stands for every entry, so it has the constraint of one entry."""
+    return {
+        name: Weight(value, kind if np.ndim(value) else getattr(kind, "base_constraint", kind))
+        for name, (value, kind) in weights_of(**_parts(d)).items()
+    }
+
+
+def _is_under(name: str, prefix: str) -> bool:
+    return name == prefix or name.startswith((f"{prefix}.", f"{prefix}["))
+
+
+def given_weights(d: AutoregressiveDistribution) -> list[str]:
+    """The names of the real parameters, less the defaults and the settings of `tempered`."""
+    tempered = [name for name, part in modules_of(_parts(d)) if isinstance(part, Tempered)]
+    settings = {f"{name}.{field}" for name in tempered for field in Tempered.arg_constraints}
+    return [
+        name
+        for name, (value, _) in all_weights(d).items()
+        if name not in settings
+        and not isinstance(value, Default)
+        and (is_number(value) or (hasattr(value, "dtype") and is_float(value) and value.size))
+    ]
+
+
+def trained_weights(
+    d: AutoregressiveDistribution, trainable: str | Sequence[str] | None
+) -> dict[str, Any]:
+    if not (names := given_weights(d)):
+        raise ValueError(
+            "The network and the head hold no parameters to train. A function hides what it closes "
+            "over: pass it arrays, in an Equinox module or `jax.tree_util.Partial`."
+        )
+    if trainable is not None:
+        chosen = [trainable] if isinstance(trainable, str) else trainable
+        if not isinstance(chosen, list | tuple) or not all(isinstance(x, str) for x in chosen):
+            raise TypeError(
+                f"`trainable` must be a name or a list of names, but got {trainable!r:.80}."
+            )
+        unknown = [start for start in chosen if not any(_is_under(name, start) for name in names)]
+        if unknown or not chosen:
+            raise ValueError(f"`trainable` must name some of {names}, but got {unknown}.")
+        names = [name for name in names if any(_is_under(name, start) for start in chosen)]
+    weights = all_weights(d)
+    return {name: weights[name].value for name in names}
+
+
+def _gjr_bounds(alpha: Array, gamma: Array) -> Constraint:
+    padded = jnp.concatenate([alpha, jnp.zeros_like(gamma)], -1)
+    return constraints.greater_than(-padded[..., : gamma.shape[-1]])
+
+
+def _below(other: Array, _: Array) -> Constraint:
+    return constraints.interval(0, other)
+
+
+def _below_the_rest(other: Array, _: Array) -> Constraint:
+    return constraints.interval(0, 1 - other)
+
+
+# A class, a parameter, another parameter, and the first one's bounds given the other and itself.
+_DEPENDENT = (
+    (GARCH, "gamma", "alpha", _gjr_bounds),
+    (ETS, "beta", "alpha", _below),
+    (ETS, "gamma", "alpha", _below_the_rest),
+    (DCC, "b", "a", _below_the_rest),
+)
+
+
+def _dependent_bounds(d: AutoregressiveDistribution) -> dict[str, tuple[str, Callable]]:
+    """For each weight whose bounds depend on another with no more batch axes: that, and how."""
+    found: dict[str, tuple[str, Callable]] = {}
+    for (name, part), (kind, own, other, bounds) in product(modules_of(_parts(d)), _DEPENDENT):
+        if isinstance(part, kind) and getattr(part, own) is not None:
+            rank = part.arg_constraints[own].event_dim
+            shapes = [leading(getattr(part, field), rank) for field in (own, other)]
+            if shapes[0] == shapes[1] or not (shapes[1] or rank):
+                found[f"{name}.{own}"] = f"{name}.{other}", bounds
+    return found
+
+
+def is_bounded(d: AutoregressiveDistribution, name: str, shape: tuple[int, ...]) -> np.ndarray:
+    """Which entries of an unconstrained weight are on a scale such as the log or the logit."""
+    value, constraint = all_weights(d)[name]
+    if constraint is constraints.lower_cholesky:  # whose diagonal comes last
+        return np.broadcast_to(np.arange(shape[-1])[::-1] < np.shape(value)[-1], shape)
+    is_linear = getattr(constraint, "base_constraint", constraint) in (None, constraints.real)
+    return np.full(
+        shape, name in _dependent_bounds(d) or not (is_linear or constraint is covariance)
+    )
+
+
+def _is_finite(array: Array) -> bool:
+    """Asked of NumPy, since JAX would compile a program for each shape of weight."""
+    return is_concrete(array) and bool(np.isfinite(np.asarray(array)).all())
+
+
+def unconstrained(d: AutoregressiveDistribution, values: dict[str, Any]) -> dict[str, Array]:
+    """The unconstrained form of these values of the weights of `d`."""
+    weights = all_weights(d)
+    plain = {k: x for k, x in values.items() if weights[k].constraint is None and _is_finite(x)}
+    others = {name: x for name, x in values.items() if name not in plain}
+    found = jax.device_put(plain) | (_unconstrained(d, others) if others else {})
+    return {name: found[name] for name in values}
+
+
+@quick_jit
+def _unconstrained(d: AutoregressiveDistribution, values: dict[str, Any]) -> dict[str, Array]:
+    weights, dependent, found = all_weights(d), _dependent_bounds(d), {}
+    for name, value in values.items():
+        constraint = weights[name].constraint or constraints.real
+        if name in dependent:
+            other, bounds = dependent[name]
+            constraint = bounds(values.get(other, weights[other].value), value)
+        free = biject_to(constraint).inv(value)
+        found[name] = jnp.nan_to_num(free, posinf=_FAR, neginf=-_FAR).astype(value.dtype)
+    return found
+
+
+def _constrained(d: AutoregressiveDistribution, free: dict[str, Array]) -> dict[str, Array]:
+    weights, found = all_weights(d), {}
+    for name in free:
+        old, constraint = weights[name]
+        if constraint is not None:
+            found[name] = biject_to(constraint)(free[name])
+        elif _is_finite(old):
+            found[name] = free[name]
+        else:  # A logit of -inf marks something impossible, and stays.
+            found[name] = jnp.where(jnp.isinf(old), old, free[name])
+    for name, (other, bounds) in _dependent_bounds(d).items():
+        if name in free:
+            constraint = bounds(found.get(other, weights[other].value), free[name])
+            found[name] = biject_to(constraint)(free[name])
+    return found
+
+
+constrained = quick_jit(_constrained)
+
+
+def _with_values(d: AutoregressiveDistribution, new: dict[str, Any]) -> AutoregressiveDistribution:
+    values = [new.get(name, weight.value) for name, weight in all_weights(d).items()]
+    return d.replace(**with_weights(values, **_parts(d)))
+
+
+def with_free_weights(
+    d: AutoregressiveDistribution, free: dict[str, Array]
+) -> AutoregressiveDistribution:
+    return _with_values(d, _constrained(d, free))
+
+
+def with_fitted(d: AutoregressiveDistribution, new: dict[str, Array]) -> AutoregressiveDistribution:
+    """Each weight keeps its type, so a Python number stays one."""
+
+    old = {name: weight.value for name, weight in all_weights(d).items()}
+    return _with_values(
+        d, {k: float(x) if is_number(old[k]) else like_array(x, old[k]) for k, x in new.items()}
+    )

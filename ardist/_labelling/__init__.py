@@ -1,0 +1,1 @@
+"""Matches labelled inputs to a distribution, and hands the core their bare arrays."""

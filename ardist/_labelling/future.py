@@ -1,0 +1,124 @@
+"""The times and the covariates of the steps that a forecast is for."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from jaxtyping import Array
+
+from .._core.batch import Events
+from .._core.layout import decode_order
+from .._core.transform_shapes import refuse_varying
+from .._data.alignment import Alignment, rows_in_time_order
+from .._data.containers import as_array
+from .._data.frames import axis_labels
+from .._data.labels import Labels
+from .._data.timelines import Timeline
+from .._data.times import is_time, show_time
+from .._data.timeseries.sources import covariate_table
+from .._util.arrays import is_concrete
+from .._util.packing import unpack
+
+
+def with_a_future(events: Events) -> Events:
+    """`events` without a concrete default order. It raises if they cannot be continued."""
+    if events.order is not None and is_concrete(events.order):
+        if (np.diff(order := decode_order(events.order.value)) != 1).any():
+            raise NotImplementedError(
+                f"`forecast` needs the default `order`, which has a future, but got {order}."
+            )
+        events = replace(events.expand(events.shape), order=None)
+    if events.layout.is_constrained:
+        raise NotImplementedError(
+            "An automaton's steps end with the event. Call `forecast` first, and constrain that."
+        )
+    if events.layout.uses_position:
+        raise NotImplementedError(
+            "`forecast` cannot extend a head that reads `position=`. Use `covariates=`."
+        )
+    if (transform := events.aligned().transform) is not None:
+        refuse_varying(transform, events.layout, "`forecast`")
+    return events
+
+
+def _check_future_covariates(rows: Array | None, horizon: int, events: Events) -> None:
+    expected = None if events.covariates is None else (horizon, events.covariates.shapes[0][-1])
+    if expected != (None if rows is None else rows.shape[-2:]):
+        wanted = f"end in shape {expected}" if expected else "be None"
+        raise ValueError(
+            f"The forecast's `covariates` must {wanted}, to match the distribution's, but "
+            f"got {getattr(rows, 'shape', None)}."
+        )
+    if rows is not None and is_concrete(rows) and not np.isfinite(values := np.asarray(rows)).all():
+        raise ValueError(
+            f"`covariates` must be finite, but holds {values[~np.isfinite(values)][0]}."
+        )
+
+
+def future_of(events: Events, labels: Labels, horizon: int) -> Timeline | None:
+    """The times of the steps after each series' end, if they are known."""
+    lengths = unpack(events.lengths)
+    if labels.timeline is None or not is_concrete(lengths):
+        return None
+    if _ends_with_its_data(events, labels):
+        return labels.schedule.future(horizon)  # type: ignore[union-attr]
+    return labels.timeline.following(lengths, horizon)
+
+
+def _ends_with_its_data(events: Events, labels: Labels) -> bool:
+    return labels.schedule is not None and ("lengths" in labels.from_data or events.lengths is None)
+
+
+def read_future(
+    covariates: Any, horizon: int, events: Events, labels: Labels
+) -> tuple[Any, Labels]:
+    """A forecast's covariates as an array, and its labels."""
+    future, schedule = future_of(events, labels, horizon), labels.schedule
+    ids_from = [k for k in labels.ids_from if k not in ("data", "value", "lengths", "observed")]
+    # The values become the prefix.
+    new = Labels(names=labels.names).with_ids(labels.ids, [*ids_from, "prefix"])
+    alignment = Alignment(new if future is None else new.with_times(future, ["prefix"]), 0, "any")
+    if schedule is not None and _ends_with_its_data(events, labels):
+        table = covariate_table(
+            covariates, schedule.times.name, getattr(schedule.ids, "name", None)
+        )
+        if table is not None:
+            covariates = schedule.require_future(schedule.future_rows_of(table, horizon), horizon)
+            names = tuple(table.columns or ())
+            order = (
+                alignment.match_names("covariates", "covariates", names, True) if names else None
+            )
+            covariates = covariates if order is None else covariates[..., order]
+        elif (
+            covariates is None
+            and "covariates" in labels.from_data
+            and labels.future_covariates is not None
+        ):
+            covariates = schedule.require_future(labels.future_covariates, horizon)
+    is_dated = future is not None and future.is_time
+    if not is_dated and events.lengths is not None and is_concrete(events.lengths):
+        _refuse_one_future_for_ragged_ends(covariates, events.lengths.value)
+    covariates = rows_in_time_order("covariates", covariates, future)
+    covariates = alignment.read("covariates", covariates, ["series", None, "covariates"])
+    rows = None if covariates is None else as_array("covariates", covariates)
+    _check_future_covariates(rows, horizon, events)
+    return rows, alignment.labels
+
+
+def refuse_empty_series(events: Events, labels: Labels) -> None:
+    """A series that had not begun has another's prefix as a stand-in, and so no forecast."""
+    schedule = labels.schedule
+    if schedule is not None and _ends_with_its_data(events, labels) and not schedule.lengths.all():
+        empty = schedule.describe(schedule.lengths.argmin())
+        raise ValueError(f"There is no step of {empty} to go on from. Drop it.")
+
+
+def _refuse_one_future_for_ragged_ends(covariates: Any, lengths: Array) -> None:
+    """Each series is forecast from its own end, so one dated table cannot serve them all."""
+    axes = axis_labels(covariates)
+    if len(axes) == 2 and axes[0] is not None and is_time(axes[0]) and np.ptp(np.asarray(lengths)):
+        raise ValueError(
+            f"Every series would get the `covariates` that begin at {show_time(axes[0][0])}, but "
+            "their `lengths` differ, and each goes on from its own end. Read the data with "
+            "`ardist.TimeSeries`, or pass rows for each series, (series, horizon, C)."
+        )

@@ -1,0 +1,237 @@
+"""Missing values as latent variables."""
+
+import copy
+import math
+import warnings
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro.distributions as dist
+from jax.nn import softplus
+from jaxtyping import Array, PRNGKeyArray
+from numpyro.distributions import biject_to, constraints, transforms
+
+from .._core.gaps import integrates_gaps
+from .._data.containers import Data, as_array
+from .._util.arrays import Shape, is_concrete
+from .._util.compat import (
+    has_array_bounds,
+    has_unconstrained_form,
+    independent_support,
+)
+from .._util.supports import integers
+from ..distribution import AutoregressiveDistribution
+from .censoring import Censoring
+from .sites import for_latent_draws
+
+
+def gaps_of(d: AutoregressiveDistribution, y: Array, censoring: Censoring | None) -> "Gaps | None":
+    """The distribution of the latent entries of `y`: censored ones, and gaps that `d` needs."""
+    if integrates_gaps(d._events) and censoring is None:
+        return None
+    if not is_concrete(y, exists := d._events.exists, censoring):
+        raise TypeError(
+            "`observe` must see where the gaps are, but `y`, `lengths` or a bound is traced. Keep "
+            "them NumPy arrays, since slicing a JAX array in a model traces it, and do not use "
+            "subsampling or `jit_model_args`."
+        )
+    values, exists = np.broadcast_arrays(np.asarray(y), exists)
+    gaps = np.isnan(values) & exists
+    if censoring is not None:
+        values = np.where(censoring.side == 0, values, censoring.bound)
+    elif not gaps.any():
+        return None
+    guess = _interpolate(
+        np.where(exists, values, np.nan), d._layout.steps, d.step_shape, d.is_discrete
+    )
+    guess = np.where(gaps | (~exists & d.is_discrete), guess, values)
+    if d.is_discrete:  # A fraction is refused here, before it is rounded below.
+        d._checked("y", as_array("y", guess))
+    kind = DiscreteGaps if d.is_discrete else Gaps
+    side = np.zeros(gaps.shape, int) if censoring is None else censoring.side
+    return kind(d, guess.astype(d.dtype), gaps | (side != 0), side)
+
+
+def has_latent_bounds(d: AutoregressiveDistribution) -> bool:
+    return not d.is_discrete and has_array_bounds(d.support.base_constraint)
+
+
+def _interpolate(
+    values: np.ndarray, steps: int, step_shape: Shape, is_discrete: bool
+) -> np.ndarray:
+    """Fills the gaps of each series linearly, or for discrete data with the nearest values."""
+    columns = values.reshape(-1, steps, math.prod(step_shape)).swapaxes(1, 2).copy()
+    for column in (column for series in columns for column in series):
+        known = np.flatnonzero(np.isfinite(column))
+        if not known.size:
+            column[:] = 0
+        elif is_discrete:
+            column[:] = column[
+                known[np.interp(np.arange(steps), known, range(len(known))).round().astype(int)]
+            ]
+        else:
+            column[:] = np.interp(np.arange(steps), known, column[known])
+    return columns.swapaxes(1, 2).reshape(values.shape)
+
+
+class _Free(transforms.Transform):
+    """`centre + spread * u`. Where `side` is 1 or -1, it stays above or below `centre`."""
+
+    def __init__(self, centre: Array, spread: Array, side: Array) -> None:
+        self.centre, self.spread, self.side = centre, spread, side
+
+    def __call__(self, u: Array) -> Array:
+        return self.centre + self.spread * jnp.where(self.side == 0, u, self.side * softplus(u))
+
+    def _inverse(self, y: Array) -> Array:
+        z = (y - self.centre) / self.spread
+        beyond = jnp.maximum(jnp.where(self.side == 0, 1, self.side * z), 1e-6)
+        return jnp.where(self.side == 0, z, beyond + jnp.log(-jnp.expm1(-beyond)))
+
+    def log_abs_det_jacobian(self, u: Array, y: Array, intermediates: None = None) -> Array:
+        return jnp.log(self.spread) - jnp.where(self.side == 0, 0, softplus(-u))
+
+    def tree_flatten(self) -> tuple[tuple, tuple]:
+        return (self.centre, self.spread, self.side), (("centre", "spread", "side"), {})
+
+
+class _CentredConstraint(constraints.Constraint):
+    """The constraint `base`, whose unconstrained form is centred on a guess.
+
+    NumPyro starts every latent within 2 of 0 in that form, whatever the units of the data.
+    """
+
+    def __init__(self, base: constraints.Constraint, free: "_Free") -> None:
+        self.base, self.free = base, free
+
+    def __call__(self, x: Array) -> Array:
+        return self.base(x)
+
+    def feasible_like(self, prototype: Array) -> Array:
+        return self.base.feasible_like(prototype)
+
+    def tree_flatten(self) -> tuple[tuple, tuple]:
+        return (self.base, self.free), (("base", "free"), {})
+
+
+@biject_to.register(_CentredConstraint)
+def _from_unconstrained(centred: _CentredConstraint) -> transforms.Transform:
+    return transforms.ComposeTransform([centred.free, biject_to(centred.base)])
+
+
+def _support_of_gaps(
+    d: AutoregressiveDistribution, guess: np.ndarray, gaps: np.ndarray, side: np.ndarray
+) -> _CentredConstraint:
+    base = d.support.base_constraint
+    if base.event_dim or not has_unconstrained_form(base):
+        raise NotImplementedError(
+            f"`observe` needs a support that bounds each number alone, but the head's is {base}. "
+            "Use `d.impute`."
+        )
+    base = jax.tree.map(lambda bound: jnp.broadcast_to(bound, gaps.shape)[gaps], base)
+    centre = jnp.nan_to_num(biject_to(base).inv(guess[gaps]), posinf=0, neginf=0)
+    spread = 1.0
+    if base == constraints.real:
+        changes = np.diff(guess.reshape(-1, d._layout.steps, math.prod(d.step_shape)), axis=1)
+        sds = np.ma.masked_invalid(changes).std((0, 1)).filled(0).reshape(d.step_shape)
+        spread = np.broadcast_to(np.where(sds > 0, sds, 1), gaps.shape)[gaps]
+    rises = jnp.sign(jax.jvp(biject_to(base), (centre,), (jnp.ones_like(centre),))[1])
+    return _CentredConstraint(base, _Free(centre, jnp.asarray(spread), side[gaps] * rises))
+
+
+class Gaps(dist.Distribution):
+    """The flat density of the gaps, which the observed site then scores.
+
+    Its draws are imputations, for prior predictions and starting values. A partly missing vector
+    step is then drawn as if it were wholly missing. Where `side` is not 0 the value is censored,
+    and `guess` is its bound. Its draws are only reflected to the right side of that.
+    """
+
+    pytree_data_fields = ("series", "guess", "gaps", "side", "_support", "cutoff")
+
+    def __init__(
+        self,
+        series: AutoregressiveDistribution,
+        guess: np.ndarray,
+        gaps: np.ndarray,
+        side: np.ndarray,
+    ) -> None:
+        self.series, self.guess, self.gaps, self.side = series, guess, gaps, side
+        self._support = independent_support(self._entry_support(), 1, has_latent_bounds(series))
+        self.cutoff: Array | None = None
+        super().__init__((), (int(gaps.sum()),), validate_args=False)
+
+    def _entry_support(self) -> constraints.Constraint:
+        return _support_of_gaps(self.series, self.guess, self.gaps, self.side)
+
+    def filled(self, values: Array) -> Array:
+        """The data, with these values in its gaps."""
+        return jnp.asarray(self.guess).at[self.gaps.nonzero()].set(values)
+
+    def respects_bounds(self, values: Array) -> Array:
+        return self.side[self.gaps] * (values - self.guess[self.gaps]) >= 0
+
+    def scored_before(self, cutoff: Array) -> "Gaps":
+        """If the series is scored only before `cutoff`, later gaps need a density of their own."""
+        gaps = copy.copy(self)
+        gaps.cutoff = cutoff
+        return gaps
+
+    def log_prob(self, value: Array, intermediates: None = None) -> Array:
+        if self.cutoff is None:
+            return jnp.zeros(jnp.shape(value)[:-1])
+        transform = biject_to(self._support.base_constraint)
+        free = transform.inv(value)
+        log_probs = dist.Normal().log_prob(free) - transform.log_abs_det_jacobian(free, value)
+        positions = self.series._layout.position_shape
+        rank, where = self.gaps.ndim - self.series.event_dim, self.gaps.nonzero()
+        cutoffs = jnp.broadcast_to(self.cutoff, self.gaps.shape[:rank])[where[:rank]]
+        is_later = np.ravel_multi_index(where[rank:][: len(positions)], positions) >= cutoffs
+        return jnp.where(is_later, log_probs, 0).sum(-1)
+
+    def sample(self, key: PRNGKeyArray, sample_shape: tuple[int, ...] = ()) -> Array:
+        observed = ~self.gaps.any(tuple(range(-len(self.series.step_shape), 0)))
+        series = for_latent_draws(self.series)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*particles collapsed")  # a rough start will do
+            draws = series.impute(key, self.guess, observed, math.prod(sample_shape)).draws
+        draws = draws[..., self.gaps].reshape(self.shape(sample_shape))
+        return jnp.where(self.respects_bounds(draws), draws, self._reflected(draws))
+
+    def _reflected(self, draws: Array) -> Array:
+        transform = biject_to(self._support.base_constraint.base)
+        return transform(2 * self._support.base_constraint.free.centre - transform.inv(draws))
+
+
+class DiscreteGaps(Gaps):
+    """The gaps in discrete data, which `GapGibbs` updates."""
+
+    def _entry_support(self) -> constraints.Constraint:
+        return integers
+
+    def _reflected(self, draws: Array) -> Array:
+        return jnp.broadcast_to(self.guess[self.gaps], draws.shape)
+
+    def _needs_its_kernel(self) -> ValueError:
+        return ValueError(
+            f"`y` holds {self.event_shape[0]} NaN or censored values, but NUTS alone cannot sample "
+            "a gap in discrete data. Fill gaps with `d.impute`, or sample them with "
+            "`ardist.GapGibbs(NUTS(model))`."
+        )
+
+    @property
+    def has_enumerate_support(self) -> bool:
+        # Any other kernel or guide asks this of a discrete site, and could not say what to do.
+        raise self._needs_its_kernel()
+
+    def mask(self, mask: Data) -> "DiscreteGaps":
+        return self  # Its density is flat already, and NumPyro's wrapper would ask the above.
+
+    def scored_before(self, cutoff: Array) -> "Gaps":
+        return self  # A later gap needs no density: nothing reads it, and NUTS does not move it.
+
+    def sample(self, key: PRNGKeyArray | None, sample_shape: Shape = ()) -> Array:
+        if key is None:
+            raise self._needs_its_kernel()
+        return super().sample(key, sample_shape)
