@@ -28,7 +28,7 @@ from ._core.values import is_clean, require_whole_events
 from ._data.containers import Data, as_array, as_unrounded, refuse_missing
 from ._data.frames import axis_labels, is_instance
 from ._data.labels import Labels
-from ._data.timeseries.record import TimeSeries
+from ._data.timeseries.record import TimeSeries, unmasked
 from ._labelling import construction, future, reading
 from ._sampling import ancestral, beam, imputation
 from ._util.arrays import (
@@ -152,13 +152,6 @@ class AutoregressiveDistribution(Distribution):
         if data is not None:
             self._check_digits("data", data, data.values)
 
-    @classmethod
-    def _of(cls, events: Events, labels: Labels) -> Self:
-        d = cls.__new__(cls)
-        d._events, d._labels = events, labels
-        Distribution.__init__(d, validate_args=cls._validate_args)
-        return d
-
     @property
     def _layout(self) -> Layout:
         return self._events.layout
@@ -187,7 +180,7 @@ class AutoregressiveDistribution(Distribution):
         layout = self._layout_of_values
         if isinstance(value, TimeSeries):
             own = None if "covariates" in self._labels.from_data else self.covariates
-            reading.check_digits_of_series(name, value._unmasked, layout, own)
+            reading.check_digits_of_series(name, unmasked(value), layout, own)
         else:
             check_digits(name, x, self._events.exists, layout, layout.steps, self.covariates)
 
@@ -601,6 +594,53 @@ class SeriesMask(MaskedDistribution):
 
 
 _ARGUMENTS = tuple(inspect.signature(AutoregressiveDistribution.__init__).parameters)[1:]
+
+
+# The other packages reach into a distribution only through the functions below.
+
+
+def events_of(d: AutoregressiveDistribution) -> Events:
+    return d._events
+
+
+def layout_of(d: AutoregressiveDistribution) -> Layout:
+    return d._events.layout
+
+
+def labels_of(d: AutoregressiveDistribution) -> Labels:
+    return d._labels
+
+
+def from_events(events: Events, labels: Labels) -> AutoregressiveDistribution:
+    d = AutoregressiveDistribution.__new__(AutoregressiveDistribution)
+    d._events, d._labels = events, labels
+    Distribution.__init__(d, validate_args=d._validate_args)
+    return d
+
+
+def with_events(d: D, events: Events, labels: Labels | None = None) -> D:
+    """A copy of `d` with other events, and with other labels if any are given."""
+    return d._with(events, labels)
+
+
+def with_arguments(d: D, **arguments: Any) -> D:
+    """`d.replace` for arguments that are made from its own. It keeps its compiled programs."""
+    return d._replace(**arguments)
+
+
+def read_data(d: D, name: str, value: Data, **options: bool) -> tuple[D, Array]:
+    """Returns `d` with the labels of `value`, and `value` as an array in JAX's precision."""
+    return d._read(name, value, **options)
+
+
+def read_unrounded(d: D, name: str, value: Data, **options: bool) -> tuple[D, Array | np.ndarray]:
+    """Returns `d` with the labels of `value`, and `value` as an array with all its digits."""
+    return d._read_unrounded(name, value, **options)
+
+
+def checked_data(d: AutoregressiveDistribution, name: str, x: Array) -> Ranked:
+    """Raises if `x` holds a NaN, or a value outside the support."""
+    return d._checked(name, x)
 
 
 def with_prefix_settings(d: D, before: int) -> D:

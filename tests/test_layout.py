@@ -3,6 +3,7 @@
 import ast
 import importlib
 import inspect
+from collections import Counter
 from collections.abc import MutableMapping, MutableSequence, MutableSet
 from pathlib import Path
 
@@ -30,14 +31,7 @@ LAYERS = [
 ]
 DEPTH = {name: depth for depth, layer in enumerate(LAYERS) for name in layer}
 CORE = {"_core", "_sampling", "_checks"}
-OURS = {
-    "_events",
-    "_labels",
-    "_validate_args",
-    "_as_vector",
-    *vars(ardist.AutoregressiveDistribution),
-}
-OURS |= {*dir(ardist.TimeSeries([1.0])), "_parameter_labels"}
+PARTS = {"networks", "heads", "filters"}
 INTERFACES = {"AbstractNetwork", "AbstractHead", "Traits"}
 PUBLIC = ["", "networks", "filters", "heads", "orderings", "transforms", "plots", "datasets"]
 FILES = {
@@ -85,11 +79,28 @@ def private_attributes(path):
     }
 
 
-def test_private_names_of_others_are_read_in_one_module():
-    for path, nodes in FILES.items():
-        own = {node.name for node in nodes if isinstance(node, ast.FunctionDef)} | {"_replace"}
-        if path != Path("_util/compat.py") and package(path) not in ("distribution", "_labelling"):
-            assert private_attributes(path) <= own | OURS, path
+def private_definitions(path):
+    """The methods, fields and attributes that a file gives its own classes."""
+    for node in FILES[path]:
+        if isinstance(node, ast.FunctionDef):
+            yield node.name
+        elif isinstance(node, ast.AnnAssign):
+            yield ast.unparse(node.target)
+        elif isinstance(node, ast.Attribute) and ast.unparse(node.value) == "self":
+            yield node.attr
+
+
+def test_no_package_reads_the_private_members_of_another():
+    """`compat.py` reads those of other libraries. `_replace` is a named tuple's public method."""
+    for path in FILES.keys() - {Path("_util/compat.py")}:
+        siblings = [other for other in FILES if package(other) == package(path)]
+        defined = {name for other in siblings for name in private_definitions(other)}
+        assert private_attributes(path) <= defined | {"_replace"}, path
+
+
+def test_only_the_files_of_parts_share_names():
+    names = Counter(path.name for path in FILES if package(path) not in PARTS)
+    assert [name for name, count in names.items() if count > 1] == ["__init__.py"]
 
 
 def test_only_one_package_reads_frames():
@@ -102,7 +113,7 @@ def test_only_one_package_reads_frames():
 
 def test_only_the_adapters_inspect_a_part():
     for path, nodes in FILES.items():
-        if package(path) in CORE | {"networks", "filters", "heads"} and path.name != "_adapter.py":
+        if package(path) in CORE | PARTS and path.name != "_adapter.py":
             names = {node.id for node in nodes if isinstance(node, ast.Name)}
             assert not names & {"hasattr", "inspect"}, path
 

@@ -12,6 +12,7 @@ from numpyro.infer import MCMC, SVI, Predictive
 
 from .._data.containers import Data, as_array
 from .._data.times import for_results
+from .._data.timeseries.record import schedule_of
 from .._numpyro.continuation import StepAxis
 from .._numpyro.sites import (
     Site,
@@ -180,7 +181,7 @@ def _with_times(
         labels = labels_by_step(name, array.shape[2:], step_axis, own, options)
         size, dim = array.shape[2 + step_axis.axis], str(array.dims[2 + step_axis.axis])
         if size != len(data.time) or (
-            step_axis.is_by_series and not data._schedule.timeline.is_shared
+            step_axis.is_by_series and not schedule_of(data).timeline.is_shared
         ):
             labels = {
                 (dim if k == own.time else k): array[dim].values if k == own.time else x

@@ -10,7 +10,7 @@ from .._data.frames import only_counts
 from .._data.timelines import Timeline
 from .._data.times import for_results
 from .._numpyro.sites import Site, unwrap
-from ..distribution import AutoregressiveDistribution
+from ..distribution import AutoregressiveDistribution, labels_of, layout_of
 from .groups import Options, label
 
 if TYPE_CHECKING:
@@ -36,20 +36,20 @@ class Axes:
         dims = _name_dims(site, d, len(shape) - len(d.step_shape), options)
         labels = {dim: for_results(options.labels(dim, n)) for dim, n in zip(dims, shape)}
         time, steps, given = dims[-d.event_dim], shape[-d.event_dim], options.coords or {}
-        if len(labels[time]) == d._layout.prefix_size + steps and d.prefix_lengths is None:
+        if len(labels[time]) == layout_of(d).prefix_size + steps and d.prefix_lengths is None:
             labels[time] = labels[time][-steps:]
         for dim, size in zip(dims, shape):
             if len(labels[dim]) != size:
                 raise ValueError(
                     f"`coords` must have {size} labels for '{dim}', but has {len(labels[dim])}."
                 )
-        ids, own = d._labels.ids, {dims[-1]: d._labels.names.get("columns")}
+        ids, own = labels_of(d).ids, {dims[-1]: labels_of(d).names.get("columns")}
         if len(dims) > d.event_dim and not (ids is None or (only_counts(ids) and not ids.name)):
             own[dims[-d.event_dim - 1]] = ids  # type: ignore[assignment]
         for dim, names in own.items():
             if names is not None and len(names) == len(labels[dim]):
                 labels[dim] = _in_order(labels[dim], names) if dim in given else for_results(names)
-        timeline = None if time in given else d._labels.timeline
+        timeline = None if time in given else labels_of(d).timeline
         if timeline is not None and timeline.is_shared:
             labels[time] = for_results(timeline.time)[timeline.index]
         return cls(d, labels, timeline, np.asarray(mask))
@@ -119,11 +119,11 @@ def with_labels_of(axes: Iterable[Axes], options: Options) -> Options:
 
 
 def _name_dims(site: Site, d: AutoregressiveDistribution, rank: int, options: Options) -> list[str]:
-    name, positions = label(site["name"]), len(d._layout.position_shape)
+    name, positions = label(site["name"]), len(layout_of(d).position_shape)
     dims = [f"{name}_dim_{i}" for i in range(rank + len(d.step_shape))]
     if positions == 1:
         dims[rank - 1] = "time"
-    if rank > positions and (ids := d._labels.ids) is not None and ids.name is not None:
+    if rank > positions and (ids := labels_of(d).ids) is not None and ids.name is not None:
         dims[rank - positions - 1] = label(str(ids.name))
     absorbed = site["fn"].event_dim - d.event_dim
     for frame in site["cond_indep_stack"]:
@@ -136,7 +136,7 @@ def _name_dims(site: Site, d: AutoregressiveDistribution, rank: int, options: Op
 
 
 def require_one_time_axis(what: str, d: AutoregressiveDistribution) -> None:
-    if len(d._layout.position_shape) != 1:
+    if len(shape := layout_of(d).position_shape) != 1:
         raise NotImplementedError(
-            f"{what} needs a series with one axis of positions, but has {d._layout.position_shape}."
+            f"{what} needs a series with one axis of positions, but has {shape}."
         )

@@ -15,6 +15,7 @@ from .._data.frames import with_plain_dtype
 from .._data.timelines import Timeline
 from .._data.times import for_results
 from .._data.timeseries.derived import with_blank_future
+from .._data.timeseries.record import schedule_of
 from .._labelling.future import future_of
 from .._numpyro.continuation import StepAxis, has_sites_by_step, map_series, series_in
 from .._numpyro.single_steps import Stepwise
@@ -23,7 +24,7 @@ from .._posterior.forecasts import forecast
 from .._posterior.invalid_draws import failed_values, refuse_failures
 from .._posterior.posterior import Posterior
 from .._util.arrays import Shape, is_float
-from ..distribution import AutoregressiveDistribution
+from ..distribution import AutoregressiveDistribution, events_of, labels_of, layout_of
 from ..heads._adapter import as_head
 from .coordinates import Axes, of_draws, require_one_time_axis
 from .groups import Options, label
@@ -63,9 +64,9 @@ def forecasts(
     for name, step_axis in latent.items():
         data, draws = step_axis.data, refuse_failures("forecast", name, *paths[name])
         own = axes_of(step_axis, axes)
-        future = data._schedule.future(horizon)
+        future = schedule_of(data).future(horizon)
         if not step_axis.is_by_series:
-            times = data._schedule.extended(horizon).timeline.time[-horizon:]
+            times = schedule_of(data).extended(horizon).timeline.time[-horizon:]
             future = None if times.hasnans else Timeline(times, np.arange(horizon))
         labels = labels_by_step(name, draws.shape[2:], step_axis, own, options)
         found[label(name)] = _described(_dated(draws, labels, own.time, future), own)
@@ -101,7 +102,9 @@ def step_axes(posterior: Posterior, trace: Trace) -> dict[str, StepAxis]:
 
 def axes_of(step_axis: StepAxis, axes: dict[str, Axes]) -> Axes:
     """The axes of the observed site that has the same data, or else of the first."""
-    return max(axes.values(), key=lambda own: own.d._labels.schedule == step_axis.data._schedule)
+    return max(
+        axes.values(), key=lambda own: labels_of(own.d).schedule == schedule_of(step_axis.data)
+    )
 
 
 def labels_by_step(
@@ -116,7 +119,7 @@ def labels_by_step(
 
 def _described(array: "DataArray", axes: Axes) -> "DataArray":
     """With the user's own names for the dims of time and of ids, for `forecast_table`."""
-    time, ids = getattr(axes.timeline, "time", None), axes.d._labels.ids
+    time, ids = getattr(axes.timeline, "time", None), labels_of(axes.d).ids
     attrs = {"time_dim": axes.time, "time_name": getattr(time, "name", None)}
     if getattr(time, "tz", None) is not None:
         is_local = time.tz_localize(None).normalize().is_unique  # type: ignore[union-attr]
@@ -131,8 +134,8 @@ def _described(array: "DataArray", axes: Axes) -> "DataArray":
 def _future(axes: Axes, options: Options, horizon: int) -> Timeline | None:
     require_one_time_axis("`horizon`", d := axes.d)
     if axes.timeline is not None:
-        return future_of(d._events, d._labels, horizon)
-    steps = d._layout.steps
+        return future_of(events_of(d), labels_of(d), horizon)
+    steps = layout_of(d).steps
     times = with_plain_dtype(options.labels(axes.time, steps))[-steps:]
     if axes.time in (options.coords or {}):
         timeline = Timeline.of_rows(f"`coords['{axes.time}']`", times, "weekdays")
@@ -192,7 +195,7 @@ def smoothed_components(
     names = [
         n
         for n, own in axes.items()
-        if own.d._events.adapted_network.is_exact_under(as_head(own.d.head))
+        if events_of(own.d).adapted_network.is_exact_under(as_head(own.d.head))
         and not isinstance(own.d, Stepwise)
     ]
     if not names:

@@ -8,7 +8,7 @@ from jaxtyping import Array, PyTree
 
 from .._util.arrays import default_float, is_concrete, is_float, reshaped, to_device
 from .._util.labelled_arrays import Axes, LabelledArray, ParameterLabels
-from .._util.parameters import Default, Parameterized, is_number
+from .._util.parameters import Default, Parameterized, is_number, labels_of_part
 from .._util.weights import modules_of, weights_of
 from .containers import Data, as_array, as_unrounded
 from .frames import axis_labels
@@ -46,7 +46,7 @@ def parameter_labels(**parts: PyTree) -> dict[str, Axes]:
     weights = {name: weight.value for name, weight in weights_of(**parts).items()}
     found = {name: tuple(axes) for name, value in weights.items() if (axes := axis_labels(value))}
     for name, module in modules_of(parts):
-        for labels in module._parameter_labels if isinstance(module, Parameterized) else ():
+        for labels in labels_of_part(module) if isinstance(module, Parameterized) else ():
             found[f"{name}.{labels.field}"] = labels.axes
     # Labels no longer hold for an array that was cut or replaced, as in a mini-batch.
     return {

@@ -17,7 +17,7 @@ from .._numpyro.single_steps import Stepwise
 from .._numpyro.sites import GAPS
 from .._posterior.invalid_draws import refuse_failures
 from .._util.arrays import as_count
-from ..distribution import AutoregressiveDistribution
+from ..distribution import AutoregressiveDistribution, events_of, layout_of
 from .leaks import refuse_leaks
 from .paths import Forecaster
 from .refits import Refits
@@ -137,14 +137,14 @@ def backtest(
     }
     arrays = {name: (dims, values) for name, values in scores.items()}
     arrays["history"] = ["row", *others], np.moveaxis(_with_prefix(refits.d, values), time_axis, 0)
-    coords["rows_seen"] = ("origin", *axes.batch), refits.d._layout.prefix_size + steps[..., 0]
+    coords["rows_seen"] = ("origin", *axes.batch), layout_of(refits.d).prefix_size + steps[..., 0]
     return xr.Dataset({"draws": (["draw", *dims], draws), **arrays}, coords)
 
 
 def _with_prefix(d: AutoregressiveDistribution, values: np.ndarray) -> np.ndarray:
     if d.prefix is None:
         return values
-    axis, size = -d.event_dim, d._layout.prefix_size
+    axis, size = -d.event_dim, layout_of(d).prefix_size
     prefix = np.broadcast_to(d.prefix, (*values.shape[:axis], size, *d.step_shape))
     if d.prefix_lengths is not None:  # Its rows do not all lead up to the first step.
         is_whole = np.asarray(d.prefix_lengths)[(..., *[None] * d.event_dim)] == size
@@ -191,8 +191,8 @@ def _times(timeline: Timeline, axes: Axes, places: np.ndarray, steps: np.ndarray
 def _observed(refits: Refits, axes: Axes) -> np.ndarray:
     """The data, with NaN at the gaps and where the true value is censored."""
     site = refits.trace[refits.name]
-    exists = np.asarray(refits.d._events.exists) & ~site["infer"].get(GAPS, np.False_)
-    exists = exists & ~after_stop(site["value"], refits.d._layout)
+    exists = np.asarray(events_of(refits.d).exists) & ~site["infer"].get(GAPS, np.False_)
+    exists = exists & ~after_stop(site["value"], layout_of(refits.d))
     if isinstance(refits.d, Stepwise) and refits.d.censoring is not None:
         exists = exists & (np.asarray(refits.d.censoring.side) == 0)
     values = np.where(exists, np.asarray(site["value"], float), np.nan)
@@ -201,9 +201,9 @@ def _observed(refits: Refits, axes: Axes) -> np.ndarray:
 
 def _lacks_covariates(d: AutoregressiveDistribution) -> np.ndarray:
     """The gaps whose covariates are missing too, and which therefore have no forecast."""
-    if not d._layout.covariates_have_gaps:
+    if not layout_of(d).covariates_have_gaps:
         return np.zeros((), bool)
-    rows = np.asarray(d.covariates)[..., d._layout.prefix_size :, :]
+    rows = np.asarray(d.covariates)[..., layout_of(d).prefix_size :, :]
     return np.isnan(rows).any(-1)[(..., *[None] * len(d.step_shape))]
 
 

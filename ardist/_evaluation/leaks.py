@@ -18,7 +18,7 @@ from .._numpyro.continuation import is_series
 from .._numpyro.latent_gaps import Gaps
 from .._numpyro.sites import GAPS, Trace, observed_series, scored_steps, unwrap
 from .._util.arrays import leading
-from ..distribution import AutoregressiveDistribution
+from ..distribution import AutoregressiveDistribution, layout_of
 from .model_copies import Variable, closed_over, entries
 from .refits import CANNOT_RUN, Refits
 from .views import cut_trace
@@ -49,7 +49,11 @@ def _facts(trace: Trace, refits: Refits, origin: int, horizon: int) -> Facts:
         if d.prefix is not None:
             facts[f"the `prefix` of '{name}'"] = d.prefix
         if d.covariates is not None:
-            end = d._layout.prefix_size + cutoffs[name][..., None] + horizon * (name == refits.name)
+            end = (
+                layout_of(d).prefix_size
+                + cutoffs[name][..., None]
+                + horizon * (name == refits.name)
+            )
             is_used = (np.arange(d.covariates.shape[-2]) < end)[..., None]
             facts[f"the `covariates` of '{name}'"] = np.where(is_used, d.covariates, 0)
         terms = _flat_steps(np.asarray(d.step_log_probs(site["value"])), d)
@@ -144,7 +148,7 @@ class _Search:
 
         if is_series(data):  # An argument is cut at each origin, and any other is refused.
             return
-        values, steps = numbers_in(data), self.refits.d._layout.steps
+        values, steps = numbers_in(data), layout_of(self.refits.d).steps
         if values is not None and values.size >= min(self.refits.sizes.values()):
             if (new := self._traced_future(values, run)) is not None:
                 yield run(new, partial(self._judge, True))
@@ -236,7 +240,7 @@ def _has_a_future(refits: Refits, name: str, origin: int) -> bool:
 
 
 def _flat_steps(terms: np.ndarray, d: AutoregressiveDistribution) -> np.ndarray:
-    return terms.reshape(*leading(terms, len(d._layout.position_shape)), -1)
+    return terms.reshape(*leading(terms, len(layout_of(d).position_shape)), -1)
 
 
 def _agree(a: np.ndarray, b: np.ndarray, tolerance: float) -> bool:

@@ -23,6 +23,7 @@ from .._numpyro.sites import (
 from .._posterior.invalid_draws import refuse_failures
 from .._util.arrays import as_count
 from .._util.compiling import quick_jit
+from ..distribution import layout_of
 from .leaks import refuse_leaks
 from .refits import Refits, Shows
 from .views import cheapest_cut
@@ -121,11 +122,13 @@ class _Terms:
     """The terms of all the steps, under each posterior that `az.lfo_cv` asks for."""
 
     def __init__(self, refits: Refits, min_observations: int) -> None:
-        self.refits, self.steps, site = refits, refits.d._layout.steps, refits.trace[refits.name]
+        self.refits, self.steps, site = refits, layout_of(refits.d).steps, refits.trace[refits.name]
         self.gaps, self.scored = gap_steps(site), scored_steps(site)
         # Each step's place among the origins.
         self.places = refits.first_to_see[refits.name] - 1
-        self.places = self.places.reshape(*self.places.shape[:-1], *refits.d._layout.position_shape)
+        self.places = self.places.reshape(
+            *self.places.shape[:-1], *layout_of(refits.d).position_shape
+        )
         places, scored = np.broadcast_arrays(self.places, self.scored)
         self.times = np.unique(places[scored])
         # ArviZ counts only the steps that have a term.

@@ -9,7 +9,7 @@ from jaxtyping import Array, Int
 
 from .._data.timelines import Timeline
 from .._data.times import as_times, comparable, show_span
-from ..distribution import AutoregressiveDistribution
+from ..distribution import AutoregressiveDistribution, labels_of, layout_of
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ class Origins:
     @classmethod
     def of(cls, d: AutoregressiveDistribution) -> "Origins":
         timeline = _timeline(d)
-        return cls(d._layout.steps if timeline is None else len(timeline.time), timeline)
+        return cls(layout_of(d).steps if timeline is None else len(timeline.time), timeline)
 
     def first_to_see(
         self, name: str, timeline: Timeline | None, steps: int
@@ -54,11 +54,11 @@ class Origins:
         return origin
 
     def of_site(self, name: str, d: AutoregressiveDistribution) -> Int[np.ndarray, "*batch steps"]:
-        return self.first_to_see(name, _timeline(d), d._layout.steps)
+        return self.first_to_see(name, _timeline(d), layout_of(d).steps)
 
 
 def _timeline(d: AutoregressiveDistribution) -> Timeline | None:
-    timeline = d._labels.timeline
+    timeline = labels_of(d).timeline
     return timeline if timeline is not None and timeline.is_time else None
 
 

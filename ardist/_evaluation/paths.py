@@ -10,7 +10,7 @@ from jaxtyping import Array, PRNGKeyArray
 from .._arviz.predictions import step_axes
 from .._data.labels import Labels
 from .._data.timeseries.derived import undated, with_blank_future
-from .._data.timeseries.record import TimeSeries
+from .._data.timeseries.record import TimeSeries, rows_of, schedule_of
 from .._numpyro.continuation import has_sites_by_step, take_steps
 from .._numpyro.single_steps import Stepwise
 from .._numpyro.sites import GAPS, Trace, is_latent, observed_series, up_to
@@ -18,7 +18,15 @@ from .._posterior.forecasts import forecast
 from .._posterior.invalid_draws import failed_paths, failed_values
 from .._util.arrays import Mask
 from .._util.compiling import quick_jit
-from ..distribution import AutoregressiveDistribution
+from ..distribution import (
+    AutoregressiveDistribution,
+    events_of,
+    labels_of,
+    layout_of,
+    read_data,
+    with_arguments,
+    with_events,
+)
 from .refits import Refits, Shows
 
 Paths = tuple[Array, Mask]  # and which of their entries failed
@@ -47,8 +55,8 @@ class Forecaster:
             return refits.map(lambda at, _: failed_values(at, refits.name), model, draws, key)
         grown = refits.past(origin, refit)[refits.of_arguments[refits.name]]
         # A series that has not begun stays empty, so that it borrows another's prefix.
-        schedule = grown._schedule.extended(horizon * (grown._schedule.lengths > 0))
-        extended = with_blank_future(grown, horizon)._with_rows(schedule, grown._rows)
+        schedule = schedule_of(grown).extended(horizon * (schedule_of(grown).lengths > 0))
+        extended = with_blank_future(grown, horizon)._with_rows(schedule, rows_of(grown))
         if (windows := refits.as_windows(fitted)) is not None:
             return self._from_the_past_once(windows, undated(extended), draws, key)
         return self._from_the_past(fitted, extended, draws, key)
@@ -84,8 +92,10 @@ class Forecaster:
         def at_draw(trace: Trace, key: PRNGKeyArray) -> Paths:
             site, d = trace[name], observed_series(trace)[name]
             # A series that has begun since the refit moves, which the times would refuse.
-            d = d._with(d._events, d._labels.without_times()).replace(validate_args=False)
-            d, values = d._replace(data=extended)._read("value", extended)
+            d = with_events(d, events_of(d), labels_of(d).without_times()).replace(
+                validate_args=False
+            )
+            d, values = read_data(with_arguments(d, data=extended), "value", extended)
             if GAPS in site["infer"]:
                 at = site["infer"][GAPS].nonzero()
                 values = values.at[at].set(site["value"][at])
@@ -112,7 +122,7 @@ class Forecaster:
             names = [k for k in step_axes(refits.posterior, trace) if k not in refits.sizes]
             names = [k for k in names if is_latent(trace[k]) or f"{k}_base" in trace]
         else:
-            steps = refits.d._layout.steps
+            steps = layout_of(refits.d).steps
             names = [
                 k
                 for k, site in trace.items()
@@ -130,11 +140,11 @@ def _paths(d: AutoregressiveDistribution, values: Any, steps: Array, key: PRNGKe
     """Draws of some consecutive `steps` of `d`, given the `values` before them."""
     rows = None
     if d.covariates is not None:
-        rows = take_steps(d.covariates, d._layout.prefix_size + steps, 1)
-        if d._layout.covariates_have_gaps:  # A filter's later steps do not depend on those.
+        rows = take_steps(d.covariates, layout_of(d).prefix_size + steps, 1)
+        if layout_of(d).covariates_have_gaps:  # A filter's later steps do not depend on those.
             rows = jnp.nan_to_num(rows)
     # Without labels, since the cut may be traced, and some series may not have begun.
-    past = d._with(up_to(d, steps[..., 0])._events, Labels()).replace(validate_args=False)
+    past = with_events(d, events_of(up_to(d, steps[..., 0])), Labels()).replace(validate_args=False)
     future = past.forecast(values, steps.shape[-1], covariates=rows)
     paths = future.sample(key)
     return paths, failed_paths(future, paths)

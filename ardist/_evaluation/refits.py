@@ -14,7 +14,7 @@ from numpyro.infer import MCMC, SVI
 from numpyro.primitives import Messenger
 
 from .._data.timeseries.derived import MaskedSeries, since, undated
-from .._data.timeseries.record import TimeSeries
+from .._data.timeseries.record import TimeSeries, facts_of, schedule_of
 from .._numpyro.continuation import map_series, series_in
 from .._numpyro.latent_gaps import Gaps
 from .._numpyro.sites import (
@@ -32,7 +32,7 @@ from .._posterior.fitters import Sampling, Variational
 from .._posterior.posterior import Posterior, check_starts
 from .._util.arrays import as_key, is_float
 from .._util.compiling import quick_jit
-from ..distribution import AutoregressiveDistribution
+from ..distribution import AutoregressiveDistribution, labels_of, layout_of
 from .origins import Origins, steps_before
 
 # A model that cannot run on some form of its data raises one of these.
@@ -74,7 +74,7 @@ def _holds_a_series(site: Site) -> bool:
 
 def _observes(site: Site, d: AutoregressiveDistribution, data: TimeSeries) -> bool:
     """Whether a site was handed the argument `data`, and so is cut when that is."""
-    if d._labels.schedule is not data._schedule:
+    if labels_of(d).schedule is not schedule_of(data):
         return False
     gaps = site["infer"].get(GAPS, False)
     observed, expected = (np.where(gaps, np.nan, x) for x in (site["value"], data.values))
@@ -112,11 +112,11 @@ class Refits:
         if any(d.order is not None and (np.diff(d.order) != 1).any() for d in series.values()):
             raise NotImplementedError("A refit needs the default `order`, which has a future.")
         check_starts(self.trace)
-        self.sizes = {name: d._layout.steps for name, d in series.items()}
+        self.sizes = {name: layout_of(d).steps for name, d in series.items()}
         self.origins = Origins.of(self.d)
         self.first_to_see = {name: self.origins.of_site(name, d) for name, d in series.items()}
         self.series_arguments = series_in((self.posterior.args, self.posterior.kwargs))
-        if self.series_arguments and self.d._labels.schedule is None:
+        if self.series_arguments and labels_of(self.d).schedule is None:
             raise ValueError(
                 f"The model has a `TimeSeries` among its arguments, but '{site}' does not observe "
                 "one, so it cannot be cut by date. Pass that to `ardist.observe`, not its `values`."
@@ -162,7 +162,7 @@ class Refits:
             return self.posterior if shows is Shows.ALL else self.with_series(self.past(origin))
 
         def masked(data: TimeSeries) -> TimeSeries:
-            seen = self.origins.first_to_see("data", data._schedule.timeline, len(data))
+            seen = self.origins.first_to_see("data", schedule_of(data).timeline, len(data))
             return MaskedSeries.of(data, steps_before(seen, origin))
 
         return self.with_series(list(map(masked, self.series_arguments)))
@@ -189,7 +189,7 @@ class Refits:
 
     def as_windows(self, series: list[TimeSeries]) -> list[TimeSeries] | None:
         """The series in a form that all origins share one program for, if the model runs on it."""
-        if self.window is None or any(data._facts.prefix_gaps is not None for data in series):
+        if self.window is None or any(facts_of(data).prefix_gaps is not None for data in series):
             return None
         windows = list(map(undated, series))
         try:

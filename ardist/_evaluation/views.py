@@ -18,7 +18,7 @@ from .._numpyro.latent_gaps import Gaps
 from .._numpyro.single_steps import Stepwise
 from .._numpyro.sites import Site, Trace, is_observed, unwrap, up_to
 from .._posterior.posterior import Posterior
-from ..distribution import AutoregressiveDistribution
+from ..distribution import AutoregressiveDistribution, labels_of, layout_of
 from .refits import CANNOT_RUN, Refits, Shows
 
 
@@ -108,7 +108,7 @@ def _is_same_model(past: Trace, other: Trace, cutoffs: dict[str, Any], rtol: flo
             is_whole = not is_observed(site) or np.shape(site["value"]) == np.shape(own["value"])
             if not (is_whole and agree((site["fn"], site["value"]), (own["fn"], own["value"]))):
                 return False
-        elif not _is_same_series(d, site, own, cutoffs.get(name, d._layout.steps), rtol):
+        elif not _is_same_series(d, site, own, cutoffs.get(name, layout_of(d).steps), rtol):
             return False
     return True
 
@@ -121,17 +121,17 @@ def _is_same_series(
     cut = up_to(d, cutoffs)
     lengths = np.broadcast_to(np.asarray(cut.lengths), cut.batch_shape)
     if np.any(
-        lengths != (past._layout.steps if past.lengths is None else np.asarray(past.lengths))
+        lengths != (layout_of(past).steps if past.lengths is None else np.asarray(past.lengths))
     ):
         return False
     if isinstance(past, Stepwise):
         terms = past.step_log_probs(site["value"]), cut.step_log_probs(other["value"])
         return np.allclose(terms[0], _cropped(terms[1], terms[0].shape), 1e-6 + 10 * rtol, 1e-6)
     # What came from a `TimeSeries` is the same by construction.
-    given = [k for k in ("prefix", "covariates", "context") if k not in past._labels.from_data]
+    given = [k for k in ("prefix", "covariates", "context") if k not in labels_of(past).from_data]
     if not _agree([getattr(past, k) for k in given], [getattr(d, k) for k in given], rtol):
         return False
-    if past._labels.schedule is None and not _agree(site["value"], other["value"], rtol):
+    if labels_of(past).schedule is None and not _agree(site["value"], other["value"], rtol):
         return False
     if not _agree(past.transform, d.transform, rtol):
         return False

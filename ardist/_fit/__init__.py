@@ -23,7 +23,16 @@ from .._data.timeseries.record import TimeSeries
 from .._labelling.reading import read_flags
 from .._util.arrays import as_count, as_key, default_float
 from .._util.float64 import widened
-from ..distribution import AutoregressiveDistribution, require_distribution
+from ..distribution import (
+    AutoregressiveDistribution,
+    checked_data,
+    events_of,
+    labels_of,
+    layout_of,
+    read_data,
+    require_distribution,
+    with_events,
+)
 from . import policy
 from .estimate import Estimation, estimate
 from .history import History
@@ -104,9 +113,9 @@ def fit(
     patience = as_count("patience", patience)
     if not 0 <= scheduled_sampling <= 1:
         raise ValueError(f"`scheduled_sampling` must be from 0 to 1, but got {scheduled_sampling}.")
-    if scheduled_sampling and d._layout.is_restricted:
+    if scheduled_sampling and layout_of(d).is_restricted:
         raise NotImplementedError("`scheduled_sampling` would break a stop token or a constraint.")
-    start, traits = trained_weights(d, trainable), d._events.adapted_network.traits
+    start, traits = trained_weights(d, trainable), events_of(d).adapted_network.traits
     count = sum(map(np.size, start.values()))
     is_small, is_neural = count <= policy.FEW_WEIGHTS, policy.is_neural(d, start)
     is_statistical = policy.is_statistical(d, start)
@@ -125,7 +134,7 @@ def fit(
     if is_neural:
         refuse_raw_scales(whole)
     refuse_unseen_positions(whole)
-    check_first_values("`data`", whole.values, whole.d._events)
+    check_first_values("`data`", whole.values, events_of(whole.d))
     validation = _HELD_OUT * is_neural if validation is None else validation
     given = None if isinstance(validation, numbers.Real) else _validation_set(d, validation, window)
 
@@ -171,18 +180,18 @@ def _with_labels_of_weights(
     d: AutoregressiveDistribution, read: AutoregressiveDistribution
 ) -> AutoregressiveDistribution:
     """`d` with those labels of the data that its weights are for: columns, and any series."""
-    parts = [name for name in read._labels.ids_from if name in ("network", "head")]
-    labels = replace(d._labels, names=read._labels.names).with_ids(read._labels.ids, parts)
-    return d._with(d._events, labels)
+    parts = [name for name in labels_of(read).ids_from if name in ("network", "head")]
+    labels = replace(labels_of(d), names=labels_of(read).names).with_ids(labels_of(read).ids, parts)
+    return with_events(d, events_of(d), labels)
 
 
 def _without_labels(data: Dataset) -> Dataset:
     """Labels are static, so other dates would compile the loss again."""
-    return replace(data, d=data.d._with(data.d._events, Labels()))
+    return replace(data, d=with_events(data.d, events_of(data.d), Labels()))
 
 
 def _relative(weights: Data, data: Dataset) -> Array:
-    aligned = read_flags("weights", weights, data.d._events, data.d._labels)
+    aligned = read_flags("weights", weights, events_of(data.d), labels_of(data.d))
     values = np.asarray(as_unrounded("weights", aligned), float)
     if values.shape != data.shape:
         raise ValueError(
@@ -216,11 +225,11 @@ def _require_a_maximum(data: Dataset, names: Iterable[str]) -> None:
 
 
 def _dataset(name: str, d: AutoregressiveDistribution, data: Data, allows_gaps: bool) -> Dataset:
-    whole = Dataset(*d._read(name, data, with_gaps=True, reorders=True))
+    whole = Dataset(*read_data(d, name, data, with_gaps=True, reorders=True))
     if allows_gaps and (gaps := whole.gaps) is not None:  # The windows avoid them.
-        check_values(name, whole.values, whole.d._events, is_read=~gaps, allows_nan=True)
+        check_values(name, whole.values, events_of(whole.d), is_read=~gaps, allows_nan=True)
     else:
-        whole.d._checked(name, whole.values)
+        checked_data(whole.d, name, whole.values)
     if math.prod(whole.shape) * whole.steps == 0:
         raise ValueError(f"`{name}` is empty: it has shape {whole.values.shape}.")
     return whole
@@ -255,11 +264,15 @@ def _split(whole: Dataset, share: float, size: float) -> tuple[Dataset, Dataset 
 
 
 def _validation_set(d: AutoregressiveDistribution, validation: Any, window: int | None) -> Dataset:
-    kept = "network", "head", *(d._labels.from_data if isinstance(validation, TimeSeries) else ())
-    inputs = (own for name, own in d._events.arguments.items() if name not in kept)
+    kept = (
+        "network",
+        "head",
+        *(labels_of(d).from_data if isinstance(validation, TimeSeries) else ()),
+    )
+    inputs = (own for name, own in events_of(d).arguments.items() if name not in kept)
     if isinstance(validation, tuple) and isinstance(validation[0], AutoregressiveDistribution):
         own, validation = validation
-        require_same_names(own._labels.names, d._labels.names, "the training data")
+        require_same_names(labels_of(own).names, labels_of(d).names, "the training data")
         d = _with_labels_of_weights(own.replace(network=d.network, head=d.head), d)
     elif d.observed is not None or any(any(own.batch_shapes) for own in inputs):
         raise ValueError(

@@ -16,6 +16,7 @@ from jaxtyping import Array
 from .._util.arrays import Shape, is_concrete
 from .._util.compiling import quick_jit
 from .._util.sharding import with_layout
+from ..distribution import layout_of
 from . import starts
 from .history import History, Weights
 from .losses import Dataset, weighted
@@ -94,7 +95,7 @@ class Estimation:
 
     def _guesses(self) -> list[Vector]:
         d = self.data.d
-        if d._layout.has_masses or (values := self.data.on_the_models_scale()) is None:
+        if layout_of(d).has_masses or (values := self.data.on_the_models_scale()) is None:
             return []
         moments, found = starts.Moments.of(values), []
         for which in range(starts.COUNT):
@@ -144,7 +145,7 @@ class Estimation:
     def fits_exactly(self, result: Result, eps: float) -> bool:
         """Whether the likelihood depends on the data's last digits, and so has no maximum."""
         values = self.data.values
-        if not is_concrete(self.data) or self.data.d._layout.has_masses:
+        if not is_concrete(self.data) or layout_of(self.data.d).has_masses:
             return False
         sizes = np.abs(np.asarray(values, float))
         jitter = np.random.default_rng(0).uniform(size=values.shape) * (

@@ -15,7 +15,7 @@ from .._util.float64 import widened
 from .._util.overflow import with_finite_gradients
 from .._util.packing import map_ranked
 from .._util.sharding import with_layout
-from ..distribution import AutoregressiveDistribution
+from ..distribution import AutoregressiveDistribution, events_of, layout_of
 from .unconstrained import with_free_weights
 
 
@@ -43,12 +43,12 @@ def _scheduled_log_prob(
     # A draw is in the support, unlike padding.
     values = jnp.where(per_row(counted, own), values, own)
     terms = jnp.where(conditionals.support(values), conditionals.log_prob(values), -jnp.inf)
-    return terms.sum(range(-len(d._layout.position_shape), 0), where=counted)
+    return terms.sum(range(-len(layout_of(d).position_shape), 0), where=counted)
 
 
 def _in_fresh_orders(batch: Batch, key: PRNGKeyArray) -> AutoregressiveDistribution:
     """A random order for each event. Skipped steps stay first, and padding last."""
-    d, steps = batch.d, batch.d._layout.steps
+    d, steps = batch.d, layout_of(batch.d).steps
     shape = np.broadcast_shapes(d.batch_shape, leading(batch.values, d.event_dim))
     ranks, draws = _ranks(d), jax.random.uniform(key, (*shape, steps))
     for end in (batch.skipped, d.lengths):
@@ -58,7 +58,7 @@ def _in_fresh_orders(batch: Batch, key: PRNGKeyArray) -> AutoregressiveDistribut
 
 def _ranks(d: AutoregressiveDistribution) -> Int[Array, "*batch steps"]:
     """The step at which each flat position comes."""
-    return jnp.arange(d._layout.steps) if d.order is None else d.order.argsort(-1)
+    return jnp.arange(layout_of(d).steps) if d.order is None else d.order.argsort(-1)
 
 
 @jax.tree_util.register_dataclass
@@ -83,7 +83,7 @@ class Dataset:
 
     @property
     def steps(self) -> int:
-        return self.d._layout.steps
+        return layout_of(self.d).steps
 
     @property
     def rows(self) -> int:
@@ -96,14 +96,14 @@ class Dataset:
     @property
     def gaps(self) -> Bool[np.ndarray, "*batch steps"] | None:
         """The steps with a NaN that the distribution cannot integrate out, if there are any."""
-        if not is_concrete(self.values, exists := self.d._events.exists):
+        if not is_concrete(self.values, exists := events_of(self.d).exists):
             return None
-        found = (np.isnan(np.asarray(self.values)) & exists).any(self.d._layout.step_axes)
+        found = (np.isnan(np.asarray(self.values)) & exists).any(layout_of(self.d).step_axes)
         return found if found.any() else None
 
     def on_the_models_scale(self) -> np.ndarray | None:
         """Concrete values as `(..., steps, entries)` in float64, with NaN where none counts."""
-        events = self.d._events
+        events = events_of(self.d)
         if not is_concrete(events, self.values):
             return None
         x = np.asarray(self.values, float)
@@ -116,7 +116,7 @@ class Dataset:
     @property
     def weight_batch_shapes(self) -> list[Shape]:
         """The batch shape of each array of the network and the head."""
-        events = self.d._events.aligned()
+        events = events_of(self.d).aligned()
         return events.network.batch_shapes + events.head.batch_shapes
 
     def has_rows(self, array: Array, rank: int) -> bool:
@@ -162,11 +162,11 @@ class Dataset:
 
     def _log_probs(self, batch: Batch, key: PRNGKeyArray) -> Array:
         d, values, share = batch.d, batch.values, self.scheduled_sampling
-        if d._events.adapted_network.traits.reads_positions:
+        if events_of(d).adapted_network.traits.reads_positions:
             d = _in_fresh_orders(batch, jax.random.fold_in(key, 2))
         if batch.skipped is not None:
             terms = d.step_log_probs(values)
-            terms = terms.reshape(*leading(terms, len(d._layout.position_shape)), -1)
+            terms = terms.reshape(*leading(terms, len(layout_of(d).position_shape)), -1)
             return jnp.where(_ranks(d) >= batch.skipped[..., None], terms, 0).sum(-1)
         if share is None:
             return d.log_prob(values)

@@ -13,7 +13,7 @@ from .._util.parameters import Default
 from .._util.supports import finite_range, has_mass
 from .._util.ties import FEWEST_TIES, ties
 from .._util.weights import modules_of
-from ..distribution import AutoregressiveDistribution
+from ..distribution import AutoregressiveDistribution, events_of, layout_of
 from ..heads import Categorical, Discretized, Gamma, Hurdle, LogNormal
 from ..networks import GRU, Transformed
 from ..networks._encoded import Encoded
@@ -54,7 +54,7 @@ def _real_values(data: Dataset) -> np.ndarray | None:
         return None
     is_real = np.asarray(d.counted) & ~np.asarray(has_mass(d.support.base_constraint, data.values))
     values = np.where(is_real, np.asarray(data.values, float), np.nan)
-    return np.broadcast_to(values, data.shape + d._layout.position_shape).reshape(-1, data.steps)
+    return np.broadcast_to(values, data.shape + layout_of(d).position_shape).reshape(-1, data.steps)
 
 
 def _typical_sizes(columns: np.ndarray) -> np.ndarray:
@@ -63,7 +63,7 @@ def _typical_sizes(columns: np.ndarray) -> np.ndarray:
 
 def refuse_raw_scales(data: Dataset) -> None:
     """A neural network starts from weights that suit values of about 1, and moves them slowly."""
-    d, network = data.d, data.d._events.adapted_network
+    d, network = data.d, events_of(data.d).adapted_network
     for name in ("covariates", "context"):
         if (given := getattr(d, name)) is not None and given.size and is_concrete(given):
             sizes = _typical_sizes(np.asarray(given).reshape(-1, given.shape[-1]))
@@ -96,7 +96,7 @@ def refuse_raw_scales(data: Dataset) -> None:
             "Give the distribution `transform=AffineTransform(x.mean(0), x.std(0))`. For series "
             "on many scales, wrap the network in `networks.Scaled`."
         )
-        fix = _USE_TABULAR if d._layout.has_masses else fix
+        fix = _USE_TABULAR if layout_of(d).has_masses else fix
     if is_odd.any() and not is_scale_equivariant(data):
         column = is_odd.argmax()
         where = f" in column {column}" * (columns.shape[1] > 1)
@@ -113,7 +113,7 @@ def _warn_of_raw_integers(d: AutoregressiveDistribution, values: np.ndarray) -> 
     """Such a model is right, but weak: it depends on the coding, and its draws may explode."""
     heads = [head for _, head in modules_of({"head": d.head})]
     classes = max((head.num_classes for head in heads if isinstance(head, Categorical)), default=0)
-    is_count = np.asarray(has_mass(d._events.step_support, 1)).reshape(-1, 1)
+    is_count = np.asarray(has_mass(events_of(d).step_support, 1)).reshape(-1, 1)
     if classes > 2:
         what, fix = "classes as numbers", f"Build it with `vocab_size={classes}`."
     elif not finite_range(d.support) and (values[..., :1] * is_count > _FEW_COUNTS).any():
@@ -121,16 +121,16 @@ def _warn_of_raw_integers(d: AutoregressiveDistribution, values: np.ndarray) -> 
     else:
         return
     if contains(d, NEURAL):
-        fix = _USE_TABULAR if d._events.adapted_head.traits.num_positions else fix
+        fix = _USE_TABULAR if events_of(d).adapted_head.traits.num_positions else fix
         warnings.warn(f"The network reads {what}, and so will fit poorly. {fix}", stacklevel=4)
 
 
 def refuse_unseen_positions(data: Dataset) -> None:
     """A network with weights for each position learns none for one that is never observed."""
     d = data.d
-    if not d._events.adapted_network.traits.reads_positions or not is_concrete(d.counted):
+    if not events_of(d).adapted_network.traits.reads_positions or not is_concrete(d.counted):
         return
-    counted = np.broadcast_to(d.counted, d.batch_shape + d._layout.position_shape)
+    counted = np.broadcast_to(d.counted, d.batch_shape + layout_of(d).position_shape)
     unseen = np.flatnonzero(~counted.reshape(-1, data.steps).any(0))
     if unseen.size:
         raise ValueError(

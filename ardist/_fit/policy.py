@@ -8,7 +8,7 @@ import numpy as np
 from .. import networks
 from .._util.arrays import is_concrete
 from .._util.weights import modules_of
-from ..distribution import AutoregressiveDistribution
+from ..distribution import AutoregressiveDistribution, events_of, layout_of, with_events
 from .losses import Dataset
 from .unconstrained import all_weights
 
@@ -46,14 +46,14 @@ def is_scale_equivariant(data: Dataset) -> bool:
     """Whether doubling the data only lowers the density of a typical value by its Jacobian."""
     if contains(data.d, networks.Scaled):
         return True
-    if data.d._layout.has_masses or data.d.transform is not None:
+    if layout_of(data.d).has_masses or data.d.transform is not None:
         return False
     first = (0,) * len(data.shape)
-    events = data.d._events.member(first)
+    events = events_of(data.d).member(first)
     x = np.broadcast_to(data.values, data.shape + data.d.event_shape)[first]
     prefix = events.prefix and events.prefix.with_arrays([2 * events.prefix.value])
     own, doubled = (
-        data.d._with(own).replace(validate_args=False)
+        with_events(data.d, own).replace(validate_args=False)
         for own in (events, replace(events, prefix=prefix))
     )
     changes = np.asarray(doubled.step_log_probs(2 * x) - own.step_log_probs(x))[events.counted]
@@ -63,7 +63,7 @@ def is_scale_equivariant(data: Dataset) -> bool:
 def window_prefix_size(data: Dataset, window: int) -> int:
     """The most rows before a window that its network is given."""
     d = data.d
-    whole, memory = d._layout.prefix_size + data.steps - 1, d._events.memory
+    whole, memory = layout_of(d).prefix_size + data.steps - 1, events_of(d).memory
     if memory is None:  # A GRU forgets by degrees, so its backpropagation is truncated.
         memory = window if contains(d, networks.GRU) else whole
     if contains(d, networks.Scaled) and is_concrete(data.values, d.counted):
@@ -78,5 +78,5 @@ def steps_to_restart(d: AutoregressiveDistribution) -> int:
     """How many steps after a gap a window reads without scoring them, as a new prefix."""
     if contains(d, NEURAL):  # It learns to predict from a short past too.
         return 1
-    memory = d._events.memory
-    return max(d._layout.prefix_size, 1) if memory is None else memory
+    memory = events_of(d).memory
+    return max(layout_of(d).prefix_size, 1) if memory is None else memory

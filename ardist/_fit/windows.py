@@ -9,7 +9,7 @@ from jaxtyping import Array, Int, PRNGKeyArray
 
 from .._util.arrays import as_count, is_concrete, leading, per_row
 from .._util.packing import map_ranked
-from ..distribution import AutoregressiveDistribution
+from ..distribution import AutoregressiveDistribution, layout_of
 from ..networks import ETS
 from .losses import Batch, Dataset
 from .policy import contains, steps_to_restart, window_prefix_size
@@ -52,7 +52,7 @@ class Windows(Dataset):
         def take(array: Array, rank: int, at: Int[Array, "batch n"]) -> Array:
             return array[(*(i[:, None] for i in own(array, rank)), at)]
 
-        room, rank = d._layout.prefix_size, d.event_dim
+        room, rank = layout_of(d).prefix_size, d.event_dim
         known = count(d.prefix_lengths, room)
         (earliest, first, length) = jnp.split(self.runs[rows], 3, 1)
         shift = 0 if key is None else jax.random.randint(key, first.shape, 0, self.size)
@@ -129,9 +129,10 @@ def _runs(whole: Dataset) -> tuple[Int[np.ndarray, " runs"], Int[np.ndarray, "ru
 def _require_a_series(d: AutoregressiveDistribution) -> None:
     parameters = jax.tree.leaves(d.transform)
     obstacles = {
-        f"its positions have shape {d._layout.position_shape}": len(d._layout.position_shape) != 1,
+        f"its positions have shape {layout_of(d).position_shape}": len(layout_of(d).position_shape)
+        != 1,
         "it has an `order`": d.order is not None,
-        "its head reads `position=`": d._layout.uses_position,
+        "its head reads `position=`": layout_of(d).uses_position,
         "its `transform` varies by position": any(p.shape[-d.event_dim] != 1 for p in parameters),
         "its `lengths` are split over devices": not is_concrete(d.lengths),
     }

@@ -13,7 +13,7 @@ from .._util.arrays import default_float, to_device
 from .._util.functions import code_token
 from .._util.packing import Packed
 from .._util.weights import weights_of
-from ..distribution import AutoregressiveDistribution
+from ..distribution import AutoregressiveDistribution, events_of, from_events, labels_of, layout_of
 from .fingerprint import fingerprint
 from .label_records import decode_axes, decode_labels, encode_axes, encode_labels
 from .parts import Decoder, Stored, encode
@@ -56,22 +56,22 @@ def contents(d: AutoregressiveDistribution) -> tuple[Tensors, Header]:
     inputs = {name: x for name in INPUTS if (x := getattr(d, name)) is not None}
     nonlocal_inputs = [name for name, x in inputs.items() if not _is_local(x)]
     tensors |= parameters | {k: as_tensor(x) for k, x in inputs.items() if k not in nonlocal_inputs}
-    labels, label_tensors = encode_labels(d._labels)
+    labels, label_tensors = encode_labels(labels_of(d))
     tensors |= label_tensors
     header |= {
         "foreign": foreign + [f"`{name}` (split over processes)" for name in nonlocal_inputs],
         "event_shape": d.event_shape,
         "batch_shape": d.batch_shape,
-        "ranks": dict(zip(weights, d._events.network.ranks + d._events.head.ranks)),
+        "ranks": dict(zip(weights, events_of(d).network.ranks + events_of(d).head.ranks)),
         "labels": labels | {"weights": encode_axes(parameter_labels(**parts))},
-        "covariates_have_gaps": d._layout.covariates_have_gaps,
+        "covariates_have_gaps": layout_of(d).covariates_have_gaps,
         "stop_token": d.stop_token,
         "float": default_float().name,
     }
     # Built-in functions need a fingerprint too, since `like=` may supply a user's own instead.
     has_code = any(callable(leaf) for leaf in jax.tree.leaves(parts)) or bool(foreign)
     if has_code and not nonlocal_inputs and math.prod(d.event_shape) <= LARGEST_EVENTS:
-        header["fingerprint"] = [array.tolist() for array in fingerprint(d._events)]
+        header["fingerprint"] = [array.tolist() for array in fingerprint(events_of(d))]
     return tensors, header
 
 
@@ -135,4 +135,4 @@ def assemble(
         packed[0], packed[1], event_shape, token=code_token(*parts, transform), **inputs
     )
     labels = decode_labels(header["labels"], arrays)
-    return AutoregressiveDistribution._of(events, labels).expand(batch_shape)
+    return from_events(events, labels).expand(batch_shape)

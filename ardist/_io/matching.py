@@ -13,7 +13,7 @@ from .._data.labels import Labels, require_same_names
 from .._util.arrays import is_float, like_array
 from .._util.parameters import is_number
 from .._util.weights import weights_of, with_weights
-from ..distribution import AutoregressiveDistribution
+from ..distribution import AutoregressiveDistribution, events_of, labels_of, with_events
 from .contents import PARTS, Header, Tensors, as_arrays, assemble, encode_transform, is_key
 from .fingerprint import fingerprint
 from .parts import PUBLIC, constant_name
@@ -131,7 +131,7 @@ def compare_code(
     try:
         parts = [loaded.network, loaded.head]
         d = assemble(parts, loaded.transform, as_arrays(tensors, header), header)
-        own = fingerprint(d._events, x)[1]
+        own = fingerprint(events_of(d), x)[1]
     except (TypeError, ValueError, IndexError):
         if loaded.event_shape == tuple(header["event_shape"]):
             raise
@@ -152,7 +152,7 @@ def with_saved_labels(
     d: AutoregressiveDistribution, like: AutoregressiveDistribution, saved: Labels, path: str
 ) -> AutoregressiveDistribution:
     """`d` with the labels of `like`, and with those that the saved weights are for."""
-    own, parts = like._labels, [name for name in saved.ids_from if name in PARTS]
+    own, parts = labels_of(like), [name for name in saved.ids_from if name in PARTS]
     require_same_names(own.names, saved.names, path)
     if parts and own.ids is not None and not own.ids.equals(saved.ids):
         raise ValueError(
@@ -161,7 +161,7 @@ def with_saved_labels(
         )
     fits = {k: x for k, x in saved.names.items() if k != "columns" or len(x) == d.event_shape[-1]}
     labels = dataclasses.replace(own, names=fits | own.names, schema=saved.schema)
-    return d._with(d._events, labels.with_ids(saved.ids, parts))
+    return with_events(d, events_of(d), labels.with_ids(saved.ids, parts))
 
 
 def with_saved_weights(

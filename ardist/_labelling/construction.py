@@ -20,7 +20,14 @@ from .._data.containers import as_array, as_unrounded
 from .._data.frames import only_counts, show
 from .._data.labelled_parameters import parameter_labels, with_parameter_labels
 from .._data.labels import Labels
-from .._data.timeseries.record import TimeSeries
+from .._data.timeseries.record import (
+    TimeSeries,
+    facts_of,
+    future_covariates_of,
+    prefix_size_of,
+    schedule_of,
+    unmasked,
+)
 from .._util.arrays import as_shape, is_concrete
 from .._util.packing import Packed, unpack
 from .._util.weights import modules_of, weights_of, with_weights
@@ -53,17 +60,17 @@ def build(
         if not isinstance(data, TimeSeries):
             raise TypeError(f"`data` must be an `ardist.TimeSeries`, but got {data!r:.80}.")
         network = changes["network"] if old is None or "network" in changes else old.network.value
-        data = data._unmasked
+        data = unmasked(data)
         network = unpack(Packed.of(network))
         own = {k: x for k, x in _arguments_of(data, network).items() if k not in (*changes, *keeps)}
         sizes = old and (old.layout.prefix_size, old.shape)
         is_moved = (
-            sizes == (data._prefix_size, data._facts.batch_shape) and "network" not in changes
+            sizes == (prefix_size_of(data), facts_of(data).batch_shape) and "network" not in changes
         )
         refuse_shifted_seasons(
             network, data, labels.timeline if is_moved and "prefix" in own else None
         )
-        own["covariates_have_gaps"] = "covariates" in own and bool(data._facts.missing_covariate)
+        own["covariates_have_gaps"] = "covariates" in own and bool(facts_of(data).missing_covariate)
         labels = labels.without(["data", "value", *own, *changes])
         labels, changes = replace(labels, from_data=frozenset(own) & set(FROM_DATA)), own | changes
     else:
@@ -130,18 +137,18 @@ def _for_other_steps(labels: Labels, old: Layout, shape: tuple[int, ...]) -> Lab
 
 
 def _arguments_of(data: TimeSeries, network: Any) -> dict[str, Any]:
-    before, rank = data._prefix_size, len(data._facts.batch_shape)
+    before, rank = prefix_size_of(data), len(facts_of(data).batch_shape)
     arguments: dict[str, Any] = {
         "event_shape": data.shape[rank:],
         "prefix": data.prefix if before else None,
         "covariates": data.covariates,
-        "lengths": data.lengths if data._facts.is_ragged else None,
+        "lengths": data.lengths if facts_of(data).is_ragged else None,
         "prefix_lengths": None,
         "observed": None,
     }
-    if (gaps := data._facts.prefix_gaps) is None:
+    if (gaps := facts_of(data).prefix_gaps) is None:
         return arguments
-    schedule = data._schedule
+    schedule = schedule_of(data)
     prefix, covariates = (
         None if x is None else schedule.flat(x) for x in (data.prefix, data.covariates)
     )
@@ -169,8 +176,8 @@ def _refuse_short_prefix(data: TimeSeries, network: Any, skipped: np.ndarray) ->
     """
     memory, series = as_network(network).traits.memory, int(skipped.argmax())
     is_neural = any(isinstance(module, Sequential) for _, module in modules_of({"": network}))
-    if not is_neural and (memory is None or memory > data._prefix_size - skipped[series]):
-        where = data._schedule.describe(series, skipped[series] - 1)
+    if not is_neural and (memory is None or memory > prefix_size_of(data) - skipped[series]):
+        where = schedule_of(data).describe(series, skipped[series] - 1)
         raise ValueError(
             f"The prefix has a gap, in {where}, and this network cannot take one there. Fill it "
             "in, start that series later, or use one of `ardist.filters`."
@@ -242,10 +249,10 @@ def _aligned(
 def _read_data_labels(
     alignment: Alignment, data: TimeSeries, changes: dict[str, Any], layout: Layout
 ) -> None:
-    facts, schedule = data._facts, data._facts.schedule
+    facts, schedule = facts_of(data), facts_of(data).schedule
     from_data = alignment.labels.from_data
     has_future = "covariates" in from_data and schedule is not None and is_concrete(data)
-    future = data._future_covariates if has_future else None
+    future = future_covariates_of(data) if has_future else None
     for role, names in facts.names.items():
         if role == "covariates" and role not in from_data:
             continue

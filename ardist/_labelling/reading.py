@@ -14,7 +14,14 @@ from .._data.alignment import Alignment, Role, as_one_series, is_labelled
 from .._data.containers import as_unrounded
 from .._data.frames import is_frame, is_instance
 from .._data.labels import Labels
-from .._data.timeseries.record import TimeSeries
+from .._data.timeseries.record import (
+    TimeSeries,
+    facts_of,
+    prefix_size_of,
+    rows_of,
+    schedule_of,
+    unmasked,
+)
 from .._util.arrays import is_concrete
 from .._util.precision import refuse_lost_noise
 from .construction import FROM_DATA, build, flag_roles, value_roles, with_ids_of_batches
@@ -26,7 +33,7 @@ def read_value(
 ) -> tuple[Events, Labels, Array | np.ndarray]:
     """`value` as an array with all its digits, with the events and the labels that go with it."""
     if isinstance(value, TimeSeries):
-        return _read_series(name, value._unmasked, events, labels)
+        return _read_series(name, unmasked(value), events, labels)
     if labels.schema is not None and _is_rows(value):
         value = labels.schema.encode(name, value)
     if not is_labelled(value):
@@ -60,14 +67,14 @@ def _read_series(
     keeps |= {"prefix_lengths"} if "prefix" in keeps else set()
     keeps |= {"covariates"} if events.covariates is None else set()
     events, labels = build(events, labels, {"data": data}, events.token, keeps)
-    values, own = data.values, data._facts.names.get("columns")
+    values, own = data.values, facts_of(data).names.get("columns")
     if own is not None and own != labels.names["columns"]:
         order = Alignment(labels, 0, "any").match_names(name, "columns", own, is_strict=True)
         values = values if order is None else values[..., order]
-    if not data._facts.batch_shape:
+    if not facts_of(data).batch_shape:
         _refuse_one_series_for_a_panel(name, events)
     array = _as_events(name, values, events)
-    return with_gaps_of(array, events) if data._facts.has_gaps else events, labels, array
+    return with_gaps_of(array, events) if facts_of(data).has_gaps else events, labels, array
 
 
 def check_digits_of_series(
@@ -76,11 +83,11 @@ def check_digits_of_series(
     """The rule of precision for a `TimeSeries`. Any `covariates` take the place of its own."""
     # It was measured when it was read, and so is refused even if `jit` has rounded it since.
     may_be_rounded = not isinstance(data.values, np.ndarray) or data.values.dtype == np.float32
-    holds_counts = layout.is_discrete or (layout.has_masses and not data._facts.has_fractions)
+    holds_counts = layout.is_discrete or (layout.has_masses and not facts_of(data).has_fractions)
     if may_be_rounded and not holds_counts:
-        refuse_lost_noise(f"`{name}`", data._facts.lost_noise)
+        refuse_lost_noise(f"`{name}`", facts_of(data).lost_noise)
     if is_concrete(data):
-        values, rows = data._schedule.unfolded(data._rows), data._prefix_size + len(data)
+        values, rows = schedule_of(data).unfolded(rows_of(data)), prefix_size_of(data) + len(data)
         inputs = data.covariates if covariates is None else covariates
         check_digits(name, values, np.array(True), layout, rows, inputs)
 

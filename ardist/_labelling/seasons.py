@@ -7,7 +7,7 @@ import numpy as np
 
 from .. import filters, networks
 from .._data.timelines import Timeline, Uneven
-from .._data.timeseries.record import TimeSeries
+from .._data.timeseries.record import TimeSeries, facts_of
 from .._util.weights import modules_of
 
 
@@ -32,7 +32,7 @@ def refuse_shifted_seasons(network: Any, data: TimeSeries, fitted_to: Timeline |
 
     `fitted_to` holds the times that the network was given before, with a prefix as long.
     """
-    if (schedule := data._facts.schedule) is None or schedule.calendar is None:
+    if (schedule := facts_of(data).schedule) is None or schedule.calendar is None:
         return
     timeline = schedule.timeline
     starts = schedule.places[schedule.lengths > 0, schedule.prefix_size]

@@ -15,10 +15,10 @@ from numpyro.distributions import Distribution
 
 from .._data.containers import Data, as_array
 from .._data.timeseries.derived import at_steps_of
-from .._data.timeseries.record import TimeSeries
+from .._data.timeseries.record import TimeSeries, unmasked
 from .._labelling.reading import read_like_values
 from .._util.arrays import as_floats, is_concrete
-from ..distribution import AutoregressiveDistribution
+from ..distribution import AutoregressiveDistribution, events_of, labels_of
 from ..heads._counts import NegativeBinomialCounts, PoissonCounts
 from ..heads._student import Student
 from ..heads._tails import tails
@@ -43,7 +43,7 @@ class Censoring(NamedTuple):
     @classmethod
     def of(cls, d: AutoregressiveDistribution, y: Array, low: Any, high: Any) -> "Censoring | None":
         """From the results of `as_bound`. It is None if no value is censored."""
-        is_known = is_concrete(y, low, high, exists := d._events.exists)
+        is_known = is_concrete(y, low, high, exists := events_of(d).exists)
         numpy: Any = np if is_known else jnp
         y, low, high, exists = numpy.broadcast_arrays(*map(numpy.asarray, (y, low, high, exists)))
         if is_known and (is_crossed := (low >= high) & exists).any():
@@ -62,10 +62,10 @@ def as_bound(name: str, bound: Data | None, d: AutoregressiveDistribution, y: Ar
     """An array that broadcasts against `y`, with NaN where there is no bound."""
     if bound is None:
         return np.nan
-    schedule = d._labels.schedule
+    schedule = labels_of(d).schedule
     if isinstance(bound, TimeSeries) and schedule is not None:
-        bound = at_steps_of(f"`{name}`", bound._unmasked, schedule)
-    array = as_array(name, read_like_values(name, bound, d._events, d._labels))
+        bound = at_steps_of(f"`{name}`", unmasked(bound), schedule)
+    array = as_array(name, read_like_values(name, bound, events_of(d), labels_of(d)))
     axis = array.ndim - d.event_dim
     if axis >= 0 and schedule and array.shape[axis] == schedule.steps_as_read != schedule.steps:
         # A backtest has cut the data, or a forecast has extended them.

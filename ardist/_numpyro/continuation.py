@@ -14,9 +14,9 @@ from numpyro.distributions import Distribution
 from numpyro.primitives import Messenger
 
 from .._data.labels import Labels
-from .._data.timeseries.record import TimeSeries
+from .._data.timeseries.record import TimeSeries, facts_of, prefix_size_of
 from .._util.arrays import Shape, is_concrete
-from ..distribution import AutoregressiveDistribution
+from ..distribution import AutoregressiveDistribution, events_of, labels_of, layout_of, with_events
 from .single_steps import Stepwise
 from .sites import Site, Trace, convert_data, is_latent, is_observed, unwrap, up_to
 
@@ -37,7 +37,9 @@ def has_sites_by_step(trace: Trace) -> bool:
     """Whether the model computes anything for each step outside an observed distribution."""
     for site in trace.values():
         if site["type"] == "sample" and (d := unwrap(site["fn"])[0]) is not None:
-            makes_covariates = d.covariates is not None and "covariates" not in d._labels.from_data
+            makes_covariates = (
+                d.covariates is not None and "covariates" not in labels_of(d).from_data
+            )
             if is_latent(site) or isinstance(d, Stepwise) or makes_covariates:
                 return True
     return False
@@ -58,9 +60,9 @@ class StepAxis(NamedTuple):
         if len(old) != len(new) or len(grown) != 1 or new[axis := grown[0]] - old[axis] != horizon:
             return None
         for data in candidates:
-            rank = len(data._facts.batch_shape)
-            has_batch = axis >= rank and old[axis - rank : axis] == data._facts.batch_shape
-            if has_batch and old[axis] - len(data) in (0, data._prefix_size):
+            rank = len(facts_of(data).batch_shape)
+            has_batch = axis >= rank and old[axis - rank : axis] == facts_of(data).batch_shape
+            if has_batch and old[axis] - len(data) in (0, prefix_size_of(data)):
                 return cls(axis, data, True)
             if old[axis] == len(data.time):
                 return cls(axis, data, False)
@@ -133,7 +135,7 @@ class Continuation(Messenger):
             if is_observed(old) and isinstance(d, Stepwise):
                 raise _needs_a_time_series(name)
             return value
-        steps, axis = past._layout.steps, -d.event_dim
+        steps, axis = layout_of(past).steps, -d.event_dim
         if d.event_shape != (steps + horizon, *past.event_shape[1:]):
             raise ValueError(
                 f"'{name}' cannot go on: {horizon} more steps change its event shape from "
@@ -148,9 +150,9 @@ class Continuation(Messenger):
             if (
                 rows is None
                 and d.covariates is not None
-                and "covariates" not in past._labels.from_data
+                and "covariates" not in labels_of(past).from_data
             ):
-                rows = take_steps(d.covariates, d._layout.prefix_size + at, 1)
+                rows = take_steps(d.covariates, layout_of(d).prefix_size + at, 1)
             past = past.replace(validate_args=False) if self.forecasts_empty_series else past
             try:
                 future = past.forecast(value, horizon, covariates=rows).sample(numpyro.prng_key())
@@ -205,11 +207,11 @@ def _past_terms(site: Site, old: Site) -> Array:
         terms, rank = (fn := _single_steps(site["fn"])).log_prob(site["value"]), fn.event_dim
         shape = jnp.shape(old["value"])[: jnp.ndim(old["value"]) - rank]
         return terms[(..., *map(slice, shape))]
-    cut = up_to(d, past._layout.steps if past.lengths is None else past.lengths)
-    cut = cut._with(cut._events, Labels()).replace(validate_args=False)
+    cut = up_to(d, layout_of(past).steps if past.lengths is None else past.lengths)
+    cut = with_events(cut, events_of(cut), Labels()).replace(validate_args=False)
     if isinstance(cut, Stepwise):
         cut.censoring = None  # The extended run has none.
-    return cut.step_log_probs(site["value"])[(..., *map(slice, past._layout.position_shape))]
+    return cut.step_log_probs(site["value"])[(..., *map(slice, layout_of(past).position_shape))]
 
 
 def refuse_changed_past(past: Trace, extended: Trace) -> None:

@@ -17,6 +17,7 @@ from numpyro.util import is_prng_key
 
 from .._util.compat import trace_dependence
 from .._util.supports import finite_range
+from ..distribution import events_of, layout_of
 from .latent_gaps import DiscreteGaps
 from .sites import Site, Trace, unwrap
 
@@ -137,7 +138,7 @@ class _Sweep:
         self.prior: DiscreteGaps = trace[name]["fn"]
         d, gaps = unwrap(trace[self.name]["fn"])[0], self.prior.gaps
         assert d is not None
-        self.d, self.steps = d, d._layout.steps
+        self.d, self.steps = d, layout_of(d).steps
         self.batch = gaps.shape[: -d.event_dim]
         order = np.arange(self.steps) if d.order is None else np.asarray(d.order)
         self.order = np.broadcast_to(order, (*self.batch, self.steps)).reshape(-1, self.steps)
@@ -146,7 +147,7 @@ class _Sweep:
         # If anything else reads the gaps, such as another site, they are updated one at a time.
         self.is_only_reader = np.broadcast_shapes(d.batch_shape, self.batch) == self.batch
         self.is_only_reader &= not trace_dependence(lambda v: self._scores(v)[1], values)[1][0]
-        memory = d._events.memory
+        memory = events_of(d).memory
         self.colours = np.arange(len(self.at))
         if self.is_only_reader:
             self.colours = _colouring(self.series, self.at, math.inf if memory is None else memory)

@@ -21,16 +21,16 @@ from .._util.compat import (
     independent_support,
 )
 from .._util.supports import integers
-from ..distribution import AutoregressiveDistribution
+from ..distribution import AutoregressiveDistribution, checked_data, events_of, layout_of
 from .censoring import Censoring
 from .sites import for_latent_draws
 
 
 def gaps_of(d: AutoregressiveDistribution, y: Array, censoring: Censoring | None) -> "Gaps | None":
     """The distribution of the latent entries of `y`: censored ones, and gaps that `d` needs."""
-    if integrates_gaps(d._events) and censoring is None:
+    if integrates_gaps(events_of(d)) and censoring is None:
         return None
-    if not is_concrete(y, exists := d._events.exists, censoring):
+    if not is_concrete(y, exists := events_of(d).exists, censoring):
         raise TypeError(
             "`observe` must see where the gaps are, but `y`, `lengths` or a bound is traced. Keep "
             "them NumPy arrays, since slicing a JAX array in a model traces it, and do not use "
@@ -43,11 +43,11 @@ def gaps_of(d: AutoregressiveDistribution, y: Array, censoring: Censoring | None
     elif not gaps.any():
         return None
     guess = _interpolate(
-        np.where(exists, values, np.nan), d._layout.steps, d.step_shape, d.is_discrete
+        np.where(exists, values, np.nan), layout_of(d).steps, d.step_shape, d.is_discrete
     )
     guess = np.where(gaps | (~exists & d.is_discrete), guess, values)
     if d.is_discrete:  # A fraction is refused here, before it is rounded below.
-        d._checked("y", as_array("y", guess))
+        checked_data(d, "y", as_array("y", guess))
     kind = DiscreteGaps if d.is_discrete else Gaps
     side = np.zeros(gaps.shape, int) if censoring is None else censoring.side
     return kind(d, guess.astype(d.dtype), gaps | (side != 0), side)
@@ -133,7 +133,7 @@ def _support_of_gaps(
     centre = jnp.nan_to_num(biject_to(base).inv(guess[gaps]), posinf=0, neginf=0)
     spread = 1.0
     if base == constraints.real:
-        changes = np.diff(guess.reshape(-1, d._layout.steps, math.prod(d.step_shape)), axis=1)
+        changes = np.diff(guess.reshape(-1, layout_of(d).steps, math.prod(d.step_shape)), axis=1)
         sds = np.ma.masked_invalid(changes).std((0, 1)).filled(0).reshape(d.step_shape)
         spread = np.broadcast_to(np.where(sds > 0, sds, 1), gaps.shape)[gaps]
     rises = jnp.sign(jax.jvp(biject_to(base), (centre,), (jnp.ones_like(centre),))[1])
@@ -184,7 +184,7 @@ class Gaps(dist.Distribution):
         transform = biject_to(self._support.base_constraint)
         free = transform.inv(value)
         log_probs = dist.Normal().log_prob(free) - transform.log_abs_det_jacobian(free, value)
-        positions = self.series._layout.position_shape
+        positions = layout_of(self.series).position_shape
         rank, where = self.gaps.ndim - self.series.event_dim, self.gaps.nonzero()
         cutoffs = jnp.broadcast_to(self.cutoff, self.gaps.shape[:rank])[where[:rank]]
         is_later = np.ravel_multi_index(where[rank:][: len(positions)], positions) >= cutoffs

@@ -11,9 +11,9 @@ from numpyro.distributions import Distribution
 
 from .._core.gaps import integrates_gaps
 from .._data.containers import Data, as_array
-from .._data.timeseries.record import Facts, TimeSeries
+from .._data.timeseries.record import Facts, TimeSeries, facts_of
 from .._util.compat import active_handlers
-from ..distribution import AutoregressiveDistribution
+from ..distribution import AutoregressiveDistribution, events_of, layout_of, read_unrounded
 from ..filters._linear import LinearFilter
 from .censoring import Censoring, as_bound
 from .continuation import Continuation
@@ -59,13 +59,13 @@ def observe(
     if y is None:
         return numpyro.sample(name, d)
     if isinstance(d, AutoregressiveDistribution):
-        d, unrounded = d._read_unrounded("y", y, with_gaps=True, reorders=True)
+        d, unrounded = read_unrounded(d, "y", y, with_gaps=True, reorders=True)
     else:
         d, unrounded = Stepwise.of(d, y)
     if any(isinstance(handler, Continuation) for handler in active_handlers()):
         # That handler knows the past, and draws the future.
         return _observed(name, d, unrounded, {})
-    facts = y._facts if isinstance(y, TimeSeries) else None
+    facts = facts_of(y) if isinstance(y, TimeSeries) else None
     _require_covariates_at_gaps(d, facts)
     y = as_array("y", unrounded)
     infer, censoring = dict[str, Any](), None
@@ -100,9 +100,9 @@ def _filled(name: str, prior: Gaps) -> Array:
 
 def _require_covariates_at_gaps(d: AutoregressiveDistribution, facts: Facts | None) -> None:
     """Only a linear filter whose matrices are fixed can skip a gap without its covariates."""
-    network = d._events.adapted_network
+    network = events_of(d).adapted_network
     is_spared = isinstance(network, LinearFilter) and not network.varies
-    if d._layout.covariates_have_gaps and not (is_spared and integrates_gaps(d._events)):
+    if layout_of(d).covariates_have_gaps and not (is_spared and integrates_gaps(events_of(d))):
         missing = (facts and facts.missing_covariate) or "A covariate is missing for a step"
         raise ValueError(
             f"{missing}, which is a gap. This model needs it there too. Add a row that holds "

@@ -16,6 +16,7 @@ from numpyro.infer.reparam import Reparam
 
 from .._data.containers import Data
 from .._util.compat import active_handlers, trace_dependence
+from ..distribution import layout_of, with_arguments
 from ..heads import AbstractHead, Traits
 from ..heads._adapter import as_head
 from ..heads._interface import Head, Position
@@ -54,14 +55,15 @@ class InnovationReparam(Reparam):
                 f"InnovationReparam needs an AutoregressiveDistribution, but '{name}' is a "
                 f"{type(fn).__name__}."
             )
-        if d._layout.has_masses:
+        if layout_of(d).has_masses:
             raise NotImplementedError(
                 f"InnovationReparam needs a continuous head, but some values of '{name}' have a "
                 "mass."
             )
         # The padding has innovations too, and neither they nor their density read the network.
         covariates = None if d.covariates is None else jnp.nan_to_num(d.covariates)
-        innovations = d._replace(
+        innovations = with_arguments(
+            d,
             head=_Standardized(d.head),
             lengths=None,
             observed=None,
@@ -69,7 +71,7 @@ class InnovationReparam(Reparam):
             covariates=covariates,
         )
         base = numpyro.sample(f"{name}_base", rewrap(fn, innovations.expand(d.batch_shape)))
-        driven = d._replace(head=_GivenInnovations(d.head, base, d.event_dim), observed=None)
+        driven = with_arguments(d, head=_GivenInnovations(d.head, base, d.event_dim), observed=None)
         return None, for_latent_draws(driven).sample(jax.random.key(0))
 
 

@@ -19,7 +19,14 @@ from numpyro.handlers import substitute
 from .._core.tokens import after_stop
 from .._util.arrays import Mask, Shape
 from .._util.compat import active_handlers, mask_of
-from ..distribution import AutoregressiveDistribution
+from ..distribution import (
+    AutoregressiveDistribution,
+    events_of,
+    labels_of,
+    layout_of,
+    read_unrounded,
+    with_arguments,
+)
 
 Site = dict[str, Any]  # one of NumPyro's messages
 Trace = dict[str, Site]
@@ -52,8 +59,8 @@ def rewrap(fn: Distribution, d: AutoregressiveDistribution) -> Distribution:
 
 def up_to(d: AutoregressiveDistribution, cutoff: Any) -> AutoregressiveDistribution:
     """`d`, scored only before the step `cutoff`."""
-    lengths = d._layout.steps if d.lengths is None else d.lengths
-    return d._replace(lengths=jnp.minimum(lengths, cutoff))
+    lengths = layout_of(d).steps if d.lengths is None else d.lengths
+    return with_arguments(d, lengths=jnp.minimum(lengths, cutoff))
 
 
 def is_observed(site: Site) -> bool:
@@ -70,8 +77,8 @@ def convert_data(site: Site) -> None:
     NumPyro keeps `obs=` as it came, and JAX cannot return a frame or a `TimeSeries`.
     """
     if is_observed(site) and (d := unwrap(site["fn"])[0]) is not None:
-        read, site["value"] = d._read_unrounded("obs", site["value"], reorders=True)
-        if read._labels is not d._labels or read._events is not d._events:
+        read, site["value"] = read_unrounded(d, "obs", site["value"], reorders=True)
+        if labels_of(read) is not labels_of(d) or events_of(read) is not events_of(d):
             site["fn"] = rewrap(site["fn"], read)
 
 
@@ -160,10 +167,10 @@ def scored_steps(site: Site) -> np.ndarray:
     """Which positions of an observed site hold data that its likelihood counts."""
     d, mask = unwrap(site["fn"])
     assert d is not None
-    mask = np.reshape(mask, np.shape(mask) + (1,) * len(d._layout.position_shape))
+    mask = np.reshape(mask, np.shape(mask) + (1,) * len(layout_of(d).position_shape))
     return (
-        np.broadcast_to(d.counted, d.batch_shape + d._layout.position_shape)
+        np.broadcast_to(d.counted, d.batch_shape + layout_of(d).position_shape)
         & mask
         & ~gap_steps(site)
-        & ~after_stop(site["value"], d._layout)
+        & ~after_stop(site["value"], layout_of(d))
     )

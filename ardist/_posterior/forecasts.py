@@ -13,6 +13,7 @@ from numpyro.infer import init_to_uniform
 from numpyro.primitives import Messenger
 
 from .._data.containers import Data
+from .._data.timeseries.record import schedule_of
 from .._numpyro.continuation import (
     Continuation,
     StepAxis,
@@ -23,6 +24,7 @@ from .._numpyro.continuation import (
 from .._numpyro.single_steps import Stepwise
 from .._numpyro.sites import Site, Trace, convert_data, is_observed, observed_series, unwrap
 from .._util.arrays import as_count, is_concrete
+from ..distribution import labels_of
 
 
 class forecast(Messenger):
@@ -106,8 +108,10 @@ class forecast(Messenger):
         for name in (name for name in trace if name in past):
             is_innovation = name.endswith("_base") and name.removesuffix("_base") in trace
             d = unwrap(past[name]["fn"])[0] if is_observed(past[name]) else None
-            known = None if d is None else d._labels.schedule
-            own = candidates if known is None else [x for x in candidates if x._schedule == known]
+            known = None if d is None else labels_of(d).schedule
+            own = (
+                candidates if known is None else [x for x in candidates if schedule_of(x) == known]
+            )
             shapes = jnp.shape(past[name]["value"]), jnp.shape(trace[name]["value"])
             if not is_innovation and (found := StepAxis.of(*shapes, own, self.horizon)):
                 self.step_axes[name] = found

@@ -25,6 +25,7 @@ from .._util.compat import (
 )
 from .._util.compiling import run_once
 from .._util.float64 import widened
+from ..distribution import events_of
 
 FIXED_BOUNDS = "Sample a value with fixed bounds, and shift or scale that in the model."
 
@@ -128,7 +129,7 @@ class Posterior:
 def check_starts(trace: Trace) -> None:
     """Raises if an observed series starts too far from its network's lags of zero."""
     for name, d in observed_series(trace).items():
-        check_first_values(f"'{name}'", trace[name]["value"], d._events)
+        check_first_values(f"'{name}'", trace[name]["value"], events_of(d))
 
 
 def values_of(trace: Trace, is_wanted: Callable[[Site], bool]) -> dict[str, Any]:

@@ -12,7 +12,7 @@ from .._data.kinds import Kind
 from .._data.labels import Labels
 from .._data.schema import Schema
 from .._util.arrays import as_key
-from ..distribution import AutoregressiveDistribution
+from ..distribution import AutoregressiveDistribution, events_of, with_events
 from ..heads._cells import Cells
 from ..networks import AnyOrder
 from ..networks._encoded import FEATURES, Encoded
@@ -54,4 +54,4 @@ def tabular(
     classes = max(sum(len(column.classes) for column in schema.columns), 1)
     encoded = Encoded(inner, normal(keys[1], (classes, FEATURES)), scales)
     d = AutoregressiveDistribution(encoded, head, count)
-    return d._with(d._events, Labels(names={"columns": schema.names}, schema=schema))
+    return with_events(d, events_of(d), Labels(names={"columns": schema.names}, schema=schema))

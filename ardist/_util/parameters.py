@@ -101,3 +101,7 @@ def _check_values(label: str, value: np.ndarray, constraint: Constraint) -> None
         raise ValueError(
             f"{label} must be finite and meet the constraint '{kind}', but got {value}."
         )
+
+
+def labels_of_part(part: Parameterized) -> tuple[ParameterLabels, ...]:
+    return part._parameter_labels

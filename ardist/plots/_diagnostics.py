@@ -12,7 +12,14 @@ from .._checks import Report
 from .._data.containers import Data
 from .._util.arrays import as_key
 from .._util.compiling import quick_jit
-from ..distribution import AutoregressiveDistribution, require_distribution
+from ..distribution import (
+    AutoregressiveDistribution,
+    checked_data,
+    labels_of,
+    layout_of,
+    read_data,
+    require_distribution,
+)
 from ._axes import new_axes
 
 if TYPE_CHECKING:
@@ -37,7 +44,7 @@ def _pit(key: PRNGKeyArray, d: AutoregressiveDistribution, x: Array) -> Array:
 
 def _in_order(d: AutoregressiveDistribution, values: np.ndarray) -> np.ndarray:
     """From `(..., *event_shape)` to `(..., steps, components)`, in the order of generation."""
-    steps = d._layout.steps
+    steps = layout_of(d).steps
     values = values.reshape(*values.shape[: -d.event_dim], steps, math.prod(d.step_shape))
     order = np.broadcast_to(np.arange(steps) if d.order is None else d.order, values.shape[:-1])
     return np.take_along_axis(values, order[..., None], -2)
@@ -58,8 +65,8 @@ def calibration(
         axes: Two axes to draw in.
     """
     require_distribution("d", d)
-    d, x = d._read("x", x, with_gaps=True, reorders=True)
-    pit = np.asarray(_pit(as_key(key), d, d._checked("x", x)[0]))
+    d, x = read_data(d, "x", x, with_gaps=True, reorders=True)
+    pit = np.asarray(_pit(as_key(key), d, checked_data(d, "x", x)[0]))
     counted = np.broadcast_to(d.counted[(..., *[None] * len(d.step_shape))], pit.shape)
     pit, counted = _in_order(d, pit), _in_order(d, counted)
     axes, count = new_axes(axes, 2), counted.sum()
@@ -76,8 +83,8 @@ def calibration(
 
 def _times(d: AutoregressiveDistribution) -> np.ndarray:
     """`(..., steps)`: the time of each position, or else its number."""
-    timeline = d._labels.timeline
-    return np.arange(d._layout.steps) if timeline is None else timeline.dates
+    timeline = labels_of(d).timeline
+    return np.arange(layout_of(d).steps) if timeline is None else timeline.dates
 
 
 def _correlogram(ax: "Axes", scores: np.ndarray) -> None:
@@ -104,7 +111,7 @@ def residuals(
         axes: Three axes to draw in.
     """
     require_distribution("d", d)
-    d, x = d._read("x", x, reorders=True)
+    d, x = read_data(d, "x", x, reorders=True)
     scores = np.asarray(d.residuals(key, x), float)
     by_position = scores.reshape(-1, math.prod(d.event_shape)).T
     over_time, correlogram, quantiles = axes = new_axes(axes, 3, (12, 3.2))
@@ -135,14 +142,14 @@ def surprise(d: AutoregressiveDistribution, x: Data, *, ax: "Axes | None" = None
         ax: Where to draw.
     """
     require_distribution("d", d)
-    d, x = d._read("x", x, with_gaps=True)
-    positions, terms = d._layout.position_shape, np.asarray(d.step_log_probs(x))
+    d, x = read_data(d, "x", x, with_gaps=True)
+    positions, terms = layout_of(d).position_shape, np.asarray(d.step_log_probs(x))
     padding = ~np.broadcast_to(d.counted, terms.shape)
     nats = np.ma.array(-terms, mask=padding).reshape(-1, *positions).mean(0)
     label = "surprise (nats)"
     if nats.ndim == 1:
         ax = new_axes(ax)
-        timeline = d._labels.timeline
+        timeline = labels_of(d).timeline
         is_dated = timeline is not None and timeline.is_shared
         ax.plot(_times(d) if is_dated else np.arange(len(nats)), nats, linewidth=1)
         ax.set(xlabel="time" if is_dated else "position", ylabel=label)

@@ -12,7 +12,7 @@ from scipy.special import ndtri
 from .._data.containers import Data, as_array
 from .._data.frames import axis_labels, is_instance, show
 from .._data.times import for_results
-from .._data.timeseries.record import TimeSeries
+from .._data.timeseries.record import TimeSeries, schedule_of
 from ._axes import as_time, new_axes
 
 if TYPE_CHECKING:
@@ -37,10 +37,10 @@ def forecast(observed: Data, draws: Data, *, time: Any = None, ax: "Axes | None"
     if is_instance(draws, "xarray", "DataArray") and set(_OF_DRAWS) & set(draws.dims):  # type: ignore[union-attr]
         observed, draws, own_time = _from_arviz(observed, draws)
     elif isinstance(observed, TimeSeries) and (
-        future := observed._schedule.future(np.shape(draws)[-1])
+        future := schedule_of(observed).future(np.shape(draws)[-1])
     ):
         own_time = (
-            np.r_[observed._schedule.timeline.dates, future.dates] if future.is_shared else None
+            np.r_[schedule_of(observed).timeline.dates, future.dates] if future.is_shared else None
         )
     time = own_time if time is None else time
     observed, draws = np.asarray(as_array("observed", observed)), as_array("draws", draws)
@@ -83,12 +83,12 @@ def _from_arviz(observed: Any, draws: Any) -> tuple[Any, np.ndarray, Any]:
 def _one_series(data: TimeSeries, draws: Any) -> tuple[np.ndarray, np.ndarray]:
     """The values and the times of the series whose id `draws` was selected by."""
     if data.ids is None:
-        return data.values, data._schedule.timeline.dates
+        return data.values, schedule_of(data).timeline.dates
     ids = for_results(data.ids)
     selected = [own.item() for own in draws.coords.values() if not own.ndim and own.item() in ids]
     if len(selected) != 1:
         raise ValueError(f"Select one series of `draws` by its id, from {show(ids)}, with `sel`.")
-    dates = np.broadcast_to(data._schedule.timeline.dates, data.time_index.shape)
+    dates = np.broadcast_to(schedule_of(data).timeline.dates, data.time_index.shape)
     i = ids.get_loc(selected[0])
     return data.values[i, : data.lengths[i]], dates[i, : data.lengths[i]]
 

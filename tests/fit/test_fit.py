@@ -1,3 +1,5 @@
+import sys
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -183,7 +185,7 @@ def test_garch_leaves_a_start_on_the_boundary_and_reaches_arch():
 
 
 def test_running_out_of_the_default_epochs_warns(monkeypatch):
-    monkeypatch.setattr("ardist._fit.train._EPOCHS", 3)
+    monkeypatch.setattr(sys.modules["ardist._fit.train"], "_EPOCHS", 3)
     with pytest.warns(UserWarning, match="still falling after 3 epochs"):
         fit(trainable_ar(4), np.arange(4), optimizer=optax.sgd(1e-5), scheduled_sampling=1e-9)
 

@@ -295,6 +295,35 @@ class TimeSeries:
         return cls._of(dict(zip(cls._array_fields(), arrays), _facts=facts))
 
 
+# The other packages reach into a `TimeSeries` only through the functions below, and `derived.py`.
+
+
+def facts_of(data: TimeSeries) -> Facts:
+    return data._facts
+
+
+def schedule_of(data: TimeSeries) -> Schedule:
+    return data._schedule
+
+
+def prefix_size_of(data: TimeSeries) -> int:
+    return data._prefix_size
+
+
+def rows_of(data: TimeSeries) -> Shaped[np.ndarray, "series rows"]:
+    """Each series' prefix, and then its values."""
+    return data._rows
+
+
+def future_covariates_of(data: TimeSeries) -> Float[np.ndarray, "series rows C"] | None:
+    return data._future_covariates
+
+
+def unmasked(data: TimeSeries) -> TimeSeries:
+    """The data that a distribution reads, which a refit may hide from the model's own code."""
+    return data._unmasked
+
+
 def assembled(
     facts: Facts,
     schedule: Schedule,
