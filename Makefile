@@ -15,7 +15,7 @@ demo: $(VENV)/.product
 # second code generator, which compiles the tests faster.
 ifdef OLDEST
 TESTS := tests/test_contract.py tests/test_as_users_run.py tests/manual/test_pages.py tests/test_tfp.py
-TESTS += tests/arviz tests/util tests/io tests/numpyro tests/networks/test_foreign.py
+TESTS += tests/arviz tests/evaluation tests/posterior tests/util tests/io tests/numpyro tests/networks/test_foreign.py
 test: export XLA_FLAGS = --xla_backend_optimization_level=0 --xla_cpu_use_fusion_emitters=false
 endif
 

@@ -168,16 +168,11 @@ class AutoregressiveDistribution(Distribution):
         )
         return self._with(events, labels)
 
-    @property
-    def _layout_of_values(self) -> Layout:
-        """The layout that says whether the values are counts. Single steps have their own."""
-        return self._layout
-
     def _check_digits(self, name: str, value: Data, x: Array | np.ndarray) -> None:
         """`x` is the array of `value`, before any rounding."""
         if not self._validate_args:
             return
-        layout = self._layout_of_values
+        layout = self._layout
         if isinstance(value, TimeSeries):
             own = None if "covariates" in self._labels.from_data else self.covariates
             reading.check_digits_of_series(name, unmasked(value), layout, own)
@@ -400,8 +395,9 @@ class AutoregressiveDistribution(Distribution):
         d, x = self._read("x", x, with_gaps=True)
         events, given = future.with_a_future(d._events), d._checked("x", x)
         if d._validate_args:
-            future.refuse_empty_series(events, d._labels)
-        rows, labels = future.read_future(covariates, horizon, events, d._labels)
+            future.refuse_empty_series(d.lengths, d._labels)
+        rows, labels = future.read_future(covariates, horizon, d.covariates, d.lengths, d._labels)
+        rows = None if rows is None else as_array("covariates", rows)
         shapes = {"the distribution": d.batch_shape, "x": leading(*given)}
         broadcast_batch_shapes(shapes | {"covariates": leading(rows, 2)})
         arguments = events.map(Event.continued, given, (rows, 2))

@@ -10,34 +10,30 @@ from jaxtyping import PRNGKeyArray
 from numpyro.diagnostics import split_gelman_rubin
 from numpyro.infer import MCMC, SVI, Predictive
 
-from .._data.containers import Data, as_array
+from .._data.containers import Data
 from .._data.times import for_results
 from .._data.timeseries.record import schedule_of
-from .._numpyro.continuation import StepAxis
-from .._numpyro.sites import (
-    Site,
-    Trace,
-    as_recorded,
-    is_observed,
-    observed_series,
-    scored_steps,
-    unwrap,
-)
+from .._numpyro.series_sites import check_starts, observed_series
+from .._posterior.chains import posterior_of_mcmc
 from .._posterior.guides import posterior_of_svi
-from .._posterior.invalid_draws import failed_draws, refuse_failures
-from .._posterior.posterior import Posterior, check_starts
+from .._posterior.posterior import Posterior
+from .._posterior.saved_draws import fixed_arrays, group_of, posterior_of_arviz
+from .._posterior.step_axes import StepAxis, step_axes_of
 from .._util.arrays import as_count, as_key
 from .._util.compat import max_tree_depth
-from .coordinates import Axes, at_steps, of_draws, with_labels_of
-from .earlier_fits import group_of, posterior_of_arviz, refuse_another_past
+from .components import smoothed_components
+from .coordinates import Axes, of_draws, with_labels_of
+from .earlier_fits import refuse_another_past
 from .groups import Options, as_arviz, given_groups, label, labelled, merged, sample_stats
-from .predictions import axes_of, forecasts, labels_by_step, smoothed_components, step_axes
+from .observed import observed_groups, terms_and_draws
+from .predictions import axes_of, labels_by_step, predictions
 from .priors import prior_groups, prior_predictions
 
 if TYPE_CHECKING:
     from xarray import DataArray, Dataset
 
 _FEWEST_DRAWS, _LARGEST_R_HAT = 100, 1.2
+_OF_THE_SOURCE = frozenset({"svi_result", "model", "model_args", "model_kwargs", "num_samples"})
 
 
 def to_arviz(
@@ -71,38 +67,53 @@ def to_arviz(
         horizon: Adds the group `predictions`: each series' next steps, under its site's name. Its
             `time` continues `coords["time"]`, or else the data's own. If the series end at
             different times, the dim is `lead`, and `time` differs by series.
-        covariates: The forecast's rows, `(..., horizon, C)`, or a dict of them by site. A
-            `TimeSeries` brings its own.
+        covariates: A scenario, `(..., horizon, C)`, or a dict of them by site. If the model's
+            `TimeSeries` has covariates, it replaces their future rows, in the same units.
+            Otherwise it holds the network's own rows.
         smooth: Adds a filter's hidden components to `posterior`, as `<site>_<component>`, on the
             model's scale. Each step is drawn from its own marginal, so the draws are no paths.
         **kwargs: Those of `az.from_numpyro`, such as `coords`, `dims`, `prior` and `predictions`.
     """
-    guide_key, key = jax.random.split(jax.random.key(0) if key is None else as_key(key))
-    names = kwargs.keys() & {"svi_result", "model", "model_args", "model_kwargs", "num_samples"}
-    given, earlier, stats = {name: kwargs.pop(name) for name in names}, None, {}
+    source_key, key = jax.random.split(jax.random.key(0) if key is None else as_key(key))
+    of_source = {name: kwargs.pop(name) for name in kwargs.keys() & _OF_THE_SOURCE}
+    options = Options(**kwargs)
     if isinstance(mcmc, Predictive):
-        return as_arviz(prior_groups(key, mcmc, Options(**kwargs), **given))
-    if isinstance(mcmc, SVI):
-        if "svi_result" not in given:
-            raise TypeError("For an `SVI`, pass what `svi.run` returned as `svi_result=`.")
-        posterior = posterior_of_svi(guide_key, mcmc, **given)
-    elif isinstance(mcmc, MCMC) and not given:
-        _warn_unless_mixed(posterior := Posterior.of_mcmc(mcmc))
-        stats = sample_stats(mcmc.get_extra_fields(group_by_chain=True), max_tree_depth(mcmc))
-    else:
-        if isinstance(earlier := mcmc, MCMC):
-            earlier, given = to_arviz(mcmc, **kwargs), {"model": mcmc.sampler.model} | given
-        posterior = posterior_of_arviz(earlier, **given)
-
-    check_starts(trace := posterior.first_trace())
-    groups = _groups(key, posterior, trace, Options(**kwargs), horizon, covariates, smooth)
-    groups["sample_stats"] = Options(**kwargs).dataset(stats, {})
-    if earlier is not None:
-        refuse_another_past(earlier, groups)
-        groups["sample_stats"] = group_of(earlier, "sample_stats") or groups["sample_stats"]
-    if not Options(**kwargs).log_likelihood:
+        _refuse_for_a_prior(horizon=horizon, covariates=covariates, smooth=smooth or None)
+        return as_arviz(prior_groups(key, mcmc, options, **of_source))
+    if isinstance(mcmc, MCMC) and of_source:  # Its draws are wanted on other data.
+        mcmc, of_source = to_arviz(mcmc, **kwargs), {"model": mcmc.sampler.model} | of_source
+    groups = _groups(
+        key, _posterior(source_key, mcmc, of_source), options, horizon, covariates, smooth
+    )
+    refuse_another_past(mcmc, groups)
+    groups["sample_stats"] = _sample_stats(mcmc, options)
+    if not options.log_likelihood:
         del groups["log_likelihood"]
     return as_arviz(groups)
+
+
+def _refuse_for_a_prior(**arguments: Any) -> None:
+    if names := [name for name, value in arguments.items() if value is not None]:
+        raise ValueError(
+            f"`{names[0]}` needs a fit, but a `Predictive` stands for the prior. For prior draws "
+            "of later steps, use `Predictive(ardist.forecast(model, horizon), num_samples=n)`."
+        )
+
+
+def _posterior(key: PRNGKeyArray, fit: Any, of_source: dict[str, Any]) -> Posterior:
+    if isinstance(fit, SVI):
+        return posterior_of_svi(key, fit, **of_source)
+    if isinstance(fit, MCMC):
+        _warn_unless_mixed(posterior := posterior_of_mcmc(fit))
+        return posterior
+    return fit if isinstance(fit, Posterior) else posterior_of_arviz(fit, **of_source)
+
+
+def _sample_stats(fit: Any, options: Options) -> "Dataset":
+    if isinstance(fit, MCMC):
+        fields = fit.get_extra_fields(group_by_chain=True)
+        return options.dataset(sample_stats(fields, max_tree_depth(fit)), {})
+    return group_of(fit, "sample_stats") or options.dataset({}, {})
 
 
 def _warn_unless_mixed(posterior: Posterior) -> None:
@@ -110,28 +121,29 @@ def _warn_unless_mixed(posterior: Posterior) -> None:
     if posterior.sample_shape[1] < _FEWEST_DRAWS:
         return
     with np.errstate(all="ignore"):
-        found = {
+        r_hats = {
             name: np.nan_to_num(split_gelman_rubin(np.asarray(x, float))).max(initial=0)
             for name, x in posterior.draws.items()
         }
-    if found[worst := max(found, key=found.__getitem__)] > _LARGEST_R_HAT:
+    if r_hats[worst := max(r_hats, key=r_hats.__getitem__)] > _LARGEST_R_HAT:
         warnings.warn(
-            f"The chains have not converged: R-hat of '{worst}' is {found[worst]:.3g}. Run a "
+            f"The chains have not converged: R-hat of '{worst}' is {r_hats[worst]:.3g}. Run a "
             "longer warm-up, or start them with `init_strategy=init_to_median`.",
-            stacklevel=3,
+            stacklevel=4,
         )
 
 
 def _groups(
     key: PRNGKeyArray,
     posterior: Posterior,
-    trace: Trace,
     options: Options,
     horizon: int | None,
     covariates: Data | dict[str, Data] | None,
     smooth: bool,
 ) -> dict[str, "Dataset"]:
-    if clash := sorted(observed_series(trace).keys() & (options.posterior_predictive or {}).keys()):
+    check_starts(trace := posterior.first_trace())
+    sites = observed_series(trace)
+    if clash := sorted(sites.keys() & (options.posterior_predictive or {}).keys()):
         raise ValueError(
             f"`posterior_predictive` has draws of {clash}, where `az.loo_pit` needs the one-step "
             "draws that `to_arviz` makes. Pass whole series as `predictions=`."
@@ -140,147 +152,57 @@ def _groups(
         raise ValueError(
             "`covariates` are those of a forecast, but `horizon` is None. Pass it too."
         )
-    axes = {name: Axes.of(trace[name], options) for name in observed_series(trace)}
+    posterior.require_draws(lambda trace: terms_and_draws(trace, key))
+    axes = {name: Axes.of(site, options) for name, site in sites.items()}
     options, prior = with_labels_of(axes.values(), options), dict(options.prior or {})
     prior_draws = {name: prior.pop(name) for name in axes if name in prior}
-    groups = given_groups(replace(options, prior=prior), trace, posterior)
-    groups["posterior"] = _with_times(
-        groups["posterior"], step_axes(posterior, trace), axes, options
-    )
-    posterior.require_draws(lambda trace: _terms_and_draws(trace, key))
+    constants = fixed_arrays(posterior, trace) | (options.constant_data or {})
+    groups = given_groups(replace(options, prior=prior, constant_data=constants), trace, posterior)
+    step_axes = step_axes_of(posterior.model, posterior.arguments, trace)
+    groups["posterior"] = _with_times(groups["posterior"], step_axes, axes, options)
+
     ours: dict[str, dict[str, DataArray]] = {}
     if prior_draws:
         ours["prior_predictive"] = {
-            label(k): prior_predictions(trace[k], axes[k], x) for k, x in prior_draws.items()
+            label(name): prior_predictions(axes[name], draws) for name, draws in prior_draws.items()
         }
     if horizon is not None:
         future_key, horizon = jax.random.fold_in(key, 1), as_count("horizon", horizon)
-        ours["predictions"] = forecasts(
-            future_key, posterior, trace, axes, options, horizon, covariates
-        )
+        ours["predictions"] = predictions(future_key, posterior, axes, options, horizon, covariates)
     if smooth:
-        ours["posterior"] = smoothed_components(
-            jax.random.fold_in(key, 2), posterior, axes, options
-        )
-    terms, draws = jax.device_get(posterior.map(_terms_and_draws, key))
-    ours |= _observed_groups(trace, axes, terms, draws, options)
-    for group, arrays in ours.items():
+        smooth_key = jax.random.fold_in(key, 2)
+        ours["posterior"] = smoothed_components(smooth_key, posterior, axes, options)
+    for group, arrays in (ours | observed_groups(key, posterior, trace, axes, options)).items():
         arrays = {name: labelled(array, options) for name, array in arrays.items()}
         groups[group] = merged(groups.get(group), arrays, groups["posterior"].attrs)
     return groups
 
 
 def _with_times(
-    posterior: "Dataset", found: dict[str, StepAxis], axes: dict[str, Axes], options: Options
+    posterior: "Dataset", step_axes: dict[str, StepAxis], axes: dict[str, Axes], options: Options
 ) -> "Dataset":
     """Gives each site that has an entry for each step its ids, and any times that they share."""
-    for name, step_axis in found.items():
+    for name, step_axis in step_axes.items():
         if label(name) not in posterior or name in axes or label(name) in (options.dims or {}):
             continue
-        own, data, array = axes_of(step_axis, axes), step_axis.data, posterior[label(name)]
-        labels = labels_by_step(name, array.shape[2:], step_axis, own, options)
+        site_axes, data, array = axes_of(step_axis, axes), step_axis.data, posterior[label(name)]
+        labels = labels_by_step(name, array.shape[2:], step_axis, site_axes, options)
         size, dim = array.shape[2 + step_axis.axis], str(array.dims[2 + step_axis.axis])
         if size != len(data.time) or (
             step_axis.is_by_series and not schedule_of(data).timeline.is_shared
         ):
             labels = {
-                (dim if k == own.time else k): array[dim].values if k == own.time else x
+                (dim if k == site_axes.time else k): array[dim].values if k == site_axes.time else x
                 for k, x in labels.items()
             }
         elif not dim.startswith(f"{label(name)}_dim"):  # It is a plate's, which other sites share.
             posterior = posterior.assign_coords({dim: for_results(data.time)})
             continue
         else:
-            labels[own.time] = for_results(data.time)
+            labels[site_axes.time] = for_results(data.time)
         unnamed = [k for k in array.dims if str(k).startswith(f"{label(name)}_dim")]
         posterior = posterior.drop_vars([label(name), *unnamed])
         posterior = merged(
             posterior, {label(name): labelled(of_draws(array.values, labels), options)}, {}
         )
     return posterior
-
-
-def _observed_groups(
-    trace: Trace,
-    axes: dict[str, Axes],
-    terms: dict[str, np.ndarray],
-    draws: dict[str, tuple[np.ndarray, np.ndarray]],
-    options: Options,
-) -> dict[str, dict[str, "DataArray"]]:
-    """The other sites come first, so that they keep their coordinates' names."""
-    groups: dict[str, dict[str, DataArray]]
-    groups = {"log_likelihood": {}, "posterior_predictive": {}, "observed_data": {}}
-    named = options.site_dims(trace) if options.dims is None else options.dims
-    for name in (name for name in terms if name not in axes):
-        values = {name: as_array(name, trace[name]["value"])}
-        data = options.dataset(values, named, has_draws=False)[label(name)]
-        groups["observed_data"][label(name)] = data
-        groups["log_likelihood"][label(name)] = _like(
-            data, refuse_failures("log-likelihood", name, terms[name])
-        )
-    for name, own in axes.items():
-        scored = scored_steps(trace[name])
-        entries = scored[(..., *[None] * len(own.d.step_shape))]
-        refuse_failures("log-likelihood", name, terms[name], counts=scored)
-        refuse_failures("one-step draws", name, *draws[name], counts=entries)
-        found = _by_step(trace[name], own, terms[name], draws[name][0])
-        for group, array in zip(groups.values(), found):
-            group[label(name)] = array
-    return groups
-
-
-def _terms_and_draws(trace: Trace, key: PRNGKeyArray) -> tuple[dict[str, Any], dict[str, Any]]:
-    terms, draws = {}, {}
-    for i, (name, site) in enumerate(trace.items()):
-        if not is_observed(site):
-            continue
-        d, _ = unwrap(site["fn"])
-        if d is None:
-            terms[name] = site["fn"].log_prob(site["value"])
-            continue
-        terms[name] = d.step_log_probs(site["value"])
-        one_step = d.conditionals(site["value"]).sample(jax.random.fold_in(key, i))
-        draws[name] = as_recorded(site, one_step).astype(d.dtype), failed_draws(d, one_step)
-    return terms, draws
-
-
-def _by_step(site: Site, axes: Axes, terms: np.ndarray, draws: np.ndarray) -> list["DataArray"]:
-    """The log-likelihood, the draws and the data, at the scored steps alone."""
-    name = label(site["name"])
-    keep = np.broadcast_to(scored_steps(site), terms.shape[2:])
-    constant = keep & (terms == terms[:1, :1]).all((0, 1)) & (terms.shape[0] * terms.shape[1] > 1)
-    if constant.any() and (constant == keep).all():
-        warnings.warn(
-            f"Every draw gives '{name}' the same likelihood, as a point estimate does, so `az.loo` "
-            "cannot use it.",
-            stacklevel=4,
-        )
-        constant[:] = False
-    elif constant.any():
-        warnings.warn(
-            f"{constant.sum()} step(s) of '{name}' do not depend on any parameter, which breaks "
-            "`az.loo`, so they are left out. Models are comparable only on the same steps: move "
-            "the first values into `prefix=` in each of them.",
-            stacklevel=4,
-        )
-    keep = keep & ~constant
-    values = np.broadcast_to(site["value"], draws.shape[2:])
-    return [
-        at_steps(name, axes, keep, x, has_draws)
-        for x, has_draws in ((terms, True), (draws, True), (values, False))
-    ]
-
-
-def _like(observed: "DataArray", terms: np.ndarray) -> "DataArray":
-    """Another site's log-likelihood, with the dims that ArviZ gave its data."""
-    import xarray as xr
-
-    shape = terms.shape[2:]
-    matches = observed.shape[: len(shape)] == shape
-    dims = (
-        observed.dims[: len(shape)]
-        if matches
-        else [f"{observed.name}_term_{i}" for i in range(len(shape))]
-    )
-    labels = {str(dim): observed[dim].values for dim in dims if matches}
-    return xr.DataArray(terms, labels, ["chain", "draw", *dims])

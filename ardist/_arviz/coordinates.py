@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from .._core.layout import ValueLayout
 from .._data.frames import only_counts
 from .._data.timelines import Timeline
 from .._data.times import for_results
-from .._numpyro.sites import Site, unwrap
-from ..distribution import AutoregressiveDistribution, labels_of, layout_of
+from .._numpyro.series_sites import SeriesSite
 from .groups import Options, label
 
 if TYPE_CHECKING:
@@ -22,37 +22,39 @@ if TYPE_CHECKING:
 class Axes:
     """The axes of an observed site: those of the batch, of the positions and of a step."""
 
-    d: AutoregressiveDistribution
+    site: SeriesSite
     labels: dict[str, "Index"]  # If the series have different times, that dim counts steps.
     timeline: Timeline | None  # None if the data have no times, or `coords` gives others
-    mask: np.ndarray  # of the series
 
     @classmethod
-    def of(cls, site: Site, options: Options) -> "Axes":
+    def of(cls, site: SeriesSite, options: Options) -> "Axes":
         """The labels are the data's own, unless `coords` has others."""
-        d, mask = unwrap(site["fn"])
-        assert d is not None
-        shape = np.broadcast_shapes(d.shape(), np.shape(site["value"]))
-        dims = _name_dims(site, d, len(shape) - len(d.step_shape), options)
+        shape, event_dim, coords = site.shape, site.d.event_dim, options.coords or {}
+        dims = _name_dims(site, options)
         labels = {dim: for_results(options.labels(dim, n)) for dim, n in zip(dims, shape)}
-        time, steps, given = dims[-d.event_dim], shape[-d.event_dim], options.coords or {}
-        if len(labels[time]) == layout_of(d).prefix_size + steps and d.prefix_lengths is None:
+        time, steps = dims[-event_dim], shape[-event_dim]
+        if len(labels[time]) == site.prefix_size + steps and site.prefix_lengths is None:
             labels[time] = labels[time][-steps:]
         for dim, size in zip(dims, shape):
             if len(labels[dim]) != size:
                 raise ValueError(
                     f"`coords` must have {size} labels for '{dim}', but has {len(labels[dim])}."
                 )
-        ids, own = labels_of(d).ids, {dims[-1]: labels_of(d).names.get("columns")}
-        if len(dims) > d.event_dim and not (ids is None or (only_counts(ids) and not ids.name)):
-            own[dims[-d.event_dim - 1]] = ids  # type: ignore[assignment]
-        for dim, names in own.items():
+        ids, of_data = site.labels.ids, {dims[-1]: site.labels.names.get("columns")}
+        if len(dims) > event_dim and not (ids is None or (only_counts(ids) and not ids.name)):
+            of_data[dims[-event_dim - 1]] = ids  # type: ignore[assignment]
+        for dim, names in of_data.items():
             if names is not None and len(names) == len(labels[dim]):
-                labels[dim] = _in_order(labels[dim], names) if dim in given else for_results(names)
-        timeline = None if time in given else labels_of(d).timeline
+                labels[dim] = _in_order(labels[dim], names) if dim in coords else for_results(names)
+        timeline = None if time in coords else site.labels.timeline
         if timeline is not None and timeline.is_shared:
             labels[time] = for_results(timeline.time)[timeline.index]
-        return cls(d, labels, timeline, np.asarray(mask))
+        return cls(site, labels, timeline)
+
+    @property
+    def mask(self) -> np.ndarray:
+        """Which series count."""
+        return np.asarray(self.site.mask)
 
     @property
     def has_shared_times(self) -> bool:
@@ -65,18 +67,16 @@ class Axes:
     @property
     def time(self) -> str:
         """The dim of the positions, if they have one axis."""
-        return self.dims[-self.d.event_dim]
+        return self.dims[-self.site.d.event_dim]
 
     @property
     def batch(self) -> list[str]:
-        return self.dims[: -self.d.event_dim]
+        return self.dims[: -self.site.d.event_dim]
 
     @property
     def in_series(self) -> np.ndarray:
         """`(..., steps)`: which steps come before the end of their series."""
-        steps = len(self.labels[self.time])
-        lengths = np.asarray(steps if self.d.lengths is None else self.d.lengths)
-        return np.arange(steps) < lengths[..., None]
+        return np.asarray(self.site.is_before(self.site.ends))
 
 
 def of_draws(draws: np.ndarray, labels: Mapping[str, Any]) -> "DataArray":
@@ -118,25 +118,27 @@ def with_labels_of(axes: Iterable[Axes], options: Options) -> Options:
     return replace(options, coords=(options.coords or {}) | found)
 
 
-def _name_dims(site: Site, d: AutoregressiveDistribution, rank: int, options: Options) -> list[str]:
-    name, positions = label(site["name"]), len(layout_of(d).position_shape)
-    dims = [f"{name}_dim_{i}" for i in range(rank + len(d.step_shape))]
+def _name_dims(site: SeriesSite, options: Options) -> list[str]:
+    name, message, positions = label(site.name), site.message, len(site.layout.position_shape)
+    dims = [f"{name}_dim_{i}" for i in range(len(site.shape))]
+    batch_rank = len(dims) - site.d.event_dim
     if positions == 1:
-        dims[rank - 1] = "time"
-    if rank > positions and (ids := labels_of(d).ids) is not None and ids.name is not None:
-        dims[rank - positions - 1] = label(str(ids.name))
-    absorbed = site["fn"].event_dim - d.event_dim
-    for frame in site["cond_indep_stack"]:
-        dims[rank - positions - absorbed + frame.dim] = label(frame.name)
-    event_dims = (options.extra_event_dims or {}).get(name) or site["infer"].get("event_dims", [])
-    first = rank - positions - absorbed
-    dims[first : first + len(event_dims)] = event_dims
-    given = list((options.dims or {}).get(name, []))
-    return given + dims[len(given) :]
+        dims[batch_rank] = "time"
+    if batch_rank and (ids := site.labels.ids) is not None and ids.name is not None:
+        dims[batch_rank - 1] = label(str(ids.name))
+    first_event_dim = len(dims) - message["fn"].event_dim
+    for frame in message["cond_indep_stack"]:
+        dims[first_event_dim + frame.dim] = label(frame.name)
+    event_dims = (options.extra_event_dims or {}).get(name) or message["infer"].get(
+        "event_dims", []
+    )
+    dims[first_event_dim : first_event_dim + len(event_dims)] = event_dims
+    named = list((options.dims or {}).get(name, []))
+    return named + dims[len(named) :]
 
 
-def require_one_time_axis(what: str, d: AutoregressiveDistribution) -> None:
-    if len(shape := layout_of(d).position_shape) != 1:
+def require_one_time_axis(what: str, layout: ValueLayout) -> None:
+    if len(shape := layout.position_shape) != 1:
         raise NotImplementedError(
             f"{what} needs a series with one axis of positions, but has {shape}."
         )

@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from .._posterior.saved_draws import group_of
 from ..distribution import AutoregressiveDistribution
-from .earlier_fits import group_of
 from .groups import label
 from .predictions import draws_of
 

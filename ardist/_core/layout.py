@@ -23,21 +23,39 @@ from ..heads._interface import Noise
 from ..networks._interface import Inputs
 
 
-@jax.tree_util.register_static
 @dataclass(frozen=True)
-class Layout:
-    """The shapes, dtypes and other static facts of one event."""
+class ValueLayout:
+    """The shape and the kind of one event's values, whatever distribution they have."""
 
     position_shape: Shape
     step_shape: Shape
-    prefix_size: int  # its rows, with any padding
     dtype: np.dtype
+    is_discrete: bool
+    has_masses: bool  # whether some values have a mass and no density, as integers do
+
+    @property
+    def steps(self) -> int:
+        return math.prod(self.position_shape)
+
+    @property
+    def step_axes(self) -> tuple[int, ...]:
+        return tuple(range(-len(self.step_shape), 0))
+
+    @property
+    def event_shape(self) -> Shape:
+        return self.position_shape + self.step_shape
+
+
+@jax.tree_util.register_static
+@dataclass(frozen=True)
+class Layout(ValueLayout):
+    """The shapes, dtypes and other static facts of one autoregressive event."""
+
+    prefix_size: int  # its rows, with any padding
     outputs: Skeleton  # the shapes and dtypes of one row
     noise: Noise | None
     support: Skeleton | None  # of one step; None if it holds arrays
     support_moves: bool  # whether it depends on the outputs; `support` is then an outer bound
-    is_discrete: bool
-    has_masses: bool  # whether some values have a mass and no density, as integers do
     has_density: bool
     has_rsample: bool
     uses_position: bool
@@ -61,18 +79,6 @@ class Layout:
     @property
     def is_restricted(self) -> bool:
         return self.stop_token is not None or self.is_constrained
-
-    @property
-    def steps(self) -> int:
-        return math.prod(self.position_shape)
-
-    @property
-    def step_axes(self) -> tuple[int, ...]:
-        return tuple(range(-len(self.step_shape), 0))
-
-    @property
-    def event_shape(self) -> Shape:
-        return self.position_shape + self.step_shape
 
 
 def encode_order(order: Int[Array, "*batch steps"]) -> Float[Array, "*batch steps"]:

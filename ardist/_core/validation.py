@@ -22,7 +22,7 @@ from .._util.supports import has_mass
 from .batch import Events
 from .first_steps import check_start, refuse_jump_from_zero
 from .gaps import gap_handling
-from .layout import Layout, before_end, decode_order
+from .layout import Layout, ValueLayout, before_end, decode_order
 from .tokens import after_stop
 from .transform_shapes import FOR_MIXED_COLUMNS, outside_range
 from .values import in_support
@@ -53,7 +53,7 @@ def check_digits(
     name: str,
     values: Array | np.ndarray,
     exists: Mask,
-    layout: Layout,
+    layout: ValueLayout,
     rows: int,
     covariates: Array | np.ndarray | None = None,
 ) -> None:

@@ -1,17 +1,29 @@
 """Changes the numbers in a user's container, and keeps its kind and its labels."""
 
 from collections.abc import Callable
-from copy import copy
-from dataclasses import fields, is_dataclass
 from functools import partial
 from typing import Any
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 
 from .containers import as_numbers
 from .frames import as_pandas, is_frame, is_instance, with_column
+from .timeseries.record import TimeSeries
 
-Put = Callable[[Any], Any]  # gives a container with one member replaced
+Put = Callable[[Any, Any], Any]  # gives a container with another member in one place
+
+
+def is_array(data: Any) -> bool:
+    """Whether it holds only numbers, as one array. A tall frame is a table of columns."""
+    if isinstance(data, list | tuple):
+        return bool(data) and all(isinstance(item, int | float | np.number) for item in data)
+    if is_instance(data, "pandas", "DataFrame"):
+        return data.shape[1] > len(data) and numbers_in(data) is not None
+    is_labelled = is_instance(data, "pandas", "Series") or is_instance(data, "xarray", "DataArray")
+    is_column = is_instance(data, "polars", "Series")
+    return is_labelled or is_column or isinstance(data, np.ndarray | jax.Array)
 
 
 def numbers_in(data: Any) -> np.ndarray | None:
@@ -21,46 +33,53 @@ def numbers_in(data: Any) -> np.ndarray | None:
         return None
 
 
-def changed(data: Any, new: np.ndarray) -> Any:
-    """`data` in its own kind of container, with the entries of `new` that are not NaN."""
-    is_changed = ~np.isnan(new)
-    if is_instance(data, "pandas", "Series") or is_instance(data, "pandas", "DataFrame"):
-        return data.astype(float).mask(is_changed, new)
+def with_numbers(data: Any, numbers: np.ndarray) -> Any:
+    """An array like `data`, with these numbers. It keeps its dtype if that can hold them."""
+    with np.errstate(invalid="ignore"):
+        typed = numbers.astype(as_numbers("data", data).dtype)
+    if typed.dtype.kind == "f" or np.array_equal(typed, numbers):
+        numbers = typed
+    if is_instance(data, "pandas", "Series"):
+        return type(data)(numbers, data.index, name=data.name)
+    if is_instance(data, "pandas", "DataFrame"):
+        return type(data)(numbers, data.index, data.columns)
     if is_instance(data, "xarray", "DataArray"):
-        return data.copy(data=np.where(is_changed, new, data))
+        return data.copy(data=numbers)
+    if is_instance(data, "polars", "Series"):
+        return type(data)(data.name, numbers)
+    if isinstance(data, list | tuple):
+        return getattr(data, "_make", type(data))(numbers.tolist())
+    if isinstance(data, np.ma.MaskedArray):
+        return np.ma.array(numbers, mask=data.mask)
+    return jnp.asarray(numbers) if isinstance(data, jax.Array) else numbers
+
+
+def columns_of(data: Any) -> list[tuple[Any, Put]] | None:
+    """A table's columns, or a `TimeSeries`' arrays. None for any other object."""
+    if isinstance(data, TimeSeries):
+        return [(getattr(data, k), partial(_with_field, k)) for k in ("values", "_covariate_rows")]
+    if is_instance(data, "pandas", "DataFrame"):
+        return [(x, partial(_with_column_at, i)) for i, (_, x) in enumerate(data.items())]
+    if is_instance(data, "xarray", "Dataset"):
+        return [(array, partial(_with_variable, name)) for name, array in data.items()]
     if is_frame(data):
-        for i, (name, column) in enumerate(as_pandas(data).items()):
-            data = with_column(data, name, changed(column, new[:, i]))
-        return data
-    own = data.copy() if isinstance(data, np.ndarray) else np.array(as_numbers("data", data))
-    own[is_changed] = new[is_changed]
-    return own
+        return [(x, partial(_with_named_column, name)) for name, x in as_pandas(data).items()]
+    return None
 
 
-def members(data: Any) -> list[tuple[Any, Put]]:
-    """What a container holds, each with a function that puts another in its place."""
-
-    def put(key: Any, new: Any) -> Any:
-        if is_dataclass(data):
-            object.__setattr__(record := copy(data), key, new)  # It may be frozen.
-            return record
-        if isinstance(data, tuple):
-            return getattr(data, "_make", tuple)((*data[:key], new, *data[key + 1 :]))
-        own = data.copy()
-        own[key] = new
-        return own
-
-    if is_frame(data) and not is_instance(data, "pandas", "DataFrame"):
-        return [(x, partial(with_column, data, name)) for name, x in as_pandas(data).items()]
-    is_table = is_instance(data, "pandas", "DataFrame") and data.shape[1] <= len(data)
-    if is_table or isinstance(data, dict) or is_instance(data, "xarray", "Dataset"):
-        return [(value, partial(put, key)) for key, value in data.items()]
-    if is_dataclass(data) and not callable(data):  # A network is one too, and holds no data.
-        return [(getattr(data, f.name, None), partial(put, f.name)) for f in fields(data)]
-    if isinstance(data, tuple | list):
-        return [(v, partial(put, i)) for i, v in enumerate(data) if not np.isscalar(v)]
-    return []
+def _with_field(field: str, data: TimeSeries, array: np.ndarray) -> TimeSeries:
+    return data._with(**{field: array})
 
 
-def put_inside(outer: Put, inner: Put, new: Any) -> Any:
-    return outer(inner(new))
+def _with_column_at(place: int, frame: Any, column: Any) -> Any:
+    frame = frame.copy()
+    frame.isetitem(place, column.to_numpy())
+    return frame
+
+
+def _with_variable(name: Any, dataset: Any, array: Any) -> Any:
+    return dataset.assign({name: array})
+
+
+def _with_named_column(name: str, frame: Any, column: Any) -> Any:
+    return with_column(frame, name, column)

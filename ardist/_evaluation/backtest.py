@@ -1,27 +1,24 @@
-"""Forecasts from rolling origins, and their scores."""
+"""Forecasts from rolling origins."""
 
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import jax
 import numpy as np
-from jaxtyping import Float, Int, PRNGKeyArray
+from jaxtyping import PRNGKeyArray
 from numpyro.infer import MCMC, SVI
 from tqdm.auto import tqdm
 
-from .._arviz.coordinates import Axes, require_one_time_axis
-from .._arviz.groups import Options
-from .._core.tokens import after_stop
-from .._data.timelines import Timeline
-from .._data.times import for_results
-from .._numpyro.single_steps import Stepwise
-from .._numpyro.sites import GAPS
-from .._posterior.invalid_draws import refuse_failures
-from .._util.arrays import as_count
-from ..distribution import AutoregressiveDistribution, events_of, layout_of
+from .._arviz.coordinates import require_one_time_axis
+from .._numpyro.series_sites import series_site
+from .._numpyro.sites import Role, is_latent, role_of
+from .._posterior.refits import refittable
+from .._posterior.soundness import refuse_series_made_of_parameters
+from .._util.arrays import as_count, as_key
+from .._util.compiling import quick_jit
 from .leaks import refuse_leaks
-from .paths import Forecaster
-from .refits import Refits
-from .views import cheapest_cut
+from .results import Results
+from .rolling import Rolling, View, first_trace, require_one_start, warn_of_divergences
+from .views import Reach, with_cheapest_view
 
 if TYPE_CHECKING:
     from xarray import Dataset
@@ -45,8 +42,8 @@ def backtest(
 
     Every observed series is cut at the origin, by date if it has dates. The model gets
     `data.before(origin)` for each `TimeSeries` among its arguments, so it may take a scale or a
-    prior from that. Covariates are taken as known ahead. If the series comes from any other
-    argument, or a variable that the model closes over, a dependence on its later values is refused.
+    prior from that. Covariates are taken as known ahead. Any other dependence on a series' later
+    values is refused: through an argument, a variable that the model reads, or lags made by hand.
 
     Args:
         key: Seeds the refits, which use the settings of `mcmc`. They are compiled once, unless the
@@ -70,154 +67,84 @@ def backtest(
         value was observed. If the data have times, `time` labels what each forecast is for.
         `history` has the data, of which each origin saw `rows_seen`.
     """
-    import xarray as xr
-
     horizon, refit_every = as_count("horizon", horizon), as_count("refit_every", refit_every)
-    if (start is None) == (min_observations is None):
-        raise TypeError("Pass either `start`, the first time to forecast, or `min_observations`.")
-    refits = Refits(
-        key, mcmc, site, None if window is None else as_count("window", window), **kwargs
-    )
-    first = (
-        as_count("min_observations", min_observations)
-        if start is None
-        else refits.origins.at(start)
-    )
-    require_one_time_axis("`backtest`", refits.d)
-    count = refits.origins.count
-    origins = list(range(first, count - horizon + 1, as_count("stride", stride)))
-    if not origins:
+    require_one_start(start, min_observations)
+    source_key, refit_key, draw_key, tie_key = jax.random.split(as_key(key), 4)
+    posterior = refittable(source_key, mcmc, **kwargs)
+    refuse_series_made_of_parameters(posterior.model, posterior.arguments, posterior.first_trace())
+    rolling = Rolling.of(posterior, site, start, min_observations, window)
+    reaches = _reaches(rolling, horizon, as_count("stride", stride), refit_every)
+    rolling = _checked(rolling, reaches)
+
+    forecast = quick_jit(lambda past, key: past.forecast(key, horizon).draws)
+    results, past, divergences = Results(rolling, horizon), posterior, 0
+    for reach in tqdm(reaches, desc="backtest", unit="origin", disable=not progress):
+        origin = rolling.shared(rolling.origin(*reach))
+        if reach.refit == reach.origin:
+            past = posterior.before(jax.random.fold_in(refit_key, reach.origin), origin)
+            divergences += int(past.divergences)
+        draws = forecast(past.at(origin), jax.random.fold_in(draw_key, reach.origin))
+        results.add(reach.origin, draws[origin.site])
+    warn_of_divergences(divergences)
+    return results.dataset(tie_key)
+
+
+def _reaches(rolling: Rolling, horizon: int, stride: int, refit_every: int) -> list[Reach]:
+    require_one_time_axis("`backtest`", rolling.site.layout)
+    first, count, reaches = rolling.first, rolling.calendar.count, list[Reach]()
+    for i, origin in enumerate(range(first, count - horizon + 1, stride)):
+        is_due = i % refit_every == 0 or _gains_latent_values(rolling, reaches[-1].refit, origin)
+        reaches.append(Reach(origin, horizon, origin if is_due else reaches[-1].refit))
+    if not reaches:
         raise ValueError(
             f"A first origin after {first} steps and `horizon` {horizon} need {first + horizon} "
-            f"steps, but '{refits.name}' has {count}."
+            f"steps, but '{rolling.site.name}' has {count}."
         )
-    refuse_leaks(refits, origins, horizon)
-    refits.shows = cheapest_cut(refits, origins)
-    forecast = Forecaster(refits, horizon)
-    if refit_every > 1:
-        forecast.require_no_latent_steps()
-    draw_key, tie_key = jax.random.split(jax.random.fold_in(key, count))
-    axes = Axes.of(refits.trace[refits.name], Options())
-    values, found = _observed(refits, axes), []
-    lacks_covariates = np.broadcast_to(_lacks_covariates(refits.d), values.shape)
-    refit, refitted = first, {}
-    for i, origin in enumerate(tqdm(origins, desc="backtest", unit="origin", disable=not progress)):
-        if i % refit_every == 0 or forecast.needs_a_refit(origin, refit):
-            refit, refitted = origin, refits.given_steps_before(origin)
-        drawn, failed = forecast(origin, refit, refitted, jax.random.fold_in(draw_key, origin))
-        targets = _Targets.of(refits, axes, origin, horizon)
-        what = f"forecast from step {origin}"
-        paths = refuse_failures(what, refits.name, drawn, failed, counts=targets.exist)
-        paths = np.where(targets.is_running, np.concatenate(paths.astype(float)), np.nan)
-        found.append(
-            (
-                np.where(targets.select(lacks_covariates) > 0, np.nan, paths),
-                targets.select(values),
-                targets.steps,
-            )
+    return reaches
+
+
+def _gains_latent_values(rolling: Rolling, refit: int, origin: int) -> bool:
+    """Whether the rows between the two origins hold a latent gap or censored value."""
+    for name, site in rolling.sites.items():
+        is_new = (rolling.first_to_see[name] > refit) & (rolling.first_to_see[name] <= origin)
+        if (site.is_latent_entry & site.by_entry(is_new)).any():
+            return True
+    return False
+
+
+def _checked(rolling: Rolling, reaches: list[Reach]) -> Rolling:
+    """With the cheapest view that is right. It raises before any refit if there is none."""
+    between_refits = [reach for reach in reaches if reach.refit != reach.origin]
+    if between_refits:
+        _refuse_latent_steps(rolling)
+    origins = [reach.origin for reach in reaches]
+    samples = list(dict.fromkeys([reaches[0], *between_refits[:1], reaches[-1]]))
+    rolling = with_cheapest_view(rolling, origins, dict.fromkeys(View, samples))
+    if between_refits:
+        rolling.require_growing_data("`refit_every`")
+    refuse_leaks(rolling, origins, reaches[0].horizon)
+    return rolling
+
+
+def _refuse_latent_steps(rolling: Rolling) -> None:
+    """Between refits the draws stay, so they must say all that the new rows need."""
+    if not any(site.has_inputs_by_step for site in rolling.sites.values()):
+        return
+    shorter = first_trace(rolling.posterior.at(rolling.origin(rolling.first, 0)))
+    steps = rolling.site.layout.steps
+    sizes = range(steps - 1, steps + rolling.site.prefix_size + 1)
+    names = []
+    for name, site in rolling.trace.items():
+        if is_latent(site) and role_of(site) is not Role.GAPS:
+            shape = np.shape(site["value"])
+            shrinks = name not in shorter or np.shape(shorter[name]["value"]) != shape
+            # Bare arrays are never cut, so there only a size shows an axis of steps.
+            is_as_long = rolling.view is View.WHOLE and any(size in sizes for size in shape)
+            if shrinks or is_as_long or series_site(site) is not None:
+                names.append(name)
+    if names:
+        raise ValueError(
+            f"Between refits, the new rows would need the latent values of {names} for each step, "
+            "which only a fit gives. Use `refit_every=1`, with a larger `stride` if that is too "
+            "slow."
         )
-    refits.report()
-
-    paths, observed, steps = map(np.stack, zip(*found))
-    time_axis = len(axes.batch)
-    draws = np.moveaxis(paths, [1, 2 + time_axis], [0, 2])
-    observed = np.moveaxis(observed, 1 + time_axis, 1)
-    ties = np.random.default_rng(np.asarray(jax.random.key_data(tie_key))).random(observed.shape)
-    others = {dim: labels for dim, labels in axes.labels.items() if dim != axes.time}
-    dims = ["origin", "lead", *others]
-    coords: dict[str, Any] = {"origin": origins, "lead": np.arange(1, horizon + 1), **others}
-    if (timeline := axes.timeline) is not None:
-        coords["time"] = _times(
-            timeline, axes, np.array(origins)[:, None] + np.arange(horizon), steps
-        )
-    scores = {
-        "observed": observed,
-        "crps": crps(draws, observed),
-        "pit": pit(draws, observed, ties),
-    }
-    arrays = {name: (dims, values) for name, values in scores.items()}
-    arrays["history"] = ["row", *others], np.moveaxis(_with_prefix(refits.d, values), time_axis, 0)
-    coords["rows_seen"] = ("origin", *axes.batch), layout_of(refits.d).prefix_size + steps[..., 0]
-    return xr.Dataset({"draws": (["draw", *dims], draws), **arrays}, coords)
-
-
-def _with_prefix(d: AutoregressiveDistribution, values: np.ndarray) -> np.ndarray:
-    if d.prefix is None:
-        return values
-    axis, size = -d.event_dim, layout_of(d).prefix_size
-    prefix = np.broadcast_to(d.prefix, (*values.shape[:axis], size, *d.step_shape))
-    if d.prefix_lengths is not None:  # Its rows do not all lead up to the first step.
-        is_whole = np.asarray(d.prefix_lengths)[(..., *[None] * d.event_dim)] == size
-        prefix = np.where(is_whole, prefix, np.nan)
-    return np.concatenate([prefix, values], axis)
-
-
-class _Targets(NamedTuple):
-    """The steps that one origin's forecasts are for. The flags broadcast against the forecasts."""
-
-    steps: Int[np.ndarray, "*batch horizon"]
-    is_running: np.ndarray  # whether the series had begun by the origin, and had not ended before
-    exist: np.ndarray
-
-    @classmethod
-    def of(cls, refits: Refits, axes: Axes, origin: int, horizon: int) -> "_Targets":
-        first_to_see = refits.first_to_see[refits.name]
-        step_axes = (..., *[None] * len(axes.d.step_shape))
-        shape = *(len(axes.labels[dim]) for dim in axes.batch), horizon
-        steps = np.broadcast_to(
-            refits.cutoffs(origin)[refits.name][..., None] + np.arange(horizon), shape
-        )
-        last = np.where(axes.in_series, first_to_see, 0).max(-1)
-        is_running = ((first_to_see[..., 0] <= origin + 1) & (last >= origin))[..., None]
-        exist = is_running & axes.mask[..., None] & (steps < axes.in_series.sum(-1, keepdims=True))
-        return cls(steps, is_running[step_axes], exist[step_axes])
-
-    def select(self, values: np.ndarray) -> np.ndarray:
-        axis = self.steps.ndim - 1
-        steps = np.minimum(self.steps, values.shape[axis] - 1).reshape(self.exist.shape)
-        return np.where(self.exist, np.take_along_axis(values, steps, axis), np.nan)
-
-
-def _times(timeline: Timeline, axes: Axes, places: np.ndarray, steps: np.ndarray) -> tuple:
-    """The time that each forecast is for. Without a calendar, that may differ by series."""
-    if timeline.is_shared or timeline.calendar is not None:
-        return ("origin", "lead"), np.asarray(for_results(timeline.time))[places]
-    dates = np.take_along_axis(
-        timeline.dates[None], np.minimum(steps, timeline.index.shape[-1] - 1), -1
-    )
-    return ("origin", "lead", *axes.batch), np.moveaxis(dates, -1, 1)
-
-
-def _observed(refits: Refits, axes: Axes) -> np.ndarray:
-    """The data, with NaN at the gaps and where the true value is censored."""
-    site = refits.trace[refits.name]
-    exists = np.asarray(events_of(refits.d).exists) & ~site["infer"].get(GAPS, np.False_)
-    exists = exists & ~after_stop(site["value"], layout_of(refits.d))
-    if isinstance(refits.d, Stepwise) and refits.d.censoring is not None:
-        exists = exists & (np.asarray(refits.d.censoring.side) == 0)
-    values = np.where(exists, np.asarray(site["value"], float), np.nan)
-    return np.broadcast_to(values, [len(labels) for labels in axes.labels.values()])
-
-
-def _lacks_covariates(d: AutoregressiveDistribution) -> np.ndarray:
-    """The gaps whose covariates are missing too, and which therefore have no forecast."""
-    if not layout_of(d).covariates_have_gaps:
-        return np.zeros((), bool)
-    rows = np.asarray(d.covariates)[..., layout_of(d).prefix_size :, :]
-    return np.isnan(rows).any(-1)[(..., *[None] * len(d.step_shape))]
-
-
-def crps(draws: Float[np.ndarray, "draws ..."], observed: np.ndarray) -> np.ndarray:
-    """`E|X - y| - E|X - X'| / 2` over the draws. The second term comes from their order."""
-    count = len(draws)
-    weights = (2 * np.arange(count) + 1 - count) / count**2
-    errors = np.sort(draws - observed, 0)
-    return np.abs(errors).mean(0) - np.tensordot(weights, errors, 1)
-
-
-def pit(
-    draws: Float[np.ndarray, "draws ..."], observed: np.ndarray, ties: np.ndarray
-) -> np.ndarray:
-    """The value's rank among the draws, with ties broken at random. It should be uniform."""
-    rank = (draws < observed).sum(0) + ties * (1 + (draws == observed).sum(0))
-    return np.where(np.isnan(draws - observed).any(0), np.nan, rank / (len(draws) + 1))

@@ -15,11 +15,11 @@ if TYPE_CHECKING:
     from pandas import DataFrame
     from xarray import Dataset
 
-_NAIVE, _MASSES = "seasonal naive", (0.8, 0.95)
+_MASSES = 0.8, 0.95
 Scores = dict[str, np.ndarray]  # each by origin and lead, and then by series and variable
 
 
-def compare_backtests(results: Mapping[str, "Dataset"], period: int = 1) -> "DataFrame":
+def compare_backtests(results: Mapping[str, "Dataset"], period: int | None = None) -> "DataFrame":
     """One row for each model and one for the seasonal naive forecast, with the lowest CRPS first.
 
     The naive forecast is normal round the value one period before, with the variance of such
@@ -27,7 +27,8 @@ def compare_backtests(results: Mapping[str, "Dataset"], period: int = 1) -> "Dat
 
     Args:
         results: What `backtest` returned for each model, by name, on the same origins.
-        period: The steps in a season.
+        period: The steps in a season. By default it is the shortest season of the data's calendar.
+            If they have none, or the first origin has not seen one, the row is called `"naive"`.
 
     Returns:
         The mean `crps`; `crps_diff`, from the best model, and its standard error `dse`, which
@@ -43,8 +44,10 @@ def compare_backtests(results: Mapping[str, "Dataset"], period: int = 1) -> "Dat
     (name, first), *others = results.items()
     for other, own in others:
         _require_same_origins(name, first, other, own)
-    naive, scale = _seasonal_naive(first, as_count("period", period))
-    scores = {name: _scores(own) for name, own in results.items()} | {_NAIVE: naive}
+    baseline = "seasonal naive" if period is not None or _own_season(first) > 1 else "naive"
+    period = _own_season(first) if period is None else as_count("period", period)
+    naive, scale = _seasonal_naive(first, period)
+    scores = {name: _scores(result) for name, result in results.items()} | {baseline: naive}
     counts = np.all([np.isfinite(own["crps"]) for own in scores.values()], 0)
     if not counts.any():
         raise ValueError(
@@ -66,6 +69,11 @@ def compare_backtests(results: Mapping[str, "Dataset"], period: int = 1) -> "Dat
         for name, own in scores.items()
     }
     return as_table(rows).sort_values("crps", kind="stable")
+
+
+def _own_season(result: "Dataset") -> int:
+    season = int(result.attrs.get("season", 1))
+    return season if result["rows_seen"].isel(origin=0).max() > season else 1
 
 
 def _require_same_origins(name: str, first: "Dataset", other: str, own: "Dataset") -> None:

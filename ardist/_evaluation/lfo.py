@@ -1,43 +1,41 @@
 """Leave-future-out cross-validation, through `az.lfo_cv`."""
 
-import math
+from dataclasses import replace
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, PRNGKeyArray
-from numpyro.infer import MCMC
+from jaxtyping import Array, Int, PRNGKeyArray
+from numpyro.infer import MCMC, SVI
 from tqdm.auto import tqdm
 
 from .._data.times import for_results
-from .._numpyro.latent_gaps import Gaps
-from .._numpyro.sites import (
-    GAPS,
-    Site,
-    Trace,
-    gap_steps,
-    observed_series,
-    scored_steps,
-)
+from .._numpyro.series_sites import SeriesSite, observed_series
+from .._numpyro.sites import Trace, is_latent
 from .._posterior.invalid_draws import refuse_failures
-from .._util.arrays import as_count
+from .._posterior.origins import Origin
+from .._posterior.posterior import Posterior
+from .._posterior.refits import refittable
+from .._util.arrays import as_count, as_key
 from .._util.compiling import quick_jit
-from ..distribution import layout_of
 from .leaks import refuse_leaks
-from .refits import Refits, Shows
-from .views import cheapest_cut
+from .rolling import Rolling, View, require_one_start, warn_of_divergences
+from .views import Reach, with_cheapest_view
 
 
 def lfo(
     key: PRNGKeyArray,
-    mcmc: MCMC,
+    mcmc: MCMC | SVI,
     *,
-    min_observations: int,
+    start: Any = None,
+    min_observations: int | None = None,
     horizon: int = 1,
     method: str = "approx",
+    window: int | None = None,
     site: str | None = None,
     progress: bool = True,
+    **kwargs: Any,
 ) -> Any:
     """The leave-future-out ELPD of a fitted model, ready for `az.compare`. Needs ArviZ 1.3.
 
@@ -47,13 +45,21 @@ def lfo(
 
     Args:
         key: Seeds the refits, which use the settings of `mcmc` and are compiled once.
-        mcmc: An `MCMC` that has run on all the data.
-        min_observations: How many steps the first fit sees, gaps too, not counting the prefix.
+        mcmc: An `MCMC` that has run on all the data, or an `SVI`.
+        start: The first time that is scored.
+        min_observations: In place of `start`: how many steps the first fit sees, gaps too, not
+            counting the prefix.
         horizon: How many steps each forecast covers.
-        method: `"exact"` refits at each origin, `"approx"` when importance sampling fails.
-        site: The series to score, if the model observes several. All are then cut at the origin,
-            and each origin has a refit.
+        method: `"exact"` refits at each origin, `"approx"` when importance sampling fails. Each
+            origin has a refit anyway under a `window`, for several series, and for a model that
+            takes a scale from the data.
+        window: A refit sees only so many of the latest steps of each `TimeSeries`.
+        site: The series to score, if the model observes several. All are then cut at the origin.
         progress: Shows a progress bar.
+        **kwargs: For an `SVI`: those of `to_arviz`, and `num_steps` for each refit.
+
+    Returns:
+        ArviZ's `ELPDData`, whose `elpd_i` has a term for each origin.
     """
     import arviz as az
 
@@ -61,26 +67,14 @@ def lfo(
         raise ImportError(
             f"`lfo` needs ArviZ 1.3 or newer (and so Python 3.12), but this is {az.__version__}."
         )
-    min_observations = as_count("min_observations", min_observations)
     horizon = as_count("horizon", horizon)
-    refits = Refits(key, mcmc, site)
-    terms = _Terms(refits, min_observations)
-    # The terms of a horizon are joined by the chain rule, so each may read the steps before it.
-    origins = terms.times[terms.first :].tolist()
-    if len(origins) < horizon:
-        raise ValueError(
-            f"`horizon` is {horizon}, but '{refits.name}' has {len(origins)} observed steps after "
-            f"`min_observations`={min_observations}. Lower one of them."
-        )
-    refuse_leaks(refits, origins, 1)
-    refits.shows = cheapest_cut(refits, origins)
-    if refits.shows is Shows.PAST:
-        raise ValueError(
-            "The model takes a scale, a prior or a shape from the later values of a `TimeSeries`, "
-            "in a way that `lfo` cannot hide. Use `jnp.nanmean` and the like on `data.values`, or "
-            "`backtest`."
-        )
-    if method == "approx" and (len(refits.sizes) > 1 or refits.shows is Shows.MASKED):
+    require_one_start(start, min_observations)
+    source_key, key = jax.random.split(as_key(key))
+    posterior = refittable(source_key, mcmc, **kwargs)
+    terms = _Terms(key, Rolling.of(posterior, site, start, min_observations, window), horizon)
+    if method == "approx" and (
+        len(terms.rolling.sites) > 1 or terms.rolling.view is not View.WHOLE
+    ):
         method = "exact"  # ArviZ reweights the draws as if only the one series' terms changed.
     bar = tqdm(total=len(terms.times), desc="lfo", unit="step", disable=not progress)
 
@@ -88,9 +82,9 @@ def lfo(
         def sel_observations(self, idx: np.ndarray) -> tuple[int, np.ndarray]:
             return int(idx[0]), idx
 
-        def sample(self, origin: int) -> Any:
-            bar.update(origin - bar.n)
-            return terms.given_steps_before(origin)
+        def sample(self, seen: int) -> Any:
+            bar.update(seen - bar.n)
+            return terms.given_the_first(seen)
 
         def get_inference_data(self, fitted: Any) -> Any:
             return fitted
@@ -100,92 +94,154 @@ def lfo(
 
     with bar:
         result = az.lfo_cv(
-            terms.given_all(),
-            Wrapper(None),
-            terms.first,
-            horizon,
-            pointwise=True,
-            method=method,
+            terms.given_all(), Wrapper(None), terms.first, horizon, pointwise=True, method=method
         )
         bar.update(bar.total - bar.n)
-    refuse_failures("predictive density", refits.name, result.elpd_i.values)
-    refits.report()
-    if (timeline := refits.origins.timeline) is not None:
+    refuse_failures("predictive density", terms.site.name, result.elpd_i.values)
+    warn_of_divergences(terms.divergences)
+    if (timeline := terms.rolling.calendar.timeline) is not None:
         dates = np.asarray(for_results(timeline.time))[result.elpd_i["time"].values]
-        for name in ("elpd_i", "pareto_k"):
+        for name in ("elpd_i", "pareto_k", "p_lfo_i"):
             if (array := getattr(result, name)) is not None:
                 setattr(result, name, array.assign_coords(time=dates))
     return result
 
 
 class _Terms:
-    """The terms of all the steps, under each posterior that `az.lfo_cv` asks for."""
+    """The terms at each time, under each posterior that `az.lfo_cv` asks for.
 
-    def __init__(self, refits: Refits, min_observations: int) -> None:
-        self.refits, self.steps, site = refits, layout_of(refits.d).steps, refits.trace[refits.name]
-        self.gaps, self.scored = gap_steps(site), scored_steps(site)
-        # Each step's place among the origins.
-        self.places = refits.first_to_see[refits.name] - 1
-        self.places = self.places.reshape(
-            *self.places.shape[:-1], *layout_of(refits.d).position_shape
-        )
-        places, scored = np.broadcast_arrays(self.places, self.scored)
-        self.times = np.unique(places[scored])
-        # ArviZ counts only the steps that have a term.
-        self.first = int(np.searchsorted(self.times, min_observations))
-        self._refuse_partial_gaps(site, self.first)
-        prior = refits.trace.get(f"{refits.name}_missing", {}).get("fn")
-        if isinstance(prior, Gaps) and prior.side.any():
-            raise NotImplementedError(
-                f"`lfo` cannot score the censored values of '{refits.name}', which are latent. Use "
-                "`backtest`, or observe a latent series through a distribution of single steps."
+    Attributes:
+        times: The places in the calendar at which the site has a term. ArviZ counts only those.
+        first: How many of them the first refit sees.
+        columns: For each step, which of `times` it is at, or -1 if it has no term.
+    """
+
+    def __init__(self, key: PRNGKeyArray, rolling: Rolling, horizon: int) -> None:
+        self.key, self.site, self.horizon, self.divergences = key, rolling.site, horizon, 0
+        is_scored = self.site.is_scored
+        is_scored = is_scored.reshape(*_batch(self.site, is_scored), -1)
+        places, is_scored = np.broadcast_arrays(rolling.first_to_see[self.site.name] - 1, is_scored)
+        self.times = np.unique(places[is_scored])
+        self.first = int(np.searchsorted(self.times, rolling.first))
+        self.columns = np.where(is_scored, np.searchsorted(self.times, places), -1)
+        if (count := len(self.times) - self.first) < horizon:
+            raise ValueError(
+                f"`horizon` is {horizon}, but '{self.site.name}' has {count} observed steps after "
+                f"`min_observations`={rolling.first}. Lower one of them."
             )
-        self.terms = quick_jit(self._terms)
+        self.rolling = self._checked(rolling)
+        self.compiled = quick_jit(self._terms)
 
-    def _refuse_partial_gaps(self, site: Site, first: int) -> None:
-        if GAPS not in site["infer"] or first >= len(self.times):
-            return
-        gaps = site["infer"][GAPS].reshape(-1, self.steps, math.prod(self.refits.d.step_shape))
-        is_partial = (gaps.any(2) & ~gaps.all(2)).reshape(self.gaps.shape)
-        partial = np.unique(np.broadcast_to(self.places, is_partial.shape)[is_partial])
-        if partial.size and partial[-1] >= self.times[first]:
+    def _reach(self, seen: int) -> Reach:
+        """From the refit to the end of the last step that it scores."""
+        return Reach(int(self.times[seen + self.horizon - 1]) + 1, 0, int(self.times[seen]))
+
+    def _checked(self, rolling: Rolling) -> Rolling:
+        _refuse_unscorable_steps(rolling, self.times[self.first])
+        reaches = [
+            self._reach(seen) for seen in range(self.first, len(self.times) - self.horizon + 1)
+        ]
+        origins, samples = self.times[self.first :].tolist(), [reaches[0], reaches[-1]]
+        # The terms of a horizon are joined by the chain rule, so each may read the steps before it.
+        one_step = [Reach(reach.refit, 1, reach.refit) for reach in samples]
+        by_view = {View.WHOLE: one_step, View.MASKED: samples, View.SLICED: samples}
+        rolling = with_cheapest_view(rolling, origins, by_view)
+        rolling.require_growing_data("`lfo`")
+        if rolling.view is View.SLICED and self.site.observation.bounds is not None:
             raise NotImplementedError(
-                f"`lfo` cannot score step {partial[-1]}, which is partly missing. Make it "
-                "wholly missing, or raise `min_observations` past it."
+                f"`lfo` cannot score the censored series '{self.site.name}' under a `window`, or "
+                "if the model needs the data's values in NumPy for a scale. Use `backtest`."
             )
+        refuse_leaks(rolling, origins, 1)
+        return rolling
 
-    def _terms(self, draws: dict[str, Array], cutoff: Array, key: PRNGKeyArray) -> Array:
-        name = self.refits.name
-        is_past = self.places < cutoff
+    def _terms(
+        self, posterior: Posterior, columns: Int[Array, "... steps"], key: PRNGKeyArray
+    ) -> Array:
+        origin = posterior.origin
+        assert origin is not None
 
-        def at_draw(trace: Trace, key: PRNGKeyArray) -> Array:
-            d, value = observed_series(trace)[name], trace[name]["value"]
-            if self.gaps.any():
-                # A lone particle draws each later gap given its past, and the terms after the gap
-                # then weigh that draw.
-                value = d.impute(key, value, is_past | ~self.gaps, 1, num_particles=1).draws[0]
-            terms = jnp.where(self.scored, d.step_log_probs(value), 0)
-            places = np.broadcast_to(self.places, terms.shape).ravel()
-            return jax.ops.segment_sum(terms.ravel(), places, self.refits.origins.count)[self.times]
+        def at_draw(past: Trace, key: PRNGKeyArray) -> Array:
+            run_key, gap_key = jax.random.split(key)
+            site = origin.later_site(run_key, posterior.model, posterior.arguments, past)
+            if self.site.is_latent_entry.any():
+                seen = origin.seen(observed_series(past)[origin.site])
+                site = _with_later_gaps_drawn(gap_key, site, seen)
+            terms = site.terms()
+            terms, at = jnp.broadcast_arrays(terms.reshape(*_batch(site, terms), -1), columns)
+            return jax.ops.segment_sum(terms.ravel(), at.ravel(), len(self.times))
 
-        return self.refits.map(at_draw, self.refits.at(cutoff), draws, key)
+        return posterior.map(at_draw, key)
 
-    def _as_arviz(self, draws: dict[str, np.ndarray], cutoff: int) -> Any:
+    def _as_arviz(self, posterior: Posterior, columns: np.ndarray, key: PRNGKeyArray) -> Any:
         import arviz as az
 
-        key = jax.random.fold_in(self.refits.keys[0], self.refits.origins.count + cutoff)
-        terms = np.asarray(self.terms(draws, cutoff, key), float)
+        terms = np.asarray(self.compiled(posterior, columns, key), float)
         # ArviZ's sums would skip a NaN. One after a value that a draw rules out has no weight.
         is_ruled_out = np.logical_or.accumulate(np.isneginf(terms), -1)
         terms = np.where(is_ruled_out & np.isnan(terms), -np.inf, terms)
-        refuse_failures("log-likelihood", self.refits.name, terms, ~(terms < np.inf))
-        posterior = {f"latent_{i}": values for i, values in enumerate(draws.values())}
-        groups = {"posterior": posterior, "log_likelihood": {"terms": terms}}
+        refuse_failures("log-likelihood", self.site.name, terms, ~(terms < np.inf))
+        draws = {f"latent_{i}": np.asarray(x) for i, x in enumerate(posterior.draws.values())}
+        groups = {"posterior": draws or {"terms": terms}, "log_likelihood": {"terms": terms}}
         return az.from_dict(groups, coords={"time": self.times}, dims={"terms": ["time"]})
 
     def given_all(self) -> Any:
-        return self._as_arviz(self.refits.given_all(), self.refits.origins.count)
+        rolling, posterior = self.rolling, self.rolling.posterior
+        if rolling.view is View.SLICED:
+            rolling = replace(rolling, view=View.WHOLE)
+        latent = {k: x for k, x in posterior.draws.items() if is_latent(rolling.trace[k])}
+        origin = rolling.origin(rolling.calendar.count, 0)
+        return self._as_arviz(replace(posterior, draws=latent).at(origin), self.columns, self.key)
 
-    def given_steps_before(self, origin: int) -> Any:
-        cutoff = int(self.times[origin])
-        return self._as_arviz(self.refits.given_steps_before(cutoff), cutoff)
+    def given_the_first(self, seen: int) -> Any:
+        """Under a refit to so many of `times`. In a slice, only the horizon has terms."""
+        rolling, reach = self.rolling, self._reach(seen)
+        refit_key, key = jax.random.split(jax.random.fold_in(self.key, seen))
+        if rolling.view is View.SLICED:
+            origin = rolling.origin(*reach)
+            origin, columns = rolling.shared(origin), self._columns_of_slice(origin, reach)
+        else:
+            origin, columns = rolling.origin(reach.refit, 0), self.columns
+        past = rolling.posterior.before(refit_key, origin)
+        self.divergences += int(past.divergences)
+        return self._as_arviz(past, columns, key)
+
+    def _columns_of_slice(self, origin: Origin, reach: Reach) -> np.ndarray:
+        name, ends = self.site.name, np.asarray(origin.ends[self.site.name])
+        if name in origin.cutoffs:  # It is a bare array, and stays whole.
+            return self.columns
+        dropped = np.minimum(self.rolling.steps_before(reach.origin)[name], self.site.ends) - ends
+        steps = np.arange(ends.max())
+        index = np.minimum(dropped[..., None] + steps, self.columns.shape[-1] - 1)
+        index = np.broadcast_to(index, (*self.columns.shape[:-1], len(steps)))
+        return np.where(steps < ends[..., None], np.take_along_axis(self.columns, index, -1), -1)
+
+
+def _batch(site: SeriesSite, by_position: Any) -> tuple[int, ...]:
+    return by_position.shape[: -len(site.layout.position_shape)]
+
+
+def _with_later_gaps_drawn(key: PRNGKeyArray, site: SeriesSite, seen: Any) -> SeriesSite:
+    """A lone particle draws each later gap given its past, and the terms after it weigh that."""
+    is_gap = (site.is_latent_entry | jnp.isnan(site.value)).any(site.layout.step_axes)
+    is_known = site.is_before(seen) | ~is_gap
+    return site.with_value(site.d.impute(key, site.value, is_known, 1, num_particles=1).draws[0])
+
+
+def _refuse_unscorable_steps(rolling: Rolling, first: int) -> None:
+    site, is_latent = rolling.site, rolling.site.observation.is_latent
+    if is_latent is None:
+        return
+    if (is_latent & ~np.isnan(site.observation.values)).any():
+        raise NotImplementedError(
+            f"`lfo` cannot score the censored values of '{site.name}', which are latent. Use "
+            "`backtest`, or observe a latent series through a distribution of single steps."
+        )
+    is_partial = is_latent.any(site.layout.step_axes) & ~is_latent.all(site.layout.step_axes)
+    is_partial = is_partial.reshape(*_batch(site, is_partial), -1)
+    places = np.broadcast_to(rolling.first_to_see[site.name] - 1, is_partial.shape)[is_partial]
+    if places.size and places.max() >= first:
+        raise NotImplementedError(
+            f"`lfo` cannot score step {places.max()}, which is partly missing. Make it wholly "
+            "missing, or raise `min_observations` past it."
+        )

@@ -1,82 +1,107 @@
 """Finds the cheapest way to give a model each `TimeSeries` as it stood at an origin.
 
-`before` is always right, but its shapes differ by origin, so each refit would compile again. A
-cheaper way is taken only if it gives the same model at every origin.
+Slices are always right, but their shapes differ by origin, so each refit would compile again. A
+cheaper view is taken only if it gives the same posterior and the same forecasts.
 """
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
-from typing import Any
+from functools import cache, partial
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 from jaxtyping import PyTree
-from numpyro import handlers
 
-from .._numpyro.latent_gaps import Gaps
-from .._numpyro.single_steps import Stepwise
-from .._numpyro.sites import Site, Trace, is_observed, unwrap, up_to
-from .._posterior.posterior import Posterior
-from ..distribution import AutoregressiveDistribution, labels_of, layout_of
-from .refits import CANNOT_RUN, Refits, Shows
-
-
-def cheapest_cut(refits: Refits, origins: Iterable[int]) -> Shows:
-    if not refits.series_arguments or refits.window is not None:
-        return refits.shows
-    whole, pasts = _trace(refits.posterior), {}
-    for shows in (Shows.ALL, Shows.MASKED):
-        if shows is Shows.MASKED and not _can_be_traced(refits):
-            break
-        for origin in origins:
-            if origin not in pasts:
-                pasts[origin] = cut_trace(refits, origin)
-            try:
-                trace = whole if shows is Shows.ALL else _trace(refits.at(origin, shows))
-                # What is masked cannot leak, but is summed in float32 and in another order.
-                rtol = 0 if shows is Shows.ALL else 1e-5
-                if not _is_same_model(pasts[origin], trace, refits.cutoffs(origin), rtol):
-                    break
-            except CANNOT_RUN:
-                break
-        else:
-            return shows
-    return Shows.PAST
+from .._numpyro.series_sites import AutoregressiveSite, SeriesSite, observed_series, series_site
+from .._numpyro.sites import Role, Site, Trace, is_observed, role_of
+from .._posterior.laws import cropped
+from .._posterior.soundness import (
+    checked_continuation,
+    readers_of_the_future,
+)
+from .rolling import CANNOT_RUN, Rolling, View, first_trace
 
 
-def cut_trace(refits: Refits, origin: int) -> Trace:
-    return _trace(refits.at(origin, Shows.PAST))
+class Reach(NamedTuple):
+    """A forecast of `horizon` steps from `origin`, with the draws of the origin `refit`."""
+
+    origin: int
+    horizon: int
+    refit: int
 
 
-def _can_be_traced(refits: Refits) -> bool:
-    """False if the model needs the values in NumPy."""
+def with_cheapest_view(
+    rolling: Rolling, origins: Sequence[int], reaches: dict[View, list[Reach]]
+) -> Rolling:
+    """Raises if no view gives the right forecasts.
+
+    Args:
+        rolling: With the view that is always right.
+        origins: All those at which the model is fitted again.
+        reaches: For each view, a few forecasts that stand for all that it would serve.
+    """
+    rolling.require_windows()
+    if rolling.view is View.WHOLE:
+        return rolling
+    sliced = cache(lambda origin: first_trace(rolling.posterior.at(rolling.origin(origin, 0))))
+    for view in (View.WHOLE, View.MASKED) if rolling.window is None else ():
+        cheaper = replace(rolling, view=view)
+        if all(_has_same_past(cheaper, sliced(origin), origin) for origin in origins) and not any(
+            _reads_the_future(cheaper, reach) for reach in reaches[view]
+        ):
+            return cheaper
+    for reach in reaches[View.SLICED]:
+        _require_a_future(rolling, reach)
+    return rolling
+
+
+def _require_a_future(rolling: Rolling, reach: Reach) -> None:
+    origin, posterior = rolling.origin(*reach), rolling.posterior
+    if origin.runs_again(past := first_trace(posterior.at(origin))):
+        visible = [data.lengths for data in origin.fitted(posterior.arguments).series]
+        stretches, spans = origin.stretches(past, reach.horizon), origin.spans(past, reach.horizon)
+        longer = origin.longer(posterior.arguments)
+        checked_continuation(posterior.model, longer, visible, past, stretches, spans)
+
+
+def _reads_the_future(rolling: Rolling, reach: Reach) -> bool:
+    """In the whole view, the values up to the origin may be read between refits too."""
+    refit = reach.origin if rolling.view is View.WHOLE else reach.refit
+    origin, posterior = rolling.origin(reach.origin, reach.horizon, refit), rolling.posterior
+    trace, longer = first_trace(posterior.at(origin)), origin.longer(posterior.arguments)
+    spans, visible = origin.spans(trace, reach.horizon), rolling.visible(refit)
+    readers = readers_of_the_future(posterior.model, longer, visible, trace, trace, spans)
+    return any(trace[name]["type"] == "sample" for name in readers)
+
+
+def _has_same_past(rolling: Rolling, sliced: Trace, index: int) -> bool:
+    """False too if the model cannot run in this view, as when it needs masked values in NumPy."""
+    origin, posterior = rolling.origin(index, 0), rolling.posterior
     try:
-        jax.eval_shape(lambda origin: refits.at(origin, Shows.MASKED).first_trace() and None, 1)
+        if rolling.view is View.WHOLE:
+            return _is_same_model(sliced, rolling.whole_trace, origin.cutoffs, 0)
+        if index == rolling.first:
+            jax.eval_shape(lambda at: posterior.at(at).first_trace() and None, origin)
+        trace = first_trace(posterior.at(origin))
+        # What is masked cannot leak, but it is summed in float32 and in another order.
+        return _has_all_its_data(trace, rolling) and _is_same_model(
+            sliced, trace, origin.cutoffs, 1e-5
+        )
     except CANNOT_RUN:
         return False
-    return True
 
 
-def _trace(posterior: Posterior) -> Trace:
-    """At the first draw, of which a site that is shorter than it was takes the first entries."""
-    draw = posterior.first_draw
-
-    def value(site: Site) -> Any:
-        if site["type"] != "sample" or site["is_observed"]:
-            return None
-        if isinstance(site["fn"], Gaps):
-            return site["fn"].guess[site["fn"].gaps]
-        return _cropped(draw[site["name"]], site["fn"].shape()) if site["name"] in draw else None
-
-    model = handlers.substitute(posterior.model, substitute_fn=value)
-    return replace(posterior, model=model).trace({}, jax.random.key(0))
+def _has_all_its_data(masked: Trace, rolling: Rolling) -> bool:
+    """The steps after a refit are scored or read too, so no site may observe masked values."""
+    return all(
+        _agree(_data_of(rolling.sites[name]), _data_of(site), 0)
+        for name, site in observed_series(masked).items()
+    )
 
 
-def _cropped(array: Any, shape: tuple[int, ...]) -> np.ndarray:
-    sizes = shape[max(len(shape) - np.ndim(array), 0) :]
-    index: tuple = (..., *(slice(size) for size in sizes))
-    return np.asarray(array)[index]
+def _data_of(site: SeriesSite) -> PyTree:
+    return site.observation.values, site.observation.bounds
 
 
 def _agree(past: PyTree, other: PyTree, rtol: float) -> bool:
@@ -85,57 +110,50 @@ def _agree(past: PyTree, other: PyTree, rtol: float) -> bool:
     if len(leaves[0]) != len(leaves[1]):
         return False
     for a, b in zip(*leaves):
-        a, b = np.asarray(a, float), _cropped(b, np.shape(a)).astype(float)
+        a, b = np.asarray(a, float), cropped(b, np.shape(a)).astype(float)
         if a.shape != b.shape or not np.all(np.isclose(a, b, rtol=rtol, atol=0) | np.isnan(a)):
             return False
     return True
 
 
-def _is_same_model(past: Trace, other: Trace, cutoffs: dict[str, Any], rtol: float) -> bool:
-    """A latent site of `other` may go on past the origin, where nothing that is scored reads it."""
-    agree = partial(_agree, rtol=rtol)
-    sites = [
-        {k: s for k, s in trace.items() if s["type"] == "sample" and not isinstance(s["fn"], Gaps)}
-        for trace in (past, other)
-    ]
-    if sites[0].keys() != sites[1].keys():
-        return False
-    for name, site in sites[0].items():
-        own, (d, mask) = sites[1][name], unwrap(site["fn"])
-        if not agree((site["scale"], mask), (own["scale"], unwrap(own["fn"])[1])):
-            return False
-        if d is None:
-            is_whole = not is_observed(site) or np.shape(site["value"]) == np.shape(own["value"])
-            if not (is_whole and agree((site["fn"], site["value"]), (own["fn"], own["value"]))):
-                return False
-        elif not _is_same_series(d, site, own, cutoffs.get(name, layout_of(d).steps), rtol):
-            return False
-    return True
+def _is_same_model(past: Trace, whole: Trace, cutoffs: dict[str, Any], rtol: float) -> bool:
+    """A latent site of `whole` may go on past the origin, where nothing that is scored reads it."""
+    past, whole = (
+        {k: s for k, s in trace.items() if s["type"] == "sample" and role_of(s) is not Role.GAPS}
+        for trace in (past, whole)
+    )
+    return past.keys() == whole.keys() and all(
+        _is_same_site(past[name], whole[name], cutoffs.get(name), rtol) for name in past
+    )
 
 
-def _is_same_series(
-    past: AutoregressiveDistribution, site: Site, other: Site, cutoffs: Any, rtol: float
-) -> bool:
-    d = unwrap(other["fn"])[0]
-    assert d is not None
-    cut = up_to(d, cutoffs)
-    lengths = np.broadcast_to(np.asarray(cut.lengths), cut.batch_shape)
-    if np.any(
-        lengths != (layout_of(past).steps if past.lengths is None else np.asarray(past.lengths))
-    ):
+def _is_same_site(past: Site, whole: Site, cutoff: Any, rtol: float) -> bool:
+    agree, before, after = partial(_agree, rtol=rtol), series_site(past), series_site(whole)
+    if not agree(past["scale"], whole["scale"]):
         return False
-    if isinstance(past, Stepwise):
-        terms = past.step_log_probs(site["value"]), cut.step_log_probs(other["value"])
-        return np.allclose(terms[0], _cropped(terms[1], terms[0].shape), 1e-6 + 10 * rtol, 1e-6)
+    if before is None or after is None:
+        is_uncut = not is_observed(past) or np.shape(past["value"]) == np.shape(whole["value"])
+        return is_uncut and agree((past["fn"], past["value"]), (whole["fn"], whole["value"]))
+    if cutoff is None:
+        cutoff = before.layout.steps
+    after = after.up_to(cutoff)
+    if np.any(np.minimum(before.ends, cutoff) != after.ends) or not agree(before.mask, after.mask):
+        return False
+    if isinstance(before, AutoregressiveSite) and isinstance(after, AutoregressiveSite):
+        return _is_same_autoregression(before, after, rtol)
+    terms = before.up_to(cutoff).terms()
+    return np.allclose(terms, cropped(after.terms(), terms.shape), 1e-6 + 10 * rtol, 1e-6)
+
+
+def _is_same_autoregression(past: AutoregressiveSite, cut: AutoregressiveSite, rtol: float) -> bool:
+    """It scores only in the whole's shapes, since each other shape would compile a program."""
     # What came from a `TimeSeries` is the same by construction.
-    given = [k for k in ("prefix", "covariates", "context") if k not in labels_of(past).from_data]
-    if not _agree([getattr(past, k) for k in given], [getattr(d, k) for k in given], rtol):
+    names = [k for k in ("prefix", "covariates", "context") if k not in past.labels.from_data]
+    inputs = ([getattr(site.d, name) for name in (*names, "transform")] for site in (past, cut))
+    if not _agree(next(inputs), next(inputs), rtol):
         return False
-    if labels_of(past).schedule is None and not _agree(site["value"], other["value"], rtol):
-        return False
-    if not _agree(past.transform, d.transform, rtol):
+    if not _agree(_data_of(past), _data_of(cut), rtol):
         return False
     # A function hides the numbers that it closes over, so the two must score alike.
-    moved = cut.replace(network=past.network, head=past.head)
-    found, expected = (own.step_log_probs(other["value"]) for own in (moved, cut))
-    return np.allclose(found, expected, 10 * rtol, 10 * rtol)
+    moved = replace(cut, d=cut.d.replace(network=past.d.network, head=past.d.head))
+    return np.allclose(moved.terms(), cut.terms(), 10 * rtol, 10 * rtol)

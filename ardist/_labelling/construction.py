@@ -13,7 +13,7 @@ from numpyro.distributions.transforms import Transform
 from .._core.arguments import ARRAYS, build_events, find_layout, rebuild_events
 from .._core.batch import Events
 from .._core.first_steps import CannotStart
-from .._core.layout import Layout, before_end
+from .._core.layout import Layout, ValueLayout, before_end
 from .._core.validation import check_digits, check_digits_of_inputs
 from .._data.alignment import Alignment, Role, as_one_series, is_labelled
 from .._data.containers import as_array, as_unrounded
@@ -184,7 +184,7 @@ def _refuse_short_prefix(data: TimeSeries, network: Any, skipped: np.ndarray) ->
         )
 
 
-def value_roles(layout: Layout, with_steps: bool = True) -> list[Role]:
+def value_roles(layout: ValueLayout, with_steps: bool = True) -> list[Role]:
     positions: list[Role] = (
         ["steps"] if len(layout.position_shape) == 1 else [None] * len(layout.position_shape)
     )

@@ -4,20 +4,21 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-from jaxtyping import Array
+from jaxtyping import Array, Int
 
 from .._core.batch import Events
 from .._core.layout import decode_order
 from .._core.transform_shapes import refuse_varying
 from .._data.alignment import Alignment, rows_in_time_order
-from .._data.containers import as_array
+from .._data.containers import as_unrounded
 from .._data.frames import axis_labels
 from .._data.labels import Labels
 from .._data.timelines import Timeline
 from .._data.times import is_time, show_time
 from .._data.timeseries.sources import covariate_table
-from .._util.arrays import is_concrete
-from .._util.packing import unpack
+from .._util.arrays import Shape, is_concrete
+
+Lengths = Int[Array | np.ndarray, "*batch"] | None
 
 
 def with_a_future(events: Events) -> Events:
@@ -41,13 +42,12 @@ def with_a_future(events: Events) -> Events:
     return events
 
 
-def _check_future_covariates(rows: Array | None, horizon: int, events: Events) -> None:
-    expected = None if events.covariates is None else (horizon, events.covariates.shapes[0][-1])
+def _check_future_covariates(rows: Array | np.ndarray | None, expected: Shape | None) -> None:
     if expected != (None if rows is None else rows.shape[-2:]):
         wanted = f"end in shape {expected}" if expected else "be None"
         raise ValueError(
-            f"The forecast's `covariates` must {wanted}, to match the distribution's, but "
-            f"got {getattr(rows, 'shape', None)}."
+            f"The forecast's `covariates` must {wanted}, to match those of the past, but got "
+            f"{getattr(rows, 'shape', None)}."
         )
     if rows is not None and is_concrete(rows) and not np.isfinite(values := np.asarray(rows)).all():
         raise ValueError(
@@ -55,30 +55,29 @@ def _check_future_covariates(rows: Array | None, horizon: int, events: Events) -
         )
 
 
-def future_of(events: Events, labels: Labels, horizon: int) -> Timeline | None:
+def future_of(lengths: Lengths, labels: Labels, horizon: int) -> Timeline | None:
     """The times of the steps after each series' end, if they are known."""
-    lengths = unpack(events.lengths)
     if labels.timeline is None or not is_concrete(lengths):
         return None
-    if _ends_with_its_data(events, labels):
+    if _ends_with_its_data(lengths, labels):
         return labels.schedule.future(horizon)  # type: ignore[union-attr]
     return labels.timeline.following(lengths, horizon)
 
 
-def _ends_with_its_data(events: Events, labels: Labels) -> bool:
-    return labels.schedule is not None and ("lengths" in labels.from_data or events.lengths is None)
+def _ends_with_its_data(lengths: Lengths, labels: Labels) -> bool:
+    return labels.schedule is not None and ("lengths" in labels.from_data or lengths is None)
 
 
 def read_future(
-    covariates: Any, horizon: int, events: Events, labels: Labels
-) -> tuple[Any, Labels]:
-    """A forecast's covariates as an array, and its labels."""
-    future, schedule = future_of(events, labels, horizon), labels.schedule
+    covariates: Any, horizon: int, past_covariates: Any, lengths: Lengths, labels: Labels
+) -> tuple[Array | np.ndarray | None, Labels]:
+    """A forecast's covariates as an array with all its digits, and the forecast's labels."""
+    future, schedule = future_of(lengths, labels, horizon), labels.schedule
     ids_from = [k for k in labels.ids_from if k not in ("data", "value", "lengths", "observed")]
     # The values become the prefix.
     new = Labels(names=labels.names).with_ids(labels.ids, [*ids_from, "prefix"])
     alignment = Alignment(new if future is None else new.with_times(future, ["prefix"]), 0, "any")
-    if schedule is not None and _ends_with_its_data(events, labels):
+    if schedule is not None and _ends_with_its_data(lengths, labels):
         table = covariate_table(
             covariates, schedule.times.name, getattr(schedule.ids, "name", None)
         )
@@ -96,24 +95,25 @@ def read_future(
         ):
             covariates = schedule.require_future(labels.future_covariates, horizon)
     is_dated = future is not None and future.is_time
-    if not is_dated and events.lengths is not None and is_concrete(events.lengths):
-        _refuse_one_future_for_ragged_ends(covariates, events.lengths.value)
+    if not is_dated and lengths is not None and is_concrete(lengths):
+        _refuse_one_future_for_ragged_ends(covariates, lengths)
     covariates = rows_in_time_order("covariates", covariates, future)
     covariates = alignment.read("covariates", covariates, ["series", None, "covariates"])
-    rows = None if covariates is None else as_array("covariates", covariates)
-    _check_future_covariates(rows, horizon, events)
+    rows = None if covariates is None else as_unrounded("covariates", covariates)
+    expected = None if past_covariates is None else (horizon, past_covariates.shape[-1])
+    _check_future_covariates(rows, expected)
     return rows, alignment.labels
 
 
-def refuse_empty_series(events: Events, labels: Labels) -> None:
+def refuse_empty_series(lengths: Lengths, labels: Labels) -> None:
     """A series that had not begun has another's prefix as a stand-in, and so no forecast."""
     schedule = labels.schedule
-    if schedule is not None and _ends_with_its_data(events, labels) and not schedule.lengths.all():
+    if schedule is not None and _ends_with_its_data(lengths, labels) and not schedule.lengths.all():
         empty = schedule.describe(schedule.lengths.argmin())
         raise ValueError(f"There is no step of {empty} to go on from. Drop it.")
 
 
-def _refuse_one_future_for_ragged_ends(covariates: Any, lengths: Array) -> None:
+def _refuse_one_future_for_ragged_ends(covariates: Any, lengths: Lengths) -> None:
     """Each series is forecast from its own end, so one dated table cannot serve them all."""
     axes = axis_labels(covariates)
     if len(axes) == 2 and axes[0] is not None and is_time(axes[0]) and np.ptp(np.asarray(lengths)):

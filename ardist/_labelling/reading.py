@@ -7,7 +7,7 @@ from jaxtyping import Array
 
 from .._core.batch import Events
 from .._core.gaps import with_gaps_of
-from .._core.layout import Layout
+from .._core.layout import ValueLayout
 from .._core.validation import check_digits
 from .._core.values import require_whole_events
 from .._data.alignment import Alignment, Role, as_one_series, is_labelled
@@ -78,7 +78,7 @@ def _read_series(
 
 
 def check_digits_of_series(
-    name: str, data: TimeSeries, layout: Layout, covariates: Array | None
+    name: str, data: TimeSeries, layout: ValueLayout, covariates: Array | None
 ) -> None:
     """The rule of precision for a `TimeSeries`. Any `covariates` take the place of its own."""
     # It was measured when it was read, and so is refused even if `jit` has rounded it since.
@@ -113,11 +113,33 @@ def read_flags(name: str, flags: Any, events: Events, labels: Labels) -> Any:
     return flags
 
 
-def read_like_values(name: str, array: Any, events: Events, labels: Labels) -> Any:
-    """An array that broadcasts against the values, in the order of the distribution."""
+def read_like_values(name: str, array: Any, layout: ValueLayout, labels: Labels) -> Any:
+    """An array that broadcasts against the values, in the order of their `labels`."""
     if not is_labelled(array):
         return array
-    alignment = Alignment(labels, 0, allowed_uneven(events.network.value))
-    array = alignment.read(name, array, value_roles(events.layout), key="bounds")
+    alignment = Alignment(labels, 0, "any")
+    array = alignment.read(name, array, value_roles(layout), key="bounds")
     alignment.finish()
     return array
+
+
+def read_single_steps(
+    name: str, value: Any, layout: ValueLayout
+) -> tuple[Labels, Array | np.ndarray]:
+    """The labels and the unrounded array of values that have no network or prefix to match."""
+    if isinstance(value, TimeSeries):
+        check_digits_of_series(name, data := unmasked(value), layout, None)
+        return labels_of_series(data), data.values
+    alignment = Alignment(Labels(), 0, "weekdays")
+    array = as_unrounded(name, alignment.read(name, value, value_roles(layout), key="value"))
+    check_digits(name, array, np.array(True), layout, layout.steps)
+    return alignment.finish(), array
+
+
+def labels_of_series(data: TimeSeries) -> Labels:
+    facts = facts_of(data)
+    labels = Labels(names=facts.names, schedule=facts.schedule, from_data=frozenset({"lengths"}))
+    labels = labels.with_ids(data.ids, ["data"])
+    if facts.schedule is None:
+        return labels
+    return labels.with_times(facts.schedule.timeline, ["data"])

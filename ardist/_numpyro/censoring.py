@@ -13,12 +13,7 @@ from jax.scipy.special import gammainc, gammaincc, log_ndtr
 from jaxtyping import Array
 from numpyro.distributions import Distribution
 
-from .._data.containers import Data, as_array
-from .._data.timeseries.derived import at_steps_of
-from .._data.timeseries.record import TimeSeries, unmasked
-from .._labelling.reading import read_like_values
-from .._util.arrays import as_floats, is_concrete
-from ..distribution import AutoregressiveDistribution, events_of, labels_of
+from .._util.arrays import Mask, as_floats, is_concrete
 from ..heads._counts import NegativeBinomialCounts, PoissonCounts
 from ..heads._student import Student
 from ..heads._tails import tails
@@ -41,9 +36,11 @@ class Censoring(NamedTuple):
     bound: Any  # that bound, or NaN
 
     @classmethod
-    def of(cls, d: AutoregressiveDistribution, y: Array, low: Any, high: Any) -> "Censoring | None":
-        """From the results of `as_bound`. It is None if no value is censored."""
-        is_known = is_concrete(y, low, high, exists := events_of(d).exists)
+    def of(
+        cls, y: Array, low: Any, high: Any, exists: Mask, is_discrete: bool
+    ) -> "Censoring | None":
+        """The bounds are NaN where there is none. The result is None if no value is censored."""
+        is_known = is_concrete(y, low, high, exists)
         numpy: Any = np if is_known else jnp
         y, low, high, exists = numpy.broadcast_arrays(*map(numpy.asarray, (y, low, high, exists)))
         if is_known and (is_crossed := (low >= high) & exists).any():
@@ -52,35 +49,10 @@ class Censoring(NamedTuple):
                 f"{high[is_crossed][0]}."
             )
         side = numpy.where(exists, 1 * (y >= high) - 1 * (y <= low), 0)
-        if d.is_discrete:
+        if is_discrete:
             low, high = numpy.floor(low), numpy.ceil(high)
         bound = numpy.where(side < 0, low, numpy.where(side > 0, high, np.nan))
         return None if is_known and not side.any() else cls(side, bound)
-
-
-def as_bound(name: str, bound: Data | None, d: AutoregressiveDistribution, y: Array) -> Any:
-    """An array that broadcasts against `y`, with NaN where there is no bound."""
-    if bound is None:
-        return np.nan
-    schedule = labels_of(d).schedule
-    if isinstance(bound, TimeSeries) and schedule is not None:
-        bound = at_steps_of(f"`{name}`", unmasked(bound), schedule)
-    array = as_array(name, read_like_values(name, bound, events_of(d), labels_of(d)))
-    axis = array.ndim - d.event_dim
-    if axis >= 0 and schedule and array.shape[axis] == schedule.steps_as_read != schedule.steps:
-        # A backtest has cut the data, or a forecast has extended them.
-        numpy: Any = np if is_concrete(array) else jnp
-        steps = np.arange(schedule.steps).clip(max=array.shape[axis] - 1)
-        array = numpy.take(numpy.asarray(array), steps, axis)
-    if (
-        any(own not in (1, size) for own, size in zip(array.shape[::-1], y.shape[::-1]))
-        or array.ndim > y.ndim
-    ):
-        raise ValueError(
-            f"`{name}` must broadcast against the values, of shape {y.shape}, but has shape "
-            f"{array.shape}. For one bound per series, use `bound[:, None]`."
-        )
-    return array
 
 
 def log_probs_beyond(steps: Distribution, censoring: Censoring, inside: Array) -> Array:

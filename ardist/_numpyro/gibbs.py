@@ -17,11 +17,9 @@ from numpyro.util import is_prng_key
 
 from .._util.compat import trace_dependence
 from .._util.supports import finite_range
-from ..distribution import events_of, layout_of
+from ..distribution import AutoregressiveDistribution, events_of, layout_of
 from .latent_gaps import DiscreteGaps
-from .sites import Site, Trace, unwrap
-
-Model = Callable[..., Any]
+from .sites import Model, Site, Trace, series_of_gaps, unwrap
 
 
 class GapGibbs(HMCGibbs):
@@ -134,10 +132,11 @@ class _Sweep:
     """Updates the gaps of one site. `run` traces the model at given values of them."""
 
     def __init__(self, run: Callable[[Array], Trace], name: str, values: Array) -> None:
-        self.run, self.name, trace = run, name.removesuffix("_missing"), run(values)
+        self.run, trace = run, run(values)
+        self.name = series_of_gaps(trace)[name]
         self.prior: DiscreteGaps = trace[name]["fn"]
         d, gaps = unwrap(trace[self.name]["fn"])[0], self.prior.gaps
-        assert d is not None
+        assert isinstance(d, AutoregressiveDistribution)
         self.d, self.steps = d, layout_of(d).steps
         self.batch = gaps.shape[: -d.event_dim]
         order = np.arange(self.steps) if d.order is None else np.asarray(d.order)

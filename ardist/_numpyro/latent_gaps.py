@@ -23,7 +23,7 @@ from .._util.compat import (
 from .._util.supports import integers
 from ..distribution import AutoregressiveDistribution, checked_data, events_of, layout_of
 from .censoring import Censoring
-from .sites import for_latent_draws
+from .sites import Site, for_latent_draws
 
 
 def gaps_of(d: AutoregressiveDistribution, y: Array, censoring: Censoring | None) -> "Gaps | None":
@@ -42,7 +42,7 @@ def gaps_of(d: AutoregressiveDistribution, y: Array, censoring: Censoring | None
         values = np.where(censoring.side == 0, values, censoring.bound)
     elif not gaps.any():
         return None
-    guess = _interpolate(
+    guess = interpolated(
         np.where(exists, values, np.nan), layout_of(d).steps, d.step_shape, d.is_discrete
     )
     guess = np.where(gaps | (~exists & d.is_discrete), guess, values)
@@ -53,11 +53,17 @@ def gaps_of(d: AutoregressiveDistribution, y: Array, censoring: Censoring | None
     return kind(d, guess.astype(d.dtype), gaps | (side != 0), side)
 
 
+def guessed_gaps(site: Site) -> np.ndarray | None:
+    """For `substitute`: plausible values for a site of gaps, which cost no draws."""
+    fn = site.get("fn")
+    return fn.guess[fn.gaps] if isinstance(fn, Gaps) else None
+
+
 def has_latent_bounds(d: AutoregressiveDistribution) -> bool:
     return not d.is_discrete and has_array_bounds(d.support.base_constraint)
 
 
-def _interpolate(
+def interpolated(
     values: np.ndarray, steps: int, step_shape: Shape, is_discrete: bool
 ) -> np.ndarray:
     """Fills the gaps of each series linearly, or for discrete data with the nearest values."""

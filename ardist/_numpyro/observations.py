@@ -1,5 +1,6 @@
 """The site of an observed series, with its gaps and its censored values."""
 
+import math
 from typing import Any
 
 import jax.numpy as jnp
@@ -8,18 +9,32 @@ import numpyro
 from jaxtyping import Array, Shaped
 from numpyro import handlers
 from numpyro.distributions import Distribution
+from numpyro.primitives import Messenger
 
 from .._core.gaps import integrates_gaps
 from .._data.containers import Data, as_array
-from .._data.timeseries.record import Facts, TimeSeries, facts_of
+from .._data.timeseries.derived import at_steps_of
+from .._data.timeseries.record import Facts, TimeSeries, facts_of, unmasked
+from .._labelling.reading import read_like_values
+from .._util.arrays import is_concrete
 from .._util.compat import active_handlers
 from ..distribution import AutoregressiveDistribution, events_of, layout_of, read_unrounded
 from ..filters._linear import LinearFilter
-from .censoring import Censoring, as_bound
+from .censoring import Censoring
 from .continuation import Continuation
 from .latent_gaps import Gaps, gaps_of, has_latent_bounds
-from .single_steps import Stepwise
-from .sites import BOUNDS, GAPS, refuse_repeated_series, unwrap
+from .series_sites import SeriesSite, site_outside_a_model
+from .single_steps import SingleSteps
+from .sites import (
+    OBSERVATION,
+    ROLE,
+    Observation,
+    Role,
+    SeriesDistribution,
+    Site,
+    refuse_repeated_series,
+    unwrap,
+)
 
 
 def observe(
@@ -59,43 +74,64 @@ def observe(
     if y is None:
         return numpyro.sample(name, d)
     if isinstance(d, AutoregressiveDistribution):
-        d, unrounded = read_unrounded(d, "y", y, with_gaps=True, reorders=True)
+        d, values = read_unrounded(d, "y", y, with_gaps=True, reorders=True)
     else:
-        d, unrounded = Stepwise.of(d, y)
+        d, values = SingleSteps.of(d, y)
+    observation = Observation(values, y if isinstance(y, TimeSeries) else None)
     if any(isinstance(handler, Continuation) for handler in active_handlers()):
-        # That handler knows the past, and draws the future.
-        return _observed(name, d, unrounded, {})
-    facts = facts_of(y) if isinstance(y, TimeSeries) else None
-    _require_covariates_at_gaps(d, facts)
-    y = as_array("y", unrounded)
-    infer, censoring = dict[str, Any](), None
+        # That handler knows the past, gaps and all, and draws the future.
+        return _observed(name, d, values, observation)
+
+    y, censoring = as_array("y", values), None
     if lower is not None or upper is not None:
-        infer[BOUNDS] = as_bound("lower", lower, d, y), as_bound("upper", upper, d, y)
-        censoring = Censoring.of(d, y, *infer[BOUNDS])
-    # A `TimeSeries` knows whether it has gaps, even if its values are traced.
-    may_be_latent = facts is None or facts.has_gaps or censoring is not None
-    if isinstance(d, Stepwise):
+        site = site_outside_a_model(d, y)
+        bounds = _as_bound("lower", lower, site), _as_bound("upper", upper, site)
+        observation = observation._replace(bounds=bounds)
+        censoring = Censoring.of(y, *bounds, site.exists, d.is_discrete)
+    if isinstance(d, SingleSteps):
         if censoring is not None and d.steps.event_dim:
             raise NotImplementedError(
                 f"Censoring needs scalar steps, but got a {type(d.steps).__name__}."
             )
-        d.censoring = censoring
-    elif may_be_latent and (prior := gaps_of(d, y, censoring)) is not None:
-        return _observed(name, d, _filled(name, prior), infer | {GAPS: prior.gaps})
-    return _observed(name, d, unrounded, infer)
+        return _observed(name, d.replace(censoring=censoring), values, observation)
+
+    facts = None if observation.data is None else facts_of(observation.data)
+    _require_covariates_at_gaps(d, facts)
+    # A `TimeSeries` knows whether it has gaps, even if its values are traced.
+    may_be_latent = facts is None or facts.has_gaps or censoring is not None
+    if may_be_latent and (prior := gaps_of(d, y, censoring)) is not None:
+        return _observed(name, d, _filled(name, prior), observation._replace(is_latent=prior.gaps))
+    return _observed(name, d, values, observation)
 
 
-def _filled(name: str, prior: Gaps) -> Array:
-    missing = _sample_once(f"{name}_missing", prior)
-    if jnp.shape(missing) != prior.event_shape:
+def _observed(name: str, d: SeriesDistribution, y: Any, observation: Observation) -> Array:
+    with handlers.trace() as trace:
+        value = numpyro.sample(name, d, obs=y, infer={OBSERVATION: observation})
+    refuse_repeated_series(trace)
+    return as_array(name, value)
+
+
+def _as_bound(name: str, bound: Data | None, site: SeriesSite) -> Any:
+    """An array that broadcasts against the values, with NaN where there is no bound."""
+    if bound is None:
+        return np.nan
+    schedule, shape = site.labels.schedule, site.value.shape
+    if isinstance(bound, TimeSeries) and schedule is not None:
+        bound = at_steps_of(f"`{name}`", unmasked(bound), schedule)
+    array = as_array(name, read_like_values(name, bound, site.layout, site.labels))
+    axis = array.ndim - site.d.event_dim
+    if axis >= 0 and schedule and array.shape[axis] == schedule.steps_as_read != schedule.steps:
+        # A backtest has cut the data.
+        numpy: Any = np if is_concrete(array) else jnp
+        steps = np.arange(schedule.steps).clip(max=array.shape[axis] - 1)
+        array = numpy.take(numpy.asarray(array), steps, axis)
+    fits = all(size in (1, wanted) for size, wanted in zip(array.shape[::-1], shape[::-1]))
+    if not fits or array.ndim > len(shape):
         raise ValueError(
-            f"'{name}_missing' must have shape {prior.event_shape}, one entry for each gap, but "
-            f"has {jnp.shape(missing)}. Use the data that was fitted, and no per-series `mask`."
+            f"`{name}` must broadcast against the values, of shape {shape}, but has shape "
+            f"{array.shape}. For one bound per series, use `bound[:, None]`."
         )
-    filled = prior.filled(missing)
-    if has_latent_bounds(prior.series):
-        numpyro.deterministic(f"{name}_filled", filled)
-    return filled
+    return array
 
 
 def _require_covariates_at_gaps(d: AutoregressiveDistribution, facts: Facts | None) -> None:
@@ -110,21 +146,32 @@ def _require_covariates_at_gaps(d: AutoregressiveDistribution, facts: Facts | No
         )
 
 
-def _observed(
-    name: str, d: AutoregressiveDistribution, y: Array | np.ndarray, infer: dict[str, Any]
-) -> Array:
-    with handlers.trace() as trace:
-        value = numpyro.sample(name, d, obs=y, infer=infer)
-    refuse_repeated_series(trace)
-    return as_array(name, value)
+def _filled(name: str, prior: Gaps) -> Array:
+    with _CountedOnce():
+        missing = numpyro.sample(f"{name}_missing", prior, infer={ROLE: Role.GAPS})
+    if jnp.shape(missing) != prior.event_shape:
+        raise ValueError(
+            f"'{name}_missing' must have shape {prior.event_shape}, one entry for each gap, but "
+            f"has {jnp.shape(missing)}. Use the data that was fitted, and no per-series `mask`."
+        )
+    filled = prior.filled(missing)
+    if has_latent_bounds(prior.series):
+        numpyro.deterministic(f"{name}_filled", filled)
+    return filled
 
 
-def _sample_once(name: str, prior: Gaps) -> Array:
-    """The gaps of all series share one vector. A plate or a scale would multiply its Jacobian."""
-    stack = active_handlers()
-    before = stack.copy()
-    stack[:] = [h for h in before if not isinstance(h, numpyro.plate | handlers.scale)]
-    try:
-        return numpyro.sample(name, prior)
-    finally:
-        stack[:] = before
+class _CountedOnce(Messenger):
+    """Undoes the plates and the scales round the gaps, which all series hold in one vector.
+
+    They would multiply the Jacobian that NUTS adds for it, whose message passes through here too.
+    """
+
+    def process_message(self, msg: Site) -> None:
+        if msg["type"] != "sample":
+            return
+        plates = [h.name for h in active_handlers() if isinstance(h, numpyro.plate)]
+        msg["infer"] = msg["infer"] | {"block_plates": plates}
+        if scales := [h.scale for h in active_handlers() if isinstance(h, handlers.scale)]:
+            product = math.prod(scales)
+            # NumPyro adds the log density once for each entry of a scale.
+            msg["scale"] = 1 / (product * np.size(product))

@@ -16,13 +16,13 @@ from numpyro.infer.reparam import Reparam
 
 from .._data.containers import Data
 from .._util.compat import active_handlers, trace_dependence
-from ..distribution import layout_of, with_arguments
+from ..distribution import AutoregressiveDistribution, layout_of, with_arguments
 from ..heads import AbstractHead, Traits
 from ..heads._adapter import as_head
 from ..heads._interface import Head, Position
 from ..heads._spline import SplineTransformedNormal
 from ..heads._tails import Tails, quantile
-from .sites import for_latent_draws, rewrap, unwrap
+from .sites import ROLE, Role, for_latent_draws, rewrap, unwrap
 
 _LOCATION_SCALE = (
     dist.Normal,
@@ -50,7 +50,7 @@ class InnovationReparam(Reparam):
         if obs is not None or _is_set_outside(name, fn):
             return fn, obs
         d, _ = unwrap(fn)
-        if d is None:
+        if not isinstance(d, AutoregressiveDistribution):
             raise TypeError(
                 f"InnovationReparam needs an AutoregressiveDistribution, but '{name}' is a "
                 f"{type(fn).__name__}."
@@ -70,7 +70,8 @@ class InnovationReparam(Reparam):
             transform=None,
             covariates=covariates,
         )
-        base = numpyro.sample(f"{name}_base", rewrap(fn, innovations.expand(d.batch_shape)))
+        prior = rewrap(fn, innovations.expand(d.batch_shape))
+        base = numpyro.sample(f"{name}_base", prior, infer={ROLE: Role.INNOVATIONS})
         driven = with_arguments(d, head=_GivenInnovations(d.head, base, d.event_dim), observed=None)
         return None, for_latent_draws(driven).sample(jax.random.key(0))
 

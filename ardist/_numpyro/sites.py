@@ -1,45 +1,81 @@
-"""Finds autoregressive distributions among a NumPyro model's sites."""
+"""NumPyro's messages, and the distributions of series inside them."""
 
 import math
-from itertools import zip_longest
-from typing import Any
+from collections.abc import Callable
+from enum import Enum, auto
+from itertools import pairwise, zip_longest
+from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array
+from jaxtyping import Array, PRNGKeyArray
+from numpyro import handlers
 from numpyro.distributions import (
     Distribution,
     ExpandedDistribution,
     Independent,
     MaskedDistribution,
-    TransformedDistribution,
 )
-from numpyro.handlers import substitute
+from numpyro.primitives import Messenger
 
-from .._core.tokens import after_stop
+from .._data.timeseries.record import TimeSeries
 from .._util.arrays import Mask, Shape
 from .._util.compat import active_handlers, mask_of
-from ..distribution import (
-    AutoregressiveDistribution,
-    events_of,
-    labels_of,
-    layout_of,
-    read_unrounded,
-    with_arguments,
-)
+from ..distribution import AutoregressiveDistribution, events_of, labels_of, read_unrounded
+from .model_arguments import Arguments
+from .single_steps import SingleSteps
 
+Model = Callable[..., Any]
 Site = dict[str, Any]  # one of NumPyro's messages
 Trace = dict[str, Site]
+SeriesDistribution = AutoregressiveDistribution | SingleSteps
 
-# The key under which `observe` marks the latent entries in a site's `infer`.
-GAPS = "ardist_gaps"
-# The one under which it keeps the bounds of censoring, to which one-step draws are clipped.
-BOUNDS = "ardist_bounds"
+# The keys under which a site's `infer` holds its `Observation` and its `Role`.
+OBSERVATION, ROLE = "ardist_observation", "ardist_role"
 
 
-def unwrap(fn: Distribution) -> tuple[AutoregressiveDistribution | None, Mask | bool]:
+class Observation(NamedTuple):
+    """What was known of an observed series' data when they were read."""
+
+    values: Array | np.ndarray  # with all their digits, and before any latent entry was filled
+    data: TimeSeries | None = None  # that held them
+    is_latent: np.ndarray | None = None  # for each entry, if some are drawn at a site of gaps
+    bounds: tuple[Any, Any] | None = None  # of censoring, with NaN where there is none
+
+
+class Role(Enum):
+    """What a latent site that ardist adds to a model stands for."""
+
+    GAPS = auto()  # the latent entries of the observed series that comes next
+    INNOVATIONS = auto()  # the noise of a non-centred series
+
+
+def role_of(site: Site) -> Role | None:
+    return site.get("infer", {}).get(ROLE)
+
+
+def is_observed(site: Site) -> bool:
+    return site["type"] == "sample" and site["is_observed"]
+
+
+def is_latent(site: Site) -> bool:
+    return site["type"] == "sample" and not site["is_observed"]
+
+
+def values_of(trace: Trace, is_wanted: Callable[[Site], bool]) -> dict[str, Any]:
+    return {name: site["value"] for name, site in trace.items() if is_wanted(site)}
+
+
+def series_of_gaps(trace: Trace) -> dict[str, str]:
+    """For each site of gaps, the name of the observed series that it fills."""
+    samples = [name for name, site in trace.items() if site["type"] == "sample"]
+    return {name: after for name, after in pairwise(samples) if role_of(trace[name]) is Role.GAPS}
+
+
+def unwrap(fn: Distribution) -> tuple[SeriesDistribution | None, Mask | bool]:
     """The distribution under NumPyro's wrappers, if it is ours, and the mask on its series."""
-    if isinstance(fn, AutoregressiveDistribution):
+    if isinstance(fn, SeriesDistribution):
         return fn, True
     if not isinstance(fn, ExpandedDistribution | Independent | MaskedDistribution):
         return None, True
@@ -52,23 +88,9 @@ def unwrap(fn: Distribution) -> tuple[AutoregressiveDistribution | None, Mask | 
     return d.expand(fn.batch_shape + absorbed), mask
 
 
-def rewrap(fn: Distribution, d: AutoregressiveDistribution) -> Distribution:
+def rewrap(fn: Distribution, d: SeriesDistribution) -> Distribution:
     """`d`, with the mask and the event axes that the wrappers of `fn` add."""
     return d.mask(unwrap(fn)[1]).to_event(fn.event_dim - d.event_dim)
-
-
-def up_to(d: AutoregressiveDistribution, cutoff: Any) -> AutoregressiveDistribution:
-    """`d`, scored only before the step `cutoff`."""
-    lengths = layout_of(d).steps if d.lengths is None else d.lengths
-    return with_arguments(d, lengths=jnp.minimum(lengths, cutoff))
-
-
-def is_observed(site: Site) -> bool:
-    return site["type"] == "sample" and site["is_observed"]
-
-
-def is_latent(site: Site) -> bool:
-    return site["type"] == "sample" and not site["is_observed"]
 
 
 def convert_data(site: Site) -> None:
@@ -76,17 +98,33 @@ def convert_data(site: Site) -> None:
 
     NumPyro keeps `obs=` as it came, and JAX cannot return a frame or a `TimeSeries`.
     """
-    if is_observed(site) and (d := unwrap(site["fn"])[0]) is not None:
-        read, site["value"] = read_unrounded(d, "obs", site["value"], reorders=True)
-        if labels_of(read) is not labels_of(d) or events_of(read) is not events_of(d):
-            site["fn"] = rewrap(site["fn"], read)
+    if not is_observed(site):
+        return
+    if isinstance(d := unwrap(site["fn"])[0], AutoregressiveDistribution):
+        data = site["value"] if isinstance(site["value"], TimeSeries) else None
+        labelled, site["value"] = read_unrounded(d, "obs", site["value"], reorders=True)
+        site["infer"] = {OBSERVATION: Observation(site["value"], data)} | site["infer"]
+        if labels_of(labelled) is not labels_of(d) or events_of(labelled) is not events_of(d):
+            site["fn"] = rewrap(site["fn"], labelled)
 
 
-def _is_transformed(fn: Distribution) -> bool:
-    """Whether it is ours inside a `TransformedDistribution`, where no step can be told apart."""
-    if isinstance(fn, ExpandedDistribution | Independent | MaskedDistribution):
-        return _is_transformed(fn.base_dist)
-    return isinstance(fn, TransformedDistribution) and unwrap(fn.base_dist)[0] is not None
+class _Prepared(Messenger):
+    def process_message(self, msg: Site) -> None:
+        convert_data(msg)
+
+    def postprocess_message(self, msg: Site) -> None:
+        if msg["type"] == "mutable":  # The model changes a copy, so the trace keeps what it read.
+            msg["value"] = jax.tree.map(lambda leaf: leaf, msg["value"])
+
+
+def traced(model: Model, arguments: Arguments, values: dict[str, Any], key: PRNGKeyArray) -> Trace:
+    """The trace of `model`, with these values of its samples, parameters and mutable states."""
+
+    def value(site: Site) -> Any:
+        return values.get(site["name"]) if site["type"] in ("sample", "param", "mutable") else None
+
+    model = handlers.substitute(handlers.seed(_Prepared(model), key), substitute_fn=value)
+    return handlers.trace(model).get_trace(*arguments.args, **arguments.kwargs)
 
 
 def refuse_repeated_series(trace: Trace) -> None:
@@ -128,49 +166,5 @@ def _first_enumerated_dim() -> float:
 
 def for_latent_draws(d: AutoregressiveDistribution) -> AutoregressiveDistribution:
     """`d` without validation while NumPyro searches for a start, since it retries a failure."""
-    is_search = any(isinstance(handler, substitute) for handler in active_handlers())
+    is_search = any(isinstance(handler, handlers.substitute) for handler in active_handlers())
     return d.replace(validate_args=False) if is_search else d
-
-
-def observed_series(trace: Trace) -> dict[str, AutoregressiveDistribution]:
-    refuse_repeated_series(trace)
-    sites = {name: unwrap(site["fn"])[0] for name, site in trace.items() if is_observed(site)}
-    ours = {name: d for name, d in sites.items() if d is not None}
-    if hidden := [name for name in sites if _is_transformed(trace[name]["fn"])]:
-        raise ValueError(
-            f"The steps of {hidden} are hidden inside a `TransformedDistribution`. Pass the "
-            "transform to the AutoregressiveDistribution itself, as `transform=`."
-        )
-    if ours:
-        return ours
-    raise ValueError(
-        f"The model observes no AutoregressiveDistribution (only {list(sites)}), so there is "
-        "nothing to continue or to score by step. Pass it the data, as when it was fitted."
-    )
-
-
-def as_recorded(site: Site, values: Array) -> Array:
-    """True values as an observed site would record them: at the bound, where they are censored."""
-    lower, upper = site["infer"].get(BOUNDS, (None, None))
-    return values if lower is None else jnp.fmin(jnp.fmax(values, lower), upper)
-
-
-def gap_steps(site: Site) -> np.ndarray:
-    """Which positions of an observed site are wholly or partly latent."""
-    d, _ = unwrap(site["fn"])
-    assert d is not None
-    gaps = site["infer"].get(GAPS, np.zeros(d.event_shape, bool))
-    return gaps.any(tuple(range(-len(d.step_shape), 0)))
-
-
-def scored_steps(site: Site) -> np.ndarray:
-    """Which positions of an observed site hold data that its likelihood counts."""
-    d, mask = unwrap(site["fn"])
-    assert d is not None
-    mask = np.reshape(mask, np.shape(mask) + (1,) * len(layout_of(d).position_shape))
-    return (
-        np.broadcast_to(d.counted, d.batch_shape + layout_of(d).position_shape)
-        & mask
-        & ~gap_steps(site)
-        & ~after_stop(site["value"], layout_of(d))
-    )

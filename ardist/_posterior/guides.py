@@ -7,44 +7,39 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.flatten_util import ravel_pytree
-from jaxtyping import Array, PRNGKeyArray
+from jaxtyping import Array, PRNGKeyArray, PyTree
 from numpyro import handlers
 from numpyro.distributions import Delta, MultivariateNormal
 from numpyro.infer import SVI, Trace_ELBO
 from numpyro.infer.autoguide import AutoGuide, AutoSemiDAIS
 
-from .._numpyro.sites import Site, Trace, is_latent, is_observed
+from .._numpyro.model_arguments import Arguments
+from .._numpyro.sites import Site, Trace, is_latent, is_observed, traced, values_of
 from .._util.compiling import quick_jit
-from .posterior import FIXED_BOUNDS, Posterior, WholePlates, moving_bounds, values_of
+from .posterior import Posterior
+from .replay import FIXED_BOUNDS, WholePlates, moving_bounds
 
 
 def posterior_of_svi(
     key: PRNGKeyArray,
     svi: SVI,
-    svi_result: Any,
+    svi_result: Any = None,
     model_args: tuple[Any, ...] = (),
     model_kwargs: dict[str, Any] | None = None,
     num_samples: int = 1000,
 ) -> Posterior:
-    params, (normal_key, guide_key, model_key) = svi_result.params, jax.random.split(key, 3)
-    args, kwargs = tuple(model_args), svi.static_kwargs | (model_kwargs or {})
-
-    def fitted(fn: Any, params: dict[str, Any]) -> Posterior:
-        return Posterior(
-            WholePlates(handlers.substitute(fn, params)), args, kwargs, {}, (1, num_samples)
-        )
-
-    seeded = handlers.seed(handlers.substitute(svi.guide, params), 0)
-    _refuse_unsupported_guide(svi, trace := handlers.trace(seeded).get_trace(*args, **kwargs))
-    model, guide = fitted(svi.model, params), fitted(svi.guide, params)
+    if svi_result is None:
+        raise TypeError("For an `SVI`, pass what `svi.run` returned as `svi_result=`.")
+    fixed, (normal_key, guide_key, model_key) = trained_values(svi_result), jax.random.split(key, 3)
+    arguments = Arguments(tuple(model_args), svi.static_kwargs | (model_kwargs or {}))
+    _refuse_unsupported_guide(svi, trace := traced(svi.guide, arguments, fixed, jax.random.key(0)))
+    model = Posterior(WholePlates(svi.model), arguments, {}, (1, num_samples), fixed)
+    guide = replace(model, model=WholePlates(svi.guide))
     if modes := values_of(trace, _is_mode):
         guide = replace(guide, draws=_laplace_draws(normal_key, model, guide, modes))
-    model = replace(model, draws=guide.map(lambda at, _: values_of(at, is_latent), guide_key))
+    model = replace(model, draws=latent_draws(guide_key, guide))
     if isinstance(svi.guide, AutoGuide) and (
-        names := moving_bounds(
-            lambda given: fitted(svi.model, given[0]).trace(given[1], key),
-            (params, model.first_draw),
-        )
+        names := moving_bounds(lambda values: model.trace(values, key), fixed | model.first_draw)
     ):
         raise NotImplementedError(
             f"The bounds of {names} depend on other sites, but {type(svi.guide).__name__} keeps "
@@ -56,13 +51,13 @@ def posterior_of_svi(
     return replace(model, draws=model.map(lambda at, _: _unknowns(at), model_key))
 
 
-def guide_draws(
-    key: PRNGKeyArray, svi: SVI, params: dict[str, Any], like: Posterior
-) -> dict[str, Array]:
-    """The guide's latent sites and the parameters, with the arguments and size of `like`."""
-    guide = replace(like, model=WholePlates(handlers.substitute(svi.guide, params)), draws={})
-    own = {name: x for name, x in params.items() if isinstance(x, jax.Array)}
-    return guide.map(lambda at, _: own | values_of(at, is_latent), key)
+def trained_values(svi_result: Any) -> dict[str, PyTree]:
+    """Each `param` and each `mutable` state, of the model and of the guide."""
+    return svi_result.params | (svi_result.state.mutable_state or {})
+
+
+def latent_draws(key: PRNGKeyArray, guide: Posterior) -> dict[str, Array]:
+    return guide.map(lambda at, _: values_of(at, is_latent), key)
 
 
 def _is_mode(site: Site) -> bool:
@@ -108,9 +103,9 @@ def _laplace_draws(
     elbo = Trace_ELBO(1 if is_alone else 256, vectorize_particles=False)
 
     def loss(z: Array) -> Array:
-        return elbo.loss(
-            loss_key, unravel(z), model.model, guide.model, *model.args, **model.kwargs
-        )
+        trained = (handlers.substitute(part.model, model.fixed) for part in (model, guide))
+        args, kwargs = model.arguments
+        return elbo.loss(loss_key, unravel(z), *trained, *args, **kwargs)
 
     precision = quick_jit(jax.hessian(loss))(mode)
     normal = MultivariateNormal(mode, precision_matrix=precision, validate_args=False)

@@ -1,39 +1,9 @@
 """Raises for the NaN, inf or -1 that a failure leaves in a result computed under `jit`."""
 
-import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
-from numpyro.distributions import constraints
 
-from .._numpyro.single_steps import Stepwise
-from .._numpyro.sites import Trace
-from .._util.arrays import Mask, per_row
-from ..distribution import AutoregressiveDistribution
-
-
-def failed_draws(d: AutoregressiveDistribution, draws: Array) -> Mask:
-    """Which entries of draws of `d`, or of its conditionals, stand for a failure."""
-    is_outside = ~per_row(d.support.base_constraint(draws), draws)
-    return ~jnp.isfinite(draws) | ((draws == -1) & is_outside)
-
-
-def failed_paths(d: AutoregressiveDistribution, draws: Array) -> Mask:
-    """Integers hold no NaN, and -1 may be in the support. So their density is asked too."""
-    failed = failed_draws(d, draws)
-    if not d.is_discrete or isinstance(d, Stepwise):
-        return failed
-    return failed | per_row(jnp.isnan(d.step_log_probs(draws)), draws)
-
-
-def failed_values(trace: Trace, name: str) -> tuple[Array, Mask]:
-    """The forecast of the site `name`, from the `forecast` handler, and which entries failed."""
-    site = trace[f"{name}_forecast"]
-    if site["type"] == "sample":
-        return site["value"], failed_paths(site["fn"], site["value"])
-    value, support = site["value"], getattr(trace[name].get("fn"), "support", None)
-    support = getattr(support, "base_constraint", support)
-    is_count = support is constraints.nonnegative_integer
-    return value, ~jnp.isfinite(value) | (is_count & (value == -1))
+from .._util.arrays import Mask
 
 
 def refuse_failures(

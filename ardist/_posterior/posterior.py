@@ -1,77 +1,113 @@
-"""Runs a fitted model again at each posterior draw."""
+"""A fitted model, which runs again at each of its draws."""
 
+import operator
 from collections.abc import Callable
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jaxtyping import PRNGKeyArray, PyTree
-from numpyro import handlers
-from numpyro.infer import HMCECS, MCMC, Gibbs
-from numpyro.primitives import Messenger
 
-from .._core.validation import check_first_values
-from .._numpyro.sites import Site, Trace, convert_data, is_latent, observed_series
+from .._numpyro.model_arguments import Arguments
+from .._numpyro.series_sites import Draws
+from .._numpyro.sites import Model, Trace, is_latent, traced, values_of
 from .._util.arrays import is_concrete
-from .._util.compat import (
-    has_array_bounds,
-    has_proxy,
-    has_run,
-    is_known_to_move,
-    model_arguments,
-    trace_dependence,
-)
+from .._util.compat import trace_dependence
 from .._util.compiling import run_once
 from .._util.float64 import widened
-from ..distribution import events_of
-
-FIXED_BOUNDS = "Sample a value with fixed bounds, and shift or scale that in the model."
-
-
-class WholePlates(Messenger):
-    """Turns subsampling off: every observation is scored."""
-
-    def process_message(self, msg: Site) -> None:
-        if msg["type"] == "plate":
-            size = msg["args"][0]
-            msg["args"], msg["value"] = (size, None), jnp.arange(size)
+from .origins import Origin
+from .plans import Plan
+from .step_axes import StepAxis
 
 
-class _WithArrays(Messenger):
-    def process_message(self, msg: Site) -> None:
-        convert_data(msg)
+class Fit(NamedTuple):
+    """What a refit gives. The fields are those of `Posterior`."""
+
+    draws: dict[str, Any]
+    fixed: dict[str, PyTree]
+    divergences: Any = 0
 
 
-@dataclass(frozen=True)
+# It fits `posterior.origin.scoring(posterior.model)` to `posterior.fitted_arguments`.
+Refit = Callable[[PRNGKeyArray, "Posterior"], Fit]
+
+
+class Forecasts(NamedTuple):
+    draws: dict[str, Draws]  # by site, with chain and draw axes
+    step_axes: dict[str, StepAxis]  # of the sites that are no observed series
+
+
+@jax.tree_util.register_pytree_node_class
+@dataclass(frozen=True, eq=False)
 class Posterior:
-    """A model, its arguments, and draws with chain and draw axes."""
+    """A model, its data, and all that a fit found or held fixed.
 
-    model: Callable[..., Any]
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
+    Attributes:
+        model: A NumPyro model.
+        arguments: Those of the fit to all the data.
+        draws: Each site's draws, with chain and draw axes.
+        sample_shape: The numbers of chains and of draws.
+        fixed: The value of each `param` and each `mutable` state.
+        refit: How to fit the model again, or None.
+        origin: Where the data that the draws have seen end, or None if they have seen them all.
+        divergences: Those of the refit that gave the draws.
+    """
+
+    model: Model
+    arguments: Arguments
     draws: dict[str, Any]
     sample_shape: tuple[int, ...]
+    fixed: dict[str, PyTree] = field(default_factory=dict)
+    refit: Refit | None = None
+    origin: Origin | None = None
+    divergences: Any = 0
 
-    @classmethod
-    def of_mcmc(cls, mcmc: Any) -> "Posterior":
-        if not isinstance(mcmc, MCMC):
-            raise TypeError(f"Expected a NumPyro `MCMC` that has run, but got {mcmc!r:.80}.")
-        steps = getattr(getattr(mcmc.last_state, "hmc_state", mcmc.last_state), "i", -1)
-        if not has_run(mcmc) or (
-            mcmc.last_state is mcmc.post_warmup_state and np.all(steps == mcmc.num_warmup)
-        ):
-            raise ValueError("This `MCMC` has no draws yet. Call `mcmc.run(key, ...)` first.")
-        if getattr(mcmc.sampler, "model", None) is None:
-            raise ValueError("This `MCMC` has no model to replay. Build its kernel from a model.")
-        model, draws = WholePlates(mcmc.sampler.model), mcmc.get_samples(True)
-        shape = np.shape(next(iter(draws.values())))[:2]
-        posterior = cls(model, *model_arguments(mcmc), draws, shape)
-        if isinstance(mcmc.sampler, HMCECS):
-            posterior = _without_subsamples(mcmc.sampler, posterior)
-        _refuse_stale_bounds(mcmc.sampler, posterior)
-        return posterior
+    def map(self, fn: Callable[[Trace, PRNGKeyArray], Any], key: PRNGKeyArray) -> Any:
+        """`fn(trace, key)` at each draw, one at a time so that memory stays bounded."""
+        shape = self.sample_shape
+
+        def at_draw(draw_and_key: tuple[dict[str, Any], PRNGKeyArray]) -> Any:
+            model_key, fn_key = jax.random.split(draw_and_key[1])
+            return fn(self.trace(draw_and_key[0], model_key), fn_key)
+
+        def at_all(draws: dict[str, Any], key: PRNGKeyArray) -> Any:
+            count = shape[0] * shape[1]
+            flat = {name: v.reshape(count, *v.shape[2:]) for name, v in draws.items()}
+            results = jax.lax.map(at_draw, (flat, jax.random.split(key, count)))
+            return jax.tree.map(lambda a: a.reshape(shape + a.shape[1:]), results)
+
+        return run_once(at_all, self.draws, key)
+
+    def forecast(self, key: PRNGKeyArray, horizon: int, covariates: Any = None) -> Forecasts:
+        """The steps after the data's end, or after the origin, at each draw."""
+        if (origin := self.origin) is not None:
+
+            def from_origin(past: Trace, key: PRNGKeyArray) -> dict[str, Draws]:
+                return {
+                    origin.site: origin.forecast(key, self.model, self.arguments, past, horizon)
+                }
+
+            return Forecasts(self.map(from_origin, key), {})
+        past = self.first_trace()
+        plan = Plan.of(self.model, self.arguments, past, horizon, covariates).checked(past)
+        plan.require_valid_inputs(past)
+        return Forecasts(self.map(plan.draw, key), plan.step_axes)
+
+    def before(self, key: PRNGKeyArray, origin: Origin) -> "Posterior":
+        """The posterior given only the data before `origin`."""
+        assert self.refit is not None
+        fit = self.refit(key, replace(self, draws={}, origin=origin.for_refit()))
+        shape = next((np.shape(x)[:2] for x in fit.draws.values()), self.sample_shape)
+        return replace(self, **fit._asdict(), sample_shape=shape, origin=origin)
+
+    def at(self, origin: Origin) -> "Posterior":
+        """The same draws, at another origin."""
+        return replace(self, origin=origin)
+
+    @property
+    def fitted_arguments(self) -> Arguments:
+        return self.arguments if self.origin is None else self.origin.fitted(self.arguments)
 
     @property
     def first_draw(self) -> dict[str, Any]:
@@ -82,100 +118,50 @@ class Posterior:
 
     def trace(self, draw: dict[str, Any], key: PRNGKeyArray) -> Trace:
         draw = widened(draw) if jax.config.jax_enable_x64 else draw
-
-        def latent_value(site: Site) -> Any:
-            return draw.get(site["name"]) if site["type"] in ("sample", "param") else None
-
-        model = handlers.substitute(
-            handlers.seed(_WithArrays(self.model), key), substitute_fn=latent_value
-        )
-        return handlers.trace(model).get_trace(*self.args, **self.kwargs)
+        return traced(self.model, self.fitted_arguments, self.fixed | draw, key)
 
     def first_trace(self) -> Trace:
         return self.trace(self.first_draw, jax.random.key(0))
 
+    def needed(self, values: dict[str, PyTree], fn: Callable[[Trace], PyTree]) -> list[str]:
+        """Of the sites that have these `values`, those on which `fn` of the trace depends."""
+        if not values:
+            return []
+        draw, key = self.first_draw, jax.random.key(0)
+        _, (used,) = trace_dependence(lambda values: fn(self.trace(draw | values, key)), values)
+        return [name for name in values if any(jax.tree.leaves(used[name]))]
+
     def require_draws(self, fn: Callable[[Trace], PyTree]) -> None:
         """Raises if `fn` depends on a site without draws, which would come from its prior."""
-        trace, draw = self.first_trace(), self.first_draw
-        absent = values_of(trace, lambda site: is_latent(site) and site["name"] not in draw)
-        if not absent:
-            return
-        key = jax.random.key(0)
-        _, (used,) = trace_dependence(lambda absent: fn(self.trace(draw | absent, key)), absent)
-        if needed := [name for name in absent if any(jax.tree.leaves(used[name]))]:
+        trace = self.first_trace()
+        absent = values_of(trace, lambda site: is_latent(site) and site["name"] not in self.draws)
+        if names := self.needed(absent, fn):
             raise ValueError(
-                f"The likelihood depends on {needed}, of which the run kept no draws. Do not leave "
+                f"The likelihood depends on {names}, of which the run kept no draws. Do not leave "
                 "them out of the guide or with `extra_fields`, and do not enumerate them: sample "
                 "discrete ones with `DiscreteHMCGibbs`."
             )
 
-    def map(self, fn: Callable[[Trace, PRNGKeyArray], Any], key: PRNGKeyArray) -> Any:
-        """`fn(trace, key)` at each draw, one at a time so that memory stays bounded."""
-        shape = self.sample_shape
+    def tree_flatten(self) -> tuple[tuple, tuple]:
+        """Under `jit` the arguments stay concrete, so the model may read them with NumPy."""
+        static = _Untraced(self.model, self.arguments, self.refit), self.sample_shape
+        return (self.draws, self.fixed, self.origin, self.divergences), static
 
-        def at_draw(given: tuple[dict[str, Any], PRNGKeyArray]) -> Any:
-            model_key, own_key = jax.random.split(given[1])
-            return fn(self.trace(given[0], model_key), own_key)
-
-        def at_all(draws: dict[str, Any], key: PRNGKeyArray) -> Any:
-            count = shape[0] * shape[1]
-            flat = {name: v.reshape(count, *v.shape[2:]) for name, v in draws.items()}
-            results = jax.lax.map(at_draw, (flat, jax.random.split(key, count)))
-            return jax.tree.map(lambda a: a.reshape(shape + a.shape[1:]), results)
-
-        return run_once(at_all, self.draws, key)
+    @classmethod
+    def tree_unflatten(cls, static: tuple, leaves: tuple) -> "Posterior":
+        (untraced, shape), (draws, fixed, origin, divergences) = static, leaves
+        model, arguments, refit = untraced.objects
+        return cls(model, arguments, draws, shape, fixed, refit, origin, divergences)
 
 
-def check_starts(trace: Trace) -> None:
-    """Raises if an observed series starts too far from its network's lags of zero."""
-    for name, d in observed_series(trace).items():
-        check_first_values(f"'{name}'", trace[name]["value"], events_of(d))
+class _Untraced:
+    """Objects that need not be hashable or comparable. Only the very same ones are equal."""
 
+    def __init__(self, *objects: Any) -> None:
+        self.objects = objects
 
-def values_of(trace: Trace, is_wanted: Callable[[Site], bool]) -> dict[str, Any]:
-    return {name: site["value"] for name, site in trace.items() if is_wanted(site)}
+    def __eq__(self, other: Any) -> bool:
+        return isinstance(other, _Untraced) and all(map(operator.is_, self.objects, other.objects))
 
-
-def moving_bounds(run: Callable[[PyTree], Trace], values: PyTree) -> list[str]:
-    """The latent sites whose bounds depend on `values`."""
-
-    def moves(name: str) -> bool:
-        _, used = trace_dependence(lambda v: jax.tree.leaves(run(v)[name]["fn"].support), values)
-        return any(jax.tree.leaves(used))
-
-    supports = {name: site["fn"].support for name, site in run(values).items() if is_latent(site)}
-    return [
-        name
-        for name, support in supports.items()
-        if not support.is_discrete and has_array_bounds(support) and moves(name)
-    ]
-
-
-def _refuse_stale_bounds(kernel: Any, posterior: Posterior) -> None:
-    trace = posterior.first_trace()
-    is_replayed = any(
-        site["type"] == "deterministic"
-        or (is_latent(site) and is_known_to_move(site["fn"].support))
-        for site in trace.values()
-    )
-    if is_replayed and not isinstance(kernel, Gibbs):
-        return
-    key = jax.random.key(0)
-    if names := moving_bounds(lambda draw: posterior.trace(draw, key), posterior.first_draw):
-        raise ValueError(
-            f"The bounds of {names} are latent, but {type(kernel).__name__} mapped every draw "
-            f"through the first ones. {FIXED_BOUNDS}"
-        )
-
-
-def _without_subsamples(kernel: HMCECS, posterior: Posterior) -> Posterior:
-    """The deterministic sites are computed again, from all the data."""
-    if not has_proxy(kernel):
-        raise NotImplementedError(
-            "HMCECS without a proxy favours the subsamples that fit best, so its draws are not the "
-            "posterior's. Pass `proxy=HMCECS.taylor_proxy(...)`, or use NUTS on all the data."
-        )
-    draws = posterior.map(
-        lambda at, _: {n: at[n]["value"] for n in posterior.draws}, jax.random.key(0)
-    )
-    return replace(posterior, draws=draws)
+    def __hash__(self) -> int:
+        return 0

@@ -17,9 +17,10 @@ from scipy import stats
 
 import ardist
 from ardist import AutoregressiveDistribution, TimeSeries, filters, heads, networks
-from ardist._evaluation.refits import Refits, Shows
-from ardist._evaluation.views import cheapest_cut
-from tests.catalog import nuts, slow_unless_oldest
+from ardist._evaluation.rolling import Rolling, View
+from ardist._evaluation.views import with_cheapest_view
+from tests.catalog import slow_unless_oldest
+from tests.conjugate import at_point, exact
 
 KEY, RNG = jax.random.key(0), np.random.default_rng(0)
 DAYS = pd.date_range("2024-01-01", periods=12)
@@ -53,7 +54,7 @@ def posterior(before, shift=0):
 
 @pytest.fixture(scope="module")
 def mcmc():
-    return nuts(model, DATA, draws=2000)
+    return exact(model, DATA, draws=2000)
 
 
 def test_every_group_has_the_ids_and_the_dates_and_survives_netcdf(mcmc, tmp_path):
@@ -111,14 +112,15 @@ def test_lfo_is_cut_by_date_too(mcmc):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("numpy", "kind", "shows"), [(jnp, networks.AR, Shows.MASKED), (np, networks.AR, Shows.PAST)]
+    ("numpy", "kind", "view"), [(jnp, networks.AR, View.MASKED), (np, networks.AR, View.SLICED)]
 )
-def test_a_level_taken_from_the_data_is_that_of_the_past(numpy, kind, shows):
+def test_a_level_taken_from_the_data_is_that_of_the_past(numpy, kind, view):
     def centred(data):
         model(data, lambda data: AffineTransform(numpy.nanmean(data.values), 1.0), kind)
 
-    mcmc = nuts(centred, DATA, draws=2000)
-    assert cheapest_cut(Refits(KEY, mcmc, None), [4, 8]) is shows
+    mcmc = exact(centred, DATA, draws=2000)
+    rolling = Rolling.of(mcmc, None, None, 4, None)
+    assert with_cheapest_view(rolling, [4, 8], dict.fromkeys(View, ())).view is view
     result = ardist.backtest(KEY, mcmc, min_observations=4, stride=4, progress=False)
     check_backtest(result, lambda day: SCORED["sales"][SCORED["day"] < day].mean())
 
@@ -134,7 +136,7 @@ def test_a_second_series_that_ends_later_is_cut_at_the_same_date(wrap):
             )
 
     first, second = pd.Series(0.0, DAYS[:6]), pd.Series(9.0 * (DAYS.day > 4), DAYS)
-    mcmc = nuts(both, wrap(first), wrap(second), draws=2000)
+    mcmc = exact(both, wrap(first), wrap(second), draws=2000)
     result = ardist.backtest(KEY, mcmc, min_observations=4, site="first", progress=False)
     assert_allclose(result["draws"].mean("draw")[:, 0], [0, 9 / 11], atol=0.1)
 
@@ -151,7 +153,7 @@ def test_a_leak_at_a_level_of_a_million_is_found():
         numpyro.sample("y", d, obs=y)
 
     with pytest.raises(ValueError, match="would see its future: parameter 0 of the `transform`"):
-        ardist.backtest(KEY, nuts(leaky, 1e4 + RNG.normal(size=8), draws=2), min_observations=4)
+        ardist.backtest(KEY, at_point(leaky, 1e4 + RNG.normal(size=8)), min_observations=4)
 
 
 HOURS = pd.date_range("2024-10-26 22:00", periods=8, freq="h", tz="Europe/Paris")
@@ -172,7 +174,7 @@ def test_vector_steps_have_their_names_and_any_times_reach_netcdf(name, tmp_path
 
     times, freq, expected = LABELS[name]
     frame = pd.DataFrame(RNG.normal(size=(6, 2)), times[:6], ["gdp", "cpi"])
-    mcmc = nuts(walk, TimeSeries(frame, value=["gdp", "cpi"], condition_on=1, freq=freq), draws=5)
+    mcmc = exact(walk, TimeSeries(frame, value=["gdp", "cpi"], condition_on=1, freq=freq), draws=5)
     ardist.to_arviz(mcmc, horizon=2).to_netcdf(tmp_path / "fit.nc")
     future = az.from_netcdf(tmp_path / "fit.nc")["predictions"]["y"]
     assert list(future[future.dims[-1]].values) == ["gdp", "cpi"]
@@ -232,9 +234,9 @@ def test_a_window_gives_the_model_its_dates_and_takes_a_series_that_has_not_begu
 
     options = {"stride": 9, "window": 4, "progress": False}
     old = TimeSeries(frame.query("shop == 'old'"), time="day", id="shop")
-    result = ardist.backtest(KEY, nuts(promoted, old, draws=20), start=DAYS[9], **options)
+    result = ardist.backtest(KEY, exact(promoted, old, draws=20), start=DAYS[9], **options)
     assert_allclose(result["draws"], 10, atol=0.1)
     panel = TimeSeries(frame, time="day", id="shop", condition_on=1)
-    result = ardist.backtest(KEY, nuts(lagged, panel, draws=200), start=DAYS[5], **options)
+    result = ardist.backtest(KEY, exact(lagged, panel, draws=200), start=DAYS[5], **options)
     assert result["draws"].sel(shop="late").isnull().all()
     assert_allclose(result["draws"].sel(shop="old").std(), 1, atol=0.2)

@@ -19,7 +19,8 @@ from statsmodels.api import OLS
 
 import ardist
 from ardist import AutoregressiveDistribution, TimeSeries, filters, heads, networks
-from tests.catalog import ROOT, nuts
+from tests.catalog import ROOT
+from tests.conjugate import exact
 
 KEY, DAYS = jax.random.key(0), pd.date_range("2024-01-01", periods=21, name="day")
 # The drift jumps, so a posterior that has seen other days is far off.
@@ -44,7 +45,7 @@ def drift(first, end):
 
 @pytest.fixture(scope="module")
 def mcmc():
-    return nuts(walk, series(Y), draws=2000)
+    return exact(walk, series(Y), draws=2000)
 
 
 AGAIN = """
@@ -57,7 +58,7 @@ ardist.forecast_table(data).to_csv(sys.argv[2])
 
 @pytest.mark.slow
 def test_a_new_process_forecasts_from_the_new_end_without_a_refit(tmp_path):
-    ardist.to_arviz(nuts(walk, series(Y[:14]), draws=4000)).to_netcdf(tmp_path / "fit.nc")
+    ardist.to_arviz(exact(walk, series(Y[:14]), draws=4000)).to_netcdf(tmp_path / "fit.nc")
     paths = tmp_path / "fit.nc", tmp_path / "table.csv"
     subprocess.run([sys.executable, "-c", AGAIN, *paths], check=True, cwd=ROOT)
     table = pd.read_csv(paths[1])
@@ -105,7 +106,7 @@ def test_between_refits_a_prior_from_the_data_stays(numpy):
         )
 
     options, drifts = SCHEDULES["refit_every"]
-    mcmc = nuts(model, series(Y), draws=2000)
+    mcmc = exact(model, series(Y), draws=2000)
     check(ardist.backtest(KEY, mcmc, start="2024-01-09", stride=3, **options), drifts)
 
 

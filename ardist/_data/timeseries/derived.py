@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
+from ..._util.arrays import is_concrete
 from ..frames import show
 from ..times import comparable
 from .record import TimeSeries, assembled
@@ -26,12 +27,13 @@ class MaskedSeries(TimeSeries):
 
     @classmethod
     def of(cls, whole: TimeSeries, lengths: Int[Array, "*batch"]) -> "MaskedSeries":
-        lengths = jnp.minimum(lengths, whole.lengths)
+        numpy: Any = np if is_concrete(whole, lengths) else jnp
+        lengths = numpy.minimum(lengths, whole.lengths)
         by_entry = (..., *[None] * (whole.columns is not None))
-        exists, has_begun = jnp.arange(len(whole)) < lengths[..., None], lengths[..., None] > 0
+        exists, has_begun = np.arange(len(whole)) < lengths[..., None], lengths[..., None] > 0
         masked = {
-            "values": jnp.where(exists[by_entry], whole.values, jnp.nan),
-            "prefix": jnp.where(has_begun[by_entry], whole.prefix, jnp.nan),
+            "values": numpy.where(exists[by_entry], whole.values, jnp.nan),
+            "prefix": numpy.where(has_begun[by_entry], whole.prefix, jnp.nan),
             "lengths": lengths,
         }
         return cls._of(vars(whole) | masked | {"whole": whole})
@@ -45,21 +47,66 @@ class MaskedSeries(TimeSeries):
         return self.whole
 
 
+def showing(data: TimeSeries, values: np.ndarray) -> MaskedSeries:
+    """A model's own code sees these `values`, while a distribution reads `data` as before."""
+    return MaskedSeries._of(vars(data) | {"values": values, "whole": data._unmasked})
+
+
 def undated(data: TimeSeries) -> TimeSeries:
     """Without its times and its future rows, so that windows of one shape share a program."""
+    if isinstance(data, MaskedSeries):
+        whole = undated(data.whole)
+        return data._with(whole=whole, _facts=whole._facts, _covariate_rows=whole._covariate_rows)
     missing = data._facts.missing_covariate and "A covariate is missing for a step"
     facts = replace(data._facts, schedule=None, missing_covariate=missing)
     return data._with(_facts=facts, _covariate_rows=data.covariates)
 
 
-def with_blank_future(data: TimeSeries, horizon: int) -> TimeSeries:
-    """With 0 for the covariates that a forecast lacks, for a caller that discards its values."""
-    if data._covariate_rows is None:
+def covariate_rows_of(data: TimeSeries) -> Float[np.ndarray, "*batch rows C"] | None:
+    """Its covariates, with those of the future."""
+    return data._covariate_rows
+
+
+def with_covariate_rows(data: TimeSeries, rows: Any) -> TimeSeries:
+    return data._with(_covariate_rows=rows)
+
+
+def with_stand_in_future(data: TimeSeries, horizon: int) -> TimeSeries:
+    """Repeats the last covariates where a forecast lacks some, for a caller that discards it."""
+    if data._covariate_rows is None or not horizon:
         return data
     schedule = data._schedule
-    known, rows = schedule.flat(data._covariate_rows), schedule.future_rows(horizon)[..., None]
+    rows = schedule.future_rows(horizon)[..., None]
+    known = resized(schedule.flat(data._covariate_rows), rows.max() + 1)
+    future, last = (
+        np.take_along_axis(known, at, 1) for at in (rows, np.maximum(rows[:, :1] - 1, 0))
+    )
+    filled = np.where(np.isnan(future), np.nan_to_num(last), future)
+    return with_future(data, schedule.unfolded(filled))
+
+
+def with_steps_ahead(data: TimeSeries, horizon: int) -> TimeSeries:
+    """`extended`, for a caller that discards the steps whose covariates are missing.
+
+    A series that has not begun stays empty, so that it borrows another's prefix.
+    """
+    schedule = data._schedule.extended(horizon * (data._schedule.lengths > 0))
+    return with_stand_in_future(data, horizon)._with_rows(schedule, data._rows)
+
+
+def with_future(data: TimeSeries, covariates: Float[np.ndarray, "... horizon C"]) -> TimeSeries:
+    """With these `covariates` in the rows after each series' end."""
+    schedule, shape = data._schedule, (*data._facts.batch_shape, *covariates.shape[-2:])
+    try:
+        future = schedule.flat(np.broadcast_to(covariates, shape))
+    except ValueError:
+        raise ValueError(
+            f"`covariates` replaces the future rows of the `TimeSeries`, so it must broadcast to "
+            f"{shape}, but has shape {covariates.shape}. Forecast one scenario at a time."
+        ) from None
+    known, rows = schedule.flat(data._covariate_rows), schedule.future_rows(shape[-2])[..., None]
     known = resized(known, max(rows.max() + 1, known.shape[1])).copy()
-    np.put_along_axis(known, rows, np.nan_to_num(np.take_along_axis(known, rows, 1)), 1)
+    np.put_along_axis(known, rows, future, 1)
     return data._with(_covariate_rows=schedule.unfolded(known))
 
 

@@ -3,17 +3,16 @@
 from dataclasses import dataclass
 from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Int
+from jaxtyping import Int
 
 from .._data.timelines import Timeline
 from .._data.times import as_times, comparable, show_span
-from ..distribution import AutoregressiveDistribution, labels_of, layout_of
+from .._numpyro.series_sites import SeriesSite
 
 
 @dataclass(frozen=True)
-class Origins:
+class OriginCalendar:
     """The forecast origins of one sample site, the reference for all other series.
 
     Origin `k` has seen that site's first `k` steps, or for a panel, its first `k` calendar times.
@@ -23,9 +22,9 @@ class Origins:
     timeline: Timeline | None  # the reference site's times, if it has any
 
     @classmethod
-    def of(cls, d: AutoregressiveDistribution) -> "Origins":
-        timeline = _timeline(d)
-        return cls(layout_of(d).steps if timeline is None else len(timeline.time), timeline)
+    def of(cls, site: SeriesSite) -> "OriginCalendar":
+        timeline = _timeline(site)
+        return cls(site.layout.steps if timeline is None else len(timeline.time), timeline)
 
     def first_to_see(
         self, name: str, timeline: Timeline | None, steps: int
@@ -53,15 +52,15 @@ class Origins:
             )
         return origin
 
-    def of_site(self, name: str, d: AutoregressiveDistribution) -> Int[np.ndarray, "*batch steps"]:
-        return self.first_to_see(name, _timeline(d), layout_of(d).steps)
+    def of_site(self, site: SeriesSite) -> Int[np.ndarray, "*batch steps"]:
+        return self.first_to_see(site.name, _timeline(site), site.layout.steps)
 
 
-def _timeline(d: AutoregressiveDistribution) -> Timeline | None:
-    timeline = labels_of(d).timeline
+def _timeline(site: SeriesSite) -> Timeline | None:
+    timeline = site.labels.timeline
     return timeline if timeline is not None and timeline.is_time else None
 
 
-def steps_before(first_to_see: np.ndarray, origin: Any) -> Int[Array, "*batch"]:
-    """How many steps of each series come before `origin`, which may be traced."""
-    return (np if isinstance(origin, int) else jnp).sum(first_to_see <= origin, -1)  # type: ignore[return-value]
+def steps_before(first_to_see: np.ndarray, origin: int) -> Int[np.ndarray, "*batch"]:
+    """How many steps of each series come before `origin`."""
+    return np.asarray(np.sum(first_to_see <= origin, -1))

@@ -10,7 +10,8 @@ from scipy import stats
 import ardist
 from ardist import AutoregressiveDistribution, heads, networks
 from ardist._util.compat import is_eager
-from tests.catalog import ar1, nuts
+from tests.catalog import ar1
+from tests.conjugate import exact
 
 needs_lfo = pytest.mark.skipif(not hasattr(az, "lfo_cv"), reason="ArviZ is older than 1.3")
 PANEL = np.asarray(ar1(0.8, 14).sample(jax.random.key(2), (2,)), float) + 2
@@ -38,7 +39,7 @@ def log_evidence(y, end):
 @pytest.mark.parametrize(("method", "horizon"), [("exact", 1), ("approx", 3)])
 def test_one_series_agrees_with_the_closed_form_and_compiles_once(method, horizon, key, capsys):
     y, counts = PANEL[:1], []
-    mcmc = nuts(model, y, draws=3000)
+    mcmc = exact(model, y)
     for first in (11, 4)[method == "approx" :]:
         TRACES.clear()
         result = ardist.lfo(key, mcmc, min_observations=first, horizon=horizon, method=method)
@@ -54,7 +55,7 @@ def test_one_series_agrees_with_the_closed_form_and_compiles_once(method, horizo
 def test_a_ragged_panel_with_gaps_agrees_with_the_closed_form(key):
     y = PANEL.copy()
     y[0, [2, 7]] = y[:, 9] = y[1, 12:] = np.nan
-    mcmc = nuts(model, y, np.array([14, 12]), draws=4000)
+    mcmc = exact(model, y, np.array([14, 12]))
     result = ardist.lfo(key, mcmc, min_observations=5, progress=False)
     times = [5, 6, 7, 8, 10, 11, 12, 13]
     assert_array_equal(result.elpd_i["time"], times)

@@ -14,7 +14,7 @@ from numpyro.infer import Predictive
 
 import ardist
 from ardist import AutoregressiveDistribution, TimeSeries, filters, heads, networks
-from tests.catalog import nuts, release_except
+from tests.conjugate import exact, with_deterministic_sites
 
 KEY, RNG = jax.random.key(0), np.random.default_rng(0)
 WEEKS = pd.date_range("2024-01-07", periods=15, freq="W")
@@ -51,7 +51,7 @@ MODELS = {
 
 @pytest.fixture(scope="module")
 def mcmc():
-    return nuts(level, DATA, draws=4000)
+    return exact(level, DATA)
 
 
 def moments(draws, dims=("chain", "draw")):
@@ -59,9 +59,9 @@ def moments(draws, dims=("chain", "draw")):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", release_except(["non-centred", "independent"], MODELS))
+@pytest.mark.parametrize("name", MODELS)
 def test_the_posterior_and_the_forecast_are_the_filters(name):
-    data = ardist.to_arviz(nuts(MODELS[name], DATA, draws=4000), horizon=3)
+    data = ardist.to_arviz(with_deterministic_sites(exact(MODELS[name], DATA)), horizon=3)
     smoothed, future = EXACT.smooth(DATA)["level"], EXACT.forecast(DATA, 3).sample(KEY, (20_000,))
     assert_allclose(moments(data["posterior"]["level"]), [smoothed.loc, smoothed.scale], atol=0.06)
     assert_array_equal(data["posterior"]["level"]["time"], WEEKS[:12])
@@ -98,7 +98,7 @@ def test_a_backtest_is_the_filters(mcmc, window):
 def test_new_rows_need_a_new_fit(mcmc):
     longer = TimeSeries(FRAME.fillna({"sales": 0}), time="week", value="sales", covariates="price")
     with pytest.raises(ValueError, match=r"values of 'level' of shape \(15,\).*fit again"):
-        ardist.to_arviz(mcmc, model_args=(longer,))
+        ardist.to_arviz(ardist.to_arviz(mcmc), model=level, model_args=(longer,))
     with pytest.raises(ValueError, match=r"latent values of \['level'\].*refit_every=1"):
         ardist.backtest(KEY, mcmc, min_observations=8, refit_every=2)
 
@@ -115,7 +115,7 @@ def test_a_trend_that_a_ragged_panel_shares_goes_on_by_date():
         trend = numpyro.sample("trend", AutoregressiveDistribution(TREND, None, len(data.time)))
         ardist.observe("sales", dist.Normal(trend[data.time_index], 0.01), data)
 
-    data = ardist.to_arviz(nuts(shared, PANEL, draws=50), horizon=3)
+    data = ardist.to_arviz(exact(shared, PANEL, draws=50), horizon=3)
     future, sales = data["predictions"]["trend"], data["predictions"]["sales"]
     trend = np.concatenate([data["posterior"]["trend"], future], -1)
     assert_array_equal(future[future.dims[-1]], WEEKS[6:9])
