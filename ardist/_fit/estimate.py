@@ -15,12 +15,13 @@ from jaxtyping import Array
 
 from .._util.arrays import Shape, is_concrete
 from .._util.compiling import quick_jit
+from .._util.moments import NUM_ATTEMPTS, Moments
 from .._util.sharding import with_layout
 from ..distribution import layout_of
-from . import starts
 from .history import History, Weights
 from .losses import Dataset, weighted
 from .minimise import Problem, Result, Vector
+from .starts import starting_values
 from .unconstrained import all_weights, is_bounded, unconstrained, with_free_weights
 
 # In nats: a later start replaces an earlier one, such as the user's, only if it gains so much.
@@ -97,16 +98,16 @@ class Estimation:
         d = self.data.d
         if layout_of(d).has_masses or (values := self.data.on_the_models_scale()) is None:
             return []
-        moments, found = starts.Moments.of(values), []
-        for which in range(starts.COUNT):
-            guess = starts.starting_values({"network": d.network, "head": d.head}, moments, which)
-            own = {
-                k: _averaged_to(x, np.shape(self.weights[k].value))
-                for k, x in guess
-                if k in self.shapes
+        moments, points = Moments.of(values), []
+        for attempt in range(NUM_ATTEMPTS):
+            declared = starting_values({"network": d.network, "head": d.head}, moments, attempt)
+            guess = {
+                name: _averaged_to(value, np.shape(self.weights[name].value))
+                for name, value in declared.items()
+                if name in self.shapes
             }
-            found.append(self.flat(self.named(self.start) | unconstrained(d, own)))
-        return found
+            points.append(self.flat(self.named(self.start) | unconstrained(d, guess)))
+        return points
 
     def _starts(self) -> list[Vector]:
         """The user's start comes first, unless it is far worse, as it is in the wrong units."""

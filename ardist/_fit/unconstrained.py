@@ -1,7 +1,6 @@
 """The weights that `fit` trains, in unconstrained form."""
 
-from collections.abc import Callable, Sequence
-from itertools import product
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -9,16 +8,14 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PyTree
 from numpyro.distributions import biject_to, constraints
-from numpyro.distributions.constraints import Constraint
 
-from .._util.arrays import is_concrete, is_float, leading, like_array
+from .._util.arrays import Shape, is_concrete, is_float, leading, like_array
 from .._util.compiling import quick_jit
-from .._util.parameters import Default, is_number
-from .._util.weights import Weight, modules_of, weights_of, with_weights
+from .._util.covariances import covariance
+from .._util.parameters import Default, DependentBound, Parameterized, is_number
+from .._util.weights import Weight, is_under, modules_of, weights_of, with_weights
 from ..distribution import AutoregressiveDistribution
-from ..filters._covariances import covariance
 from ..heads._tempering import Tempered
-from ..networks import DCC, ETS, GARCH
 
 # The unconstrained stand-in for a value on its constraint's boundary. Any further out, its
 # gradient would be too flat to bring it back.
@@ -35,10 +32,6 @@ def all_weights(d: AutoregressiveDistribution) -> dict[str, Weight]:
         name: Weight(value, kind if np.ndim(value) else getattr(kind, "base_constraint", kind))
         for name, (value, kind) in weights_of(**_parts(d)).items()
     }
-
-
-def _is_under(name: str, prefix: str) -> bool:
-    return name == prefix or name.startswith((f"{prefix}.", f"{prefix}["))
 
 
 def given_weights(d: AutoregressiveDistribution) -> list[str]:
@@ -68,46 +61,49 @@ def trained_weights(
             raise TypeError(
                 f"`trainable` must be a name or a list of names, but got {trainable!r:.80}."
             )
-        unknown = [start for start in chosen if not any(_is_under(name, start) for name in names)]
+        unknown = [start for start in chosen if not any(is_under(name, start) for name in names)]
         if unknown or not chosen:
             raise ValueError(f"`trainable` must name some of {names}, but got {unknown}.")
-        names = [name for name in names if any(_is_under(name, start) for start in chosen)]
+        names = [name for name in names if any(is_under(name, start) for start in chosen)]
     weights = all_weights(d)
     return {name: weights[name].value for name in names}
 
 
-def _gjr_bounds(alpha: Array, gamma: Array) -> Constraint:
-    padded = jnp.concatenate([alpha, jnp.zeros_like(gamma)], -1)
-    return constraints.greater_than(-padded[..., : gamma.shape[-1]])
+def _dependent_bounds(d: AutoregressiveDistribution) -> dict[str, DependentBound]:
+    """The bounds that the parts declare, with the full names of both weights."""
+    bounds: dict[str, DependentBound] = {}
+    for name, part in modules_of(_parts(d)):
+        if not isinstance(part, Parameterized):
+            continue
+        _check_dependent_bounds(part)
+        for field, (other, constraint_given) in part.dependent_bounds.items():
+            if getattr(part, field) is None or getattr(part, other) is None:
+                continue
+            # A weight that several series share cannot take a bound from each of them.
+            if _batch_shape(part, other) in ((), _batch_shape(part, field)):
+                bounds[f"{name}.{field}"] = f"{name}.{other}", constraint_given
+    return bounds
 
 
-def _below(other: Array, _: Array) -> Constraint:
-    return constraints.interval(0, other)
+def _batch_shape(part: Parameterized, field: str) -> Shape:
+    return leading(getattr(part, field), part.arg_constraints[field].event_dim)
 
 
-def _below_the_rest(other: Array, _: Array) -> Constraint:
-    return constraints.interval(0, 1 - other)
-
-
-# A class, a parameter, another parameter, and the first one's bounds given the other and itself.
-_DEPENDENT = (
-    (GARCH, "gamma", "alpha", _gjr_bounds),
-    (ETS, "beta", "alpha", _below),
-    (ETS, "gamma", "alpha", _below_the_rest),
-    (DCC, "b", "a", _below_the_rest),
-)
-
-
-def _dependent_bounds(d: AutoregressiveDistribution) -> dict[str, tuple[str, Callable]]:
-    """For each weight whose bounds depend on another with no more batch axes: that, and how."""
-    found: dict[str, tuple[str, Callable]] = {}
-    for (name, part), (kind, own, other, bounds) in product(modules_of(_parts(d)), _DEPENDENT):
-        if isinstance(part, kind) and getattr(part, own) is not None:
-            rank = part.arg_constraints[own].event_dim
-            shapes = [leading(getattr(part, field), rank) for field in (own, other)]
-            if shapes[0] == shapes[1] or not (shapes[1] or rank):
-                found[f"{name}.{own}"] = f"{name}.{other}", bounds
-    return found
+def _check_dependent_bounds(part: Parameterized) -> None:
+    label, fields = f"`dependent_bounds` of {type(part).__name__}", list(part.dependent_bounds)
+    for i, (field, (other, _)) in enumerate(part.dependent_bounds.items()):
+        if field in vars(part) and getattr(part, field) is None:
+            continue
+        if undeclared := [name for name in (field, other) if name not in part.arg_constraints]:
+            raise ValueError(
+                f"{label} names {undeclared[0]!r}, which is not in its `arg_constraints`. Add it "
+                f"there, or use one of {list(part.arg_constraints)}."
+            )
+        if other in fields[i:]:  # The weights are constrained in this order.
+            raise ValueError(
+                f"In {label}, {field!r} depends on {other!r}, which has such a bound too. List "
+                "each parameter after the one that it depends on."
+            )
 
 
 def is_bounded(d: AutoregressiveDistribution, name: str, shape: tuple[int, ...]) -> np.ndarray:
@@ -131,38 +127,38 @@ def unconstrained(d: AutoregressiveDistribution, values: dict[str, Any]) -> dict
     weights = all_weights(d)
     plain = {k: x for k, x in values.items() if weights[k].constraint is None and _is_finite(x)}
     others = {name: x for name, x in values.items() if name not in plain}
-    found = jax.device_put(plain) | (_unconstrained(d, others) if others else {})
-    return {name: found[name] for name in values}
+    free = jax.device_put(plain) | (_unconstrained(d, others) if others else {})
+    return {name: free[name] for name in values}
 
 
 @quick_jit
 def _unconstrained(d: AutoregressiveDistribution, values: dict[str, Any]) -> dict[str, Array]:
-    weights, dependent, found = all_weights(d), _dependent_bounds(d), {}
+    weights, dependent, free = all_weights(d), _dependent_bounds(d), {}
     for name, value in values.items():
         constraint = weights[name].constraint or constraints.real
         if name in dependent:
-            other, bounds = dependent[name]
-            constraint = bounds(values.get(other, weights[other].value), value)
-        free = biject_to(constraint).inv(value)
-        found[name] = jnp.nan_to_num(free, posinf=_FAR, neginf=-_FAR).astype(value.dtype)
-    return found
+            other, constraint_given = dependent[name]
+            constraint = constraint_given(values.get(other, weights[other].value))
+        inverse = biject_to(constraint).inv(value)
+        free[name] = jnp.nan_to_num(inverse, posinf=_FAR, neginf=-_FAR).astype(value.dtype)
+    return free
 
 
 def _constrained(d: AutoregressiveDistribution, free: dict[str, Array]) -> dict[str, Array]:
-    weights, found = all_weights(d), {}
+    weights, values = all_weights(d), {}
     for name in free:
         old, constraint = weights[name]
         if constraint is not None:
-            found[name] = biject_to(constraint)(free[name])
+            values[name] = biject_to(constraint)(free[name])
         elif _is_finite(old):
-            found[name] = free[name]
+            values[name] = free[name]
         else:  # A logit of -inf marks something impossible, and stays.
-            found[name] = jnp.where(jnp.isinf(old), old, free[name])
-    for name, (other, bounds) in _dependent_bounds(d).items():
+            values[name] = jnp.where(jnp.isinf(old), old, free[name])
+    for name, (other, constraint_given) in _dependent_bounds(d).items():
         if name in free:
-            constraint = bounds(found.get(other, weights[other].value), free[name])
-            found[name] = biject_to(constraint)(free[name])
-    return found
+            constraint = constraint_given(values.get(other, weights[other].value))
+            values[name] = biject_to(constraint)(free[name])
+    return values
 
 
 constrained = quick_jit(_constrained)

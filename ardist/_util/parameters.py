@@ -5,7 +5,9 @@ the valid values, the unconstrained form that `fit` trains, and, through its `ev
 many trailing axes belong to one event. The axes before those are batch axes.
 """
 
-from collections.abc import Mapping
+import dataclasses
+import re
+from collections.abc import Callable, Iterable, Mapping
 
 import equinox as eqx
 import jax
@@ -15,8 +17,11 @@ from numpyro.distributions.constraints import Constraint
 
 from .arrays import broadcast_batch_shapes, is_concrete, to_device
 from .labelled_arrays import LabelledArray, ParameterLabels
+from .moments import Moments, StartingValues
 
 Scalar = Float[Array, "*batch"] | float
+# The name of another parameter, and a function from its value to a constraint.
+DependentBound = tuple[str, Callable[[Array], Constraint]]
 
 
 class Default(float):
@@ -69,6 +74,38 @@ class Parameterized(eqx.Module):
         """The constraint of each parameter that has bounds or batch axes, by its field's name."""
         return {}
 
+    @property
+    def dependent_bounds(self) -> Mapping[str, DependentBound]:
+        """The parameters that `fit` must keep within bounds that depend on another parameter.
+
+        Each entry is like `"b": ("a", lambda a: constraints.interval(0, 1 - a))`. Both names must
+        be in `arg_constraints`. While `fit` trains `b`, this constraint replaces the one there,
+        provided that `a` has the same batch axes as `b`, or none. A class attribute will do.
+        """
+        return {}
+
+    def starting_values(self, moments: Moments, attempt: int) -> StartingValues:
+        """Values in the data's units from which `fit` starts, besides those that the part holds.
+
+        Args:
+            moments: Each series' `level`, `sd`, `change` (the sd of its differences) and `first`
+                (the mean of its first few values). Each is a NumPy array of shape
+                `(*batch, entries)`, and a scalar step has one entry.
+            attempt: 0, 1 or 2. If the likelihood has several maxima, give a start for each.
+
+        Returns:
+            A number or an array for some of the parameters, by name. One that the series share
+            gets the average over the batch axes. One that is not trained is left as it is.
+        """
+        return {}
+
+    def inner_moments(self, moments: Moments, attempt: int) -> Mapping[str, Moments]:
+        """The moments for those parts inside this one that should not start from `moments`.
+
+        The keys read as the attributes do, such as `"margins[0]"`.
+        """
+        return {}
+
     def __check_init__(self) -> None:
         labelled = {k: x for k, x in vars(self).items() if isinstance(x, LabelledArray)}
         labels = tuple(ParameterLabels(name, array.axes) for name, array in labelled.items())
@@ -101,6 +138,17 @@ def _check_values(label: str, value: np.ndarray, constraint: Constraint) -> None
         raise ValueError(
             f"{label} must be finite and meet the constraint '{kind}', but got {value}."
         )
+
+
+def require_fields(part: Parameterized, declaration: str, paths: Iterable[str]) -> None:
+    """Refuses a misspelt name in what a part declares, which would otherwise be ignored."""
+    fields = [field.name for field in dataclasses.fields(part) if not field.name.startswith("_")]
+    for path in paths:
+        if re.split(r"[.\[]", path)[0] not in fields:
+            raise ValueError(
+                f"`{declaration}` of {type(part).__name__} names {path!r}, which is not one of its "
+                f"fields. Use one of {fields}."
+            )
 
 
 def labels_of_part(part: Parameterized) -> tuple[ParameterLabels, ...]:

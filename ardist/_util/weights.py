@@ -38,6 +38,11 @@ def with_weights(values: list[Any], **parts: PyTree) -> dict[str, PyTree]:
     }
 
 
+def is_under(name: str, prefix: str) -> bool:
+    """Whether `name` is that of the weight or module `prefix`, or of something inside it."""
+    return name == prefix or name.startswith((f"{prefix}.", f"{prefix}["))
+
+
 def modules_of(parts: dict[str, PyTree]) -> Iterator[tuple[str, eqx.Module]]:
     """Every module by its name, each before those inside it."""
     for name, tree in parts.items():

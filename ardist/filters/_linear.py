@@ -13,13 +13,13 @@ from numpyro.distributions import Distribution, MultivariateNormal, Normal
 
 from .._util.arrays import default_float, full_precision, per_row
 from .._util.compiling import quick_jit
+from .._util.covariances import lower_root
 from ..heads import AbstractHead, Gaussian, MultivariateGaussian
 from ..networks import AbstractNetwork, Traits
 from ..networks._interface import Row
 from . import _kalman as kalman
 from . import _smoothing as smoothing
 from ._arima import Arima
-from ._covariances import lower_root
 from ._diffuse import resolve
 from ._heads import NormalOfAnySize, normal_outputs
 from ._kalman import Model, Rows, Start

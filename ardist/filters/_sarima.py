@@ -15,7 +15,9 @@ from numpyro.distributions import constraints
 from .._data.containers import Data
 from .._data.labelled_parameters import as_parameter
 from .._util.arrays import as_count, default_float, is_concrete
+from .._util.moments import Moments, StartingValues
 from .._util.parameters import ZERO, Scalar
+from ..networks._arma import arma_start
 from ..networks._linear import as_coefficients, as_covariate_coef, regression
 from ._arima import Arima, first_row, seasonal_roots
 from ._kalman import Dynamics, Model, Rows, Start, loadings
@@ -106,6 +108,20 @@ class SARIMA(LinearFilter):
                     "not. For a unit root use `d` or `seasonal_d`. For a prior that stays inside "
                     "the region, use `filters.from_pacf`."
                 )
+
+    def starting_values(self, moments: Moments, attempt: int) -> StartingValues:
+        ar, ma = arma_start(self.ar, self.ma, attempt)
+        seasonal_ar, seasonal_ma = arma_start(self.seasonal_ar, self.seasonal_ma, attempt)
+        is_differenced = self.d + self.seasonal_d > 0
+        return {
+            "scale": (moments.change if is_differenced else moments.sd)[..., 0],
+            "mean": 0.0 if is_differenced else moments.level[..., 0],
+            "ar": ar,
+            "ma": ma,
+            "seasonal_ar": seasonal_ar,
+            "seasonal_ma": seasonal_ma,
+            "covariate_coef": 0.0,
+        }
 
     @property
     def lag_states(self) -> int:

@@ -13,10 +13,12 @@ from numpyro.distributions import constraints
 from .._data.containers import Data, as_flags
 from .._data.labelled_parameters import as_parameter, with_axes
 from .._util.arrays import default_float, is_concrete
+from .._util.covariances import covariance
+from .._util.moments import Moments, StartingValues
 from .._util.parameters import ZERO, Default, is_number
 from ..networks import Traits
 from ..networks._linear import as_coefficients, regression
-from ._covariances import covariance, is_stable, stationary_cov
+from ._covariances import is_stable, stationary_cov
 from ._kalman import Dynamics, Model, Rows, Start
 from ._linear import Component, LinearFilter
 
@@ -131,6 +133,19 @@ class StateSpace(LinearFilter):
 
         own = {name: of(name, constraint) for name, (constraint, _) in _ARGUMENTS.items()}
         return {name: kind for name, kind in own.items() if not callable(getattr(self, name))}
+
+    def starting_values(self, moments: Moments, attempt: int) -> StartingValues:
+        """Nothing is known of the states, so each covariance is only rescaled."""
+        values: StartingValues = {"intercept": moments.level, "covariate_coef": 0.0}
+        variance = (moments.change**2).mean(-1)
+        shares = {"state_cov": (0.5, 1, 0.05), "observation_cov": (0.5, 0.05, 1)}
+        for name, share in shares.items():
+            if (cov := getattr(self, name)) is None or callable(cov):
+                continue
+            cov = np.asarray(cov)
+            pattern = cov / cov.max() if cov.any() else 1.0
+            values[name] = share[attempt] * variance[(..., *[None] * min(cov.ndim, 2))] * pattern
+        return values
 
     def _sizes(self, evaluated: dict[str, Array]) -> dict[str, int]:
         """S and K, as far as the arrays tell them. Raises if those disagree."""

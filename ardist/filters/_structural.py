@@ -18,6 +18,7 @@ from numpyro.distributions import constraints
 from .._data.containers import Data
 from .._data.labelled_parameters import as_parameter
 from .._util.arrays import as_count, per_row
+from .._util.moments import Moments, StartingValues
 from .._util.parameters import ONE, Scalar
 from ..networks import Traits
 from ..networks._adapter import as_network
@@ -78,6 +79,11 @@ class Trend(LinearFilter):
                 f"`damping` is {damping}, but there is no slope to damp. Pass `slope`."
             )
         self.damping = ONE if slope is None else self.damping
+
+    def starting_values(self, moments: Moments, attempt: int) -> StartingValues:
+        level, slope = ((0.5, 0.05), (1, 0.002), (0.02, 0.2))[attempt]
+        change = moments.change[..., 0]
+        return {"level": level * change, "slope": slope * change, "damping": 0.9}
 
     def model(self) -> Model:
         def advance(state: Array) -> Array:
@@ -163,6 +169,9 @@ class Seasonal(LinearFilter):
         if self.harmonics is None:
             return int(self.period) - 1
         return 2 * self.harmonics - (2 * self.harmonics == self.period)  # whose sine is always 0
+
+    def starting_values(self, moments: Moments, attempt: int) -> StartingValues:
+        return {"scale": (0.1, 0.01, 0.1)[attempt] * moments.change[..., 0]}
 
     def model(self) -> Model:
         size, pairs, none = self.lag_states, self.harmonics, jnp.zeros((1, 1))
@@ -260,6 +269,9 @@ class Structural(LinearFilter):
     def traits(self) -> Traits:
         stays_finite = all(component.traits.stays_finite for component in self.parts.values())
         return replace(super().traits, stays_finite=stays_finite)
+
+    def starting_values(self, moments: Moments, attempt: int) -> StartingValues:
+        return {"noise": (0.5, 0.1, 0.5)[attempt] * moments.change.mean(-1), "covariate_coef": 0.0}
 
     def model(self) -> Model:
         models = [component.model() for component in self.parts.values()]

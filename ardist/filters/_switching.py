@@ -15,6 +15,7 @@ from numpyro.distributions import Distribution, constraints
 from .._data.containers import Data
 from .._data.labelled_parameters import as_parameter
 from .._util.arrays import as_count, default_float, is_concrete, per_row
+from .._util.moments import Moments
 from .._util.supports import select
 from ..heads import AbstractHead
 from ..heads._adapter import as_head
@@ -120,6 +121,18 @@ class Switching(AbstractNetwork):
             vocab_size=min((t.vocab_size for t in own if t.vocab_size is not None), default=None),
             needs_float64=any(traits.needs_float64 for traits in own),
         )
+
+    def inner_moments(self, moments: Moments, attempt: int) -> dict[str, Moments]:
+        """Regimes that start alike stay alike, so they start apart in spread, in level or both."""
+        level_step, spread_ratio = ((0, 2), (1, 2), (1, 1))[attempt]
+        return {
+            f"regimes[{i}]": moments._replace(
+                level=moments.level + side * level_step * moments.sd,
+                sd=spread_ratio**side * moments.sd,
+                change=spread_ratio**side * moments.change,
+            )
+            for i, side in enumerate(np.linspace(-1, 1, len(self.regimes)))
+        }
 
     def start_error(self, before: int) -> float:
         return max(network.start_error(min(before, self.start)) for network in self._networks)

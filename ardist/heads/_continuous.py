@@ -12,6 +12,7 @@ from numpyro.distributions import Distribution, constraints
 
 from .._data.labelled_parameters import as_parameter
 from .._util.arrays import Shape, as_count
+from .._util.moments import Moments, StartingValues
 from . import _noise
 from ._finite import Classes, pick
 from ._interface import AbstractHead, Greedy, Noise, Tempering, Traits, require_family
@@ -41,6 +42,9 @@ class Gaussian(AbstractHead):
     @property
     def num_params(self) -> int:
         return 1 + (self.scale is None)
+
+    def starting_values(self, moments: Moments, attempt: int) -> StartingValues:
+        return {"scale": moments.sd[..., 0]}
 
     def distribution(self, outputs: Array) -> Distribution:
         if self.scale is None:

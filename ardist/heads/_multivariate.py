@@ -16,11 +16,12 @@ from numpyro.distributions.util import add_diag, vec_to_tril_matrix
 from .._data.containers import Data
 from .._data.labelled_parameters import as_parameter
 from .._util.arrays import as_count, matmul
+from .._util.moments import Moments, StartingValues
 from .._util.parameters import Scalar
 from . import _noise
 from ._interface import AbstractHead, Greedy, Noise, Tempering, Traits, require_family
 from ._special import LOG_ROOT_2PI, positive
-from ._student import check_temperature, log_density_at_mode, tempered_df_and_factor
+from ._student import STARTING_DF, check_temperature, log_density_at_mode, tempered_df_and_factor
 
 
 class Elliptical(AbstractHead):
@@ -40,6 +41,9 @@ class Elliptical(AbstractHead):
     @property
     def num_params(self) -> int:
         return self.size * (self.size + 3) // 2 if self.scale_tril is None else self.size
+
+    def starting_values(self, moments: Moments, attempt: int) -> StartingValues:
+        return {"scale_tril": moments.sd[..., None] * np.eye(self.size)}
 
     def _loc_and_factor(self, outputs: Array) -> tuple[Array, Array]:
         loc, factor = outputs[..., : self.size], self.scale_tril
@@ -133,6 +137,9 @@ class MultivariateStudentT(Elliptical):
     def arg_constraints(self) -> dict[str, constraints.Constraint]:
         df = constraints.greater_than(2.0) if self.standardized else constraints.positive
         return {"df": df, "scale_tril": constraints.lower_cholesky}
+
+    def starting_values(self, moments: Moments, attempt: int) -> StartingValues:
+        return super().starting_values(moments, attempt) | {"df": STARTING_DF}
 
     def distribution(self, outputs: Array) -> Distribution:
         loc, factor = self._loc_and_factor(outputs)

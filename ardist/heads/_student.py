@@ -13,12 +13,14 @@ from numpyro.distributions import Distribution, constraints
 from .._data.containers import Data
 from .._data.labelled_parameters import as_parameter
 from .._util.arrays import is_concrete
+from .._util.moments import Moments, StartingValues
 from .._util.parameters import Scalar
 from ._interface import AbstractHead, Greedy, Tempering, Traits, name_of, require_family
 from ._special import LOG_ROOT_2PI, positive, stirling_error
 from ._tails import ContinuousTails, integral
 
 # A t with more degrees of freedom than this is a normal to the last digit.
+STARTING_DF = 8.0  # from which `fit` starts
 _LARGEST_LOG_DF = 40.0
 
 
@@ -125,6 +127,9 @@ class StudentT(AbstractHead):
     @property
     def num_params(self) -> int:
         return 1 + (self.scale is None) + (self.df is None)
+
+    def starting_values(self, moments: Moments, attempt: int) -> StartingValues:
+        return {"scale": moments.sd[..., 0], "df": STARTING_DF}
 
     def distribution(self, outputs: Array) -> Distribution:
         scale = positive(outputs[..., 1]) if self.scale is None else self.scale

@@ -9,11 +9,24 @@ from numpyro.distributions import constraints
 from .._data.containers import Data
 from .._data.labelled_parameters import as_parameter
 from .._util.arrays import is_concrete
+from .._util.moments import Moments, StartingValues
 from .._util.parameters import ZERO
 from ._interface import AbstractNetwork, Cache, Row, Traits
 from ._lags import pushed, recent
 from ._lfilter import convolve, recur
-from ._linear import as_coefficients, as_covariate_coef, require_scalar_steps, with_regression
+from ._linear import (
+    as_coefficients,
+    as_covariate_coef,
+    at_first_lag,
+    require_scalar_steps,
+    with_regression,
+)
+
+
+def arma_start(ar: Array, ma: Array, attempt: int) -> tuple[np.ndarray, np.ndarray]:
+    """Starts at zero, or where an AR and an MA root nearly cancel, as at many local maxima."""
+    sign = (0, 1, -1)[attempt] if ar.shape[-1] and ma.shape[-1] else 0
+    return at_first_lag(ar, 0.9 * sign), at_first_lag(ma, -0.8 * sign)
 
 
 class ARMA(AbstractNetwork):
@@ -52,6 +65,11 @@ class ARMA(AbstractNetwork):
         self.ar, self.ma = as_coefficients("ar", ar), as_coefficients("ma", ma)
         self.intercept = as_parameter("intercept", intercept)
         self.covariate_coef = as_covariate_coef(covariate_coef)
+
+    def starting_values(self, moments: Moments, attempt: int) -> StartingValues:
+        ar, ma = arma_start(self.ar, self.ma, attempt)
+        intercept = moments.level[..., 0] * (1 - ar.sum())
+        return {"ar": ar, "ma": ma, "intercept": intercept, "covariate_coef": 0.0}
 
     def start_error(self, before: int) -> float:
         """The decay is taken to be at least 0.5, since a bad start biases a fitted `ma` to 0."""

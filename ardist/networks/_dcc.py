@@ -12,6 +12,7 @@ from numpyro.distributions import constraints
 from .._data.containers import Data
 from .._data.labelled_parameters import as_parameter
 from .._util.arrays import as_floats, default_float, is_concrete
+from .._util.moments import Moments, StartingValues
 from .._util.parameters import Scalar
 from ._adapter import as_network
 from ._interface import AbstractNetwork, Cache, Network, Row, Traits
@@ -48,6 +49,7 @@ class DCC(AbstractNetwork):
         "b": constraints.unit_interval,
         "correlation": constraints.corr_matrix,
     }
+    dependent_bounds: ClassVar = {"b": ("a", lambda a: constraints.interval(0, 1 - a))}
 
     def __init__(self, margins: Sequence[Network], a: Data, b: Data, correlation: Data) -> None:
         if not (isinstance(margins, list | tuple) and margins and all(map(callable, margins))):
@@ -77,6 +79,17 @@ class DCC(AbstractNetwork):
             has_cache=all(margin.traits.has_cache for margin in self._margins),
             needs_float64=any(margin.traits.needs_float64 for margin in self._margins),
         )
+
+    def starting_values(self, moments: Moments, attempt: int) -> StartingValues:
+        a, b = ((0.02, 0.95), (0.05, 0.8), (0.1, 0.3))[attempt]
+        return {"a": a, "b": b, "correlation": np.eye(len(self.margins))}
+
+    def inner_moments(self, moments: Moments, attempt: int) -> dict[str, Moments]:
+        """Each margin starts from the moments of its variable."""
+        return {
+            f"margins[{i}]": Moments(*(moment[..., i, None] for moment in moments))
+            for i in range(len(self.margins))
+        }
 
     def start_error(self, before: int) -> float:
         return max(margin.start_error(before) for margin in self._margins)

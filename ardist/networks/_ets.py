@@ -1,6 +1,6 @@
 """Exponential smoothing in innovations form (Hyndman, Koehler, Ord and Snyder, 2008)."""
 
-from typing import Literal, NamedTuple
+from typing import ClassVar, Literal, NamedTuple
 
 import equinox as eqx
 import jax
@@ -12,6 +12,7 @@ from numpyro.distributions import constraints
 from .._data.containers import Data
 from .._data.labelled_parameters import as_parameter
 from .._util.arrays import default_float, is_concrete
+from .._util.moments import Moments, StartingValues
 from .._util.parameters import ONE, Scalar
 from ._interface import AbstractNetwork, Row, Traits
 from ._linear import require_scalar_steps
@@ -64,6 +65,10 @@ class ETS(AbstractNetwork):
     seasonality: Form = eqx.field(static=True)
 
     traits = Traits(has_cache=True)
+    dependent_bounds: ClassVar = {
+        "beta": ("alpha", lambda alpha: constraints.interval(0, alpha)),
+        "gamma": ("alpha", lambda alpha: constraints.interval(0, 1 - alpha)),
+    }
 
     def __init__(
         self,
@@ -107,6 +112,20 @@ class ETS(AbstractNetwork):
             "trend": constraints.real,
             "season": constraints.independent(season, 1),
             "scale": constraints.positive,
+        }
+
+    def starting_values(self, moments: Moments, attempt: int) -> StartingValues:
+        alpha = (0.3, 0.8, 0.05)[attempt]
+        error_unit = np.hypot(moments.level, moments.sd) if self.error == "mul" else 1
+        return {
+            "alpha": alpha,
+            "beta": alpha / 10,
+            "gamma": (1 - alpha) / 10,
+            "damping": 0.95,
+            "level": moments.first[..., 0],
+            "trend": 0.0,
+            "season": 1.0 if self.seasonality == "mul" else 0.0,
+            "scale": (moments.change / error_unit)[..., 0],
         }
 
     def _first_state(self) -> State:

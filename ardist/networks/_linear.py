@@ -13,6 +13,7 @@ from numpyro.distributions import constraints
 from .._data.containers import Data
 from .._data.labelled_parameters import as_parameter, with_axes
 from .._util.arrays import as_count, full_precision, matmul
+from .._util.moments import Moments, StartingValues
 from .._util.parameters import ZERO, Scalar, is_number
 from ._interface import AbstractNetwork, Cache, Row, Traits
 from ._lags import Lagged, delay, first_lags, lagged, ring_of, ring_read, ring_write, weighted_lags
@@ -25,6 +26,11 @@ def as_coefficients(name: str, value: Data) -> Float[Array, "*batch lags"]:
 
 def as_covariate_coef(value: Data | None) -> Float[Array, "*batch covariates"] | None:
     return None if value is None else as_coefficients("covariate_coef", value)
+
+
+def at_first_lag(coefficients: Float[Array, "*batch lags"], value: float) -> np.ndarray:
+    """As many coefficients as these have lags: `value` for the first, and 0 for the others."""
+    return value * (np.arange(coefficients.shape[-1]) == 0)
 
 
 def regression(
@@ -124,6 +130,9 @@ class AR(Lagged):
         )
         return with_regression(self, mean, self.covariate_coef, covariates)
 
+    def starting_values(self, moments: Moments, attempt: int) -> StartingValues:
+        return {"coef": 0.0, "intercept": moments.level[..., 0], "covariate_coef": 0.0}
+
     def start_error(self, before: int) -> float:
         return float(before < max(self.lags, default=0))
 
@@ -197,6 +206,14 @@ class StationaryAR(AbstractNetwork):
         self.covariate_coef = as_covariate_coef(covariate_coef)
         self.pacf = as_coefficients("pacf", pacf)
         self.scale, self.mean = as_parameter("scale", scale), as_parameter("mean", mean)
+
+    def starting_values(self, moments: Moments, attempt: int) -> StartingValues:
+        return {
+            "pacf": 0.0,
+            "scale": moments.sd[..., 0],
+            "mean": moments.level[..., 0],
+            "covariate_coef": 0.0,
+        }
 
     def effects(self, covariates: Float[Array, "*rows C"] | None) -> Scalar:
         """What the covariates add to the mean."""
@@ -275,6 +292,9 @@ class VAR(Lagged):
             )
         covariates = None if covariates is None else covariates[from_row:]
         return self._from_lags(lagged(x, self._lags(), from_row), covariates)
+
+    def starting_values(self, moments: Moments, attempt: int) -> StartingValues:
+        return {"coef": 0.0, "intercept": moments.level, "covariate_coef": 0.0}
 
     def start_error(self, before: int) -> float:
         return float(before < self.coef.shape[-3])

@@ -17,12 +17,19 @@ from numpyro.distributions import constraints
 from .._data.containers import Data
 from .._data.labelled_parameters import as_parameter
 from .._util.arrays import as_count, as_floats, is_concrete
-from .._util.parameters import ZERO, Scalar
+from .._util.moments import Moments, StartingValues
+from .._util.parameters import ZERO, DependentBound, Scalar
 from ._adapter import as_network
 from ._interface import AbstractNetwork, Cache, Inputs, Network, Row, Traits
 from ._lags import pushed, recent
 from ._lfilter import convolve, recur
-from ._linear import as_coefficients, as_covariate_coef, require_scalar_steps, with_regression
+from ._linear import (
+    as_coefficients,
+    as_covariate_coef,
+    at_first_lag,
+    require_scalar_steps,
+    with_regression,
+)
 
 _NONNEGATIVE = constraints.independent(constraints.nonnegative, 1)
 _SLOW_DECAY = 0.95  # the assumed decay per step of a shock's effect on the sd
@@ -67,6 +74,13 @@ class Volatility(AbstractNetwork):
             vocab_size=mean_traits.vocab_size,
             needs_float64=mean_traits.needs_float64,
         )
+
+    def starting_values(self, moments: Moments, attempt: int) -> StartingValues:
+        return {
+            "mean": moments.level[..., 0],
+            "initial_variance": moments.sd[..., 0] ** 2,
+            "covariate_coef": 0.0,
+        }
 
     def with_prefix(self, before: int) -> Self:
         """Sets `hold_back` to skip the prefix rows that lack lags, whose errors are not shocks."""
@@ -216,6 +230,24 @@ class GARCH(Volatility):
             gamma=constraints.real_vector,
         )
 
+    @property
+    def dependent_bounds(self) -> dict[str, DependentBound]:
+        def above_minus_alpha(alpha: Array) -> constraints.Constraint:
+            lags = self._gamma.shape[-1]  # which may be more than `alpha` has
+            padded_alpha = jnp.pad(alpha, [(0, 0)] * (alpha.ndim - 1) + [(0, lags)])
+            return constraints.greater_than(-padded_alpha[..., :lags])
+
+        return {"gamma": ("alpha", above_minus_alpha)}
+
+    def starting_values(self, moments: Moments, attempt: int) -> StartingValues:
+        alpha, beta = ((0.05, 0.9), (0.15, 0.7), (0.3, 0.2))[attempt]
+        return super().starting_values(moments, attempt) | {
+            "omega": moments.sd[..., 0] ** 2 * (1 - alpha - (beta if self.beta.size else 0)),
+            "alpha": alpha / max(self.alpha.shape[-1], 1),
+            "beta": beta / max(self.beta.shape[-1], 1),
+            "gamma": 0.01,
+        }
+
     def __check_init__(self) -> None:
         if not is_concrete(self.alpha, self.beta, self.gamma):
             return
@@ -336,6 +368,15 @@ class EGARCH(Volatility):
     def arg_constraints(self) -> dict[str, constraints.Constraint]:
         lags = dict.fromkeys(("alpha", "gamma", "beta"), constraints.real_vector)
         return self._constraints(omega=constraints.real, **lags)
+
+    def starting_values(self, moments: Moments, attempt: int) -> StartingValues:
+        beta = at_first_lag(self.beta, (0.95, 0.7, 0.2)[attempt])
+        return super().starting_values(moments, attempt) | {
+            "omega": np.log(moments.sd[..., 0] ** 2) * (1 - beta.sum()),
+            "alpha": at_first_lag(self.alpha, 0.1),
+            "beta": beta,
+            "gamma": 0.0,
+        }
 
     def __check_init__(self) -> None:
         needs_check = self.initial_variance is None and is_concrete(self.beta)
