@@ -60,7 +60,7 @@ def test_imports_run_one_way():
 
 def test_the_core_names_no_concrete_part():
     concrete = {*networks.__all__, *heads.__all__, *filters.__all__} - INTERFACES
-    for path in (path for path in FILES if package(path) in CORE):
+    for path in (path for path in FILES if package(path) in CORE | {"_fit"}):
         assert not concrete & {node.id for node in FILES[path] if isinstance(node, ast.Name)}, path
         for module in imports(path):
             is_part = DEPTH["_data"] < DEPTH[module[0]] < DEPTH["_core"]

@@ -9,16 +9,13 @@ from jaxtyping import Array
 
 from .._util.arrays import is_concrete
 from .._util.compiling import quick_jit
-from .._util.parameters import Default
+from .._util.parameters import Default, hints_of
 from .._util.supports import finite_range, has_mass
 from .._util.ties import FEWEST_TIES, ties
-from .._util.weights import modules_of
+from .._util.weights import hints_in
 from ..distribution import AutoregressiveDistribution, events_of, layout_of
-from ..heads import Categorical, Discretized, Gamma, Hurdle, LogNormal
-from ..networks import GRU, Transformed
-from ..networks._encoded import Encoded
 from .losses import Dataset
-from .policy import NEURAL, contains, is_scale_equivariant
+from .policy import forgets, has_neural_part, is_scale_equivariant, reads
 from .unconstrained import all_weights, given_weights
 
 _LISTED, _FEW_COUNTS = 6, 30
@@ -50,7 +47,7 @@ def _listed(names: list[str]) -> str:
 def _real_values(data: Dataset) -> np.ndarray | None:
     """`(events, positions)` of scalar steps: NaN where a value is discrete, or does not count."""
     d = data.d
-    if d.step_shape or d.is_discrete or contains(d, Encoded) or not is_concrete(d, data.values):
+    if d.step_shape or d.is_discrete or reads(d, "encoded") or not is_concrete(d, data.values):
         return None
     is_real = np.asarray(d.counted) & ~np.asarray(has_mass(d.support.base_constraint, data.values))
     values = np.where(is_real, np.asarray(data.values, float), np.nan)
@@ -65,26 +62,26 @@ def refuse_raw_scales(data: Dataset) -> None:
     """A neural network starts from weights that suit values of about 1, and moves them slowly."""
     d, network = data.d, events_of(data.d).adapted_network
     for name in ("covariates", "context"):
-        if (given := getattr(d, name)) is not None and given.size and is_concrete(given):
-            sizes = _typical_sizes(np.asarray(given).reshape(-1, given.shape[-1]))
+        if (inputs := getattr(d, name)) is not None and inputs.size and is_concrete(inputs):
+            sizes = _typical_sizes(np.asarray(inputs).reshape(-1, inputs.shape[-1]))
             if sizes.max() > _LARGEST_SIZE:
                 raise ValueError(
                     f"Column {sizes.argmax()} of `{name}` is typically {sizes.max():.4g}, but a "
                     "neural network cannot learn from values so far from 1. Standardise it."
                 )
-    if network.traits.vocab_size or contains(d, Encoded) or not is_concrete(data):
+    if network.traits.vocab_size or reads(d, "encoded") or not is_concrete(data):
         return
     # Only a loc must be of the data's size. Other heads take a network that reads their logs.
-    reads_logs = d.is_discrete or isinstance(d.head, Discretized | Gamma | Hurdle | LogNormal)
-    if isinstance(network, Transformed) and reads_logs:
+    link, is_transformed = hints_of(d.head).link, hints_of(network).reads == "transformed"
+    if is_transformed and (d.is_discrete or link is not None):
         return
-    found = data.on_the_models_scale()
-    assert found is not None  # since the data are concrete
-    values = np.ma.masked_invalid(found).reshape(-1, data.steps, math.prod(d.step_shape))
-    is_table = len(values) >= _TABLE and network.traits.memory is None and not contains(d, GRU)
+    raw_values = data.on_the_models_scale()
+    assert raw_values is not None  # since the data are concrete
+    values = np.ma.masked_invalid(raw_values).reshape(-1, data.steps, math.prod(d.step_shape))
+    is_table = len(values) >= _TABLE and network.traits.memory is None and not forgets(d)
     columns = values.reshape(len(values), -1) if is_table else values.reshape(-1, values.shape[-1])
     sizes, spreads = _typical_sizes(columns), columns.std(0).filled(0)
-    if reads_logs and not isinstance(d.head, Discretized):
+    if d.is_discrete or link == "log":
         is_odd, fix = sizes > _LARGEST_COUNT, _READ_LOGS
     else:
         is_small = (spreads > 0) & (spreads < _LEAST_SPREAD) & (columns.count(0) >= FEWEST_TIES)
@@ -105,14 +102,13 @@ def refuse_raw_scales(data: Dataset) -> None:
             f"{spreads[column]:.3g}{where}, but a neural network cannot learn from values so far "
             f"from 1. {fix}"
         )
-    if not isinstance(network, Transformed):
-        _warn_of_raw_integers(d, found)
+    if not is_transformed:
+        _warn_of_raw_integers(d, raw_values)
 
 
 def _warn_of_raw_integers(d: AutoregressiveDistribution, values: np.ndarray) -> None:
     """Such a model is right, but weak: it depends on the coding, and its draws may explode."""
-    heads = [head for _, head in modules_of({"head": d.head})]
-    classes = max((head.num_classes for head in heads if isinstance(head, Categorical)), default=0)
+    classes = max((hints.num_classes for hints in hints_in(d.head)), default=0)
     is_count = np.asarray(has_mass(events_of(d).step_support, 1)).reshape(-1, 1)
     if classes > 2:
         what, fix = "classes as numbers", f"Build it with `vocab_size={classes}`."
@@ -120,7 +116,7 @@ def _warn_of_raw_integers(d: AutoregressiveDistribution, values: np.ndarray) -> 
         what, fix = "raw counts", _READ_LOGS
     else:
         return
-    if contains(d, NEURAL):
+    if has_neural_part(d):
         fix = _USE_TABULAR if events_of(d).adapted_head.traits.num_positions else fix
         warnings.warn(f"The network reads {what}, and so will fit poorly. {fix}", stacklevel=4)
 
@@ -160,11 +156,11 @@ def warn_of_spikes(data: Dataset) -> None:
     pooled = len(values) < _TABLE
     columns = values.reshape(1, -1) if pooled else values.T
     searched = range(0, len(columns), -(-len(columns) // _MOST_COLUMNS))
-    found = [(i, *tie) for i in searched for tie in ties(columns[i])]
-    if not found:
+    repeats = [(i, *tie) for i in searched for tie in ties(columns[i])]
+    if not repeats:
         return
     terms = _terms(data).reshape(1, -1) if pooled else _terms(data).reshape(values.shape).T
-    for i, value, gap in found:
+    for i, value, gap in repeats:
         is_tied = columns[i] == value
         if np.median(terms[i][is_tied]) + np.log(gap) > np.log(_SPIKE):
             where = f" at position {i}" * (not pooled)

@@ -1,31 +1,32 @@
-"""How `fit` treats each kind of network. No network declares this: it follows from what it is."""
+"""How `fit` treats a model, given what its parts declare."""
 
 from collections.abc import Iterable
 from dataclasses import replace
+from typing import Literal
 
 import numpy as np
 
-from .. import networks
 from .._util.arrays import is_concrete
-from .._util.weights import modules_of
+from .._util.weights import hints_in
 from ..distribution import AutoregressiveDistribution, events_of, layout_of, with_events
 from .losses import Dataset
 from .unconstrained import all_weights
 
 FEW_WEIGHTS = 200
-NEURAL = (
-    networks.AnyOrder,
-    networks.CausalConv,
-    networks.GRU,
-    networks.MADE,
-    networks.PixelCNN,
-    networks.Transformer,
-)
 
 
-def contains(d: AutoregressiveDistribution, kind: type | tuple[type, ...]) -> bool:
-    """Whether the network, or one that it wraps, is of this class."""
-    return any(isinstance(module, kind) for _, module in modules_of({"network": d.network}))
+def has_neural_part(d: AutoregressiveDistribution) -> bool:
+    """Whether the network, or one that it wraps, says that it is neural."""
+    return any(hints.is_neural for hints in hints_in(d.network))
+
+
+def forgets(d: AutoregressiveDistribution) -> bool:
+    return any(hints.forgets for hints in hints_in(d.network))
+
+
+def reads(d: AutoregressiveDistribution, form: Literal["rescaled", "encoded"]) -> bool:
+    """Whether a wrapper in the network puts the values into this form."""
+    return any(hints.reads == form for hints in hints_in(d.network))
 
 
 def is_statistical(d: AutoregressiveDistribution, trained: Iterable[str]) -> bool:
@@ -36,15 +37,15 @@ def is_statistical(d: AutoregressiveDistribution, trained: Iterable[str]) -> boo
 
 def is_neural(d: AutoregressiveDistribution, trained: Iterable[str]) -> bool:
     """Whether it needs a validation set and weight decay, to prevent overfitting."""
-    if is_statistical(d, trained) or contains(d, networks.Markov):
+    if is_statistical(d, trained) or any(hints.is_neural is False for hints in hints_in(d.network)):
         return False
     weights = all_weights(d)
-    return contains(d, NEURAL) or sum(np.size(weights[k].value) for k in trained) > FEW_WEIGHTS
+    return has_neural_part(d) or sum(np.size(weights[k].value) for k in trained) > FEW_WEIGHTS
 
 
 def is_scale_equivariant(data: Dataset) -> bool:
     """Whether doubling the data only lowers the density of a typical value by its Jacobian."""
-    if contains(data.d, networks.Scaled):
+    if reads(data.d, "rescaled"):
         return True
     if layout_of(data.d).has_masses or data.d.transform is not None:
         return False
@@ -52,11 +53,11 @@ def is_scale_equivariant(data: Dataset) -> bool:
     events = events_of(data.d).member(first)
     x = np.broadcast_to(data.values, data.shape + data.d.event_shape)[first]
     prefix = events.prefix and events.prefix.with_arrays([2 * events.prefix.value])
-    own, doubled = (
-        with_events(data.d, own).replace(validate_args=False)
-        for own in (events, replace(events, prefix=prefix))
+    original, doubled = (
+        with_events(data.d, version).replace(validate_args=False)
+        for version in (events, replace(events, prefix=prefix))
     )
-    changes = np.asarray(doubled.step_log_probs(2 * x) - own.step_log_probs(x))[events.counted]
+    changes = np.asarray(doubled.step_log_probs(2 * x) - original.step_log_probs(x))[events.counted]
     return bool(np.median(np.abs(changes + np.log(2) * np.prod(data.d.step_shape))) < 1e-3)
 
 
@@ -64,9 +65,9 @@ def window_prefix_size(data: Dataset, window: int) -> int:
     """The most rows before a window that its network is given."""
     d = data.d
     whole, memory = layout_of(d).prefix_size + data.steps - 1, events_of(d).memory
-    if memory is None:  # A GRU forgets by degrees, so its backpropagation is truncated.
-        memory = window if contains(d, networks.GRU) else whole
-    if contains(d, networks.Scaled) and is_concrete(data.values, d.counted):
+    if memory is None:  # If it forgets by degrees, its backpropagation is truncated.
+        memory = window if forgets(d) else whole
+    if reads(d, "rescaled") and is_concrete(data.values, d.counted):
         # Through a run of zeros it keeps the scale of the values before them.
         is_zero = (np.asarray(data.values) == 0) & np.asarray(d.counted)
         steps = np.arange(data.steps)
@@ -76,7 +77,7 @@ def window_prefix_size(data: Dataset, window: int) -> int:
 
 def steps_to_restart(d: AutoregressiveDistribution) -> int:
     """How many steps after a gap a window reads without scoring them, as a new prefix."""
-    if contains(d, NEURAL):  # It learns to predict from a short past too.
+    if has_neural_part(d):  # It learns to predict from a short past too.
         return 1
     memory = events_of(d).memory
     return max(layout_of(d).prefix_size, 1) if memory is None else memory

@@ -12,10 +12,9 @@ from numpyro.distributions import biject_to, constraints
 from .._util.arrays import Shape, is_concrete, is_float, leading, like_array
 from .._util.compiling import quick_jit
 from .._util.covariances import covariance
-from .._util.parameters import Default, DependentBound, Parameterized, is_number
+from .._util.parameters import Default, DependentBound, Parameterized, hints_of, is_number
 from .._util.weights import Weight, is_under, modules_of, weights_of, with_weights
 from ..distribution import AutoregressiveDistribution
-from ..heads._tempering import Tempered
 
 # The unconstrained stand-in for a value on its constraint's boundary. Any further out, its
 # gradient would be too flat to bring it back.
@@ -36,8 +35,8 @@ def all_weights(d: AutoregressiveDistribution) -> dict[str, Weight]:
 
 def given_weights(d: AutoregressiveDistribution) -> list[str]:
     """The names of the real parameters, less the defaults and the settings of `tempered`."""
-    tempered = [name for name, part in modules_of(_parts(d)) if isinstance(part, Tempered)]
-    settings = {f"{name}.{field}" for name in tempered for field in Tempered.arg_constraints}
+    modules = modules_of(_parts(d))
+    settings = {f"{name}.{field}" for name, part in modules for field in hints_of(part).settings}
     return [
         name
         for name, (value, _) in all_weights(d).items()

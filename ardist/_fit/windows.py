@@ -9,10 +9,10 @@ from jaxtyping import Array, Int, PRNGKeyArray
 
 from .._util.arrays import as_count, is_concrete, leading, per_row
 from .._util.packing import map_ranked
+from .._util.weights import hints_in
 from ..distribution import AutoregressiveDistribution, layout_of
-from ..networks import ETS
 from .losses import Batch, Dataset
-from .policy import contains, steps_to_restart, window_prefix_size
+from .policy import steps_to_restart, window_prefix_size
 
 
 @jax.tree_util.register_dataclass
@@ -116,11 +116,11 @@ def _runs(whole: Dataset) -> tuple[Int[np.ndarray, " runs"], Int[np.ndarray, "ru
         exists &= ~np.broadcast_to(gaps, (*whole.shape, whole.steps)).reshape(exists.shape)
     edges = np.diff(exists.astype(np.int8), prepend=0, append=0)
     (series, earliest), end = np.nonzero(edges == 1), np.nonzero(edges == -1)[1]
-    if earliest.any() and contains(d, ETS):
+    if earliest.any() and any(hints.starts == "at_first_row" for hints in hints_in(d.network)):
         raise ValueError(
             f"`data` has a gap before step {earliest.max()}, and a window after it would restart "
-            "the ETS from its first level and seasons. Sample the gaps with `ardist.observe` and "
-            "NUTS, or use `filters.Structural`, which integrates them out."
+            "the network from its first state, such as a level and seasons. Sample the gaps with "
+            "`ardist.observe` and NUTS, or use `filters.Structural`, which integrates them out."
         )
     first = np.maximum(earliest + (earliest > 0) * steps_to_restart(d), skipped[series])
     return series, np.stack([earliest, np.minimum(first, end), end], 1)

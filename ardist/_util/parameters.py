@@ -16,6 +16,7 @@ from jaxtyping import Array, Float, PyTree
 from numpyro.distributions.constraints import Constraint
 
 from .arrays import broadcast_batch_shapes, is_concrete, to_device
+from .hints import Hints
 from .labelled_arrays import LabelledArray, ParameterLabels
 from .moments import Moments, StartingValues
 
@@ -106,6 +107,10 @@ class Parameterized(eqx.Module):
         """
         return {}
 
+    @property
+    def _hints(self) -> Hints:
+        return Hints()
+
     def __check_init__(self) -> None:
         labelled = {k: x for k, x in vars(self).items() if isinstance(x, LabelledArray)}
         labels = tuple(ParameterLabels(name, array.axes) for name, array in labelled.items())
@@ -149,6 +154,11 @@ def require_fields(part: Parameterized, declaration: str, paths: Iterable[str]) 
                 f"`{declaration}` of {type(part).__name__} names {path!r}, which is not one of its "
                 f"fields. Use one of {fields}."
             )
+
+
+def hints_of(part: object) -> Hints:
+    """A plain function, or a module of another library, has the default hints."""
+    return part._hints if isinstance(part, Parameterized) else Hints()
 
 
 def labels_of_part(part: Parameterized) -> tuple[ParameterLabels, ...]:

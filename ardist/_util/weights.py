@@ -8,8 +8,9 @@ import jax
 from jaxtyping import PyTree
 from numpyro.distributions.constraints import Constraint
 
+from .hints import Hints
 from .packing import Packed
-from .parameters import declared_constraints
+from .parameters import declared_constraints, hints_of
 
 
 class Weight(NamedTuple):
@@ -50,3 +51,8 @@ def modules_of(parts: dict[str, PyTree]) -> Iterator[tuple[str, eqx.Module]]:
             yield name, tree
         children = jax.tree.leaves_with_path(tree, is_leaf=lambda x, tree=tree: x is not tree)
         yield from modules_of({name + jax.tree_util.keystr(k): x for k, x in children if k})
+
+
+def hints_in(part: PyTree) -> list[Hints]:
+    """The hints of a network or a head, and those of every part inside it."""
+    return [hints_of(module) for _, module in modules_of({"": part})]

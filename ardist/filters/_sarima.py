@@ -15,6 +15,7 @@ from numpyro.distributions import constraints
 from .._data.containers import Data
 from .._data.labelled_parameters import as_parameter
 from .._util.arrays import as_count, default_float, is_concrete
+from .._util.hints import Hints
 from .._util.moments import Moments, StartingValues
 from .._util.parameters import ZERO, Scalar
 from ..networks._arma import arma_start
@@ -108,6 +109,10 @@ class SARIMA(LinearFilter):
                     "not. For a unit root use `d` or `seasonal_d`. For a prior that stays inside "
                     "the region, use `filters.from_pacf`."
                 )
+
+    @property
+    def _hints(self) -> Hints:
+        return Hints(has_period=self.period is not None)
 
     def starting_values(self, moments: Moments, attempt: int) -> StartingValues:
         ar, ma = arma_start(self.ar, self.ma, attempt)

@@ -14,6 +14,7 @@ from .._data.containers import Data, as_flags
 from .._data.labelled_parameters import as_parameter, with_axes
 from .._util.arrays import default_float, is_concrete
 from .._util.covariances import covariance
+from .._util.hints import Hints
 from .._util.moments import Moments, StartingValues
 from .._util.parameters import ZERO, Default, is_number
 from ..networks import Traits
@@ -178,6 +179,10 @@ class StateSpace(LinearFilter):
     @property
     def traits(self) -> Traits:
         return replace(super().traits, stays_finite=False)
+
+    @property
+    def _hints(self) -> Hints:
+        return Hints(reads_elapsed_time=self.varies)
 
     @property
     def _matrices(self) -> tuple[Matrix | None, ...]:

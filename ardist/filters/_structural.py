@@ -18,6 +18,7 @@ from numpyro.distributions import constraints
 from .._data.containers import Data
 from .._data.labelled_parameters import as_parameter
 from .._util.arrays import as_count, per_row
+from .._util.hints import Hints
 from .._util.moments import Moments, StartingValues
 from .._util.parameters import ONE, Scalar
 from ..networks import Traits
@@ -141,6 +142,7 @@ class Seasonal(LinearFilter):
         "scale": constraints.nonnegative,
         "initial_scale": constraints.positive,
     }
+    _hints = Hints(has_period=True)
 
     def __init__(
         self,

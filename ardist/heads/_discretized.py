@@ -13,6 +13,7 @@ from numpyro.distributions import Distribution, constraints
 
 from .._data.containers import Data, as_unrounded
 from .._util.arrays import Shape, as_floats, is_concrete
+from .._util.hints import Hints
 from .._util.parameters import Scalar
 from ._finite import Classes, inside, mass_around, pick
 from ._interface import AbstractHead, Greedy, Tempering, Traits
@@ -137,6 +138,7 @@ class Discretized(AbstractHead):
         self.edges = tuple(values.tolist())
 
     traits = Traits(tempers=True)
+    _hints = Hints(link="logits")
 
     @property
     def num_params(self) -> int:

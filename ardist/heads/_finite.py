@@ -14,6 +14,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from numpyro.distributions import Distribution, constraints
 
 from .._util.arrays import Shape, as_count, is_concrete, matmul
+from .._util.hints import Hints
 from .._util.supports import finite_range
 from . import _noise
 from ._interface import AbstractHead, Noise, Tempering, Traits
@@ -124,6 +125,10 @@ class Categorical(AbstractHead):
     @property
     def num_params(self) -> int:
         return self.num_classes
+
+    @property
+    def _hints(self) -> Hints:
+        return Hints(num_classes=self.num_classes)
 
     def distribution(self, outputs: Array) -> Distribution:
         return Classes(outputs)

@@ -14,6 +14,7 @@ from numpyro.distributions.util import promote_shapes
 
 from .._data.labelled_parameters import as_parameter
 from .._util.arrays import Shape, as_floats
+from .._util.hints import Hints
 from ._counts import draw_log_gamma
 from ._finite import inside
 from ._interface import AbstractHead, Greedy, Tempering, Traits, require_family
@@ -135,6 +136,7 @@ class LogNormal(AbstractHead):
 
     arg_constraints: ClassVar = {"scale": constraints.positive}
     traits = Traits(tempers=True)
+    _hints = Hints(link="log")
 
     @property
     def num_params(self) -> int:
@@ -165,6 +167,7 @@ class Gamma(AbstractHead):
     )
 
     arg_constraints: ClassVar = {"concentration": constraints.positive}
+    _hints = Hints(link="log")
 
     @property
     def num_params(self) -> int:

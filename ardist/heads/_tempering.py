@@ -11,6 +11,7 @@ from numpyro.distributions import Distribution, constraints
 from .._data.containers import Data
 from .._data.labelled_parameters import as_parameter
 from .._util.arrays import as_count, is_concrete
+from .._util.hints import Hints
 from .._util.parameters import Scalar
 from ._adapter import as_head
 from ._finite import Classes, logits_of
@@ -34,6 +35,7 @@ class Tempered(AbstractHead):
         "top_p": constraints.unit_interval,
         "min_p": constraints.unit_interval,
     }
+    _hints = Hints(settings=tuple(arg_constraints))
 
     def __init__(
         self,

@@ -14,6 +14,7 @@ from numpyro.distributions import Distribution, constraints
 from .._data.containers import Data
 from .._data.labelled_parameters import as_parameter
 from .._util.arrays import Shape, as_floats, is_concrete
+from .._util.hints import Hints
 from .._util.parameters import Scalar
 from .._util.supports import zero_or_positive
 from ._adapter import as_head
@@ -180,6 +181,8 @@ class Hurdle(_WithGate):
             plain function is passed one output.
         gate: A fixed probability of 0, of shape `(...)`. The network then gives no logit.
     """
+
+    _hints = Hints(link="log")
 
     @property
     def traits(self) -> Traits:

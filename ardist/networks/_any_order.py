@@ -14,6 +14,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from .._util.arrays import as_count
+from .._util.hints import Hints
 from ._interface import AbstractNetwork, Row, Traits
 from ._neural import Dense, Encoder, Sizes, normal, require_rows
 
@@ -48,6 +49,8 @@ class AnyOrder(AbstractNetwork):
     layers: list[Dense]
     output: Float[Array, "size width out_size"]
     output_bias: Float[Array, "size out_size"]
+
+    _hints = Hints(is_neural=True)
 
     def __init__(
         self,

@@ -10,6 +10,7 @@ from jaxtyping import Array, Float, PyTree
 
 from .._util.arrays import per_row
 from .._util.columns import CLASS, REAL, Rows, Scale
+from .._util.hints import Hints
 from ._adapter import Wrapper, as_network
 from ._interface import AbstractNetwork, Cache, Network, Row, Traits, rows_from
 
@@ -29,6 +30,8 @@ class Encoded(Wrapper):
     network: Network
     embedding: Float[Array, "classes features"]
     scales: Rows = eqx.field(static=True, repr=False)
+
+    _hints = Hints(reads="encoded")
 
     @property
     def _inner(self) -> AbstractNetwork:

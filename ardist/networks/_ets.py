@@ -12,6 +12,7 @@ from numpyro.distributions import constraints
 from .._data.containers import Data
 from .._data.labelled_parameters import as_parameter
 from .._util.arrays import default_float, is_concrete
+from .._util.hints import Hints
 from .._util.moments import Moments, StartingValues
 from .._util.parameters import ONE, Scalar
 from ._interface import AbstractNetwork, Row, Traits
@@ -113,6 +114,11 @@ class ETS(AbstractNetwork):
             "season": constraints.independent(season, 1),
             "scale": constraints.positive,
         }
+
+    @property
+    def _hints(self) -> Hints:
+        shape = None if self.season is None else np.shape(self.season)
+        return Hints(starts="at_first_row", has_period=shape is not None, first_seasons_shape=shape)
 
     def starting_values(self, moments: Moments, attempt: int) -> StartingValues:
         alpha = (0.3, 0.8, 0.05)[attempt]

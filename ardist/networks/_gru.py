@@ -6,6 +6,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, PRNGKeyArray
 
 from .._util.arrays import as_count
+from .._util.hints import Hints
 from ._interface import Cache, Row
 from ._neural import Dense, Sequential, Sizes
 
@@ -40,6 +41,8 @@ class GRU(Sequential):
     """
 
     cells: list[Cell]
+
+    _hints = Hints(is_neural=True, starts="anywhere", forgets=True)
 
     def __init__(
         self,

@@ -15,6 +15,7 @@ from jax import lax
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from .._util.arrays import as_count, lookup
+from .._util.hints import Hints
 from ._interface import AbstractNetwork, Row, Traits
 from ._lags import lagged
 from ._neural import Dense, Sizes, normal, require_rows
@@ -55,6 +56,8 @@ class MADE(AbstractNetwork):
     context: list[Dense] | None  # into the first layer, and into the last
     inputs: Sizes
     size: int = eqx.field(static=True)
+
+    _hints = Hints(is_neural=True)
 
     def __init__(
         self,

@@ -12,6 +12,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from .._util.arrays import as_count, lookup
 from .._util.compiling import quick_jit
+from .._util.hints import Hints
 from ._interface import AbstractNetwork, Cache, Row, Traits
 
 
@@ -138,6 +139,8 @@ class Sequential(AbstractNetwork):
     encoder: Encoder
     start: Float[Array, " width"]
     output: Dense
+
+    _hints = Hints(is_neural=True, starts="anywhere")
 
     def _build_ends(self, inputs: Sizes, width: int, out_size: int, key: PRNGKeyArray) -> None:
         keys = jax.random.split(key, 3)

@@ -14,6 +14,7 @@ from jax import lax
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from .._util.arrays import as_count, as_shape
+from .._util.hints import Hints
 from ._interface import AbstractNetwork, Row, Traits
 from ._lags import delay
 from ._neural import Dense, Encoder, Sizes, gate, output_layer, require_rows
@@ -75,6 +76,8 @@ class PixelCNN(AbstractNetwork):
     hidden: Dense
     output: Dense
     image_shape: tuple[int, ...] = eqx.field(static=True)
+
+    _hints = Hints(is_neural=True)
 
     def __init__(
         self,

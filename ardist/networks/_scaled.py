@@ -8,6 +8,7 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from .._util.arrays import as_count, as_floats
+from .._util.hints import Hints
 from ._adapter import as_network
 from ._interface import AbstractNetwork, Cache, Network, Row, Traits, rows_from
 from ._lags import first_lags, lagged, pushed, recent
@@ -64,6 +65,8 @@ class Scaled(AbstractNetwork):
 
     network: Network
     span: int = eqx.field(static=True)
+
+    _hints = Hints(reads="rescaled")
 
     def __init__(self, network: Network, span: int) -> None:
         self.network, self.span = network, as_count("span", span, 2)

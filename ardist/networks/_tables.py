@@ -15,6 +15,7 @@ from numpyro.distributions import biject_to, constraints, transforms
 from .._data.containers import Data, as_static_permutation
 from .._data.labelled_parameters import as_parameter
 from .._util.arrays import lookup
+from .._util.hints import Hints
 from ._interface import AbstractNetwork, Row, Traits
 from ._lags import Lagged, first_lags, lagged
 from ._linear import require_scalar_steps
@@ -38,6 +39,8 @@ class Markov(Lagged):
     """
 
     logits: Float[Array, "..."]
+
+    _hints = Hints(is_neural=False)  # However large the table, its estimate is the frequencies.
 
     def __init__(self, logits: Data) -> None:
         self.logits = as_parameter("logits", logits)

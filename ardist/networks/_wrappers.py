@@ -12,6 +12,7 @@ from jaxtyping import Array, PyTree
 
 from .._data.containers import Data, as_array, as_static_permutation
 from .._util.arrays import as_count
+from .._util.hints import Hints
 from ._adapter import Wrapper, as_network
 from ._interface import (
     ROW_INPUTS,
@@ -124,6 +125,8 @@ class Transformed(Wrapper):
 
     network: Network
     fn: Callable[[Array], Array]
+
+    _hints = Hints(reads="transformed")
 
     @property
     def _inner(self) -> AbstractNetwork:
