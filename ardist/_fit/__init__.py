@@ -3,26 +3,20 @@
 import math
 import numbers
 import sys
-import warnings
-from collections.abc import Iterable, Sequence
-from contextlib import nullcontext
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 import optax
 from jaxtyping import Array, PRNGKeyArray
-from tqdm.auto import tqdm
 
 from .._core.validation import check_first_values, check_values
 from .._data.containers import Data, as_array, as_unrounded
 from .._data.labels import Labels, require_same_names
 from .._data.timeseries.record import TimeSeries
 from .._labelling.reading import read_flags
-from .._util.arrays import as_count, as_key, default_float
-from .._util.float64 import widened
+from .._util.arrays import as_count, as_key
 from ..distribution import (
     AutoregressiveDistribution,
     checked_data,
@@ -33,19 +27,14 @@ from ..distribution import (
     require_distribution,
     with_events,
 )
-from . import policy
-from .estimate import Estimation, estimate
-from .history import History
-from .holdout import hold_out
+from . import estimate, train
 from .losses import Dataset
 from .messages import describe, refuse_raw_scales, refuse_unseen_positions, warn_of_spikes
-from .train import ADAM, LBFGS, TrainingSchedule, mean_loss, train
-from .unconstrained import constrained, trained_weights, unconstrained, with_fitted
-from .windows import cut_into_windows
+from .policy import Kind, kind_of
+from .task import DEFAULT_BATCH_SIZE, Task, in_batches
+from .unconstrained import trained_weights, with_fitted
 
-_BATCH_SIZE = 64
 _HELD_OUT = 0.1
-_LARGEST_EXPECTED_GAIN = 1.0  # in nats
 
 
 def fit(
@@ -115,65 +104,44 @@ def fit(
         raise ValueError(f"`scheduled_sampling` must be from 0 to 1, but got {scheduled_sampling}.")
     if scheduled_sampling and layout_of(d).is_restricted:
         raise NotImplementedError("`scheduled_sampling` would break a stop token or a constraint.")
-    start, traits = trained_weights(d, trainable), events_of(d).adapted_network.traits
-    count = sum(map(np.size, start.values()))
-    is_small, is_neural = count <= policy.FEW_WEIGHTS, policy.is_neural(d, start)
-    is_statistical = policy.is_statistical(d, start)
-    is_random = scheduled_sampling or traits.reads_positions
-    is_estimated = (is_small or is_statistical) and not (is_neural or is_random)
-    at_once = is_small and optimizer is None and not is_random and window is None
-    at_once |= is_estimated and optimizer is None and window is None
-    size = math.inf if at_once else _BATCH_SIZE
-    size = size if batch_size is None else as_count("batch_size", batch_size)
+    start = trained_weights(d, trainable)
+    batch_size = None if batch_size is None else as_count("batch_size", batch_size)
     max_epochs = None if max_epochs is None else as_count("max_epochs", max_epochs)
 
-    whole = _dataset("data", d, data, allows_gaps=window is not None)
-    whole = replace(whole, scheduled_sampling=scheduled_sampling or None)
-    whole = whole if weights is None else replace(whole, event_weights=_relative(weights, whole))
-    d, whole = _with_labels_of_weights(d, whole.d), _without_labels(whole)
-    if is_neural:
-        refuse_raw_scales(whole)
-    refuse_unseen_positions(whole)
-    check_first_values("`data`", whole.values, events_of(whole.d))
-    validation = _HELD_OUT * is_neural if validation is None else validation
-    given = None if isinstance(validation, numbers.Real) else _validation_set(d, validation, window)
+    dataset = _dataset("data", d, data, allows_gaps=window is not None)
+    dataset = replace(
+        dataset,
+        scheduled_sampling=scheduled_sampling or None,
+        event_weights=None if weights is None else _relative(weights, dataset),
+    )
+    d, dataset = _with_labels_of_weights(d, dataset.d), _without_labels(dataset)
+    kind = kind_of(dataset, start)
+    if kind is Kind.NEURAL:
+        refuse_raw_scales(dataset)
+    refuse_unseen_positions(dataset)
+    check_first_values("`data`", dataset.values, events_of(dataset.d))
+    task = Task(
+        key=key,
+        data=dataset,
+        validation=_read_validation(d, validation, kind, window),
+        start=start,
+        window=window,
+        batch_size=batch_size,
+        max_epochs=max_epochs,
+        progress=progress,
+    )
+    if progress:
+        print(describe(d, start), file=sys.stderr)
 
-    eps = float(np.finfo(default_float()).eps)
-    with jax.enable_x64() if is_estimated and optimizer is None else nullcontext():
-        kept, held_out, start = (whole, given, start)
-        if jax.config.jax_enable_x64:
-            kept = _in_float64(kept)
-            held_out = given and _in_float64(given)
-            start = widened(start)
-        free, description = unconstrained(kept.d, start), ""
-        if given is None:
-            kept, held_out, description = _split(kept, float(validation), size)  # type: ignore[arg-type]
-        is_shuffled = not is_estimated or optimizer is not None
-        kept = _in_batches(kept, size, window, is_training=is_shuffled)
-        held_out = held_out and _in_batches(held_out, size, window)
-        if progress:
-            print(describe(d, list(start), count) + description, file=sys.stderr)
-        validate = None if held_out is None else lambda free: float(mean_loss(held_out, free, key))
-        with tqdm(total=max_epochs, disable=not progress, desc="fit", unit="epoch") as bar:
-            history = History(bar, validate)
-            try:
-                if not is_shuffled:
-                    estimate(kept, free, max_epochs, history, eps)
-                else:
-                    default = LBFGS if at_once and kept.batches == 1 else ADAM
-                    steps = optimizer or default, TrainingSchedule.of(free, kept, is_neural)
-                    train(key, free, *steps, kept, held_out, max_epochs, patience, history)
-                    if validate is not None:  # A fitted model is not made worse.
-                        history.keep_if_best(free, validate(free))
-            except KeyboardInterrupt:
-                history.warn(f"Training was interrupted after {len(history)} epochs")
-        best = {} if history.best is None else constrained(kept.d, history.best)
-    fitted = replace(whole, d=with_fitted(whole.d, best))
-    if is_estimated and is_shuffled and held_out is None and max_epochs is None:
-        _require_a_maximum(_in_batches(fitted, size, window), start)
+    if kind is Kind.STATISTICAL and optimizer is None:
+        outcome = estimate.estimate(task)
+    else:
+        outcome = train.train(task, kind, optimizer, patience)
+
+    fitted = replace(dataset, d=with_fitted(dataset.d, outcome.weights))
     if fitted.gaps is None:
-        warn_of_spikes(_in_batches(fitted, size))
-    return _with_labels_of_weights(with_fitted(d, best), d), history.losses
+        warn_of_spikes(in_batches(fitted, batch_size or DEFAULT_BATCH_SIZE))
+    return _with_labels_of_weights(with_fitted(d, outcome.weights), d), outcome.losses
 
 
 def _with_labels_of_weights(
@@ -205,25 +173,6 @@ def _relative(weights: Data, data: Dataset) -> Array:
     return as_array("weights", values / values.mean())
 
 
-def _in_float64(data: Dataset) -> Dataset:
-    data = widened(data)
-    return replace(data, d=data.d.replace(), values=jnp.asarray(data.values))
-
-
-def _require_a_maximum(data: Dataset, names: Iterable[str]) -> None:
-    """An optimiser of the user's own may stall, as Adam does in the wrong units."""
-    with jax.enable_x64():
-        data = _in_float64(data)
-        estimation = Estimation(data, unconstrained(data.d, trained_weights(data.d, list(names))))
-        expected_gain = estimation.problem.expected_gain(estimation.start)
-    if not expected_gain < _LARGEST_EXPECTED_GAIN:
-        raise RuntimeError(
-            f"`optimizer` stopped about {expected_gain:.3g} nats short of the maximum likelihood. "
-            "Leave it out: the default works in any units. Or set `max_epochs`, to accept where it "
-            "stops."
-        )
-
-
 def _dataset(name: str, d: AutoregressiveDistribution, data: Data, allows_gaps: bool) -> Dataset:
     whole = Dataset(*read_data(d, name, data, with_gaps=True, reorders=True))
     if allows_gaps and (gaps := whole.gaps) is not None:  # The windows avoid them.
@@ -235,32 +184,17 @@ def _dataset(name: str, d: AutoregressiveDistribution, data: Data, allows_gaps: 
     return whole
 
 
-def _in_batches(
-    data: Dataset, size: float, window: int | None = None, is_training: bool = False
-) -> Dataset:
-    data = data if window is None else cut_into_windows(data, window, is_training)
-    return replace(data, batch_size=int(min(size, data.rows)))
-
-
-def _split(whole: Dataset, share: float, size: float) -> tuple[Dataset, Dataset | None, str]:
-    """The training set, the validation set, and a line for the user about them."""
-    if not 0 <= share < 1:
+def _read_validation(
+    d: AutoregressiveDistribution, validation: Any, kind: Kind, window: int | None
+) -> Dataset | float:
+    """The validation set, or the share of the data to hold out."""
+    if validation is None:
+        return _HELD_OUT if kind is Kind.NEURAL else 0.0
+    if not isinstance(validation, numbers.Real):
+        return _validation_set(d, validation, window)
+    if not 0 <= (share := float(validation)) < 1:
         raise ValueError(f"As a share, `validation` must be from 0 to below 1, but got {share}.")
-    if not share:
-        return whole, None, ""
-    if (split := hold_out(whole, share, size)) is None:
-        warnings.warn(
-            f"`data` of shape {whole.values.shape} is too small to hold any out, so there is no "
-            "early stopping to prevent overfitting. Pass `validation=0` to accept that.",
-            stacklevel=3,
-        )
-        return whole, None, ""
-    kept, held_out, what = split
-    return (
-        kept,
-        held_out,
-        f"\nIt holds out {what} for early stopping. `validation=0` trains on all.",
-    )
+    return share
 
 
 def _validation_set(d: AutoregressiveDistribution, validation: Any, window: int | None) -> Dataset:
@@ -269,12 +203,12 @@ def _validation_set(d: AutoregressiveDistribution, validation: Any, window: int 
         "head",
         *(labels_of(d).from_data if isinstance(validation, TimeSeries) else ()),
     )
-    inputs = (own for name, own in events_of(d).arguments.items() if name not in kept)
+    inputs = (argument for name, argument in events_of(d).arguments.items() if name not in kept)
     if isinstance(validation, tuple) and isinstance(validation[0], AutoregressiveDistribution):
-        own, validation = validation
-        require_same_names(labels_of(own).names, labels_of(d).names, "the training data")
-        d = _with_labels_of_weights(own.replace(network=d.network, head=d.head), d)
-    elif d.observed is not None or any(any(own.batch_shapes) for own in inputs):
+        d_validation, validation = validation
+        require_same_names(labels_of(d_validation).names, labels_of(d).names, "the training data")
+        d = _with_labels_of_weights(d_validation.replace(network=d.network, head=d.head), d)
+    elif d.observed is not None or any(any(argument.batch_shapes) for argument in inputs):
         raise ValueError(
             "`d` has a prefix, covariates, context, lengths or gaps for each training series, "
             "which do not belong to `validation`. Pass `validation=(d.replace(...), data)`."

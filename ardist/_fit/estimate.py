@@ -13,7 +13,7 @@ import numpy as np
 from jax.sharding import PartitionSpec
 from jaxtyping import Array
 
-from .._util.arrays import Shape, is_concrete
+from .._util.arrays import Shape, default_float, is_concrete
 from .._util.compiling import quick_jit
 from .._util.moments import NUM_ATTEMPTS, Moments
 from .._util.sharding import with_layout
@@ -22,10 +22,13 @@ from .history import History, Weights
 from .losses import Dataset, weighted
 from .minimise import Problem, Result, Vector
 from .starts import starting_values
+from .task import DEFAULT_BATCH_SIZE, Outcome, Task, in_batches
 from .unconstrained import all_weights, is_bounded, unconstrained, with_free_weights
 
 # In nats: a later start replaces an earlier one, such as the user's, only if it gains so much.
 _MARGIN = 1e-3
+# In nats: a user's optimiser has stalled if a Newton step is expected to gain so much.
+_LARGEST_EXPECTED_GAIN = 1.0
 
 
 class _OutOfEpochs(Exception):
@@ -72,11 +75,11 @@ class Estimation:
         is_plain = data.batches == 1 and type(data) is Dataset and data.skipped is None
         self.by_event = series > 1 and is_plain and is_concrete(data)
         self.data, self.on_device = data, jax.tree.map(jnp.asarray, data)
-        own, shared = [np.zeros((series, 0), int)], [np.zeros((1, 0), int)]
+        per_series, shared = [np.zeros((series, 0), int)], [np.zeros((1, 0), int)]
         for name, index in self.named(np.arange(len(self.start))).items():
-            group = own if math.prod(batches[name]) == series else shared
+            group = per_series if math.prod(batches[name]) == series else shared
             group.append(np.reshape(index, (len(group[0]), -1)))
-        blocks = [block for block in map(np.hstack, (own, shared)) if block.size]
+        blocks = [block for block in map(np.hstack, (per_series, shared)) if block.size]
         bounded = {k: is_bounded(data.d, k, shape) for k, shape in self.shapes.items()}
         self.problem = Problem(self._evaluate, blocks, self.flat(bounded).astype(bool))
 
@@ -89,10 +92,10 @@ class Estimation:
 
     def _evaluate(self, point: Vector) -> tuple[np.ndarray, Vector]:
         free, batches = self.named(point), range(self.data.batches)
-        found = [_losses(free, self.on_device, batch, self.by_event) for batch in batches]
-        losses = np.sum([np.asarray(losses) for losses, _ in found], 0)
+        by_batch = [_losses(free, self.on_device, batch, self.by_event) for batch in batches]
+        losses = np.sum([np.asarray(losses) for losses, _ in by_batch], 0)
         losses = _summed_to(losses, self.panel) if self.by_event else losses
-        return losses.ravel(), np.sum([self.flat(gradient) for _, gradient in found], 0)
+        return losses.ravel(), np.sum([self.flat(gradient) for _, gradient in by_batch], 0)
 
     def _guesses(self) -> list[Vector]:
         d = self.data.d
@@ -152,9 +155,9 @@ class Estimation:
         jitter = np.random.default_rng(0).uniform(size=values.shape) * (
             max(eps, 1e-14) * sizes + 1e-40
         )
-        moved = copy.copy(self)
-        moved.on_device = replace(self.on_device, values=values + jitter)
-        changes = moved._evaluate(result.point)[0] - result.losses
+        perturbed = copy.copy(self)
+        perturbed.on_device = replace(self.on_device, values=values + jitter)
+        changes = perturbed._evaluate(result.point)[0] - result.losses
         return not np.abs(changes).max() < 1 + self.data.steps / 100
 
     def _better(self, old: Result | None, new: Result) -> Result:
@@ -164,7 +167,21 @@ class Estimation:
         return new if old is None or new.losses.sum() < old.losses.sum() - _MARGIN else old
 
 
-def estimate(
+def estimate(task: Task) -> Outcome:
+    """Fits a statistical model in float64, from the user's start and from its parts' starts."""
+    eps = float(np.finfo(default_float()).eps)
+    with jax.enable_x64():
+        task = task.in_float64()
+        free = unconstrained(task.data.d, task.start)
+        # Mini-batches only save memory here, which the prefixes of windows may need.
+        batch_size = math.inf if task.window is None else DEFAULT_BATCH_SIZE
+        training, held_out = task.datasets(batch_size, shifts_windows=False)
+        with task.new_history(held_out) as history:
+            _find_maximum(training, free, task.max_epochs, history, eps)
+        return Outcome.of(history, training)
+
+
+def _find_maximum(
     data: Dataset, free: Weights, max_epochs: int | None, history: History, eps: float
 ) -> None:
     """Leaves the maximum in `history`, or with a validation set, the best point on the way.
@@ -187,3 +204,18 @@ def estimate(
         history.record(estimation.named(result.point), result.losses.sum() / math.prod(data.shape))
     if history.validate is None:
         history.best = estimation.named(result.point)
+
+
+def require_a_maximum(task: Task) -> None:
+    """Raises unless `task` starts at a maximum. A user's optimiser may stall in the wrong units."""
+    with jax.enable_x64():
+        task = task.in_float64()
+        data = in_batches(task.data, task.batch_size or DEFAULT_BATCH_SIZE, task.window)
+        estimation = Estimation(data, unconstrained(data.d, task.start))
+        expected_gain = estimation.problem.expected_gain(estimation.start)
+    if not expected_gain < _LARGEST_EXPECTED_GAIN:
+        raise RuntimeError(
+            f"`optimizer` stopped about {expected_gain:.3g} nats short of the maximum likelihood. "
+            "Leave it out: the default works in any units. Or set `max_epochs`, to accept where it "
+            "stops."
+        )

@@ -94,6 +94,12 @@ class Dataset:
         return -(-self.rows // self.batch_size)
 
     @property
+    def has_random_loss(self) -> bool:
+        """Whether each pass draws fresh orders, or fresh values for the network to read."""
+        reads_positions = events_of(self.d).adapted_network.traits.reads_positions
+        return reads_positions or self.scheduled_sampling is not None
+
+    @property
     def gaps(self) -> Bool[np.ndarray, "*batch steps"] | None:
         """The steps with a NaN that the distribution cannot integrate out, if there are any."""
         if not is_concrete(self.values, exists := events_of(self.d).exists):

@@ -2,6 +2,7 @@
 
 import math
 import warnings
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -15,7 +16,7 @@ from .._util.ties import FEWEST_TIES, ties
 from .._util.weights import hints_in
 from ..distribution import AutoregressiveDistribution, events_of, layout_of
 from .losses import Dataset
-from .policy import forgets, has_neural_part, is_scale_equivariant, reads
+from .policy import count_numbers, forgets, has_neural_part, is_scale_equivariant, reads
 from .unconstrained import all_weights, given_weights
 
 _LISTED, _FEW_COUNTS = 6, 30
@@ -28,9 +29,10 @@ _MOST_COLUMNS = 2000
 _TABLE = 30  # With fewer events than this, all positions are taken as one column.
 
 
-def describe(d: AutoregressiveDistribution, trained: list[str], count: int) -> str:
+def describe(d: AutoregressiveDistribution, trained: dict[str, Any]) -> str:
     """The weights that are trained and those that are not, by name."""
-    text = f"fit trains {count:,} number{'s' * (count != 1)}: {_listed(trained)}."
+    count = count_numbers(trained)
+    text = f"fit trains {count:,} number{'s' * (count != 1)}: {_listed(list(trained))}."
     if others := [name for name in given_weights(d) if name not in trained]:
         text += f"\nIt leaves what `trainable` does not name: {_listed(others)}."
     defaults = [f"{k} = {x:g}" for k, (x, _) in all_weights(d).items() if isinstance(x, Default)]

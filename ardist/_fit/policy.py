@@ -1,8 +1,8 @@
 """How `fit` treats a model, given what its parts declare."""
 
-from collections.abc import Iterable
 from dataclasses import replace
-from typing import Literal
+from enum import Enum, auto
+from typing import Any, Literal
 
 import numpy as np
 
@@ -13,6 +13,29 @@ from .losses import Dataset
 from .unconstrained import all_weights
 
 FEW_WEIGHTS = 200
+
+
+class Kind(Enum):
+    """The kinds of fit, which differ in their defaults and in what they promise."""
+
+    STATISTICAL = auto()  # The result must be the maximum of the likelihood.
+    NEURAL = auto()  # It would overfit, so it gets a validation set and weight decay.
+    OTHER = auto()  # It gets neither. It is a large table, or its loss is random.
+
+
+def kind_of(data: Dataset, trained: dict[str, Any]) -> Kind:
+    weights, is_small = all_weights(data.d), count_numbers(trained) <= FEW_WEIGHTS
+    are_declared = all(weights[name].constraint is not None for name in trained)
+    denies_being_neural = any(hints.is_neural is False for hints in hints_in(data.d.network))
+    if not (are_declared or denies_being_neural) and (has_neural_part(data.d) or not is_small):
+        return Kind.NEURAL
+    if (are_declared or is_small) and not data.has_random_loss:
+        return Kind.STATISTICAL
+    return Kind.OTHER
+
+
+def count_numbers(weights: dict[str, Any]) -> int:
+    return sum(map(np.size, weights.values()))
 
 
 def has_neural_part(d: AutoregressiveDistribution) -> bool:
@@ -27,20 +50,6 @@ def forgets(d: AutoregressiveDistribution) -> bool:
 def reads(d: AutoregressiveDistribution, form: Literal["rescaled", "encoded"]) -> bool:
     """Whether a wrapper in the network puts the values into this form."""
     return any(hints.reads == form for hints in hints_in(d.network))
-
-
-def is_statistical(d: AutoregressiveDistribution, trained: Iterable[str]) -> bool:
-    """Whether every trained weight is a parameter that is declared in `arg_constraints`."""
-    weights = all_weights(d)
-    return all(weights[name].constraint is not None for name in trained)
-
-
-def is_neural(d: AutoregressiveDistribution, trained: Iterable[str]) -> bool:
-    """Whether it needs a validation set and weight decay, to prevent overfitting."""
-    if is_statistical(d, trained) or any(hints.is_neural is False for hints in hints_in(d.network)):
-        return False
-    weights = all_weights(d)
-    return has_neural_part(d) or sum(np.size(weights[k].value) for k in trained) > FEW_WEIGHTS
 
 
 def is_scale_equivariant(data: Dataset) -> bool:

@@ -10,8 +10,12 @@ import optax
 from jaxtyping import Array, PRNGKeyArray
 
 from .._util.compiling import quick_jit
+from .estimate import require_a_maximum
 from .history import History, Weights
 from .losses import Dataset
+from .policy import FEW_WEIGHTS, Kind, count_numbers
+from .task import DEFAULT_BATCH_SIZE, Outcome, Task
+from .unconstrained import unconstrained
 
 LBFGS = optax.lbfgs(memory_size=30)
 # The learning rate is 1 here, because `_epoch` multiplies the updates by `TrainingSchedule.rate`.
@@ -42,20 +46,48 @@ class _State(NamedTuple):
 
 
 def train(
-    key: PRNGKeyArray,
+    task: Task, kind: Kind, optimizer: optax.GradientTransformation | None, patience: int
+) -> Outcome:
+    """Fits a network, or any model by the user's `optimizer`, in JAX's precision."""
+    if jax.config.jax_enable_x64:
+        task = task.in_float64()
+    free = unconstrained(task.data.d, task.start)
+    prefers_lbfgs = optimizer is None and _suits_lbfgs(task)
+    batch_size = math.inf if prefers_lbfgs else DEFAULT_BATCH_SIZE
+    training, held_out = task.datasets(batch_size, shifts_windows=True)
+    if optimizer is None:
+        optimizer = LBFGS if prefers_lbfgs and training.batches == 1 else ADAM
+    schedule = TrainingSchedule.of(free, training, kind is Kind.NEURAL)
+    with task.new_history(held_out) as history:
+        _run_epochs(task, free, optimizer, schedule, training, held_out, patience, history)
+        if history.validate is not None:  # A fitted model is not made worse.
+            history.keep_if_best(free, history.validate(free))
+    outcome = Outcome.of(history, training)
+    if kind is Kind.STATISTICAL and held_out is None and task.max_epochs is None:
+        require_a_maximum(task.with_weights(outcome.weights))
+    return outcome
+
+
+def _suits_lbfgs(task: Task) -> bool:
+    """Its line search needs the same loss at every call, and pays only for a few weights."""
+    is_random = task.data.has_random_loss or task.window is not None
+    return not is_random and count_numbers(task.start) <= FEW_WEIGHTS
+
+
+def _run_epochs(
+    task: Task,
     weights: Weights,
     optimizer: optax.GradientTransformation,
     schedule: TrainingSchedule,
     data: Dataset,
     held_out: Dataset | None,
-    max_epochs: int | None,
     patience: int,
     history: History,
 ) -> None:
-    epochs = max_epochs or (_LBFGS_EPOCHS if optimizer is LBFGS else _EPOCHS)
+    epochs = task.max_epochs or (_LBFGS_EPOCHS if optimizer is LBFGS else _EPOCHS)
     state = _State(weights, weights, _init_optimizer(optimizer, weights))
     for epoch in range(epochs):
-        state, epoch_losses = _epoch(optimizer, state, data, held_out, schedule, key, epoch)
+        state, epoch_losses = _epoch(optimizer, state, data, held_out, schedule, task.key, epoch)
         losses = {name: float(loss) for name, loss in epoch_losses.items()}
         history.record(state.average, **losses)
         if not all(map(math.isfinite, losses.values())):
@@ -70,11 +102,8 @@ def train(
             return None
         if history.epochs_since_best and history.epochs_since_best % max(patience // 4, 1) == 0:
             schedule = schedule._replace(rate=schedule.rate / 2)
-    if max_epochs is None:
+    if task.max_epochs is None:
         history.warn(f"The loss was still falling after {epochs} epochs: raise `max_epochs`")
-
-
-mean_loss = quick_jit(Dataset.mean_loss)
 
 
 @partial(quick_jit, static_argnums=(0,))

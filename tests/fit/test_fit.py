@@ -1,5 +1,3 @@
-import sys
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -136,8 +134,9 @@ def test_ctrl_c_returns_the_best_weights_so_far(key, monkeypatch):
 
     epochs, y = iter(range(9)), ar1(0.9, 50).sample(key)
     monkeypatch.setattr("tqdm.auto.tqdm.set_postfix", interrupt)
-    with pytest.warns(UserWarning, match="interrupted after 3 epochs"):
+    with pytest.warns(UserWarning, match="interrupted after 3 epochs") as caught:
         fitted, history = fit(trainable_ar(50), y)
+    assert caught.pop(UserWarning).filename == __file__
     assert_allclose(-fitted.log_prob(y), history["train"][1], rtol=1e-5)
 
 
@@ -185,9 +184,10 @@ def test_garch_leaves_a_start_on_the_boundary_and_reaches_arch():
 
 
 def test_running_out_of_the_default_epochs_warns(monkeypatch):
-    monkeypatch.setattr(sys.modules["ardist._fit.train"], "_EPOCHS", 3)
-    with pytest.warns(UserWarning, match="still falling after 3 epochs"):
+    monkeypatch.setattr("ardist._fit.train._EPOCHS", 3)
+    with pytest.warns(UserWarning, match="still falling after 3 epochs") as caught:
         fit(trainable_ar(4), np.arange(4), optimizer=optax.sgd(1e-5), scheduled_sampling=1e-9)
+    assert caught.pop(UserWarning).filename == __file__
 
 
 @pytest.mark.slow(after=1)
