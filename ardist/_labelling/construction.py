@@ -30,9 +30,9 @@ from .._data.timeseries.record import (
 )
 from .._util.arrays import as_shape, is_concrete
 from .._util.packing import Packed, unpack
-from .._util.weights import modules_of, weights_of, with_weights
+from .._util.parameters import hints_of
+from .._util.weights import hints_in, modules_of, weights_of, with_weights
 from ..networks._adapter import as_network
-from ..networks._neural import Sequential
 from .seasons import allowed_uneven, refuse_shifted_seasons
 
 _PARTS = "network", "head"
@@ -175,8 +175,8 @@ def _refuse_short_prefix(data: TimeSeries, network: Any, skipped: np.ndarray) ->
     That is exact if it reads no further back. A neural network learns how to start anywhere.
     """
     memory, series = as_network(network).traits.memory, int(skipped.argmax())
-    is_neural = any(isinstance(module, Sequential) for _, module in modules_of({"": network}))
-    if not is_neural and (memory is None or memory > prefix_size_of(data) - skipped[series]):
+    starts_anywhere = any(hints.starts == "anywhere" for hints in hints_in(network))
+    if not starts_anywhere and (memory is None or memory > prefix_size_of(data) - skipped[series]):
         where = schedule_of(data).describe(series, skipped[series] - 1)
         raise ValueError(
             f"The prefix has a gap, in {where}, and this network cannot take one there. Fill it "
@@ -290,12 +290,12 @@ def _aligned_part(alignment: Alignment, key: str, part: Any) -> Any:
     """The part with its labelled weights in the known order, and their labels in that order too."""
     if not (labels := parameter_labels(**{key: part})):
         return part
-    arrays = []
+    arrays, modules = [], dict(modules_of({key: part}))
     for name, (value, constraint) in weights_of(**{key: part}).items():
         if name in labels:
-            roles = _roles_of_weight(
-                name, np.ndim(value) if constraint is None else constraint.event_dim
-            )
+            owner, _, field = name.rpartition(".")
+            rank = np.ndim(value) if constraint is None else constraint.event_dim
+            roles = _roles_of_weight(modules.get(owner), field, rank)
             value, labels[name] = alignment.read_axes(
                 name, as_unrounded(name, value), labels[name], roles, key
             )
@@ -304,13 +304,10 @@ def _aligned_part(alignment: Alignment, key: str, part: Any) -> Any:
     return with_parameter_labels(labels, **with_weights(arrays, **{key: part}))[key]
 
 
-def _roles_of_weight(name: str, rank: int) -> list[Role]:
+def _roles_of_weight(owner: object, field: str, rank: int) -> list[Role]:
     """`rank` is how many of its axes belong to one series."""
-    if name.endswith(".covariate_coef"):
-        return ["series", "covariates"] if rank == 1 else ["series", "columns", "covariates"]
-    if name.endswith(".intercept") and rank == 1:
-        return ["series", "columns"]
-    return ["series", *[None] * rank]
+    axes = hints_of(owner).axes.get(field)
+    return ["series", *([None] * rank if axes is None else axes)]
 
 
 def with_ids_of_batches(labels: Labels, events: Events) -> Labels:

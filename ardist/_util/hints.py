@@ -1,6 +1,7 @@
 """What a built-in part says of itself, so that no code outside it need ask for its class."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Literal
 
 
@@ -24,6 +25,8 @@ class Hints:
         reads_elapsed_time: Its covariates may give it the time between rows, which may then vary.
         first_seasons_shape: The shape `(*batch, period)` of its parameter that holds a season for
             each of a series' first rows.
+        axes: What each axis of one series' parameter lists, by the parameter's name. The labels
+            of those axes are matched to the data's, and other axes go by position.
         link: A head's outputs are a `"log"` of its values' size, or the `"logits"` of bins. So
             they are moderate even if the values are large.
         num_classes: A head's values are this many classes, which have no order.
@@ -37,6 +40,7 @@ class Hints:
     has_period: bool = False
     reads_elapsed_time: bool = False
     first_seasons_shape: tuple[int, ...] | None = None
+    axes: Mapping[str, tuple[Literal["columns", "covariates"], ...]] = field(default_factory=dict)
     link: Literal["log", "logits"] | None = None
     num_classes: int = 0
     settings: tuple[str, ...] = ()

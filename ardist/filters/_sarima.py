@@ -112,7 +112,7 @@ class SARIMA(LinearFilter):
 
     @property
     def _hints(self) -> Hints:
-        return Hints(has_period=self.period is not None)
+        return Hints(has_period=self.period is not None, axes={"covariate_coef": ("covariates",)})
 
     def starting_values(self, moments: Moments, attempt: int) -> StartingValues:
         ar, ma = arma_start(self.ar, self.ma, attempt)

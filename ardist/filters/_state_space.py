@@ -182,7 +182,10 @@ class StateSpace(LinearFilter):
 
     @property
     def _hints(self) -> Hints:
-        return Hints(reads_elapsed_time=self.varies)
+        return Hints(
+            reads_elapsed_time=self.varies,
+            axes={"intercept": ("columns",), "covariate_coef": ("columns", "covariates")},
+        )
 
     @property
     def _matrices(self) -> tuple[Matrix | None, ...]:

@@ -235,6 +235,7 @@ class Structural(LinearFilter):
         "noise": constraints.nonnegative,
         "covariate_coef": constraints.real_vector,
     }
+    _hints = Hints(axes={"covariate_coef": ("covariates",)})
 
     def __init__(
         self, noise: Data, *, covariate_coef: Data | None = None, **parts: LinearFilter

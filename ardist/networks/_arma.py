@@ -9,6 +9,7 @@ from numpyro.distributions import constraints
 from .._data.containers import Data
 from .._data.labelled_parameters import as_parameter
 from .._util.arrays import is_concrete
+from .._util.hints import Hints
 from .._util.moments import Moments, StartingValues
 from .._util.parameters import ZERO
 from ._interface import AbstractNetwork, Cache, Row, Traits
@@ -58,6 +59,7 @@ class ARMA(AbstractNetwork):
         "covariate_coef": constraints.real_vector,
     }
     traits = Traits(has_cache=True)
+    _hints = Hints(axes={"covariate_coef": ("covariates",)})
 
     def __init__(
         self, ar: Data, ma: Data, intercept: Data = ZERO, *, covariate_coef: Data | None = None

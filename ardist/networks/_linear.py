@@ -13,6 +13,7 @@ from numpyro.distributions import constraints
 from .._data.containers import Data
 from .._data.labelled_parameters import as_parameter, with_axes
 from .._util.arrays import as_count, full_precision, matmul
+from .._util.hints import Hints
 from .._util.moments import Moments, StartingValues
 from .._util.parameters import ZERO, Scalar, is_number
 from ._interface import AbstractNetwork, Cache, Row, Traits
@@ -94,6 +95,7 @@ class AR(Lagged):
         "intercept": constraints.real,
         "covariate_coef": constraints.real_vector,
     }
+    _hints = Hints(axes={"covariate_coef": ("covariates",)})
 
     def __init__(
         self,
@@ -199,6 +201,7 @@ class StationaryAR(AbstractNetwork):
         "covariate_coef": constraints.real_vector,
     }
     traits = Traits(has_cache=True, stays_finite=True)
+    _hints = Hints(axes={"covariate_coef": ("covariates",)})
 
     def __init__(
         self, pacf: Data, scale: Data, mean: Data = ZERO, *, covariate_coef: Data | None = None
@@ -262,6 +265,7 @@ class VAR(Lagged):
         "intercept": constraints.real_vector,
         "covariate_coef": constraints.independent(constraints.real, 2),
     }
+    _hints = Hints(axes={"intercept": ("columns",), "covariate_coef": ("columns", "covariates")})
 
     def __init__(
         self, coef: Data, intercept: Data = ZERO, *, covariate_coef: Data | None = None

@@ -17,6 +17,7 @@ from numpyro.distributions import constraints
 from .._data.containers import Data
 from .._data.labelled_parameters import as_parameter
 from .._util.arrays import as_count, as_floats, is_concrete
+from .._util.hints import Hints
 from .._util.moments import Moments, StartingValues
 from .._util.parameters import ZERO, DependentBound, Scalar
 from ._adapter import as_network
@@ -37,6 +38,8 @@ _SLOW_DECAY = 0.95  # the assumed decay per step of a shock's effect on the sd
 
 class Volatility(AbstractNetwork):
     """A conditional mean, and a conditional variance that a subclass computes from the errors."""
+
+    _hints = Hints(axes={"covariate_coef": ("covariates",)})
 
     if TYPE_CHECKING:  # A subclass has these fields, in the order of its own arguments.
 

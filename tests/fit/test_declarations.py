@@ -1,4 +1,4 @@
-"""A user's own model declares its starts and its bounds, and `fit` uses them."""
+"""What parts declare of their parameters, be they a user's own or built in, is put to use."""
 
 from typing import ClassVar
 
@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
 from numpyro.distributions import constraints
@@ -109,3 +110,31 @@ def test_series_that_share_alpha_each_keep_gamma_above_minus_alpha():
     d = AutoregressiveDistribution(network, heads.Gaussian(), 600)
     fitted = ardist.fit(jax.random.key(0), d, np.transpose(y), progress=False)[0].network
     assert 0 <= np.min(fitted.alpha + fitted.gamma) < 1e-3
+
+
+def test_a_subclass_with_other_traits_is_still_fitted_as_its_parent_is():
+    class Uncached(networks.GRU):
+        traits = networks.Traits()
+
+    with pytest.raises(ValueError, match="a neural network cannot learn from values so far"):
+        fit(Uncached(1, width=2, key=jax.random.key(0)), 10 * two_levels(20))
+
+
+@pytest.mark.parametrize(
+    ("kind", "arguments"),
+    [
+        (networks.AR, {"coef": [0.1]}),
+        (networks.ARMA, {"ar": [0.1], "ma": [0.1]}),
+        (networks.StationaryAR, {"pacf": [0.1], "scale": 1.0}),
+        (networks.GARCH, {"omega": 1.0, "alpha": 0.1, "beta": 0.1}),
+        (networks.EGARCH, {"omega": 1.0, "alpha": 0.1, "gamma": 0.1, "beta": 0.1}),
+        (filters.SARIMA, {"scale": 1.0}),
+        (filters.Structural, {"noise": 1.0, "errors": filters.SARIMA(1.0)}),
+        (filters.StateSpace, {"transition": 0.5, "observation": 1.0, "state_cov": 1.0}),
+    ],
+)
+def test_each_regression_declares_that_its_coefficients_list_the_covariates(kind, arguments):
+    network = kind(**arguments, covariate_coef=pd.Series({"b": 2.0, "a": 1.0}))
+    head = heads.Gaussian(1.0 if kind in (networks.AR, networks.ARMA) else None)
+    d = AutoregressiveDistribution(network, head, 1, covariates=pd.DataFrame({"a": [1], "b": [0]}))
+    assert_allclose(d.network.covariate_coef.ravel(), [1, 2])
