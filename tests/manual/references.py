@@ -134,11 +134,20 @@ def devices(fits, variables):
     assert_allclose(fits[0].fitted.log_prob(y).mean(), stats.norm.logpdf(y).sum(1).mean(), atol=0.2)
 
 
+def extending(fits, variables):
+    y, network = np.asarray(variables["y"]), fits[0].fitted.network
+    follows_low = y[:-1] < network.threshold
+    means = y[1:][follows_low].mean(), y[1:][~follows_low].mean()
+    assert_allclose([network.low, network.high], means, atol=0.05)
+    assert_allclose(means, [1000, 1100], atol=10)
+
+
 REFERENCES = {
     "README.md": readme,
     "arviz.md": arviz,
     "density.md": density,
     "devices.md": devices,
+    "extending.md": extending,
     "filters.md": filters,
     "forecasts.md": forecasts,
     "gaps.md": gaps,
