@@ -91,11 +91,11 @@ def private_definitions(path):
 
 
 def test_no_package_reads_the_private_members_of_another():
-    """`compat.py` reads those of other libraries. `_replace` is a named tuple's public method."""
+    """`compat.py` reads those of other libraries. The others are public methods of named tuples."""
     for path in FILES.keys() - {Path("_util/compat.py")}:
         siblings = [other for other in FILES if package(other) == package(path)]
         defined = {name for other in siblings for name in private_definitions(other)}
-        assert private_attributes(path) <= defined | {"_replace"}, path
+        assert private_attributes(path) <= defined | {"_replace", "_asdict"}, path
 
 
 def test_only_the_files_of_parts_share_names():

@@ -23,7 +23,7 @@ from .._posterior.posterior import Posterior
 from .matches import Line, Match, matches_in
 from .model_copies import Changes, Inputs
 from .rolling import Rolling, first_trace
-from .sources import PastMoves, source_cells
+from .source_cells import PastMoves, source_cells
 
 Fill = Callable[[np.ndarray, np.ndarray], np.ndarray]
 # Other later values may give the terms another program, which rounds otherwise.

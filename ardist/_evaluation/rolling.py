@@ -33,7 +33,7 @@ from .._posterior.origins import DatedSlices, Origin, SlicedData, Slices, WholeD
 from .._posterior.posterior import Posterior
 from .._util.arrays import as_count
 from ..distribution import AutoregressiveDistribution
-from .calendar import OriginCalendar, steps_before
+from .origin_calendar import OriginCalendar, steps_before
 
 # A model that cannot run on some form of its data raises one of these.
 CANNOT_RUN = TypeError, ValueError, LookupError, AttributeError, AssertionError
