@@ -3,7 +3,7 @@
 import subprocess
 import sys
 
-import arviz as az  # noqa: F401  (for the new process)
+import arviz as az
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -15,6 +15,7 @@ import xarray as xr
 from numpy.testing import assert_allclose
 from numpyro.infer import HMC, MCMC, SVI, Trace_ELBO
 from numpyro.infer.autoguide import AutoNormal
+from scipy import stats
 from statsmodels.api import OLS
 
 import ardist
@@ -117,6 +118,10 @@ def test_a_backtest_by_svi_starts_afresh_at_each_origin():
     given = {"svi_result": svi.run(KEY, 500, series(Y)), "model_args": (series(Y),)}
     result = ardist.backtest(KEY, svi, start="2024-01-09", stride=3, num_steps=1000, **given)
     check(result, [drift(1, end) for end in range(8, 21, 3)])
+    if hasattr(az, "lfo_cv"):
+        elpds = ardist.lfo(KEY, svi, start="2024-01-19", num_steps=1000, **given).elpd_i
+        means, sds = [drift(1, end) for end in (18, 19, 20)], np.sqrt(1 + 1 / np.arange(18, 21))
+        assert_allclose(elpds, stats.norm.logpdf(CHANGES[18:], means, sds), atol=0.25)
     with pytest.raises(TypeError, match="num_steps"):
         ardist.backtest(KEY, svi, start="2024-01-09", **given)
 
@@ -164,6 +169,17 @@ def test_the_comparison_agrees_with_scoringrules_and_the_textbook(results, tmp_p
     fitted = OLS(differences, np.ones(11)).fit(cov_type="HAC", cov_kwds=options)
     assert_allclose(table["dse"].iloc[-1], fitted.bse[0] / np.sqrt((6 + 6 / 11) / 11), rtol=1e-4)
     assert table["dse"].iloc[-1] > 1.2 * differences.std(ddof=1) / np.sqrt(11)
+
+
+@pytest.mark.slow
+def test_the_baseline_has_the_calendars_season_or_is_called_naive(results):
+    daily = {"model": results["once"]}
+    pd.testing.assert_frame_equal(
+        ardist.compare_backtests(daily), ardist.compare_backtests(daily, 7)
+    )
+    undated = {"model": results["once"].assign_attrs(season=1)}
+    plain = ardist.compare_backtests(daily, 1).rename({"seasonal naive": "naive"})
+    pd.testing.assert_frame_equal(ardist.compare_backtests(undated), plain)
 
 
 def rms(values):
