@@ -23,7 +23,7 @@ from hypothesis import HealthCheck, Phase, settings
 # Each example compiles for seconds, so there are few, and failures are not shrunk.
 QUIET = {"deadline": None, "suppress_health_check": list(HealthCheck), "database": None}
 PHASES = Phase.explicit, Phase.generate
-settings.register_profile("quick", max_examples=16, derandomize=True, phases=PHASES, **QUIET)
+settings.register_profile("quick", max_examples=8, derandomize=True, phases=PHASES, **QUIET)
 settings.register_profile("thorough", max_examples=150, phases=PHASES, **QUIET)
 settings.load_profile("quick")
 

@@ -8,7 +8,7 @@ from tests.catalog import ROOT, slow_unless_oldest
 
 TESTS = [
     "tests/networks/test_gradients.py",
-    "tests/algorithms/test_sampling.py::test_guesses_that_overflow_do_not_reach_the_settled_steps",
+    "tests/sampling/test_sampling.py::test_guesses_that_overflow_do_not_reach_the_settled_steps",
     "tests/core/test_units.py::test_a_long_local_level_near_ten_thousand_is_that_near_zero",
     "tests/core/test_padding.py::test_scheduled_sampling_stays_finite",
     "tests/test_contract.py::test_scores_follow_the_definition[MADE-Categorical]",

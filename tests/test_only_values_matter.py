@@ -27,10 +27,7 @@ HOLD_NO_ARRAYS_TO_SAVE = "Window", "Recurrent", "Shifted"
 TAKE_GAPS = "StateSpace", "SARIMA", "Trend", "Seasonal", "Structural", "hidden Markov", "AnyOrder"
 CASES = [(name, case.heads[0]) for name, case in NETWORKS.items()]
 CASES += [("module", head) for head in ANY_NETWORK[1:] if "lambda" not in head]
-IN_CI = [
-    (name, NETWORKS[name].heads[0])
-    for name in ("AR", "Window", "VAR(covariates)", "GJR", "Markov", "GRU", "SARIMA")
-]
+IN_CI = [(name, NETWORKS[name].heads[0]) for name in ("AR", "Window", "VAR(covariates)", "SARIMA")]
 OTHERS = [case for case in CASES if case not in IN_CI]
 
 

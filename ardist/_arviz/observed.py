@@ -28,8 +28,8 @@ def observed_groups(
     log_likelihood, predictive, data = (dict[str, "DataArray"]() for _ in range(3))
     dims = options.site_dims(trace) if options.dims is None else options.dims
     for name in (name for name in terms if name not in axes):
-        values = {name: as_array(name, trace[name]["value"])}
-        data[label(name)] = options.dataset(values, dims, has_draws=False)[label(name)]
+        arrays = {name: as_array(name, trace[name]["value"])}
+        data[label(name)] = options.dataset(arrays, dims, has_draws=False)[label(name)]
         checked = refuse_failures("log-likelihood", name, terms[name])
         log_likelihood[label(name)] = _like(data[label(name)], checked)
     not_data = series_made_of_parameters(posterior.model, posterior.arguments, trace)

@@ -232,7 +232,7 @@ def _refuse_unscorable_steps(rolling: Rolling, first: int) -> None:
     site, is_latent = rolling.site, rolling.site.observation.is_latent
     if is_latent is None:
         return
-    if (is_latent & ~np.isnan(site.observation.values)).any():
+    if (is_latent & ~np.isnan(np.asarray(site.observation.values))).any():
         raise NotImplementedError(
             f"`lfo` cannot score the censored values of '{site.name}', which are latent. Use "
             "`backtest`, or observe a latent series through a distribution of single steps."

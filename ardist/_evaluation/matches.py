@@ -10,7 +10,7 @@ from .._util.arrays import default_float
 
 # A match counts if chance would give it about once in a million arrays.
 _SURPLUS_BITS = 20
-_SHORTEST_NEEDLE, _NEEDLES, _MOST = 2, 4, 0.9
+_SHORTEST_NEEDLE, _NEEDLES, _FEWEST_SCATTERED, _MOST = 2, 4, 3, 0.9
 
 
 class Line(NamedTuple):
@@ -97,9 +97,8 @@ def _scattered(numbers: np.ndarray, values: np.ndarray) -> list[tuple]:
         return []
     distinct, steps = distinct[is_telling], steps[is_telling]
     cells = np.flatnonzero(np.isin(numbers, distinct))
-    if len(np.unique(numbers[cells])) < max(
-        _MOST * min(len(distinct), np.isfinite(numbers).sum()), 3
-    ):
+    possible = min(len(distinct), int(np.isfinite(numbers).sum()))
+    if len(np.unique(numbers[cells])) < max(_MOST * possible, _FEWEST_SCATTERED):
         return []
     steps = steps[np.searchsorted(distinct, numbers[cells])]
     return [(cells[steps.argsort()], np.sort(steps))]

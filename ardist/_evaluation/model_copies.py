@@ -144,10 +144,10 @@ class Inputs:
         elif _is_a_cache(holder):
             yield _Member(holder.__wrapped__, lambda _, fn: fn)  # It would hide a change.
         elif isinstance(holder, SimpleNamespace) or not _is_standard(type(holder).__module__):
-            names = list(getattr(holder, "__dict__", ()))
+            fields = list(getattr(holder, "__dict__", ()))
             if dataclasses.is_dataclass(holder):  # It may have slots.
-                names += [field.name for field in dataclasses.fields(holder)]
-            yield from (_variable("attribute", name, holder) for name in dict.fromkeys(names))
+                fields += [field.name for field in dataclasses.fields(holder)]
+            yield from (_variable("attribute", name, holder) for name in dict.fromkeys(fields))
             yield _Member(type(holder), partial(_with_attribute, "__class__"))
 
     def _class_members(self, cls: type) -> Iterator[_Member]:

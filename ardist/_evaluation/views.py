@@ -47,8 +47,10 @@ def with_cheapest_view(
     sliced = cache(lambda origin: first_trace(rolling.posterior.at(rolling.origin(origin, 0))))
     for view in (View.WHOLE, View.MASKED) if rolling.window is None else ():
         cheaper = replace(rolling, view=view)
-        if all(_has_same_past(cheaper, sliced(origin), origin) for origin in origins) and not any(
-            _reads_the_future(cheaper, reach) for reach in reaches[view]
+        if (
+            _can_be_traced(cheaper)
+            and all(_has_same_past(cheaper, sliced(origin), origin) for origin in origins)
+            and not any(_reads_the_future(cheaper, reach) for reach in reaches[view])
         ):
             return cheaper
     for reach in reaches[View.SLICED]:
@@ -75,14 +77,24 @@ def _reads_the_future(rolling: Rolling, reach: Reach) -> bool:
     return any(trace[name]["type"] == "sample" for name in readers)
 
 
+def _can_be_traced(rolling: Rolling) -> bool:
+    """False if the model needs masked values in NumPy."""
+    if rolling.view is View.WHOLE:
+        return True
+    origin = rolling.origin(rolling.first, 0)
+    try:
+        jax.eval_shape(lambda at: rolling.posterior.at(at).first_trace() and None, origin)
+    except CANNOT_RUN:
+        return False
+    return True
+
+
 def _has_same_past(rolling: Rolling, sliced: Trace, index: int) -> bool:
-    """False too if the model cannot run in this view, as when it needs masked values in NumPy."""
+    """False too if the model cannot run in this view, as when a mean of masked values is NaN."""
     origin, posterior = rolling.origin(index, 0), rolling.posterior
     try:
         if rolling.view is View.WHOLE:
             return _is_same_model(sliced, rolling.whole_trace, origin.cutoffs, 0)
-        if index == rolling.first:
-            jax.eval_shape(lambda at: posterior.at(at).first_trace() and None, origin)
         trace = first_trace(posterior.at(origin))
         # What is masked cannot leak, but it is summed in float32 and in another order.
         return _has_all_its_data(trace, rolling) and _is_same_model(

@@ -160,10 +160,8 @@ class SeriesSite(ABC, Generic[D]):
 
     def is_before(self, ends: Ends) -> Mask:
         """Which positions come before `ends`, `(..., *positions)`."""
-        positions = self.layout.position_shape
-        return (
-            np.arange(self.layout.steps).reshape(positions) < ends[(..., *[None] * len(positions))]
-        )
+        steps = np.arange(self.layout.steps).reshape(self.layout.position_shape)
+        return steps < ends.reshape(ends.shape + (1,) * steps.ndim)
 
     def by_entry(self, flags: Any) -> Any:
         """Flags of positions, with axes that broadcast against the entries of each step."""

@@ -76,7 +76,7 @@ class SingleSteps(Distribution):
 
     def replace(self, **fields: Any) -> Self:
         new = copy.copy(self)
-        vars(new).update(fields)
+        new.__dict__.update(fields)
         return new
 
     def step_log_probs(self, x: Data) -> Float[Array, "*batch steps"]:

@@ -4,8 +4,9 @@ An origin is a pytree. Origins of one structure share the programs of their refi
 """
 
 from abc import abstractmethod
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import equinox as eqx
 import jax
@@ -45,8 +46,8 @@ class Origin(eqx.Module):
 
     site: str = eqx.field(static=True)
     index: int
-    cutoffs: dict[str, Ends]
-    ends: dict[str, Ends]
+    cutoffs: Mapping[str, Ends]
+    ends: Mapping[str, Ends]
 
     @abstractmethod
     def fitted(self, arguments: Arguments) -> Arguments:
@@ -136,7 +137,7 @@ class WholeData(Origin):
             ones are NaN to it. With None it sees them all, and so must not use them.
     """
 
-    visible: list[Ends] | None
+    visible: Sequence[Ends] | None
 
     def fitted(self, arguments: Arguments) -> Arguments:
         if self.visible is None:
@@ -206,7 +207,7 @@ class SlicedData(Origin):
 class _ScoreBefore(Messenger):
     """Scores each named site only before its cutoff, which is traced so that no shape changes."""
 
-    def __init__(self, model: Model, cutoffs: dict[str, Any]) -> None:
+    def __init__(self, model: Model, cutoffs: Mapping[str, Ends]) -> None:
         super().__init__(model)
         self.cutoffs = cutoffs
 

@@ -1,6 +1,6 @@
 """Refuses a forecast that would be wrong, by what the model does on longer data."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -51,7 +51,7 @@ def refuse_series_made_of_parameters(model: Model, arguments: Arguments, past: T
 def checked_continuation(
     model: Model,
     longer: Arguments,
-    visible: list[Ends],
+    visible: Sequence[Ends],
     past: Trace,
     stretches: Mapping[str, Stretch],
     spans: Mapping[str, Span],
@@ -96,7 +96,7 @@ def _reads_the_future(name: str) -> ValueError:
 def readers_of_the_future(
     model: Model,
     longer: Arguments,
-    visible: list[Ends],
+    visible: Sequence[Ends],
     baseline: Trace,
     past: Trace,
     spans: Mapping[str, Span],
@@ -116,7 +116,7 @@ def readers_of_the_future(
             return None
 
     expected = laws_on(longer.series) or {}
-    lags, summaries = [], []
+    lags, summaries = list[str](), list[str]()
     for extreme in (np.fmax, np.fmin):
         filled = laws_on(map(partial(_filled, extreme), longer.series, visible)) or {}
         for name, law in expected.items():

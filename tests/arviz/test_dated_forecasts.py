@@ -12,6 +12,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import ardist
 from ardist import AutoregressiveDistribution, filters, heads, networks
 from tests.catalog import nuts, slow_unless_oldest
+from tests.conjugate import exact
 
 DAYS = pd.date_range("2024", periods=5)
 MONTHS = pd.date_range("2020-01-31", periods=14, freq="ME", name="month")
@@ -104,7 +105,7 @@ def test_variables_keep_their_names_when_the_prefix_has_them_in_another_order():
         d = AutoregressiveDistribution(network, head, (3, 2), prefix=y[:1][["cpi", "gdp"]])
         numpyro.sample("y", d, obs=y[1:], infer={"event_dims": ["time", "item"]})
 
-    mcmc = nuts(walk, draws=100)
+    mcmc = exact(walk, draws=100)
     for coords in (None, {"item": y.columns}):
         data = ardist.to_arviz(mcmc, horizon=1, coords=coords)
         assert_allclose(data["predictions"]["y"].sel(item="gdp").mean(), 1, atol=0.1)
@@ -122,7 +123,7 @@ def test_each_series_of_a_ragged_panel_has_its_own_times():
             d = AutoregressiveDistribution(network, head, (5, 2), lengths=[5, 3])
             numpyro.sample("y", d, obs=y, infer={"event_dims": ["day", "item"]})
 
-    future = ardist.to_arviz(nuts(panel), horizon=2, coords={"day": DAYS})["predictions"]["y"]
+    future = ardist.to_arviz(exact(panel), horizon=2, coords={"day": DAYS})["predictions"]["y"]
     assert future.dims == ("chain", "draw", "shop", "lead", "item")
     assert future["day"].dt.day.values.tolist() == [[6, 7], [4, 5]]
     assert_allclose(future.mean(["chain", "draw", "lead"]), y[[0, 1], [4, 2]], atol=0.03)

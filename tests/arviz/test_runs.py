@@ -81,7 +81,7 @@ KERNELS = {
 
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:Every draw gives|.*step.s. of")
-@pytest.mark.parametrize("kernel", release_except(["BarkerMH", "SA"], KERNELS))
+@pytest.mark.parametrize("kernel", release_except(["SA"], KERNELS))
 def test_other_kernels(kernel):
     assert_scores_its_own_draws(KERNELS[kernel]())
 

@@ -43,7 +43,7 @@ RIGHT = {
     ),
     "far from zero": lambda: ar1(1.0, 30, prefix=[1e4]),
 }
-HARDEST = "ragged panel", "table", "vectors", "rounding that depends on the future", "far from zero"
+HARDEST = "ragged panel", "table", "rounding that depends on the future", "far from zero"
 
 
 @pytest.mark.slow

@@ -67,7 +67,7 @@ def test_a_ragged_panel_with_gaps_and_a_future_that_would_show(capsys):
         assert_allclose(own["pit"], stats.norm.cdf(z), atol=0.04)
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_more_origins_trace_no_more():
     mcmc, counts = nuts(model, PANEL, draws=10), []
     for first in (8, 2):

@@ -27,7 +27,7 @@ GAPPY = with_gaps(WALK, 1, 6, 7, 15)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", release_except(["Structural", "hidden Markov"], FILTERS))
+@pytest.mark.parametrize("name", release_except(["Structural"], FILTERS))
 def test_it_passes_every_check(name, key):
     d = build(name, NETWORKS[name].heads[0], 6, before=3, inputs=True)
     if name != "Switching":

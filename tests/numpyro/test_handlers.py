@@ -13,7 +13,7 @@ from numpyro.infer.util import log_density
 
 import ardist
 from ardist import AutoregressiveDistribution, heads, networks
-from tests.catalog import ar1, build, nuts
+from tests.catalog import ar1, build, nuts, release_except
 
 
 def regression(y):
@@ -57,22 +57,22 @@ def test_innovations_give_the_path():
     assert_allclose(d.log_prob(trace["h"]["value"]), 1.1509397, rtol=1e-5)
 
 
+NON_CENTRED = [
+    ("GARCH", "StudentT(df)"),
+    ("module", "MultivariateGaussian"),
+    ("DCC", "MultivariateStudentT"),
+    ("StationaryAR", "Gaussian"),
+    ("module", "lambda vector"),
+    ("module", "StudentT"),
+    ("module", "GaussianMixture"),
+    ("module", "Spline"),
+    ("module", "Discretized"),
+    ("Switching", "real regimes"),
+]
+
+
 @pytest.mark.slow(after=1)
-@pytest.mark.parametrize(
-    ("network", "head"),
-    [
-        ("GARCH", "StudentT(df)"),
-        ("module", "MultivariateGaussian"),
-        ("DCC", "MultivariateStudentT"),
-        ("StationaryAR", "Gaussian"),
-        ("module", "lambda vector"),
-        ("module", "StudentT"),
-        ("module", "GaussianMixture"),
-        ("module", "Spline"),
-        ("module", "Discretized"),
-        ("Switching", "real regimes"),
-    ],
-)
+@pytest.mark.parametrize(("network", "head"), release_except(NON_CENTRED[::2], NON_CENTRED))
 def test_non_centring_is_a_change_of_variables(network, head, key):
     d = build(network, head, 3, before=1, order=[2, 0, 1])
     base = jax.random.normal(key, d.event_shape)

@@ -26,7 +26,7 @@ class MaskedSeries(TimeSeries):
     whole: TimeSeries
 
     @classmethod
-    def of(cls, whole: TimeSeries, lengths: Int[Array, "*batch"]) -> "MaskedSeries":
+    def of(cls, whole: TimeSeries, lengths: Int[Array | np.ndarray, "*batch"]) -> "MaskedSeries":
         numpy: Any = np if is_concrete(whole, lengths) else jnp
         lengths = numpy.minimum(lengths, whole.lengths)
         by_entry = (..., *[None] * (whole.columns is not None))
