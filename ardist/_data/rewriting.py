@@ -18,12 +18,17 @@ Put = Callable[[Any, Any], Any]  # gives a container with another member in one 
 def is_array(data: Any) -> bool:
     """Whether it holds only numbers, as one array. A tall frame is a table of columns."""
     if isinstance(data, list | tuple):
+        is_nested = bool(data) and all(type(item) is list and is_array(item) for item in data)
+        if is_nested:
+            return len(set(map(len, data))) == 1
         return bool(data) and all(isinstance(item, int | float | np.number) for item in data)
+    if isinstance(data, np.ndarray):
+        return data.dtype.names is None
     if is_instance(data, "pandas", "DataFrame"):
         return data.shape[1] > len(data) and numbers_in(data) is not None
     is_labelled = is_instance(data, "pandas", "Series") or is_instance(data, "xarray", "DataArray")
     is_column = is_instance(data, "polars", "Series")
-    return is_labelled or is_column or isinstance(data, np.ndarray | jax.Array)
+    return is_labelled or is_column or isinstance(data, jax.Array)
 
 
 def numbers_in(data: Any) -> np.ndarray | None:
@@ -62,6 +67,8 @@ def columns_of(data: Any) -> list[tuple[Any, Put]] | None:
         return [(x, partial(_with_column_at, i)) for i, (_, x) in enumerate(data.items())]
     if is_instance(data, "xarray", "Dataset"):
         return [(array, partial(_with_variable, name)) for name, array in data.items()]
+    if isinstance(data, np.ndarray):  # of records
+        return [(data[name], partial(_with_record_field, name)) for name in data.dtype.names or ()]
     if is_frame(data):
         return [(x, partial(_with_named_column, name)) for name, x in as_pandas(data).items()]
     return None
@@ -75,6 +82,12 @@ def _with_column_at(place: int, frame: Any, column: Any) -> Any:
     frame = frame.copy()
     frame.isetitem(place, column.to_numpy())
     return frame
+
+
+def _with_record_field(name: str, records: np.ndarray, column: np.ndarray) -> np.ndarray:
+    records = records.copy()
+    records[name] = column
+    return records
 
 
 def _with_variable(name: Any, dataset: Any, array: Any) -> Any:

@@ -17,7 +17,7 @@ from .._util.arrays import as_count, as_key
 from .._util.compiling import quick_jit
 from .leaks import refuse_leaks
 from .results import Results
-from .rolling import Rolling, View, first_trace, require_one_start, warn_of_divergences
+from .rolling import Rolling, View, require_one_start, warn_of_divergences
 from .views import Reach, with_cheapest_view
 
 if TYPE_CHECKING:
@@ -118,8 +118,7 @@ def _checked(rolling: Rolling, reaches: list[Reach]) -> Rolling:
     if between_refits:
         _refuse_latent_steps(rolling)
     origins = [reach.origin for reach in reaches]
-    samples = list(dict.fromkeys([reaches[0], *between_refits[:1], reaches[-1]]))
-    rolling = with_cheapest_view(rolling, origins, dict.fromkeys(View, samples))
+    rolling = with_cheapest_view(rolling, origins, dict.fromkeys(View, reaches))
     if between_refits:
         rolling.require_growing_data("`refit_every`")
     refuse_leaks(rolling, origins, reaches[0].horizon)
@@ -130,7 +129,7 @@ def _refuse_latent_steps(rolling: Rolling) -> None:
     """Between refits the draws stay, so they must say all that the new rows need."""
     if not any(site.has_inputs_by_step for site in rolling.sites.values()):
         return
-    shorter = first_trace(rolling.posterior.at(rolling.origin(rolling.first, 0)))
+    shorter = rolling.sliced_trace(rolling.first) if rolling.view.is_sliced else rolling.trace
     steps = rolling.site.layout.steps
     sizes = range(steps - 1, steps + rolling.site.prefix_size + 1)
     names = []

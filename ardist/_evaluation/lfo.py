@@ -141,18 +141,19 @@ class _Terms:
         reaches = [
             self._reach(seen) for seen in range(self.first, len(self.times) - self.horizon + 1)
         ]
-        origins, samples = self.times[self.first :].tolist(), [reaches[0], reaches[-1]]
-        # The terms of a horizon are joined by the chain rule, so each may read the steps before it.
-        one_step = [Reach(reach.refit, 1, reach.refit) for reach in samples]
-        by_view = {View.WHOLE: one_step, View.MASKED: samples, View.SLICED: samples}
+        origins = self.times[self.first :].tolist()
+        # By the chain rule, a term may read the steps before it, but only those of its own series.
+        is_alone = len(rolling.sites) == 1 and len(rolling.posterior.arguments.series) <= 1
+        unknown = [Reach(refit, 1 if is_alone else end - refit, refit) for end, _, refit in reaches]
+        by_view = {View.WHOLE: unknown, View.MASKED: reaches, View.SLICED: unknown + reaches}
         rolling = with_cheapest_view(rolling, origins, by_view)
         rolling.require_growing_data("`lfo`")
-        if rolling.view is View.SLICED and self.site.observation.bounds is not None:
+        if rolling.view.is_sliced and self.site.observation.bounds is not None:
             raise NotImplementedError(
                 f"`lfo` cannot score the censored series '{self.site.name}' under a `window`, or "
                 "if the model needs the data's values in NumPy for a scale. Use `backtest`."
             )
-        refuse_leaks(rolling, origins, 1)
+        refuse_leaks(rolling, origins, 1 if is_alone else self.horizon)
         return rolling
 
     def _terms(
@@ -187,7 +188,7 @@ class _Terms:
 
     def given_all(self) -> Any:
         rolling, posterior = self.rolling, self.rolling.posterior
-        if rolling.view is View.SLICED:
+        if rolling.view.is_sliced:
             rolling = replace(rolling, view=View.WHOLE)
         latent = {k: x for k, x in posterior.draws.items() if is_latent(rolling.trace[k])}
         origin = rolling.origin(rolling.calendar.count, 0)
@@ -197,7 +198,7 @@ class _Terms:
         """Under a refit to so many of `times`. In a slice, only the horizon has terms."""
         rolling, reach = self.rolling, self._reach(seen)
         refit_key, key = jax.random.split(jax.random.fold_in(self.key, seen))
-        if rolling.view is View.SLICED:
+        if rolling.view.is_sliced:
             origin = rolling.origin(*reach)
             origin, columns = rolling.shared(origin), self._columns_of_slice(origin, reach)
         else:

@@ -8,10 +8,23 @@ import dataclasses
 import dis
 import sys
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from datetime import date
 from functools import partial
 from inspect import iscode
+from numbers import Number
 from pathlib import Path
-from types import CellType, CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
+from types import (
+    CellType,
+    CodeType,
+    FunctionType,
+    MappingProxyType,
+    MemberDescriptorType,
+    MethodType,
+    ModuleType,
+    NoneType,
+    SimpleNamespace,
+)
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,6 +32,7 @@ import numpy as np
 from .._data.rewriting import Put, columns_of, is_array, numbers_in, with_numbers
 
 Changes = Mapping[int, np.ndarray]  # new numbers, by an array's place in `Inputs.arrays`
+_Scalar = str | bytes | Number | np.generic | date | NoneType
 _Callable = partial | MethodType | staticmethod | classmethod | property
 
 
@@ -64,7 +78,8 @@ class Inputs:
         self._roots = {where: _Node(root, where, frozenset()) for where, root in roots.items()}
         self._nodes, self._shared = list(self._roots.values()), list(self._roots.values())
         for node in self._nodes:  # The list grows meanwhile.
-            self._open(node)
+            with suppress(Exception):  # An object that resists inspection stays as it is.
+                self._open(node)
 
     def _node(self, value: Any, where: str, attributes: frozenset[str], holder: _Node) -> _Node:
         """A plain container is looked for only among its holders, since there may be very many."""
@@ -76,14 +91,6 @@ class Inputs:
         self._shared += [] if is_plain else [node]
         return node
 
-    def _may_hold_arrays(self, value: Any) -> bool:
-        is_holder = (
-            isinstance(value, dict | list | tuple | FunctionType | _Callable)
-            or columns_of(value) is not None
-        )
-        has_fields = getattr(value, "__dict__", None) or self._is_the_users(type(value).__module__)
-        return is_holder or is_array(value) or bool(has_fields)
-
     def _open(self, node: _Node) -> None:
         if is_array(node.value):
             if (numbers := numbers_in(node.value)) is not None and numbers.size > 1:
@@ -91,8 +98,8 @@ class Inputs:
                 self._array_nodes.append(node)
             return
         for value, put, where, attributes in self._members(node.value, node.attributes):
-            if self._may_hold_arrays(value):
-                attributes = attributes if isinstance(value, ModuleType) else frozenset()
+            if not issubclass(type(value), _Scalar):
+                attributes = attributes if issubclass(type(value), ModuleType) else frozenset()
                 member = self._node(value, where or node.where, attributes, node)
                 node.members.append((member, put))
                 member.holders.append(node)
@@ -129,8 +136,8 @@ class Inputs:
     def _members(self, holder: Any, attributes: frozenset[str]) -> Iterator[_Member]:
         if (columns := columns_of(holder)) is not None:
             yield from (_Member(column, put) for column, put in columns)
-        elif isinstance(holder, dict | list | tuple):
-            items = holder.items() if isinstance(holder, dict) else enumerate(holder)
+        elif isinstance(holder, dict | MappingProxyType | list | tuple):
+            items = enumerate(holder) if isinstance(holder, list | tuple) else holder.items()
             yield from (_Member(value, partial(_with_item, key)) for key, value in items)
         elif isinstance(holder, FunctionType):
             yield from _variables(holder, self._is_the_users(holder.__globals__.get("__name__")))
@@ -143,11 +150,8 @@ class Inputs:
             yield from _parts_of_callable(holder)
         elif _is_a_cache(holder):
             yield _Member(holder.__wrapped__, lambda _, fn: fn)  # It would hide a change.
-        elif isinstance(holder, SimpleNamespace) or not _is_standard(type(holder).__module__):
-            fields = list(getattr(holder, "__dict__", ()))
-            if dataclasses.is_dataclass(holder):  # It may have slots.
-                fields += [field.name for field in dataclasses.fields(holder)]
-            yield from (_variable("attribute", name, holder) for name in dict.fromkeys(fields))
+        else:
+            yield from (_variable("attribute", name, holder) for name in _fields(holder))
             yield _Member(type(holder), partial(_with_attribute, "__class__"))
 
     def _class_members(self, cls: type) -> Iterator[_Member]:
@@ -159,6 +163,15 @@ class Inputs:
 
 def _is_standard(module_name: str) -> bool:
     return module_name.partition(".")[0] in sys.stdlib_module_names - {"__main__"}
+
+
+def _fields(instance: Any) -> list[str]:
+    """The names in its `__dict__` and in its slots."""
+    classes = [base for base in type(instance).__mro__ if "__slots__" in vars(base)]
+    slots = [
+        k for base in classes for k, x in vars(base).items() if type(x) is MemberDescriptorType
+    ]
+    return [*getattr(instance, "__dict__", ()), *(k for k in slots if hasattr(instance, k))]
 
 
 def _is_a_cache(holder: Any) -> bool:
@@ -239,11 +252,14 @@ def _shallow_copy(holder: Any) -> Any:
         return type(holder)(holder.__name__, (holder,), namespace)  # type: ignore[misc]
     if isinstance(holder, _Callable) or _is_a_cache(holder) or columns_of(holder) is not None:
         return holder
-    if isinstance(holder, dict | list | tuple) or not hasattr(holder, "__dict__"):
+    if isinstance(holder, MappingProxyType):
+        return dict(holder)
+    if isinstance(holder, dict | list | tuple | SimpleNamespace):
         return copy.copy(holder)
     # A class may define its copy as itself, and the user's object must never be set.
-    new = SimpleNamespace.__new__ if isinstance(holder, SimpleNamespace) else object.__new__
-    vars(instance := new(type(holder))).update(vars(holder))
+    instance = object.__new__(type(holder))
+    for name in _fields(holder):
+        _with_attribute(name, instance, getattr(holder, name))
     return instance
 
 

@@ -45,6 +45,11 @@ class View(Enum):
     WHOLE = auto()  # all of it, since the model takes nothing from the later values
     MASKED = auto()  # NaN from the origin on, in traced arrays of the whole's shapes
     SLICED = auto()  # `before` the origin, which compiles again unless it is a window
+    SLICED_AND_MASKED = auto()  # the same, but between refits the new values are NaN to it
+
+    @property
+    def is_sliced(self) -> bool:
+        return self in (View.SLICED, View.SLICED_AND_MASKED)
 
 
 @dataclass(frozen=True)
@@ -129,27 +134,42 @@ class Rolling:
         """The sites that shrink with the arguments, and any `TimeSeries` that each observes."""
         if not self.posterior.arguments.series:
             return {}
-        series = self._slices(self.first, self.first)
-        arguments = self.posterior.arguments.with_series(series)
-        sliced = {}
-        for name, site in observed_series(
-            first_trace(replace(self.posterior, arguments=arguments))
-        ).items():
+        series, sliced = self.slices(self.first, self.first), {}
+        for name, site in observed_series(self._trace_on(series, self.first)).items():
             place = next((i for i, x in enumerate(series) if x is site.observation.data), None)
             if place is not None or np.any(site.ends != self.sites[name].ends):
                 sliced[name] = place
         return sliced
 
+    def sliced_trace(self, origin: int) -> Trace:
+        """The model's trace on the data as they stood at an origin."""
+        return self._trace_on(self.slices(origin, origin), origin)
+
+    def _trace_on(self, series: list[TimeSeries], origin: int) -> Trace:
+        arguments = self.posterior.arguments.with_series(series)
+        try:
+            return first_trace(replace(self.posterior, arguments=arguments))
+        except CANNOT_RUN as error:
+            has_empty_series = not all(np.all(data.lengths) for data in series)
+            advice = "Take each size and each array of steps from the `TimeSeries`."
+            if has_empty_series:
+                advice = "A series has no values yet, so give it a default with `nan_to_num`."
+            raise ValueError(
+                f"The model fails on the data before step {origin}. {advice} The error was "
+                f"{type(error).__name__}: {error}"
+            ) from error
+
     def origin(self, index: int, horizon: int, refit: int | None = None) -> Origin:
         """The origin `index`, for the draws of the origin `refit`, which is by default the same."""
         refit = index if refit is None else refit
         cutoffs, ends = self.steps_before(refit), self.steps_before(index)
-        if self.view is not View.SLICED:
+        if not self.view.is_sliced:
             visible = self.visible(refit) if self.view is View.MASKED else None
             return WholeData(self.site.name, refit, self._with_gaps(cutoffs), ends, visible)
-        fitted, grown = self._slices(refit, refit), self._slices(index, refit)
-        longer = [with_steps_ahead(data, horizon) for data in grown]
-        if index != refit:  # A scale that the model takes from the data stays that of the refit.
+        fitted, grown = self.slices(refit, refit), self.slices(index, refit)
+        begins = [steps > 0 for steps in self.visible(index + 1)]
+        longer = [with_steps_ahead(data, horizon, flags) for data, flags in zip(grown, begins)]
+        if self.view is View.SLICED_AND_MASKED and index != refit:
             longer = [MaskedSeries.of(data, old.lengths) for data, old in zip(longer, fitted)]
         for name, place in self.sliced_sites.items():
             del cutoffs[name], ends[name]
@@ -187,7 +207,7 @@ class Rolling:
             for data in self.posterior.arguments.series
         ]
 
-    def _slices(self, origin: int, refit: int) -> list[TimeSeries]:
+    def slices(self, origin: int, refit: int) -> list[TimeSeries]:
         """Each `TimeSeries` as it stood at an origin, from the start of the refit's window."""
         series, time = self.posterior.arguments.series, self.calendar.timeline.time  # type: ignore[union-attr]
         if origin < len(time):
@@ -195,7 +215,22 @@ class Rolling:
         start = 0 if self.window is None else refit - self.window
         return [since(data, time[start]) if start > 0 else data for data in series]
 
-    def require_windows(self) -> None:
+    def require_cut_data(self) -> None:
+        """Raises for observed data that a refit, or its window, would see whole."""
+        steps, shorter = self.site.layout.steps, self.trace
+        if self.view.is_sliced:
+            shorter = self.sliced_trace(self.first)
+        for name, site in self.trace.items():
+            if not is_observed(site) or name in self.sites or name not in shorter:
+                continue
+            shape = np.shape(site["value"])
+            is_as_long = any(0 <= size - steps <= self.site.prefix_size for size in shape)
+            if is_as_long and np.shape(shorter[name]["value"]) == shape:
+                raise ValueError(
+                    f"'{name}' observes an array of shape {shape}, with an entry for each step, "
+                    "which a refit cannot cut at its origin. Write `ardist.observe(name, d, y)` in "
+                    "place of `numpyro.sample(name, d, obs=y)`."
+                )
         others = sorted(self.sites.keys() - self.sliced_sites.keys())
         if self.window is not None and others:
             raise ValueError(
@@ -206,7 +241,7 @@ class Rolling:
     def require_growing_data(self, what: str) -> None:
         """Later rows reach a site only through the `TimeSeries` that it observes."""
         derived = [name for name, place in self.sliced_sites.items() if place is None]
-        if self.view is View.SLICED and derived:
+        if self.view.is_sliced and derived:
             raise ValueError(
                 f"{what} needs the later values of {derived}, but the model computes those from a "
                 "`TimeSeries`. Pass the `TimeSeries` itself to `ardist.observe`, with `transform=` "

@@ -13,13 +13,13 @@ import jax
 import numpy as np
 from jaxtyping import PyTree
 
+from .._numpyro.continuation import continued
 from .._numpyro.series_sites import AutoregressiveSite, SeriesSite, observed_series, series_site
 from .._numpyro.sites import Role, Site, Trace, is_observed, role_of
+from .._posterior.future_cells import readers_of_the_future, reads_values
+from .._posterior.indices import check_indices_of_model, check_indices_of_parts
 from .._posterior.laws import cropped
-from .._posterior.soundness import (
-    checked_continuation,
-    readers_of_the_future,
-)
+from .._posterior.soundness import checked_continuation
 from .rolling import CANNOT_RUN, Rolling, View, first_trace
 
 
@@ -39,32 +39,78 @@ def with_cheapest_view(
     Args:
         rolling: With the view that is always right.
         origins: All those at which the model is fitted again.
-        reaches: For each view, a few forecasts that stand for all that it would serve.
+        reaches: For each view, the forecasts that it would serve.
     """
-    rolling.require_windows()
+    rolling.require_cut_data()
     if rolling.view is View.WHOLE:
         return rolling
-    sliced = cache(lambda origin: first_trace(rolling.posterior.at(rolling.origin(origin, 0))))
+    posterior, sliced = rolling.posterior, cache(rolling.sliced_trace)
+    may_read_the_future = reads_values(posterior.model, posterior.arguments, rolling.whole_trace)
     for view in (View.WHOLE, View.MASKED) if rolling.window is None else ():
         cheaper = replace(rolling, view=view)
         if (
             _can_be_traced(cheaper)
             and all(_has_same_past(cheaper, sliced(origin), origin) for origin in origins)
-            and not any(_reads_the_future(cheaper, reach) for reach in reaches[view])
+            and not (
+                may_read_the_future
+                and any(_reads_the_future(cheaper, reach) for reach in reaches[view])
+            )
         ):
             return cheaper
-    for reach in reaches[View.SLICED]:
+    return _with_checked_slices(rolling, reaches[View.SLICED], may_read_the_future)
+
+
+def _with_checked_slices(rolling: Rolling, reaches: list[Reach], checks_each: bool) -> Rolling:
+    """Between refits, the model's own code sees the new values unless they change its past."""
+    at_refits = [reach for reach in reaches if reach.origin == reach.refit]
+    between = [reach for reach in reaches if reach.origin != reach.refit]
+    if not checks_each:
+        at_refits, between = at_refits[:1] + at_refits[1:][-1:], between[:1] + between[1:][-1:]
+    for reach in at_refits:
         _require_a_future(rolling, reach)
-    return rolling
+    for view in (View.SLICED, View.SLICED_AND_MASKED):
+        try:
+            for reach in between:
+                _require_a_future(replace(rolling, view=view), reach)
+        except ValueError as error:
+            if not checks_each:
+                raise
+            cause = error
+            continue
+        furthest = max(reaches, key=lambda reach: reach.origin + reach.horizon)
+        _check_indices(rolling := replace(rolling, view=view), furthest)
+        return rolling
+    raise ValueError(
+        "The model takes both lags and a scale or a prior from `data.values`. After a refit the "
+        "lags would need new values, which would change that scale. Use `refit_every=1` in "
+        "`backtest` and `horizon=1` in `lfo`, or let a network such as `networks.Window` read them."
+    ) from cause
 
 
 def _require_a_future(rolling: Rolling, reach: Reach) -> None:
     origin, posterior = rolling.origin(*reach), rolling.posterior
-    if origin.runs_again(past := first_trace(posterior.at(origin))):
-        visible = [data.lengths for data in origin.fitted(posterior.arguments).series]
+    if origin.runs_again(past := rolling.sliced_trace(reach.refit)):
+        seen = reach.refit if rolling.view is View.SLICED_AND_MASKED else reach.origin
+        visible = [data.lengths for data in rolling.slices(seen, reach.refit)]
         stretches, spans = origin.stretches(past, reach.horizon), origin.spans(past, reach.horizon)
         longer = origin.longer(posterior.arguments)
         checked_continuation(posterior.model, longer, visible, past, stretches, spans)
+
+
+def _check_indices(rolling: Rolling, reach: Reach) -> None:
+    origin, model, arguments = (
+        rolling.origin(*reach),
+        rolling.posterior.model,
+        rolling.posterior.arguments,
+    )
+    past = rolling.sliced_trace(reach.refit)
+    site = observed_series(past)[origin.site]
+    if not origin.runs_again(past):
+        return check_indices_of_parts(site, origin.moved(site))
+    longer, stretches = origin.longer(arguments), origin.stretches(past, reach.horizon)
+    trace = continued(jax.random.key(0), model, longer, past, stretches)
+    check_indices_of_model(model, longer, trace)
+    check_indices_of_parts(site, observed_series(trace)[origin.site])
 
 
 def _reads_the_future(rolling: Rolling, reach: Reach) -> bool:

@@ -42,9 +42,10 @@ class forecast(Messenger):
         arguments = Arguments(args, kwargs)
         past, result = _recorded(self.fn, arguments)
         plan = Plan.of(self.fn, arguments, past, self.horizon, self.covariates)
-        if plan.longer is not None:
+        if plan.needs_a_check(past):
             with jax.core.eval_context(), handlers.block():
                 plan = plan.checked(self._concrete(past, arguments))
+        if plan.longer is not None:
             for name, draws in plan.draws_on_longer_data(numpyro.prng_key(), past).items():
                 numpyro.deterministic(f"{name}_forecast", draws.values)
         for name, d in plan.distributions(past).items():

@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, PRNGKeyArray
 from numpyro.distributions import constraints
 
@@ -18,9 +19,11 @@ from .._numpyro.series_sites import (
     draw_series,
     observed_series,
     series_sites,
+    site_outside_a_model,
 )
 from .._numpyro.sites import Model, Site, Trace
 from ..distribution import AutoregressiveDistribution
+from .indices import check_indices_of_model, check_indices_of_parts, has_parts_of_the_users
 from .laws import Span
 from .scenarios import Scenario
 from .soundness import checked_continuation, refuse_series_made_of_parameters
@@ -68,16 +71,31 @@ class Plan:
         return cls(model, arguments, horizon, scenario, longer)
 
     def checked(self, past: Trace) -> "Plan":
-        """Runs the model on any longer data, to see what grows. `past` must be concrete."""
-        if self.longer is None:
-            return self
+        """Raises if the forecast would be wrong, and finds what grows. `past` must be concrete."""
+        plan = self if self.longer is None else self._with_longer_run(self.longer, past)
+        for name, site in observed_series(past).items():
+            if name not in plan.grown and _may_be_refused(site):
+                d = plan._next_steps(site)
+                values = d.support.feasible_like(np.zeros(d.shape()))
+                check_indices_of_parts(site, site_outside_a_model(d, values))
+        return plan
+
+    def needs_a_check(self, past: Trace) -> bool:
+        """False if tracing the forecast finds all that `checked` would."""
+        sites = observed_series(past).values()
+        return self.longer is not None or any(map(has_parts_of_the_users, sites))
+
+    def _with_longer_run(self, longer: Arguments, past: Trace) -> "Plan":
         series, observed = self.arguments.series, observed_series(past)
         for site in observed.values():
             if isinstance(site, AutoregressiveSite):
                 refuse_empty_series(site.lengths, site.labels)
         spans = {name: Span(site.ends, site.ends + self.horizon) for name, site in observed.items()}
         visible = [data.lengths for data in series]
-        trace = checked_continuation(self.model, self.longer, visible, past, self._stretches, spans)
+        trace = checked_continuation(self.model, longer, visible, past, self._stretches, spans)
+        check_indices_of_model(self.model, longer, trace)
+        for name, site in observed_series(trace).items():
+            check_indices_of_parts(observed[name], site)
         grown = [
             name
             for name, site in observed_series(trace).items()
@@ -93,20 +111,11 @@ class Plan:
 
     def distributions(self, past: Trace) -> dict[str, AutoregressiveDistribution]:
         """The first route: the distribution of each observed series' next steps."""
-        series = self.arguments.series
-        return {
-            name: next_steps(site, self.horizon, self.scenario.rows_for(site, series))
-            for name, site in observed_series(past).items()
-            if name not in self.grown
-        }
+        sites = observed_series(past)
+        return {name: self._next_steps(sites[name]) for name in sites if name not in self.grown}
 
-    def require_valid_inputs(self, past: Trace) -> None:
-        """Raises for bad covariates or a custom order, which `jit` would hide."""
-        sites = [site for site in observed_series(past).values() if site.name not in self.grown]
-        for site in sites:
-            if isinstance(site, AutoregressiveSite) and site.d.covariates is site.d.order is None:
-                continue
-            next_steps(site, self.horizon, self.scenario.rows_for(site, self.arguments.series))
+    def _next_steps(self, site: SeriesSite) -> AutoregressiveDistribution:
+        return next_steps(site, self.horizon, self.scenario.rows_for(site, self.arguments.series))
 
     def draws_on_longer_data(self, key: PRNGKeyArray, past: Trace) -> dict[str, Draws]:
         """The second route: the next steps of each site that has an entry for each step."""
@@ -135,6 +144,13 @@ def next_steps(site: SeriesSite, horizon: int, covariates: Any) -> Autoregressiv
             "that."
         )
     return site.d.forecast(site.value, horizon, covariates=covariates)
+
+
+def _may_be_refused(site: SeriesSite) -> bool:
+    """Whether its next steps need concrete inputs to be checked, which costs a program."""
+    if not isinstance(site, AutoregressiveSite):
+        return True
+    return site.d.covariates is not None or site.d.order is not None or has_parts_of_the_users(site)
 
 
 def _failed(site: Site, values: Array) -> Array:

@@ -91,7 +91,6 @@ class Posterior:
             return Forecasts(self.map(from_origin, key), {})
         past = self.first_trace()
         plan = Plan.of(self.model, self.arguments, past, horizon, covariates).checked(past)
-        plan.require_valid_inputs(past)
         return Forecasts(self.map(plan.draw, key), plan.step_axes)
 
     def before(self, key: PRNGKeyArray, origin: Origin) -> "Posterior":

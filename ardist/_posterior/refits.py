@@ -13,6 +13,8 @@ from numpyro.infer import HMCECS, MCMC, SA, SVI, BarkerMH, Gibbs, autoguide
 from numpyro.infer.ensemble import EnsembleSampler
 from numpyro.infer.mcmc import MCMCKernel
 
+from .._numpyro.gibbs import GapGibbs
+from .._numpyro.latent_gaps import DiscreteGaps, guessed_gaps
 from .._numpyro.sites import Model, is_latent
 from .._util.arrays import as_count, is_float
 from .._util.compat import with_model
@@ -80,6 +82,9 @@ class _Sampling:
             assert posterior.origin is not None
             return posterior.origin.scoring(handlers.substitute(model, posterior.fixed))
 
+        if isinstance(kernel, GapGibbs) and not _has_discrete_gaps(posterior):
+            kernel = kernel.blocks[1][0]  # A slice of the data need not hold one.
+        has_inner_state = kernel is mcmc.sampler and hasattr(mcmc.last_state, "hmc_state")
         if isinstance(kernel, _WITHOUT_WRAP_MODEL):
             kernel = with_model(kernel, cut(kernel.model))
         else:
@@ -94,12 +99,18 @@ class _Sampling:
             chain_method="vectorized",
             progress_bar=False,
         )
-        fields = ["hmc_state.diverging"] * hasattr(mcmc.last_state, "hmc_state")
+        fields = ["hmc_state.diverging"] * has_inner_state
         args, kwargs = posterior.fitted_arguments
         chain.run(key, *args, extra_fields=fields, init_params=start, **kwargs)
         flags = [v for name, v in chain.get_extra_fields().items() if name.endswith("diverging")]
         draws = {name: x for name, x in chain.get_samples(True).items() if name in self.latent}
         return Fit(draws, {}, jnp.array(flags).sum())
+
+
+def _has_discrete_gaps(posterior: Posterior) -> bool:
+    model = handlers.substitute(posterior.model, substitute_fn=guessed_gaps)
+    trace = replace(posterior, model=model).trace({}, jax.random.key(0))
+    return any(isinstance(site.get("fn"), DiscreteGaps) for site in trace.values())
 
 
 def _require_movement(draws: dict[str, np.ndarray], origin: int) -> None:

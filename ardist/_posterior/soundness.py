@@ -6,20 +6,17 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.experimental import checkify
 from numpyro import handlers
 
-from .._data.timeseries.derived import showing
-from .._data.timeseries.record import TimeSeries, unmasked
-from .._numpyro.continuation import ModelFailed, Stretch, continued, replayed
+from .._numpyro.continuation import ModelFailed, Stretch, continued
 from .._numpyro.model_arguments import Arguments
 from .._numpyro.series_sites import Ends, observed_series
 from .._numpyro.sites import Model, Role, Trace, is_latent, role_of, traced, values_of
 from .._util.compat import trace_dependence
-from .laws import Law, Span, differ, laws
+from .future_cells import Cells, readers_of_the_future
+from .laws import Span, differ, laws
 
-# In nats. Summing the same values in another order changes a scale's last digits.
-_SAME_RUN, _LONGER_RUN, _REORDERED_RUN = 1e-5, 1e-3, 1e-2
+_LONGER_RUN = 1e-3  # in nats: other shapes round otherwise
 
 
 def series_made_of_parameters(model: Model, arguments: Arguments, past: Trace) -> list[str]:
@@ -70,13 +67,12 @@ def checked_continuation(
     try:
         trace = continued(key, model, longer, past, stretches)
     except ModelFailed as error:
-        filled = longer.with_series(map(partial(_filled, np.fmax), longer.series, visible))
+        filled = longer.with_series(x.filled(np.fmax) for x in map(Cells, longer.series, visible))
         try:
             continued(key, model, filled, past, stretches)
         except ModelFailed:
             raise error from error.__cause__
         raise _reads_the_future(error.site) from error.__cause__
-    _refuse_indices_past_the_end(model, longer, trace)
     readers = readers_of_the_future(model, longer, visible, trace, past, spans)
     if names := [name for name in readers if trace[name]["type"] == "sample"]:
         raise _reads_the_future(names[0])
@@ -93,90 +89,6 @@ def _reads_the_future(name: str) -> ValueError:
     )
 
 
-def readers_of_the_future(
-    model: Model,
-    longer: Arguments,
-    visible: Sequence[Ends],
-    baseline: Trace,
-    past: Trace,
-    spans: Mapping[str, Span],
-) -> list[str]:
-    """The sites whose next steps change with the cells of a `TimeSeries` after the `visible` ones.
-
-    A summary such as `nanstd` changes with them too, and is harmless while they are NaN. Unlike a
-    lag, it changes the past as well, and does not change if the same values come at later steps.
-    """
-
-    def laws_on(series: Any) -> dict[str, Law] | None:
-        try:
-            with np.errstate(all="ignore"):
-                trace = replayed(model, longer.with_series(series), baseline)
-                return laws(trace, baseline, past, spans)
-        except ValueError:  # The model does not take these values.
-            return None
-
-    expected = laws_on(longer.series) or {}
-    lags, summaries = list[str](), list[str]()
-    for extreme in (np.fmax, np.fmin):
-        filled = laws_on(map(partial(_filled, extreme), longer.series, visible)) or {}
-        for name, law in expected.items():
-            if name in filled and differ(law.future, filled[name].future, _SAME_RUN, law.unit):
-                moves_past = differ(law.past, filled[name].past, _SAME_RUN, law.unit)
-                (summaries if moves_past else lags).append(name)
-    if summaries:
-        delayed = laws_on(map(_delayed, longer.series, visible))
-        for name in summaries:
-            law = expected[name]
-            if not delayed or differ(law.future, delayed[name].future, _REORDERED_RUN, law.unit):
-                lags.append(name)
-    return [name for name in expected if name in lags]
-
-
-def _by_series(data: TimeSeries, visible: Ends) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The values as `(series, steps, entries)`, and each series' visible steps and its length."""
-    lengths = np.reshape(unmasked(data).lengths, (-1, 1, 1))
-    values = np.asarray(data.values, float).reshape(len(lengths), len(data), -1)
-    return values, np.minimum(np.reshape(visible, (-1, 1, 1)), lengths), lengths
-
-
-def _filled(extreme: np.ufunc, data: TimeSeries, visible: Ends) -> TimeSeries:
-    """With each series' greatest or least visible value in its later cells."""
-    values, visible, lengths = _by_series(data, visible)
-    steps = np.arange(len(data))[:, None]
-    known = np.where(steps < visible, values, np.nan)
-    fill = np.nan_to_num(extreme.reduce(known, 1, keepdims=True))
-    if extreme is np.fmax:  # A constant series has no other value.
-        fill += fill == np.nan_to_num(np.fmin.reduce(known, 1, keepdims=True))
-    is_later = (steps >= visible) & (steps < lengths)
-    return showing(data, np.where(is_later, fill, values).reshape(data.shape))
-
-
-def _delayed(data: TimeSeries, visible: Ends) -> TimeSeries:
-    """With each series' visible values moved to its last steps."""
-    values, visible, lengths = _by_series(data, visible)
-    steps = np.arange(len(data))[:, None]
-    sources = steps - (lengths - visible)
-    moved = np.take_along_axis(values, np.maximum(sources, 0), 1)
-    is_kept = (sources >= 0) & (steps < lengths)
-    return showing(data, np.where(is_kept, moved, np.nan).reshape(data.shape))
-
-
-def _refuse_indices_past_the_end(model: Model, longer: Arguments, trace: Trace) -> None:
-    """JAX takes the last entry for such an index, and says nothing."""
-
-    def run() -> None:
-        replayed(model, longer, trace)
-
-    error, _ = jax.jit(checkify.checkify(run, checkify.index_checks))()
-    if (message := error.get()) is not None:
-        raise ValueError(
-            f"{list(observed_series(trace))} cannot go on: on longer data the model has "
-            f"{message.strip()} Give that array an entry for each step of the forecast, or make "
-            "it a covariate of the `TimeSeries`. A latent series must reach as far as every "
-            "series that reads it."
-        )
-
-
 def _refuse_changed_past(past: Trace, longer: Trace) -> None:
     """The draws are from the posterior only if the horizon leaves the past's density as it was."""
     before, after = laws(past, past, past, {}), laws(longer, longer, past, {})
@@ -184,6 +96,7 @@ def _refuse_changed_past(past: Trace, longer: Trace) -> None:
         if longer[name]["type"] == "sample" and differ(before[name].past, law.past, _LONGER_RUN):
             raise ValueError(
                 f"The density of the past of '{name}' changes with the horizon, so the draws do "
-                "not hold for the longer data. Do not scale by `len(data)` or by a mean over all "
-                "steps, and use `nanmean` and the like on `data.values`."
+                "not hold for the longer data. Do not scale by `len(data)`, or by a mean over all "
+                "the steps or over `data.covariates`: use a fixed number, or `nanmean` and the "
+                "like on `data.values`."
             )

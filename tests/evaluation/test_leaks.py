@@ -1,9 +1,10 @@
 """The leak test refuses a model that reads its future, and passes one that does not."""
 
+import argparse
 import sys
 from dataclasses import dataclass
 from functools import cache, partial
-from types import ModuleType
+from types import MappingProxyType, ModuleType
 
 import arviz as az
 import jax
@@ -88,6 +89,10 @@ HOLDERS = {
     "newest first": (SERIES[::-1], lambda y: y.sort_index()),
     "levels, for a model of logs": (SERIES, np.log),
     "a dataclass": (Record(SERIES), lambda data: data.y),
+    "nested lists": (SERIES.to_frame().to_numpy().tolist(), lambda rows: np.ravel(rows)),
+    "records": (TABLE[["y"]].to_records(), lambda records: records["y"]),
+    "a namespace": (argparse.Namespace(y=SERIES), lambda data: data.y),
+    "a read-only dict": (MappingProxyType({"y": SERIES}), lambda data: data["y"]),
     "a list of two lengths": ([SERIES[:3], SERIES], lambda data: data[1]),
     "a future that equals the least value": (SERIES.mask(SERIES.index > 2, 5.0), lambda y: y),
 }
@@ -348,6 +353,14 @@ def test_a_series_that_the_model_computes_is_tested_at_its_source(name):
     search(known=rows_seen)
     with pytest.raises(ValueError, match="density of 'level' would change"):
         search(known=len(source))
+
+
+def test_an_object_that_resists_inspection_is_left_alone(tmp_path):
+    np.savez(tmp_path / "priors.npz", scale=1.0)
+    with np.load(tmp_path / "priors.npz") as priors:
+        fit = at_point(lambda y: scaled(y, prior=priors["scale"] * y.std()), SERIES)
+        with pytest.raises(ValueError, match="the density of 'scale' would change"):
+            search_for_leaks(fit)
 
 
 def test_the_users_variables_never_hold_other_values():

@@ -134,6 +134,10 @@ HAND_MADE_LAGS = {
     "carried forward from the greatest": (carried_forward, TimeSeries([1.0, 2, 3], condition_on=1)),
     "after zeros": (lambda data: jnp.nan_to_num(lags(data)), ENDS_WITH_ZEROS),
     "standardised": (lambda data: jnp.nan_to_num(lags(data) / jnp.nanstd(data.values)), PLAIN),
+    "standardised after zeros": (
+        lambda data: jnp.nan_to_num(lags(data) / jnp.nanstd(data.values)),
+        ENDS_WITH_ZEROS,
+    ),
 }
 
 
@@ -143,8 +147,8 @@ def test_lags_made_by_hand_serve_one_step_and_no_more(name):
     mean, data = HAND_MADE_LAGS[name]
     with pytest.raises(ValueError, match=r"forecast of 'y' would rest on.*networks\.Window"):
         means(by_hand(mean), data, horizon=2)
-    if name != "standardised":  # Beside a scale from the data, even one step is refused.
-        assert_allclose(means(by_hand(mean), data, horizon=1), 2 * data.values[-1:], atol=0.02)
+    expected = 2 * data.values[-1:] / (data.values.std() if "standardised" in name else 1)
+    assert_allclose(means(by_hand(mean), data, horizon=1), expected, atol=0.02)
 
 
 @pytest.mark.slow
@@ -176,6 +180,23 @@ def test_an_index_must_stay_inside_its_array():
     assert_allclose(means(model, PLAIN, jnp.arange(8.0)), [10, 12, 14], atol=0.02)
     with pytest.raises(ValueError, match=r"\['y'\] cannot go on.*index 7.*size 7"):
         means(model, PLAIN, jnp.arange(7.0))
+
+
+@pytest.mark.slow
+def test_an_index_inside_a_network_must_stay_inside_its_array_too():
+    def model(data, x):
+        b = slope()
+        network = networks.Window(lambda _, covariates: b * x[covariates[0].astype(int)], 1)
+        ardist.observe(
+            "y", AutoregressiveDistribution(network, heads.Gaussian(TINY), data=data), data
+        )
+
+    assert_allclose(means(model, DATA, jnp.arange(9.0)), [12, 14, 16], atol=0.02)
+    message = r"'y' cannot go on: at later steps its network.*index 8"
+    with pytest.raises(ValueError, match=message):
+        means(model, DATA, jnp.arange(8.0))
+    with pytest.raises(ValueError, match=message):
+        Predictive(ardist.forecast(lambda: model(DATA, jnp.arange(8.0)), 3), num_samples=2)(KEY)
 
 
 @pytest.mark.slow

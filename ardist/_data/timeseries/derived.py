@@ -47,7 +47,7 @@ class MaskedSeries(TimeSeries):
         return self.whole
 
 
-def showing(data: TimeSeries, values: np.ndarray) -> MaskedSeries:
+def showing(data: TimeSeries, values: Array | np.ndarray) -> MaskedSeries:
     """A model's own code sees these `values`, while a distribution reads `data` as before."""
     return MaskedSeries._of(vars(data) | {"values": values, "whole": data._unmasked})
 
@@ -85,12 +85,13 @@ def with_stand_in_future(data: TimeSeries, horizon: int) -> TimeSeries:
     return with_future(data, schedule.unfolded(filled))
 
 
-def with_steps_ahead(data: TimeSeries, horizon: int) -> TimeSeries:
+def with_steps_ahead(data: TimeSeries, horizon: int, begins: Any = False) -> TimeSeries:
     """`extended`, for a caller that discards the steps whose covariates are missing.
 
-    A series that has not begun stays empty, so that it borrows another's prefix.
+    An empty series stays so, and borrows another's prefix, unless it `begins` at the next step.
     """
-    schedule = data._schedule.extended(horizon * (data._schedule.lengths > 0))
+    has_prefix = (data._schedule.lengths > 0) | np.ravel(begins)
+    schedule = data._schedule.extended(horizon * has_prefix)
     return with_stand_in_future(data, horizon)._with_rows(schedule, data._rows)
 
 
