@@ -5,7 +5,7 @@ still sees every other array whole, and may take a scale, a prior or a lag from 
 model runs with other values after each origin, and all that a forecast rests on must stay.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -14,20 +14,17 @@ import jax
 import numpy as np
 
 from .._data.timeseries.derived import covariate_rows_of, with_covariate_rows
-from .._numpyro.continuation import continued, replayed
 from .._numpyro.model_arguments import Arguments
-from .._numpyro.series_sites import AutoregressiveSite, SeriesSite, observed_series
-from .._numpyro.sites import Role, Trace, role_of
-from .._posterior.laws import differ, laws
+from .._numpyro.series_sites import SeriesSite, observed_series
+from .._posterior.laws import differ
 from .._posterior.posterior import Posterior
+from .baselines import Baseline
 from .matches import Line, Match, matches_in
 from .model_copies import Changes, Inputs
 from .rolling import Rolling, first_trace
 from .source_cells import PastMoves, source_cells
 
 Fill = Callable[[np.ndarray, np.ndarray], np.ndarray]
-# Other later values may give the terms another program, which rounds otherwise.
-_TERMS_TOLERANCE = 1e-5
 _COVARIATES = "covariates"
 
 
@@ -73,11 +70,9 @@ class _LeakTest:
                 site = observed_series(first_trace(self._copy(changes)))[name]
         except Exception:  # The model is the user's code, and may raise anything.
             return None
-        return (
-            _lines(site, site.observation.values)
-            if site.shape == self.rolling.sites[name].shape
-            else None
-        )
+        if site.shape != self.rolling.sites[name].shape:
+            return None
+        return _lines(site, site.observation.values)
 
     def find_series(self, origins: Sequence[int]) -> None:
         rolling, first = self.rolling, origins[0]
@@ -146,18 +141,18 @@ class _LeakTest:
         return changes
 
     def refuse_leaks_at(self, index: int) -> None:
-        run, error = _Run(self.rolling, index, self.horizon), None
+        baseline, error = Baseline(self.rolling, index, self.horizon), None
         for fill in _FILLS:
             if not (changes := self._changes(index, fill)):
                 return
             try:
-                fact = run.first_change(self._copy(changes))
+                fact = baseline.first_change(self._copy(changes))
             except Exception as raised:  # The model may assert things of its data.
                 error = raised
                 continue
             if fact is None:
                 return
-            places = (k for k in changes if self._shows(run, {k: changes[k]}))
+            places = (k for k in changes if self._shows(baseline, {k: changes[k]}))
             raise _leak(index, fact, self.inputs.arrays[next(places, min(changes))].where)
         raise ValueError(
             f"The model fails if its series has other values after step {index}, so it cannot be "
@@ -165,9 +160,9 @@ class _LeakTest:
             f"which is cut at each origin. The error was {type(error).__name__}: {error}"
         ) from error
 
-    def _shows(self, run: "_Run", changes: Changes) -> bool:
+    def _shows(self, baseline: Baseline, changes: Changes) -> bool:
         try:
-            return run.first_change(self._copy(changes)) is not None
+            return baseline.first_change(self._copy(changes)) is not None
         except Exception:  # The model may compare two copies of its series.
             return False
 
@@ -183,11 +178,9 @@ def _leak(origin: int, fact: str, where: str) -> ValueError:
 
 def _lines(site: SeriesSite, by_entry: Any) -> np.ndarray:
     """An array that broadcasts to the values as `(lines, steps)`, one for each series and entry."""
-    entries = int(np.prod(site.layout.step_shape))
+    steps, entries = site.layout.steps, int(np.prod(site.layout.step_shape))
     array = np.broadcast_to(np.asarray(by_entry, float), site.shape)
-    return (
-        array.reshape(-1, site.layout.steps, entries).swapaxes(1, 2).reshape(-1, site.layout.steps)
-    )
+    return array.reshape(-1, steps, entries).swapaxes(1, 2).reshape(-1, steps)
 
 
 def _farthest_extreme(values: np.ndarray, is_later: np.ndarray) -> np.ndarray:
@@ -205,75 +198,3 @@ def _last_value(values: np.ndarray, is_later: np.ndarray) -> np.ndarray:
 
 
 _FILLS = _farthest_extreme, _last_value
-
-
-class _Run:
-    """The model at one origin and one draw, against which its copies are compared."""
-
-    def __init__(self, rolling: Rolling, index: int, horizon: int) -> None:
-        self.rolling, self.index, self.horizon = rolling, index, horizon
-        posterior = self._at_origin(rolling.posterior)
-        self.past, origin = first_trace(posterior), posterior.origin
-        assert origin is not None
-        self.spans, self.baseline = origin.spans(self.past, horizon), None
-        self.baseline = self._longer(posterior, self.past)
-        self.expected = dict(self._facts(self.past, self.baseline))
-
-    def _at_origin(self, posterior: Posterior) -> Posterior:
-        return posterior.at(self.rolling.with_posterior(posterior).origin(self.index, self.horizon))
-
-    def _longer(self, posterior: Posterior, past: Trace) -> Trace:
-        """A trace that reaches over the forecast."""
-        origin, model = posterior.origin, posterior.model
-        assert origin is not None
-        if not origin.runs_again(past):
-            return past | {origin.site: origin.moved(observed_series(past)[origin.site]).message}
-        longer = origin.longer(posterior.arguments)
-        if self.baseline is not None:
-            return replayed(model, longer, self.baseline)
-        return continued(
-            jax.random.key(0), model, longer, past, origin.stretches(past, self.horizon)
-        )
-
-    def first_change(self, copy: Posterior) -> str | None:
-        posterior = self._at_origin(copy)
-        with np.errstate(all="ignore"):
-            past = first_trace(posterior)
-            for name, (values, tolerance) in self._facts(past, self._longer(posterior, past)):
-                if name not in self.expected or differ(self.expected[name][0], values, tolerance):
-                    return name
-        return None
-
-    def _facts(self, past: Trace, longer: Trace) -> Iterator[tuple[str, tuple[np.ndarray, float]]]:
-        """All that the posterior and the forecast are made of, the plainest first."""
-        sites = observed_series(past)
-        for name, message in past.items():
-            if message["type"] != "sample" or role_of(message) is Role.GAPS:
-                continue
-            scale = 1 if message["scale"] is None else message["scale"]
-            yield f"the scale of '{name}'", (np.asarray(scale, float), 0)
-            if name in sites:
-                for what, values in _inputs(sites[name], self.spans[name].start):
-                    yield f"{what} of '{name}'", (np.asarray(values, float), 0)
-            else:
-                terms = message["fn"].log_prob(message["value"])
-                yield f"the density of '{name}'", (np.asarray(terms, float), 0)
-        assert self.baseline is not None
-        series = {name: longer[name] for name in sites}
-        for name, law in laws(series, self.baseline, self.past, self.spans).items():
-            yield f"the earlier terms of '{name}'", (law.past, _TERMS_TOLERANCE)
-            yield f"the next steps of '{name}'", (law.future, _TERMS_TOLERANCE)
-
-
-def _inputs(site: SeriesSite, ends: Any) -> Iterator[tuple[str, Any]]:
-    if isinstance(site, AutoregressiveSite):
-        for i, parameter in enumerate(jax.tree.leaves(site.d.transform)):
-            if np.shape(parameter)[-site.d.event_dim :][:1] != site.layout.position_shape[:1]:
-                yield f"parameter {i} of the `transform`", parameter
-    if site.prefix is not None:
-        yield "the `prefix`", site.prefix
-    is_past = np.asarray(site.by_entry(site.is_before(ends)))
-    yield "the mask", site.mask
-    yield "the earlier values", np.where(is_past, site.observation.values, 0)
-    for side, bound in zip(("lower", "upper"), site.observation.bounds or ()):
-        yield f"the `{side}` bound", np.where(is_past, bound, 0)

@@ -8,9 +8,10 @@ from jaxtyping import Float, Int
 
 from .._util.arrays import default_float
 
-# A match counts if chance would give it about once in a million arrays.
+# A run counts if chance would give it about once in a million searches.
 _SURPLUS_BITS = 20
-_SHORTEST_NEEDLE, _NEEDLES, _FEWEST_SCATTERED, _MOST = 2, 4, 3, 0.9
+_NEEDLES, _SHORTEST_NEEDLE = 4, 2
+_FEWEST_SCATTERED, _LEAST_OVERLAP = 3, 0.9
 
 
 class Line(NamedTuple):
@@ -27,23 +28,17 @@ class Match(NamedTuple):
     first_to_see: Int[np.ndarray, " steps"]
 
 
+_Found = tuple[np.ndarray, np.ndarray]  # cells, and the steps of a line that they hold
+
+
 def matches_in(array: np.ndarray, lines: list[Line]) -> list[Match]:
     """As runs along any axis in either direction, or for real numbers, in any order."""
-    numbers, matches = _rounded(array).ravel(), []
-    is_matched = np.zeros(array.size, bool)
-    orders = [cells[np.isfinite(numbers[cells])] for cells in _orders(array.shape)]
-    haystacks = [(cells, numbers[cells], numbers[cells].tobytes()) for cells in orders]
-    bits = _bits(numbers)
+    haystack, is_matched, matches = _Haystack(array), np.zeros(array.size, bool), []
+    least_bits = np.log2(array.size * len(lines)) + _SURPLUS_BITS
     for values, first_to_see in lines:
         has_value = np.isfinite(values)
         values, first_to_see = _rounded(values)[has_value], first_to_see[has_value]
-        runs = [
-            (cells[places], steps)
-            for cells, haystack, text in haystacks
-            for places, steps in _runs(haystack, text, values)
-        ]
-        runs = [run for run in runs if bits[run[0]].sum() >= np.log2(array.size) + _SURPLUS_BITS]
-        for cells, steps in runs or _scattered(numbers, values):
+        for cells, steps in list(haystack.runs(values, least_bits)) or haystack.scattered(values):
             if not is_matched[cells].all():
                 is_matched[cells] = True
                 matches.append(Match(cells, first_to_see[steps]))
@@ -51,54 +46,84 @@ def matches_in(array: np.ndarray, lines: list[Line]) -> list[Match]:
 
 
 def _rounded(values: np.ndarray) -> np.ndarray:
-    """A model may hold a series in JAX's precision. Adding 0 gives -0 the same bytes."""
+    """A model may hold a series in JAX's precision."""
     with np.errstate(over="ignore"):
-        return np.asarray(values, default_float()) + 0
+        return np.asarray(values, default_float())
 
 
-def _orders(shape: tuple[int, ...]) -> Iterator[np.ndarray]:
-    cells = np.arange(np.prod(shape)).reshape(shape)
-    for axis in (axis for axis, size in enumerate(shape) if size > 1):
-        yield (forwards := np.moveaxis(cells, axis, -1).ravel())
-        yield forwards[::-1]
+def _evidence(values: np.ndarray) -> np.ndarray:
+    """The bits that each step gives by agreeing: more for a rare value, and none for a repeat."""
+    _, inverse, counts = np.unique(values, return_inverse=True, return_counts=True)
+    is_real = (counts[inverse] == 1) & (values != np.round(values))
+    bits = np.log2(len(values) / counts[inverse]) + is_real * _SURPLUS_BITS / 2
+    return np.where(np.diff(values, prepend=np.nan) == 0, 0, bits)
 
 
-def _bits(numbers: np.ndarray) -> np.ndarray:
-    """The evidence that each cell gives by agreeing. A rare value gives more."""
-    _, inverse, counts = np.unique(numbers, return_inverse=True, return_counts=True)
-    is_real = (counts[inverse] == 1) & (numbers != np.round(numbers))
-    return np.log2(len(numbers) / counts[inverse]) + is_real * _SURPLUS_BITS / 2
+class _Haystack:
+    """An array's finite cells, with each value as its rank, so that a byte search finds a run."""
+
+    def __init__(self, array: np.ndarray) -> None:
+        numbers, cells = _rounded(array).ravel(), np.arange(array.size).reshape(array.shape)
+        self.distinct = np.concatenate([np.unique(numbers[np.isfinite(numbers)]), [np.inf]])
+        self.ranks, self.orders = self._ranks(numbers), []
+        for axis in (axis for axis, size in enumerate(array.shape) if size > 1):
+            order = np.moveaxis(cells, axis, -1).ravel()
+            order = order[np.isfinite(numbers[order])]
+            self.orders += [(way, self.ranks[way].tobytes()) for way in (order, order[::-1])]
+
+    def _ranks(self, values: np.ndarray) -> np.ndarray:
+        """The last rank stands for any value that the array lacks."""
+        last = len(self.distinct) - 1
+        ranks = np.searchsorted(self.distinct, values).clip(max=last)
+        return np.where(self.distinct[ranks] == values, ranks, last).astype(
+            np.min_scalar_type(last)
+        )
+
+    def runs(self, values: np.ndarray, least_bits: float) -> Iterator[_Found]:
+        """Each stretch that agrees over a quarter of `values` or more, and not by chance."""
+        ranks, bits = self._ranks(values), _evidence(values)
+        size = max(len(values) // _NEEDLES, _SHORTEST_NEEDLE)
+        is_covered = np.zeros(len(values), bool)
+        for order, text in self.orders:
+            for start in range(0, len(values) - size + 1, size):
+                needle = ranks[start : start + size]
+                is_absent = (needle == len(self.distinct) - 1).any()
+                if is_absent or not np.ptp(needle) or is_covered[start : start + size].all():
+                    continue
+                for place in _places(text, needle):
+                    steps = _stretch(self.ranks, order, ranks, start, place - start)
+                    if bits[steps].sum() >= least_bits:
+                        is_covered[steps] = True
+                        yield order[steps + place - start], steps
+
+    def scattered(self, values: np.ndarray) -> list[_Found]:
+        """Distinct real numbers identify their steps, as in a table whose rows are shuffled."""
+        distinct, steps, counts = np.unique(values, return_index=True, return_counts=True)
+        is_telling = (counts == 1) & (distinct != np.round(distinct))
+        ranks, last = self._ranks(distinct[is_telling]), len(self.distinct) - 1
+        fewest = max(_LEAST_OVERLAP * min(len(ranks), last), _FEWEST_SCATTERED)
+        if is_telling.sum() < _LEAST_OVERLAP * len(values) or (ranks < last).sum() < fewest:
+            return []
+        ranks, steps = ranks[ranks < last], steps[is_telling][ranks < last]
+        cells = np.flatnonzero(np.isin(self.ranks, ranks))
+        steps = steps[np.searchsorted(ranks, self.ranks[cells])]
+        return [(cells[steps.argsort()], np.sort(steps))]
 
 
-def _runs(haystack: np.ndarray, text: bytes, values: np.ndarray) -> Iterator[tuple]:
-    """The places and the steps of each stretch that agrees over a quarter of `values` or more."""
-    size, shifts = max(len(values) // _NEEDLES, _SHORTEST_NEEDLE), set()
-    for step in range(0, len(values) - size + 1, size):
-        needle = values[step : step + size]
-        at = text.find(needle.tobytes()) if np.ptp(needle) else -1
-        while at >= 0:
-            place, misalignment = divmod(at, haystack.itemsize)
-            if not misalignment and (shift := place - step) not in shifts:
-                shifts.add(shift)
-                steps = np.arange(max(-shift, 0), min(len(values), len(haystack) - shift))
-                # Each disagreement starts a new stretch, and belongs to none.
-                differs = haystack[steps + shift] != values[steps]
-                stretches = np.cumsum(differs)
-                steps = steps[(stretches == stretches[step - steps[0]]) & ~differs]
-                yield steps + shift, steps
-            at = text.find(needle.tobytes(), at + (1 if misalignment else needle.nbytes))
+def _places(text: bytes, needle: np.ndarray) -> Iterator[int]:
+    at = text.find(pattern := needle.tobytes())
+    while at >= 0:
+        place, misalignment = divmod(at, needle.itemsize)
+        if not misalignment:
+            yield place
+        at = text.find(pattern, at + (1 if misalignment else len(pattern)))
 
 
-def _scattered(numbers: np.ndarray, values: np.ndarray) -> list[tuple]:
-    """Distinct real numbers identify their steps, as in a table whose rows are shuffled."""
-    distinct, steps, counts = np.unique(values, return_index=True, return_counts=True)
-    is_telling = (counts == 1) & (distinct != np.round(distinct))
-    if is_telling.sum() < max(_MOST * len(values), 1):
-        return []
-    distinct, steps = distinct[is_telling], steps[is_telling]
-    cells = np.flatnonzero(np.isin(numbers, distinct))
-    possible = min(len(distinct), int(np.isfinite(numbers).sum()))
-    if len(np.unique(numbers[cells])) < max(_MOST * possible, _FEWEST_SCATTERED):
-        return []
-    steps = steps[np.searchsorted(distinct, numbers[cells])]
-    return [(cells[steps.argsort()], np.sort(steps))]
+def _stretch(
+    of_cells: np.ndarray, order: np.ndarray, of_steps: np.ndarray, start: int, shift: int
+) -> np.ndarray:
+    """The steps round `start` whose ranks agree with those of the cells `shift` places on."""
+    steps = np.arange(max(-shift, 0), min(len(of_steps), len(order) - shift))
+    differs = of_cells[order[steps + shift]] != of_steps[steps]
+    stretches = np.cumsum(differs)  # Each disagreement starts a new one, and belongs to none.
+    return steps[(stretches == stretches[start - steps[0]]) & ~differs]

@@ -22,7 +22,6 @@ from types import (
     MemberDescriptorType,
     MethodType,
     ModuleType,
-    NoneType,
     SimpleNamespace,
 )
 from typing import Any, NamedTuple
@@ -32,7 +31,7 @@ import numpy as np
 from .._data.rewriting import Put, columns_of, is_array, numbers_in, with_numbers
 
 Changes = Mapping[int, np.ndarray]  # new numbers, by an array's place in `Inputs.arrays`
-_Scalar = str | bytes | Number | np.generic | date | NoneType
+_Scalar = str | bytes | Number | np.generic | date | None
 _Callable = partial | MethodType | staticmethod | classmethod | property
 
 

@@ -4,7 +4,7 @@ Slices are always right, but their shapes differ by origin, so each refit would 
 cheaper view is taken only if it gives the same posterior and the same forecasts.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cache, partial
 from typing import Any, NamedTuple
@@ -174,7 +174,7 @@ def _agree(past: PyTree, other: PyTree, rtol: float) -> bool:
     return True
 
 
-def _is_same_model(past: Trace, whole: Trace, cutoffs: dict[str, Any], rtol: float) -> bool:
+def _is_same_model(past: Trace, whole: Trace, cutoffs: Mapping[str, Any], rtol: float) -> bool:
     """A latent site of `whole` may go on past the origin, where nothing that is scored reads it."""
     past, whole = (
         {k: s for k, s in trace.items() if s["type"] == "sample" and role_of(s) is not Role.GAPS}

@@ -218,6 +218,6 @@ class _ScoreBefore(Messenger):
         if (cutoff := self.cutoffs.get(msg["name"])) is None:
             return
         if isinstance(msg["fn"], Gaps):
-            msg["fn"] = msg["fn"].scored_before(cutoff)
+            msg["fn"] = msg["fn"].scored_before(jnp.asarray(cutoff))
         elif (site := series_site(msg)) is not None:
             msg["fn"] = rewrap(msg["fn"], site.up_to(cutoff).d)

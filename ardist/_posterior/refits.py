@@ -26,7 +26,7 @@ from .posterior import Fit, Posterior
 from .replay import WholePlates
 
 _WITHOUT_WRAP_MODEL = BarkerMH, SA, EnsembleSampler
-_LEAST_WARMUP, _FEWEST_DRAWS_TO_MOVE = 500, 50
+_LEAST_WARMUP, _FEWEST_DRAWS, _ATTEMPTS = 500, 50, 3
 # The first three read the model's density by themselves. The last needs concrete numbers.
 _UNSUPPORTED_GUIDES = (
     autoguide.AutoDAIS,
@@ -59,15 +59,24 @@ class _Sampling:
         self.runs = 1 if mcmc.sampler.is_ensemble_kernel else mcmc.num_chains
 
     def __call__(self, key: PRNGKeyArray, posterior: Posterior) -> Fit:
-        assert posterior.origin is not None
-        has_same_shapes = isinstance(posterior.origin, WholeData)
-        fits = [
-            self.compiled_run(key, posterior, self._start(run) if has_same_shapes else None)
-            for run, key in enumerate(jax.random.split(key, self.runs))
-        ]
+        keys = jax.random.split(key, self.runs)
+        fits = [self._moving_run(key, posterior, run) for run, key in enumerate(keys)]
         draws = jax.tree.map(lambda *chains: np.concatenate(chains), *(fit.draws for fit in fits))
-        _require_movement(draws, posterior.origin.index)
         return Fit(draws, posterior.fixed, sum(int(fit.divergences) for fit in fits))
+
+    def _moving_run(self, key: PRNGKeyArray, posterior: Posterior, run: int) -> Fit:
+        """Among many refits, one may start where its chain is stuck. That one starts again."""
+        assert posterior.origin is not None
+        start = self._start(run) if isinstance(posterior.origin, WholeData) else None
+        for attempt in range(_ATTEMPTS):
+            attempt_key = jax.random.fold_in(key, attempt) if attempt else key
+            if _has_moved((fit := self.compiled_run(attempt_key, posterior, start)).draws):
+                return fit
+        raise ValueError(
+            f"A chain of the refit at step {posterior.origin.index} never moved, from any of "
+            f"{_ATTEMPTS} starts. Let the kernel adapt its step size in a longer warm-up, or give "
+            "it an `init_strategy` with a finite density."
+        )
 
     def _start(self, run: int) -> PyTree:
         if (state := self.mcmc.post_warmup_state) is None:
@@ -113,14 +122,11 @@ def _has_discrete_gaps(posterior: Posterior) -> bool:
     return any(isinstance(site.get("fn"), DiscreteGaps) for site in trace.values())
 
 
-def _require_movement(draws: dict[str, np.ndarray], origin: int) -> None:
-    reals = [x for x in draws.values() if is_float(x) and x.shape[1] >= _FEWEST_DRAWS_TO_MOVE]
+def _has_moved(draws: dict[str, Any]) -> bool:
+    """Whether every chain has. A few draws may all be equal by chance."""
+    reals = [np.asarray(x) for x in draws.values() if is_float(x) and x.shape[1] >= _FEWEST_DRAWS]
     moved = [(np.abs(x - x[:, :1]) > 0).reshape(len(x), -1).any(1) for x in reals]
-    if reals and not np.any(moved, 0).all():
-        raise ValueError(
-            f"A chain of the refit at step {origin} never moved. Let the kernel adapt its step "
-            "size in a longer warm-up, or give it an `init_strategy` with a finite density."
-        )
+    return not reals or bool(np.any(moved, 0).all())
 
 
 class _Variational:

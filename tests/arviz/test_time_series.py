@@ -120,7 +120,7 @@ def test_a_level_taken_from_the_data_is_that_of_the_past(numpy, kind, view):
 
     mcmc = exact(centred, DATA, draws=2000)
     rolling = Rolling.of(mcmc, None, None, 4, None)
-    assert with_cheapest_view(rolling, [4, 8], dict.fromkeys(View, [Reach(4, 1, 4)])).view is view
+    assert with_cheapest_view(rolling, [4, 8], dict.fromkeys(View, (Reach(4, 1, 4),))).view is view
     result = ardist.backtest(KEY, mcmc, min_observations=4, stride=4, progress=False)
     check_backtest(result, lambda day: SCORED["sales"][SCORED["day"] < day].mean())
 

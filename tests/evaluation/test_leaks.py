@@ -21,6 +21,7 @@ from numpyro.distributions.transforms import AffineTransform
 import ardist
 from ardist import AutoregressiveDistribution, heads, networks
 from ardist._evaluation.leaks import refuse_leaks
+from ardist._evaluation.matches import Line, matches_in
 from ardist._evaluation.rolling import Rolling
 from tests.catalog import ar1
 from tests.conjugate import at_point
@@ -373,3 +374,14 @@ def test_the_users_variables_never_hold_other_values():
 
     search_for_leaks(at_point(model))
     assert seen == {(True, True), (True, False)}
+
+
+def test_sparse_series_and_regimes_are_not_found_by_chance():
+    sales, promotions = 1.0 * (RNG.random((2, 200, 120)) < 0.05)
+    regimes = 1.0 * (np.arange(120) > RNG.integers(20, 100, (200, 1)))
+    covariates = np.stack([promotions, RNG.normal(size=sales.shape), regimes[::-1]], -1)
+    lines = [Line(values, np.arange(120)) for values in (*sales, *regimes)]
+    assert matches_in(covariates, lines) == []
+    counts = 1.0 * RNG.poisson(2, sales.shape)
+    matches = matches_in(counts.T, [Line(values, np.arange(120)) for values in counts])
+    assert np.array_equal([counts.T.flat[cells] for cells, _ in matches], counts)

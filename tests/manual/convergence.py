@@ -1,7 +1,10 @@
 """Records every fit that a program makes, and says whether each has converged."""
 
+import copy
 import math
+from collections.abc import Callable
 from contextlib import contextmanager
+from functools import partial
 from typing import NamedTuple
 from unittest import mock
 
@@ -11,6 +14,7 @@ from numpyro.diagnostics import effective_sample_size, split_gelman_rubin
 from numpyro.infer import MCMC, SVI
 
 import ardist
+from tests.manual.leaks import run_leak_test
 
 LARGEST_R_HAT, FEWEST_EFFECTIVE_DRAWS, LARGEST_DIVERGENT_SHARE = 1.05, 100, 0.005
 # The most that the last tenth of an optimisation may still gain, in nats.
@@ -20,6 +24,7 @@ LARGEST_ELBO_GAIN, LARGEST_GAIN_PER_STEP = 0.1, 0.005
 class Chains(NamedTuple):
     draws: dict  # Each array has a chain axis and a draw axis.
     is_divergent: np.ndarray
+    run_leak_test: Callable | None = None
 
     def problems(self):
         for site, draws in self.draws.items():
@@ -38,6 +43,7 @@ class Chains(NamedTuple):
 
 class Variational(NamedTuple):
     losses: np.ndarray
+    run_leak_test: Callable | None = None
 
     def problems(self):
         *_, earlier, last = np.array_split(self.losses, 10)
@@ -70,11 +76,14 @@ def recorded_fits():
         # A refit is traced. ardist warns of its divergences, and refuses one that never moves.
         if not isinstance(next(iter(draws.values())), jax.core.Tracer):
             is_divergent = np.asarray(mcmc.get_extra_fields().get("diverging", [False]))
-            fits.append(Chains(jax.device_get(draws), is_divergent))
+            fits.append(
+                Chains(jax.device_get(draws), is_divergent, partial(run_leak_test, copy.copy(mcmc)))
+            )
 
-    def record_losses(*args, **kwargs):
-        result = run_svi(*args, **kwargs)
-        fits.append(Variational(np.asarray(result.losses, float)))
+    def record_losses(svi, key, steps, *args, **options):
+        result = run_svi(svi, key, steps, *args, **options)
+        leak_test = partial(run_leak_test, svi, svi_result=result, model_args=args)
+        fits.append(Variational(np.asarray(result.losses, float), leak_test))
         return result
 
     def record_history(*args, **kwargs):

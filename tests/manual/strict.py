@@ -1,4 +1,4 @@
-"""Runs an example or a page at full size. It fails at a warning, or at a fit that is not right.
+"""Runs an example or a page at full size. It fails at a warning, a leak or a wrong fit.
 
 python -m tests.manual.strict docs/examples/shops.py
 """
@@ -40,6 +40,8 @@ def check(path):
             fit = fit._replace(draws=IDENTIFIED[path.name](fit.draws))
         problems = list(fit.problems())
         assert not problems, f"Fit {number} of {path.name} has not converged. {' '.join(problems)}"
+        if hasattr(fit, "run_leak_test"):
+            fit.run_leak_test()
     if path.suffix == ".md" and fits:
         assert path.name in REFERENCES, f"Give {path.name} a function in references.py."
         REFERENCES[path.name](fits, variables)

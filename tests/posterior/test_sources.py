@@ -69,7 +69,7 @@ KERNELS = {
     "BarkerMH": lambda: run(infer.BarkerMH(model), PANEL, draws=8000),
     "NUTS": lambda: run(infer.NUTS(model), PANEL),
     "HMC": lambda: run(infer.HMC(model, trajectory_length=0.6), PANEL),
-    "SA": lambda: run(infer.SA(model), PANEL, draws=20_000, warmup=2000),
+    "SA": lambda: run(infer.SA(model), PANEL, draws=60_000, warmup=2000),
     "AIES": lambda: run(infer.AIES(model), PANEL, **ENSEMBLE),
     "ESS": lambda: run(infer.ESS(model), PANEL, draws=1000, **ENSEMBLE),
     "DiscreteHMCGibbs": lambda: run(infer.DiscreteHMCGibbs(infer.NUTS(model)), PANEL, COIN),
