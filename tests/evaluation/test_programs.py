@@ -48,7 +48,9 @@ def ar(data):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("options", [{}, {"window": 15}, {"window": 15, "refit_every": 2}])
-def test_more_origins_compile_nothing_more(options):
+def test_more_origins_compile_nothing_more(options, monkeypatch):
+    # Otherwise earlier tests would decide in which run a shared function frees its programs.
+    monkeypatch.setattr("ardist._util.compiling.MOST_PROGRAMS", np.inf)
     mcmc, counts = nuts(ar, series(0), draws=20), []
     for first in 27, 27, 23:  # The first run also compiles the small programs that JAX keeps.
         with compiling() as programs:
