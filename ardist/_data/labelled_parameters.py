@@ -2,11 +2,17 @@
 
 from typing import Any
 
-import jax
 import numpy as np
 from jaxtyping import Array, PyTree
 
-from .._util.arrays import default_float, is_concrete, is_float, reshaped, to_device
+from .._util.arrays import (
+    default_float,
+    is_concrete,
+    is_float,
+    reshaped,
+    to_device,
+    with_new_containers,
+)
 from .._util.labelled_arrays import Axes, LabelledArray, ParameterLabels
 from .._util.parameters import Default, Parameterized, is_number, labels_of_part
 from .._util.weights import modules_of, weights_of
@@ -65,7 +71,7 @@ def _fitting(axes: Axes, shape: tuple[int, ...]) -> Axes:
 
 def with_parameter_labels(labels: dict[str, Axes], **parts: PyTree) -> dict[str, PyTree]:
     """Copies of the parts, whose weights have these labels and no others."""
-    copies = jax.tree.map(lambda leaf: leaf, parts)
+    copies = with_new_containers(parts)
     for name, module in modules_of(copies):
         if isinstance(module, Parameterized):
             places = ((*weight.rpartition("."), axes) for weight, axes in labels.items())

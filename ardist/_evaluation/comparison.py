@@ -44,17 +44,17 @@ def compare_backtests(results: Mapping[str, "Dataset"], period: int | None = Non
     (name, first), *others = results.items()
     for other, own in others:
         _require_same_origins(name, first, other, own)
-    baseline = "seasonal naive" if period is not None or _own_season(first) > 1 else "naive"
-    period = _own_season(first) if period is None else as_count("period", period)
-    naive, scale = _seasonal_naive(first, period)
+    season = _own_season(first) if period is None else as_count("period", period)
+    baseline = "naive" if period is None and season == 1 else "seasonal naive"
+    naive, scale = _seasonal_naive(first, season)
     scores = {name: _scores(result) for name, result in results.items()} | {baseline: naive}
     counts = np.all([np.isfinite(own["crps"]) for own in scores.values()], 0)
     if not counts.any():
         raise ValueError(
-            f"No origin has two values {period} steps apart before it, and one after it."
+            f"No origin has two values {season} steps apart before it, and one after it."
         )
     if not (is_scaled := counts & (scale > 0)).any():
-        raise ValueError(f"The data repeat every {period} steps, so MASE has no scale.")
+        raise ValueError(f"The data repeat every {season} steps, so MASE has no scale.")
     best = min(scores.values(), key=lambda own: own["crps"][counts].mean())["crps"]
     horizon = first.sizes["lead"]
     stride = np.diff(first["origin"]).min(initial=horizon)

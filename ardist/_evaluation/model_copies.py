@@ -271,9 +271,8 @@ def _with_item(key: Any, container: Any, value: Any) -> Any:
 
 
 def _with_attribute(name: str, holder: Any, value: Any) -> Any:
-    (type if isinstance(holder, type) else object).__setattr__(
-        holder, name, value
-    )  # It may be frozen.
+    # The holder may be frozen.
+    (type if isinstance(holder, type) else object).__setattr__(holder, name, value)
     return holder
 
 

@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-import numpyro.distributions as dist
 from jaxtyping import Array, PRNGKeyArray
 from numpyro import handlers
 from numpyro.distributions import Distribution
@@ -14,7 +13,17 @@ from numpyro.primitives import Messenger
 
 from .model_arguments import Arguments
 from .series_sites import Ends, SeriesSite, series_site, take_steps
-from .sites import Model, Site, Trace, convert_data, is_latent, role_of, values_of
+from .sites import (
+    Model,
+    NumPyroWrapper,
+    Site,
+    Trace,
+    convert_data,
+    is_held_fixed,
+    is_latent,
+    role_of,
+    values_of,
+)
 
 
 class CannotContinue(ValueError):
@@ -134,7 +143,7 @@ def replayed(model: Model, arguments: Arguments, trace: Trace) -> Trace:
 
 
 def _is_replayed(site: Site) -> bool:
-    return is_latent(site) or site["type"] in ("param", "mutable")
+    return is_latent(site) or is_held_fixed(site)
 
 
 def _padded(site: SeriesSite, steps: int) -> Array:
@@ -144,7 +153,7 @@ def _padded(site: SeriesSite, steps: int) -> Array:
 
 def single_entries(fn: Distribution) -> Distribution:
     """`fn` with all its independent axes as batch axes."""
-    while isinstance(fn, dist.Independent | dist.MaskedDistribution | dist.ExpandedDistribution):
+    while isinstance(fn, NumPyroWrapper):
         fn = fn.base_dist
     return fn
 

@@ -15,7 +15,7 @@ from numpyro.infer import HMC, Gibbs, HMCGibbs
 from numpyro.infer.mcmc import MCMCKernel
 from numpyro.util import is_prng_key
 
-from .._util.compat import trace_dependence
+from .._util.compat import depends_on
 from .._util.supports import finite_range
 from ..distribution import AutoregressiveDistribution, events_of, layout_of
 from .latent_gaps import DiscreteGaps
@@ -145,7 +145,7 @@ class _Sweep:
         self.at = self.order.argsort(1)[self.series, stored]
         # If anything else reads the gaps, such as another site, they are updated one at a time.
         self.is_only_reader = np.broadcast_shapes(d.batch_shape, self.batch) == self.batch
-        self.is_only_reader &= not trace_dependence(lambda v: self._scores(v)[1], values)[1][0]
+        self.is_only_reader &= not depends_on(lambda v: self._scores(v)[1], values)
         memory = events_of(d).memory
         self.colours = np.arange(len(self.at))
         if self.is_only_reader:

@@ -16,7 +16,7 @@ from .._data.containers import Data, as_array
 from .._data.timeseries.derived import at_steps_of
 from .._data.timeseries.record import Facts, TimeSeries, facts_of, unmasked
 from .._labelling.reading import read_like_values
-from .._util.arrays import is_concrete
+from .._util.arrays import broadcasts_to, is_concrete
 from .._util.compat import active_handlers
 from ..distribution import AutoregressiveDistribution, events_of, layout_of, read_unrounded
 from ..filters._linear import LinearFilter
@@ -125,8 +125,7 @@ def _as_bound(name: str, bound: Data | None, site: SeriesSite) -> Any:
         numpy: Any = np if is_concrete(array) else jnp
         steps = np.arange(schedule.steps).clip(max=array.shape[axis] - 1)
         array = numpy.take(numpy.asarray(array), steps, axis)
-    fits = all(size in (1, wanted) for size, wanted in zip(array.shape[::-1], shape[::-1]))
-    if not fits or array.ndim > len(shape):
+    if not broadcasts_to(array.shape, shape):
         raise ValueError(
             f"`{name}` must broadcast against the values, of shape {shape}, but has shape "
             f"{array.shape}. For one bound per series, use `bound[:, None]`."

@@ -15,7 +15,7 @@ from numpyro.distributions import Distribution, constraints
 from numpyro.infer.reparam import Reparam
 
 from .._data.containers import Data
-from .._util.compat import active_handlers, trace_dependence
+from .._util.compat import active_handlers, depends_on
 from ..distribution import AutoregressiveDistribution, layout_of, with_arguments
 from ..heads import AbstractHead, Traits
 from ..heads._adapter import as_head
@@ -97,7 +97,7 @@ def _location_scale(head: Head, outputs: PyTree, position: Position) -> Distribu
     if not isinstance(step := unwrapped(outputs), _LOCATION_SCALE):
         return None
     is_t = isinstance(step, dist.StudentT | dist.MultivariateStudentT)
-    moves = is_t and any(jax.tree.leaves(trace_dependence(lambda x: unwrapped(x).df, outputs)[1]))
+    moves = is_t and depends_on(lambda x: unwrapped(x).df, outputs)
     return None if moves else step
 
 

@@ -7,13 +7,7 @@ from typing import Any, Generic, NamedTuple, Self, TypeVar
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray
-from numpyro.distributions import (
-    Distribution,
-    ExpandedDistribution,
-    Independent,
-    MaskedDistribution,
-    TransformedDistribution,
-)
+from numpyro.distributions import Distribution, TransformedDistribution
 
 from .._core.layout import Layout, ValueLayout
 from .._core.tokens import after_stop
@@ -32,7 +26,15 @@ from ..distribution import (
     with_events,
 )
 from .single_steps import SingleSteps
-from .sites import OBSERVATION, Observation, Site, Trace, refuse_repeated_series, unwrap
+from .sites import (
+    OBSERVATION,
+    NumPyroWrapper,
+    Observation,
+    Site,
+    Trace,
+    refuse_repeated_series,
+    unwrap,
+)
 
 Ends = Int[Array | np.ndarray, "*batch"]  # how many steps of each series are known
 D = TypeVar("D", AutoregressiveDistribution, SingleSteps)
@@ -355,7 +357,7 @@ def check_starts(trace: Trace) -> None:
 
 def _is_transformed(fn: Distribution) -> bool:
     """Whether it is ours inside a `TransformedDistribution`, where no step can be told apart."""
-    if isinstance(fn, ExpandedDistribution | Independent | MaskedDistribution):
+    if isinstance(fn, NumPyroWrapper):
         return _is_transformed(fn.base_dist)
     return isinstance(fn, TransformedDistribution) and unwrap(fn.base_dist)[0] is not None
 

@@ -17,7 +17,7 @@ from .._data.labels import Labels
 from .._data.timeseries.record import TimeSeries, facts_of, unmasked
 from .._labelling.future import Lengths
 from .._labelling.reading import read_single_steps
-from .._util.arrays import Mask, Shape, as_floats, as_shape, is_concrete
+from .._util.arrays import Mask, Shape, as_floats, as_shape, broadcasts_to, is_concrete
 from .._util.supports import PaddedSupport
 from ..heads._counts import NegativeBinomialCounts, PoissonCounts
 from .censoring import Censoring, log_probs_beyond
@@ -134,13 +134,8 @@ class SingleSteps(Distribution):
 
 
 def _require_broadcast(steps: Distribution, shape: Shape, step_rank: int) -> None:
-    fits = all(size in (1, wanted) for size, wanted in zip(steps.shape()[::-1], shape[::-1]))
-    if (
-        not fits
-        or steps.event_dim > step_rank
-        or len(steps.shape()) > len(shape)
-        or len(shape) <= step_rank
-    ):
+    has_steps = steps.event_dim <= step_rank < len(shape)
+    if not (has_steps and broadcasts_to(steps.shape(), shape)):
         raise ValueError(
             f"A distribution of single steps must broadcast to the values' shape {shape}, but "
             f"this {type(steps).__name__} has the batch shape {steps.batch_shape} and the "

@@ -6,7 +6,6 @@ from enum import Enum, auto
 from itertools import pairwise, zip_longest
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PRNGKeyArray
@@ -20,7 +19,7 @@ from numpyro.distributions import (
 from numpyro.primitives import Messenger
 
 from .._data.timeseries.record import TimeSeries
-from .._util.arrays import Mask, Shape
+from .._util.arrays import Mask, Shape, with_new_containers
 from .._util.compat import active_handlers, mask_of
 from ..distribution import AutoregressiveDistribution, events_of, labels_of, read_unrounded
 from .model_arguments import Arguments
@@ -30,6 +29,7 @@ Model = Callable[..., Any]
 Site = dict[str, Any]  # one of NumPyro's messages
 Trace = dict[str, Site]
 SeriesDistribution = AutoregressiveDistribution | SingleSteps
+NumPyroWrapper = ExpandedDistribution | Independent | MaskedDistribution
 
 # The keys under which a site's `infer` holds its `Observation` and its `Role`.
 OBSERVATION, ROLE = "ardist_observation", "ardist_role"
@@ -63,6 +63,10 @@ def is_latent(site: Site) -> bool:
     return site["type"] == "sample" and not site["is_observed"]
 
 
+def is_held_fixed(site: Site) -> bool:
+    return site["type"] in ("param", "mutable")
+
+
 def values_of(trace: Trace, is_wanted: Callable[[Site], bool]) -> dict[str, Any]:
     return {name: site["value"] for name, site in trace.items() if is_wanted(site)}
 
@@ -77,7 +81,7 @@ def unwrap(fn: Distribution) -> tuple[SeriesDistribution | None, Mask | bool]:
     """The distribution under NumPyro's wrappers, if it is ours, and the mask on its series."""
     if isinstance(fn, SeriesDistribution):
         return fn, True
-    if not isinstance(fn, ExpandedDistribution | Independent | MaskedDistribution):
+    if not isinstance(fn, NumPyroWrapper):
         return None, True
     d, mask = unwrap(fn.base_dist)
     if d is None:
@@ -114,14 +118,14 @@ class _Prepared(Messenger):
 
     def postprocess_message(self, msg: Site) -> None:
         if msg["type"] == "mutable":  # The model changes a copy, so the trace keeps what it read.
-            msg["value"] = jax.tree.map(lambda leaf: leaf, msg["value"])
+            msg["value"] = with_new_containers(msg["value"])
 
 
 def traced(model: Model, arguments: Arguments, values: dict[str, Any], key: PRNGKeyArray) -> Trace:
     """The trace of `model`, with these values of its samples, parameters and mutable states."""
 
     def value(site: Site) -> Any:
-        return values.get(site["name"]) if site["type"] in ("sample", "param", "mutable") else None
+        return values.get(site["name"]) if site["type"] == "sample" or is_held_fixed(site) else None
 
     model = handlers.substitute(handlers.seed(_Prepared(model), key), substitute_fn=value)
     return handlers.trace(model).get_trace(*arguments.args, **arguments.kwargs)

@@ -12,10 +12,10 @@ from numpyro.infer import HMC, HMCECS, MCMC, Gibbs
 from numpyro.infer.util import potential_energy
 
 from .._numpyro.model_arguments import Arguments
-from .._numpyro.sites import is_latent, values_of
+from .._numpyro.sites import is_held_fixed, is_latent, values_of
 from .._util.compat import has_proxy, has_run, is_known_to_move, model_arguments
 from .posterior import Posterior
-from .replay import FIXED_BOUNDS, FixedKey, WholePlates, is_held_fixed, log_densities, moving_bounds
+from .replay import FIXED_BOUNDS, FixedKey, WholePlates, log_densities, moving_bounds
 
 
 def posterior_of_mcmc(mcmc: Any) -> Posterior:

@@ -12,7 +12,7 @@ from numpyro.primitives import Messenger
 from .._data.containers import Data
 from .._numpyro.model_arguments import Arguments
 from .._numpyro.sites import Model, Site, Trace, convert_data
-from .._util.arrays import as_count, is_concrete
+from .._util.arrays import as_count, is_concrete, with_new_containers
 from .plans import Plan
 
 
@@ -78,7 +78,7 @@ class _Recorder(Messenger):
 
     def postprocess_message(self, msg: Site) -> None:
         if msg["type"] == "mutable":  # The model is about to change it.
-            self.messages[-1][1]["value"] = jax.tree.map(lambda leaf: leaf, msg["value"])
+            self.messages[-1][1]["value"] = with_new_containers(msg["value"])
 
 
 def _recorded(model: Model, arguments: Arguments) -> tuple[Trace, Any]:

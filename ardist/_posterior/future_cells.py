@@ -7,7 +7,6 @@ and it stays the same if the same values come at other steps.
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
@@ -18,7 +17,7 @@ from .._numpyro.continuation import replayed
 from .._numpyro.model_arguments import Arguments
 from .._numpyro.series_sites import Ends
 from .._numpyro.sites import Model, Trace
-from .._util.compat import trace_dependence
+from .._util.compat import depends_on
 from .laws import Law, Span, differ, laws
 from .replay import log_densities
 
@@ -121,8 +120,9 @@ def readers_of_the_future(
     greatest, least = (laws_on(x.filled(extreme) for x in cells) for extreme in (np.fmax, np.fmin))
     for filled in (greatest, least):
         readers = changed(_future, expected, filled, _SAME_RUN)
-        summaries |= readers & changed(_past, expected, filled, _SAME_RUN)
-        lags |= readers - changed(_past, expected, filled, _SAME_RUN)
+        with_another_past = changed(_past, expected, filled, _SAME_RUN)
+        summaries |= readers & with_another_past
+        lags |= readers - with_another_past
     # A summary of the changes needs the delay, and one beside lags that do exist needs the swap.
     for before, reordered in ((expected, Cells.delayed), (greatest, Cells.swapped)):
         if summaries and (after := laws_on(map(reordered, cells))):
@@ -147,6 +147,6 @@ def reads_values(model: Model, arguments: Arguments, trace: Trace) -> bool:
 
     try:
         values = [jnp.asarray(data.values) for data in arguments.series]
-        return any(jax.tree.leaves(trace_dependence(densities, values)[1]))
+        return depends_on(densities, values)
     except ValueError:  # It needs them in NumPy.
         return True

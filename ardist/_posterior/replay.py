@@ -8,7 +8,7 @@ from jaxtyping import PyTree
 from numpyro.primitives import Messenger
 
 from .._numpyro.sites import Site, Trace, is_latent
-from .._util.compat import has_array_bounds, trace_dependence
+from .._util.compat import depends_on, has_array_bounds
 
 FIXED_BOUNDS = "Sample a value with fixed bounds, and shift or scale that in the model."
 
@@ -30,10 +30,6 @@ class FixedKey(Messenger):
             msg["value"] = jax.random.key(0)
 
 
-def is_held_fixed(site: Site) -> bool:
-    return site["type"] in ("param", "mutable")
-
-
 def log_densities(trace: Trace) -> list[PyTree]:
     return [s["fn"].log_prob(s["value"]) for s in trace.values() if s["type"] == "sample"]
 
@@ -42,8 +38,7 @@ def moving_bounds(run: Callable[[PyTree], Trace], values: PyTree) -> list[str]:
     """The latent sites whose bounds depend on `values`."""
 
     def moves(name: str) -> bool:
-        _, used = trace_dependence(lambda v: jax.tree.leaves(run(v)[name]["fn"].support), values)
-        return any(jax.tree.leaves(used))
+        return depends_on(lambda v: jax.tree.leaves(run(v)[name]["fn"].support), values)
 
     supports = {name: site["fn"].support for name, site in run(values).items() if is_latent(site)}
     return [

@@ -10,9 +10,10 @@ from jaxtyping import Array, PyTree
 from numpyro.primitives import Messenger
 
 from .._numpyro.model_arguments import Arguments
-from .._numpyro.sites import Model, Site, Trace, is_latent, values_of
+from .._numpyro.sites import Model, Site, Trace, is_held_fixed, is_latent, values_of
+from .._util.arrays import with_new_containers
 from .posterior import Posterior
-from .replay import FixedKey, WholePlates, is_held_fixed, log_densities
+from .replay import FixedKey, WholePlates, log_densities
 
 if TYPE_CHECKING:
     from xarray import DataArray, Dataset
@@ -76,7 +77,7 @@ class _Reader(Messenger):
         if all(x is not None and x.size == np.size(leaf) for x, leaf in zip(saved, leaves)):
             arrays = (jnp.asarray(x.data).reshape(np.shape(leaf)) for x, leaf in zip(saved, leaves))  # type: ignore[union-attr]
             self.fixed[name] = jax.tree.unflatten(structure, arrays)
-            msg["value"] = jax.tree.map(lambda leaf: leaf, self.fixed[name])
+            msg["value"] = with_new_containers(self.fixed[name])
 
 
 def _first_draw(site: Site, draws: np.ndarray | None) -> Array:

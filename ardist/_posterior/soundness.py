@@ -12,7 +12,7 @@ from .._numpyro.continuation import ModelFailed, Stretch, continued
 from .._numpyro.model_arguments import Arguments
 from .._numpyro.series_sites import Ends, observed_series
 from .._numpyro.sites import Model, Role, Trace, is_latent, role_of, traced, values_of
-from .._util.compat import trace_dependence
+from .._util.compat import depends_on
 from .future_cells import Cells, readers_of_the_future
 from .laws import Span, differ, laws
 
@@ -32,7 +32,7 @@ def series_made_of_parameters(model: Model, arguments: Arguments, past: Trace) -
     return [
         name
         for name in observed_series(past)
-        if any(jax.tree.leaves(trace_dependence(partial(observed_values, name), unknowns)[1]))
+        if depends_on(partial(observed_values, name), unknowns)
     ]
 
 

@@ -39,6 +39,11 @@ def is_concrete(*trees: PyTree) -> bool:
     )
 
 
+def with_new_containers(tree: PyTree) -> PyTree:
+    """A copy that shares only the leaves, so that setting an item leaves `tree` as it is."""
+    return jax.tree.map(lambda leaf: leaf, tree)
+
+
 def default_float() -> np.dtype:
     return jnp.result_type(float)
 
@@ -101,6 +106,11 @@ def as_shape(name: str, value: Any) -> Shape:
 def leading(array: ArrayLike | None, rank: int) -> Shape:
     """The batch shape of an array whose last `rank` axes belong to one event."""
     return () if array is None else np.shape(array)[: max(np.ndim(array) - rank, 0)]
+
+
+def broadcasts_to(shape: Shape, target: Shape) -> bool:
+    sizes = zip(shape[::-1], target[::-1])
+    return len(shape) <= len(target) and all(size in (1, wanted) for size, wanted in sizes)
 
 
 def broadcast_batch_shapes(shapes: dict[str, Shape]) -> Shape:

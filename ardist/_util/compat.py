@@ -25,6 +25,11 @@ def trace_dependence(fn: Callable[..., PyTree], *args: PyTree) -> tuple[PyTree, 
     )
 
 
+def depends_on(fn: Callable[[PyTree], PyTree], argument: PyTree) -> bool:
+    """Whether the results depend on any leaf of the argument."""
+    return any(jax.tree.leaves(trace_dependence(fn, argument)[1]))
+
+
 def is_eager() -> bool:
     """Whether this code runs at once: not under `jit`, `scan`, `vmap` or `grad`."""
     return trace_state_clean()

@@ -19,8 +19,8 @@ from ._interface import AbstractHead, Greedy, Tempering, Traits, name_of, requir
 from ._special import LOG_ROOT_2PI, positive, stirling_error
 from ._tails import ContinuousTails, integral
 
-# A t with more degrees of freedom than this is a normal to the last digit.
 STARTING_DF = 8.0  # from which `fit` starts
+# A t with more degrees of freedom than this is a normal to the last digit.
 _LARGEST_LOG_DF = 40.0
 
 

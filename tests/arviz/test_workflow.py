@@ -182,6 +182,14 @@ def test_the_baseline_has_the_calendars_season_or_is_called_naive(results):
     pd.testing.assert_frame_equal(ardist.compare_backtests(undated), plain)
 
 
+@pytest.mark.slow
+def test_data_that_repeat_are_refused_with_the_calendars_season(results):
+    history = results["once"]["history"]
+    weekly = results["once"].assign(history=history.copy(data=np.arange(history.size) % 7.0))
+    with pytest.raises(ValueError, match="repeat every 7 steps"):
+        ardist.compare_backtests({"model": weekly})
+
+
 def rms(values):
     return np.sqrt((values**2).mean())
 
