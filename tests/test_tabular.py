@@ -4,6 +4,8 @@ import copy
 import io
 import itertools
 import pickle
+import re
+from decimal import Decimal
 
 import jax
 import numpy as np
@@ -16,6 +18,7 @@ from scipy import integrate, special, stats
 
 import ardist
 from ardist import networks
+from ardist.distribution import read_unrounded
 from tests.catalog import release_except, weights
 
 KEY, RNG, ROWS = jax.random.key(0), np.random.default_rng(0), 600
@@ -249,3 +252,51 @@ def test_an_imputation_keeps_the_digits_of_the_observed_cells(convert):
     filled = d.to_frame(d.impute(KEY, convert(frame), None, 1).draws)
     assert list(filled["cents"]) == list(frame["cents"]) and np.isfinite(list(filled["x"])).all()
     assert np.delete(list(filled["x"]), 3).tolist() == list(frame["x"].dropna())
+
+
+@pytest.mark.parametrize("marker", ["?", "#DIV/0!"])
+@pytest.mark.parametrize("share", [0.002, 0.7])
+def test_a_marker_among_numbers_does_not_make_them_classes(marker, share):
+    ages = np.where(np.arange(ROWS) < share * ROWS, marker, RNG.integers(18, 30, ROWS).astype(str))
+    with pytest.raises(TypeError, match=f"'age'.*{re.escape(repr(marker))}.*na_values"):
+        tabular(pd.DataFrame({"age": ages}))
+    d = tabular(pd.DataFrame({"age": ages}), kinds={"age": "class"})
+    assert marker in d.to_frame(np.arange(13)[:, None])["age"].tolist()
+
+
+def test_versions_are_classes_and_written_dates_are_not():
+    versions = ["1.2.10", "12.0.11", "12.1.11"]
+    d = tabular(pd.DataFrame({"version": versions * 9}))
+    assert d.to_frame(np.arange(3)[:, None])["version"].tolist() == versions
+    for date in "31.12.2024", "01.02.24", "1/2/24", "2024/1/2", "2024-01-02T10:00", "31-12-2024":
+        with pytest.raises(TypeError, match="holds dates"):
+            tabular(pd.DataFrame({"day": [date] * 9}))
+
+
+LEVELS = ["low", "mid", "unseen", "high"]
+ARROW = {
+    "ordered": pa.array(pd.Categorical(["high", None, "low", "mid"] * 3, LEVELS, ordered=True)),
+    "text": pa.array(["b", None, "a", "b"] * 3).dictionary_encode(),
+    "integers": pa.array([7, None, 1, 7] * 3).dictionary_encode(),
+    "whole": pa.array([Decimal(1), None, Decimal(2), Decimal(3)] * 3, pa.decimal128(10, 2)),
+    "money": pa.array([Decimal("1.1"), None, Decimal("2.25"), Decimal(3)] * 3, pa.decimal128(6, 2)),
+    "half": pa.array(np.array([0.5, np.nan, 1.5, 2.25] * 3, np.float16), from_pandas=True),
+    "flag": pa.array([True, None, False, True] * 3),
+}
+
+
+@pytest.mark.parametrize("in_pandas", [False, True])
+def test_arrow_types_come_back_with_their_order_also_through_a_file(in_pandas, tmp_path):
+    table = pa.table(ARROW)
+    frame = table.to_pandas(types_mapper=pd.ArrowDtype) if in_pandas else table
+    ardist.save(tmp_path / "d", tabular(frame))
+    d = ardist.load(tmp_path / "d")
+    back = d.to_frame(read_unrounded(d, "x", frame)[1])
+    back = pa.Table.from_pandas(back) if in_pandas else back
+    assert back.schema.equals(table.schema) and back.to_pydict() == table.to_pydict()
+    assert back["ordered"].chunk(0).dictionary.to_pylist() == LEVELS
+
+
+def test_half_precision_comes_back():
+    frame = pd.DataFrame({"x": np.array([0.5, 1.5, 2.25] * 5, np.float16)})
+    assert tabular(frame).to_frame(frame.to_numpy()).equals(frame)

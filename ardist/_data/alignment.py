@@ -9,6 +9,7 @@ import numpy as np
 
 from .._util.arrays import is_concrete
 from .._util.labelled_arrays import Axes
+from .calendars import Calendar
 from .containers import as_unrounded
 from .frames import axis_labels, is_frame, is_instance, only_counts, show, with_plain_dtype
 from .labels import Labels, shortened
@@ -232,9 +233,9 @@ def _joined(before: "Index", times: "Index", like: Any) -> "Index":
 
 def _row_numbers(labels: "Index") -> Timeline:
     """They label results, and go on in a forecast if they are evenly spaced."""
-    with suppress(ValueError):
-        return replace(Timeline.of_rows("", labels), is_time=False)
-    return Timeline(labels, np.arange(len(labels)), is_time=False)
+    steps = np.unique(np.diff(labels.to_numpy(np.int64)))
+    calendar = Calendar(labels[0], steps[0]) if len(steps) == 1 and steps[0] > 0 else None
+    return Timeline(labels, np.arange(len(labels)), calendar, is_time=False)
 
 
 def rows_in_time_order(name: str, covariates: Any, future: Timeline | None) -> Any:

@@ -13,7 +13,7 @@ from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Int
 
 from .._util.arrays import is_concrete, is_float, to_device
-from .frames import as_pandas, is_frame, is_instance
+from .frames import as_pandas, as_series, is_column, is_frame, is_instance
 
 
 class _HasArray(Protocol):
@@ -93,6 +93,7 @@ def as_static_permutation(name: str, value: Data, size: int) -> tuple[int, ...]:
 def as_numbers(label: str, value: Any) -> np.ndarray:
     """A NumPy array of real numbers, with NaN for every kind of missing value."""
     value = as_pandas(value) if is_frame(value) else value
+    value = as_series(value) if is_column(value) else value
     if isinstance(value, list | tuple) and not set(map(type, value)) <= _PLAIN:
         return _stacked(label, [as_numbers(label, item) for item in value])
     # One array of a whole frame would be of objects, and hide which column is at fault.

@@ -16,7 +16,12 @@ if TYPE_CHECKING:
 Kind = Literal["class", "integer", "real", "positive", "nonnegative"]
 _TIMES = ("date", "datetime", "datetime64", "period", "time", "timedelta", "timedelta64")
 _NUMBERS = ("integer", "floating", "mixed-integer-float", "decimal")
-_WRITTEN_DATE = r"\s*(\d{4}-\d\d-\d\d|\d{1,4}[/.]\d{1,2}[/.]\d{2,4})"
+_DAY = r"(?:0?[1-9]|[12]\d|3[01])"  # or a month
+# With dots, a date has a whole year or leading zeros, unlike a version such as 12.1.11.
+_WRITTEN_DATE = (
+    rf"\s*(?:\d{{4}}[-/.]{_DAY}[-/.]{_DAY}|{_DAY}[-/.]{_DAY}[-/.]\d{{4}}|{_DAY}/{_DAY}/\d\d"
+    r"|[0-3]\d\.[01]\d\.\d\d)(?:$|[\sT])"
+)
 
 
 def with_gaps(cells: "Series") -> "Series":
@@ -42,6 +47,8 @@ def numbers_of(name: Any, cells: "Series") -> Float[np.ndarray, " rows"]:
 
 def default_kind(name: Any, known: "Series", is_categorical: bool) -> Kind:
     """From the cells that are not missing. It raises for dates, ids and free text."""
+    import pandas as pd
+
     labels, rows = with_plain_dtype(known.unique()), len(known)
     found = labels.infer_objects().inferred_type
     if found in _TIMES or (found == "string" and labels.str.match(_WRITTEN_DATE).all()):
@@ -50,8 +57,11 @@ def default_kind(name: Any, known: "Series", is_categorical: bool) -> Kind:
             "numbers of it, such as the days since the first. For series, use `TimeSeries`."
         )
     if is_categorical or found not in _NUMBERS:
-        if len(labels) > max(20, rows / 2) or len(labels) == rows >= 10:
+        if not is_categorical:
             _refuse_numbers_with_text(name, known)
+        if len(labels) > max(20, rows / 2) or len(labels) == rows >= 10:
+            if pd.to_numeric(labels.astype(str), errors="coerce").notna().all():
+                numbers_of(name, known)  # which refuses digits as text
             raise _no_kind(name, f"{len(labels):,} labels in {rows:,} rows", "class")
         return "class"
     values = numbers_of(name, known)
@@ -69,10 +79,19 @@ def default_kind(name: Any, known: "Series", is_categorical: bool) -> Kind:
 
 
 def _refuse_numbers_with_text(name: Any, known: "Series") -> None:
+    """A marker such as "?" makes a file's reader take the whole column for text."""
     import pandas as pd
 
-    if pd.to_numeric(known.astype(object), errors="coerce").notna().mean() > 0.5:
-        numbers_of(name, known)
+    counts = known.astype(str).value_counts()
+    is_number = np.asarray(pd.to_numeric(counts.index, errors="coerce").notna())
+    share = max(is_number.mean(), np.average(is_number, weights=counts))
+    if share > 0.5 and not is_number.all():
+        raise TypeError(
+            f"The column {name!r} must hold real numbers or classes, but holds numbers and text "
+            f"such as {min(counts.index[~is_number])!r}. If that marks a missing cell, name it in "
+            f"`read_csv`'s `na_values`. If they are all classes, pass "
+            f"`kinds={{{name!r}: 'class'}}`."
+        )
 
 
 def _no_kind(name: Any, what: str, kind: Kind) -> ValueError:

@@ -7,6 +7,7 @@ import narwhals as nw
 import numpy as np
 from jaxtyping import Float
 
+from .arrow_columns import arrow_types, as_arrow, stored_arrow_types
 from .frames import as_pandas, is_frame, is_instance, show
 from .kinds import Kind, default_kind, label_key, numbers_of, with_gaps
 
@@ -86,7 +87,7 @@ class Column(NamedTuple):
 class Schema:
     columns: tuple[Column, ...]
     library: Library
-    arrow_schema: str | None = None  # in Arrow's own format, as hexadecimal digits
+    arrow_schema: str | None = None  # of the columns that have Arrow types
 
     @classmethod
     def of(cls, frame: Any, kinds: dict[Any, Kind]) -> Self:
@@ -115,9 +116,8 @@ class Schema:
         if errors:
             raise type(errors[0])("\n".join(map(str, errors)))
         library: Any = nw.from_native(frame).implementation.name.lower()
-        is_arrow = library == "pyarrow"
-        stored = frame.schema.remove_metadata().serialize().to_pybytes().hex() if is_arrow else None
-        return cls(tuple(columns), library, stored)
+        types = _arrow_types_of(frame)
+        return cls(tuple(columns), library, stored_arrow_types(types) if types else None)
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -149,18 +149,31 @@ class Schema:
     def decode(self, x: Float[np.ndarray, "rows columns"]) -> Any:
         import pandas as pd
 
-        cells = {own: own.decode(values) for own, values in zip(self.columns, x.T)}
-        if self.library == "pandas":
-            return pd.DataFrame({own.name: own.as_pandas(found) for own, found in cells.items()})
-        lists = {own.name: found.tolist() for own, found in cells.items()}
-        frame = nw.from_dict(lists, backend=self.library)
-        if self.arrow_schema is not None:
-            import pyarrow as pa
-
-            stored = pa.py_buffer(bytes.fromhex(self.arrow_schema))
-            return frame.to_native().cast(pa.ipc.read_schema(stored))
-        casts = (nw.col(own.name).cast(_narwhals_dtype(own)) for own in self.columns)
+        types = {} if self.arrow_schema is None else arrow_types(self.arrow_schema)
+        arrays, is_pandas = {}, self.library == "pandas"
+        for column, values in zip(self.columns, x.T):
+            cells, arrow_type = column.decode(values), types.get(str(column.name))
+            if arrow_type is not None:
+                array = as_arrow(cells, arrow_type, column.categories or column.classes)
+                arrays[column.name] = pd.arrays.ArrowExtensionArray(array) if is_pandas else array
+            else:
+                arrays[column.name] = column.as_pandas(cells) if is_pandas else cells.tolist()
+        if is_pandas:
+            return pd.DataFrame(arrays)
+        frame = nw.from_dict(arrays, backend=self.library)
+        if self.library == "pyarrow":
+            return frame.to_native()
+        casts = (nw.col(column.name).cast(_narwhals_dtype(column)) for column in self.columns)
         return frame.select(*casts).to_native()
+
+
+def _arrow_types_of(frame: Any) -> dict[str, Any]:
+    if is_instance(frame, "pyarrow", "Table"):
+        return dict(zip(frame.schema.names, frame.schema.types))
+    if not is_instance(frame, "pandas", "DataFrame"):
+        return {}
+    types = {str(k): getattr(dtype, "pyarrow_dtype", None) for k, dtype in frame.dtypes.items()}
+    return {name: arrow_type for name, arrow_type in types.items() if arrow_type is not None}
 
 
 def _narwhals_dtype(column: Column) -> Any:
@@ -174,13 +187,14 @@ def _column(frame: Any, name: Any, cells: "Series", kind: Kind | None) -> Column
     if not (known := cells.dropna()).size:
         raise ValueError(f"The column {name!r} has no value in any row. Drop it.")
     if is_instance(frame, "pandas", "DataFrame"):
-        dtype = frame[name].dtype
-        label, is_ordered = str(dtype), bool(getattr(dtype, "ordered", False))
+        label = str(dtype := frame[name].dtype)
     else:
-        dtype, is_ordered = nw.from_native(frame).schema[name], False
-        label = type(dtype).__name__
-    categories = tuple(dtype.categories) if label in ("category", "Enum") else None
-    is_class = label in ("category", "Enum", "Categorical")
+        label = type(dtype := nw.from_native(frame).schema[name]).__name__
+    # polars declares its categories in the frame's dtype, and the others in that of the cells.
+    declared = getattr(dtype if label == "Enum" else cells.dtype, "categories", None)
+    categories = None if declared is None else tuple(declared)
+    is_ordered = bool(getattr(cells.dtype, "ordered", False))
+    is_class = label in ("category", "Enum", "Categorical") or label.startswith("dictionary<")
     if (kind := kind or default_kind(name, known, is_class)) != "class":
         return Column(name, kind, "float64" if is_class else label)
     seen = known.unique().tolist()

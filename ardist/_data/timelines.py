@@ -8,6 +8,7 @@ from jaxtyping import Int
 
 from .._util.labelled_arrays import ComparedByValue
 from .calendars import Calendar, MissingWeekdays, find_calendar
+from .date_codes import decoded, refuse_other_codes
 from .times import as_times, comparable, for_results, show_time
 
 if TYPE_CHECKING:
@@ -35,7 +36,7 @@ class Timeline(ComparedByValue):
     @classmethod
     def of_rows(cls, name: str, labels: Any, uneven: Uneven = "none") -> Self:
         """From the labels of an array whose rows are already its steps, so none may be skipped."""
-        times = as_times(name, labels)
+        times = decoded(as_times(name, labels))
         if times.has_duplicates:
             raise ValueError(
                 f"{name} has the time {show_time(times[times.duplicated()][0])} twice. Slices by "
@@ -50,6 +51,7 @@ class Timeline(ComparedByValue):
                 "the data with `ardist.TimeSeries`."
             )
         try:
+            refuse_other_codes(name, times)
             calendar, places = find_calendar(name, times)
             if (jumps := np.diff(places) > 1).any():
                 raise ValueError(

@@ -4,16 +4,23 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from .date_codes import decoded
 from .frames import with_plain_dtype
+from .zones import on_local_clock
 
 if TYPE_CHECKING:
     from pandas import Index
 
-_FIRST_YEAR, _LAST_YEAR = 1800, 2200  # An integer that starts with such a year may be a date.
+# An offset from UTC ends a time of day.
+_OFFSET = r"^(.*[T ]\d[\d:.]*)\s*(?:Z|[+-]\d\d(?::?\d\d)?)$"
+_QUARTER = r"^(\d{4})[- ]?[Qq]([1-4])$"
 
 
 def as_times(name: str, labels: Any) -> "Index":
-    """Dates, periods, durations or numbers, none of which is missing. `name` is for errors."""
+    """Dates, periods, durations or numbers, none of which is missing. `name` is for errors.
+
+    Numbers stay numbers, since only their use tells whether they spell dates.
+    """
     import pandas as pd
 
     index = with_plain_dtype(labels)
@@ -23,13 +30,11 @@ def as_times(name: str, labels: Any) -> "Index":
         index = pd.Index(index.tolist(), name=index.name, tupleize_cols=False)
     kind = index.inferred_type
     if kind == "string":
-        return _parse_iso(name, index)
-    if kind in ("date", "datetime"):  # Python's own, whose offsets from UTC may differ
-        return pd.to_datetime(index, utc=getattr(index[0], "tzinfo", None) is not None)
-    if index.dtype.kind == "f" and np.all(index % 1 == 0):
-        index = index.astype(np.int64)
-    if index.dtype.kind in "iu":
-        return _read_integers(name, index.astype(np.int64))
+        return _parse(name, index.str.strip())
+    if kind in ("date", "datetime"):
+        return _of_objects(name, index)
+    if index.dtype.kind in "iu" or (index.dtype.kind == "f" and np.all(index % 1 == 0)):
+        return index.astype(np.int64)
     if index.dtype.kind not in "fmM" and kind != "period":
         odd = next((label for label in index if type(label) is not type(index[0])), index[0])
         raise TypeError(
@@ -39,12 +44,46 @@ def as_times(name: str, labels: Any) -> "Index":
     return index
 
 
-def _parse_iso(name: str, texts: "Index") -> "Index":
+def _of_objects(name: str, dates: "Index") -> "Index":
+    """Python's own dates, each of which may have its own offset from UTC."""
     import pandas as pd
 
-    texts = texts.str.strip()
-    has_offsets = texts.str.contains(r":\d\d.*(?:Z|[+-]\d\d:?\d\d)$").any()
-    dates = pd.to_datetime(texts, format="ISO8601", errors="coerce", utc=bool(has_offsets))
+    has_offset = np.array([getattr(date, "tzinfo", None) is not None for date in dates])
+    if not has_offset.any():
+        return pd.to_datetime(dates)
+    _require_all_offsets(name, dates, has_offset)
+    local = pd.DatetimeIndex([date.replace(tzinfo=None) for date in dates], name=dates.name)
+    return on_local_clock(name, local, pd.to_datetime(dates, utc=True))
+
+
+def _require_all_offsets(name: str, labels: "Index", has_offset: np.ndarray) -> None:
+    if not has_offset.all():
+        raise ValueError(
+            f"{name} holds {labels[has_offset][0]}, with an offset from UTC, and "
+            f"{labels[~has_offset][0]}, without one. Write them all alike."
+        )
+
+
+def _parse(name: str, texts: "Index") -> "Index":
+    import pandas as pd
+
+    if texts.str.fullmatch(r"\d{5,18}").all():
+        return texts.astype(np.int64)
+    if texts.str.match(_QUARTER).all():
+        return pd.PeriodIndex(texts.str.replace(_QUARTER, r"\1Q\2", regex=True), freq="Q")
+    _refuse_fiscal_years(name, texts)
+    clocks = texts.str.replace(_OFFSET, r"\1", regex=True)
+    if not (has_offset := np.asarray(clocks != texts)).any():
+        return _parse_iso(name, texts)
+    local = _parse_iso(name, clocks)
+    _require_all_offsets(name, texts, has_offset)
+    return on_local_clock(name, local, _parse_iso(name, texts, utc=True))
+
+
+def _parse_iso(name: str, texts: "Index", utc: bool = False) -> Any:
+    import pandas as pd
+
+    dates = pd.to_datetime(texts, format="ISO8601", errors="coerce", utc=utc)
     if (is_bad := dates.isna() | ~texts.str.match(r"\d{4}")).any():
         raise ValueError(
             f"{name} holds the text {texts[is_bad][0]!r}, which is no ISO date such as "
@@ -54,42 +93,35 @@ def _parse_iso(name: str, texts: "Index") -> "Index":
     return dates
 
 
-def _read_integers(name: str, numbers: "Index") -> "Index":
-    """Integers such as 202312 are months, and those such as 20231231 are days."""
-    import pandas as pd
+def _refuse_fiscal_years(name: str, texts: "Index") -> None:
+    """Up to 2011-12, they are also months that are 13 apart."""
+    if len(texts) < 2 or not texts.str.fullmatch(r"\d{4}[-/]\d\d").all():
+        return
+    if all((int(text[:4]) + 1) % 100 == int(text[5:]) for text in texts):
+        raise ValueError(
+            f"{name} holds {texts[0]!r} and {texts[1]!r}, which look like fiscal years. Keep the "
+            "first year of each, with `column.str[:4].astype(int)`."
+        )
 
-    def split(digits: int) -> tuple[np.ndarray, np.ndarray] | None:
-        years, rest = np.divmod(numbers.to_numpy(), 10**digits)
-        are_years = years.size and np.all((years >= _FIRST_YEAR) & (years <= _LAST_YEAR))
-        return (years, rest) if are_years and rest.min() > 0 else None
 
-    for digits, pattern in {2: "%Y%m", 4: "%Y%m%d"}.items():
-        if split(digits) is not None:
-            dates = pd.to_datetime(numbers.astype(str), format=pattern, errors="coerce")
-            if not dates.hasnans:
-                return dates
-    for digits, most in {1: 4, 2: 53, 3: 366, 4: 1231}.items():
-        if (found := split(digits)) and np.ptp(found[0]) and found[1].max() <= most:
-            raise ValueError(
-                f"{name} runs from {numbers.min()} to {numbers.max()}, which looks like a year and "
-                f"a number within it, but {numbers[found[1].argmax()]} is no month or day. Convert "
-                "it to dates or periods, or number the steps."
-            )
-    return numbers
+def numbers_rows(labels: "Index") -> bool:
+    """Whether the labels are unnamed integers, which number a frame's rows, and are never times."""
+    return labels.name is None and with_plain_dtype(labels).dtype.kind in "iu"
 
 
 def is_time(labels: "Index") -> bool:
-    """Whether the labels of an axis are times. Unnamed integers only number a frame's rows."""
+    """Whether the labels of an axis are times."""
     labels = with_plain_dtype(labels)
     if labels.inferred_type == "string":
-        return bool(labels.str.match(r"\s*\d{4}-\d\d").all())
-    if labels.dtype.kind in "iu" and labels.name is None:
-        return bool(len(labels)) and labels.min() > 100 * _FIRST_YEAR and _are_dates(labels)
-    return labels.dtype.kind in "iufmM" or labels.inferred_type in ("date", "datetime", "period")
+        return bool(labels.str.match(r"\s*\d{4}(-\d\d|[- ]?Q[1-4])").all())
+    is_date = labels.inferred_type in ("date", "datetime", "period")
+    return is_date or (labels.dtype.kind in "iufmM" and not numbers_rows(labels))
 
 
-def _are_dates(numbers: "Index") -> bool:
-    return _read_integers("The index", numbers).dtype.kind == "M"
+def _kind(times: "Index") -> str:
+    if times.dtype.kind in "iuf":
+        return "number"
+    return "duration" if times.dtype.kind == "m" else "date"
 
 
 def comparable(name: str, first: "Index", second: "Index") -> tuple["Index", "Index"]:
@@ -97,24 +129,37 @@ def comparable(name: str, first: "Index", second: "Index") -> tuple["Index", "In
     import pandas as pd
 
     pair: list[Any] = [first, second]
-    kinds = {"M" if isinstance(own, pd.PeriodIndex) else own.dtype.kind for own in pair}
-    if len(kinds) > 1 and not kinds <= set("iuf"):
+    if "date" in map(_kind, pair):
+        pair = list(map(decoded, pair))
+    if _kind(pair[0]) != _kind(pair[1]):
         raise TypeError(
             f"{name} has times such as {first[0]!r}, which cannot be compared with "
             f"{second[0]!r}. Use one kind of time for both."
         )
-    if kinds != {"M"}:
+    if _kind(pair[0]) != "date":
         return first, second
-    if not all(getattr(own, "tz", None) for own in pair):
-        pair = [own.tz_localize(None) if getattr(own, "tz", None) else own for own in pair]
-    if periods := [own for own in pair if isinstance(own, pd.PeriodIndex)]:
-        freq = periods[0].freq
-        pair = [
-            o.asfreq(freq) if isinstance(o, pd.PeriodIndex) else o.to_period(freq) for o in pair
-        ]
+    if not all(getattr(times, "tz", None) for times in pair):
+        pair = [times.tz_localize(None) if getattr(times, "tz", None) else times for times in pair]
+    periods = [times for times in pair if isinstance(times, pd.PeriodIndex)]
+    if len(periods) == 2:
+        return _as_longer_periods(name, *periods)
+    if periods:
+        pair = [x if x is periods[0] else x.to_period(periods[0].freq) for x in pair]
     elif pair[0].tz is not None:
         pair[0] = pair[0].tz_convert(pair[1].tz)
     return pair[0], pair[1]
+
+
+def _as_longer_periods(name: str, first: Any, second: Any) -> tuple["Index", "Index"]:
+    """A month has one quarter, but a quarter has no one month."""
+    for freq in (first.freq, second.freq):
+        pair = [times.asfreq(freq, "start") for times in (first, second)]
+        if pair[0].equals(first.asfreq(freq)) and pair[1].equals(second.asfreq(freq)):
+            return pair[0], pair[1]
+    raise ValueError(
+        f"{name} has periods such as {first[0]}, which overlap those such as {second[0]} only in "
+        "part. Convert one to the other, as with `asfreq`."
+    )
 
 
 def for_results(labels: Any) -> "Index":
@@ -131,9 +176,13 @@ def for_results(labels: Any) -> "Index":
     if index.inferred_type in ("date", "datetime"):
         index = as_times("`coords`", index)
     if getattr(index, "tz", None) is not None:
-        local = index.tz_localize(None)
-        return local if local.normalize().is_unique else index.tz_convert(None)
+        return index.tz_localize(None) if keeps_local_time(index) else index.tz_convert(None)
     return index if index.dtype.kind in "biufmM" else pd.Index(list(map(str, index)), object)
+
+
+def keeps_local_time(dates: Any) -> bool:
+    """Whether `for_results` gives these zoned dates on their local clock."""
+    return bool(dates.tz_localize(None).normalize().is_unique)
 
 
 def show_time(time: Any) -> str:

@@ -234,3 +234,35 @@ def test_one_long_series_among_many_short_ones_is_refused_before_it_is_padded():
     frame = pd.DataFrame({"id": np.r_[:5000, [0] * 4999], "t": np.r_[[0] * 5000, 1:5000], "y": 1.0})
     with pytest.raises(ValueError, match="Padding 5,000 series to 5,000 steps, for the series 0"):
         TimeSeries(frame, time="t", id="id")
+
+
+def test_an_unnamed_index_of_integers_only_numbers_the_rows():
+    frame = pd.DataFrame({"y": [5.0, 4, 3, 2, 1], "x": [50.0, 40, 30, 20, 10]})
+    rows = frame.sort_values("y").drop(2)
+    for numbers in rows.index, rows.index + 202401, rows.index.astype("Int64"):
+        data = TimeSeries(rows["y"].set_axis(numbers), covariates=rows[["x"]].set_axis(numbers))
+        assert_array_equal(data.values, [1, 2, 4, 5])
+        assert_array_equal(data.covariates[:, 0], [10, 20, 40, 50])
+    assert_array_equal(TimeSeries(rows["y"].rename_axis("year")).values, [5, 4, NAN, 2, 1])
+    with pytest.raises(ValueError, match="has the number 4, but that of `covariates` has 0"):
+        TimeSeries(rows["y"], covariates=frame[["x"]])
+    with pytest.raises(ValueError, match="`freq=1` needs times.*rename_axis"):
+        TimeSeries(rows["y"], freq=1)
+
+
+@pytest.mark.parametrize("kind", [pa.float64(), pa.int64(), pa.float16()])
+def test_a_null_in_an_arrow_dictionary_is_a_gap(kind):
+    column = pa.array([1, None, 3, 5]).cast(kind)
+    column = column if kind == pa.float16() else column.dictionary_encode()
+    table, in_pandas = pa.table({"y": column}), pd.Series(pd.arrays.ArrowExtensionArray(column))
+    for values in column, table["y"], table, in_pandas:
+        assert_array_equal(TimeSeries(values).values, [1, NAN, 3, 5])
+
+
+@pytest.mark.parametrize("library", [pl.DataFrame, pa.table])
+def test_ids_never_pass_through_floats(library):
+    a, b = 2**60 + 1, 2**60 + 2
+    columns = {"t": [0, 1, 2, 3, None], "id": [a, a, b, b, None], "y": [1, 2, 3, 4, None]}
+    assert list(TimeSeries(library(columns), time="t", id="id").ids) == [a, b]
+    with pytest.raises(ValueError, match="is a float64, which cannot tell it from its neighbours"):
+        TimeSeries(pd.DataFrame(columns), time="t", id="id")

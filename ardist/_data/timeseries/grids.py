@@ -5,7 +5,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 from jaxtyping import Float, Int, Shaped
 
-from ..calendars import Calendar, find_calendar
+from ..calendars import Calendar, Neighbours, find_calendar, is_number, periods_per_step
+from ..date_codes import decoded, refuse_other_codes
 from ..times import comparable, show_time
 from .long_tables import Table, describe_series
 
@@ -14,6 +15,7 @@ if TYPE_CHECKING:
 
 # The arrays may have so many cells for each row of the table, or else `_ALWAYS_ALLOWED` in all.
 _CELLS_PER_ROW, _ALWAYS_ALLOWED = 100, 2**24
+_LARGEST_SHARE_OF_GAPS = 1 / 3  # of a series' steps, if no `freq` is given
 
 
 class Grid(NamedTuple):
@@ -28,17 +30,7 @@ class Grid(NamedTuple):
 
 def arrange(table: Table, size: int, freq: Any) -> Grid:
     """The first `size` columns of the table are values, and the others covariates."""
-    import pandas as pd
-
-    title = "`time`" if table.times.name is None else f"The column {table.times.name!r}"
-    times, calendar, is_by_rows = table.times, None, isinstance(freq, str) and freq == "rows"
-    if is_by_rows:
-        steps = _ranks_within_series(table)
-    else:
-        if isinstance(times, pd.PeriodIndex) and freq is not None:
-            times = times.to_timestamp()
-        calendar, places = find_calendar(title, times, freq)
-        times, steps = _all_times(times, calendar, places), places[table.when]
+    times, calendar, steps = _steps_of_rows(table, freq)
     values = table.values[:, :size]
     if (is_infinite := np.isinf(values)).any():
         raise ValueError(
@@ -61,13 +53,69 @@ def arrange(table: Table, size: int, freq: Any) -> Grid:
     _refuse_large(table, width, ends - starts)
     cells = table.series * (width + 1) + np.where(columns < 0, width, columns)  # a spare column
     grid = _scatter(table, cells, width, steps)
-    if is_by_rows:
+    if calendar is None:
         places = np.tile(len(times) + np.arange(width + 1), table.num_series)
         places[cells] = table.when
         places = places.reshape(table.num_series, -1)[:, :width]
     else:
         places = starts[:, None] + np.arange(width)
     return Grid(grid, ends + 1 - starts, places, times, calendar)
+
+
+def is_by_rows(freq: Any) -> bool:
+    return isinstance(freq, str) and freq == "rows"
+
+
+def _steps_of_rows(
+    table: Table, freq: Any
+) -> tuple["Index", Calendar | None, Int[np.ndarray, " rows"]]:
+    """The times of all the steps, their calendar, and the step of each row of the table."""
+    import pandas as pd
+
+    title = "`time`" if table.times.name is None else f"The column {table.times.name!r}"
+    times = table.times if is_number(freq) else decoded(table.times)
+    if is_by_rows(freq):
+        return times, None, _ranks_within_series(table)
+    neighbours = None if table.num_series == 1 else _neighbours(table)
+    if freq is None:
+        refuse_other_codes(title, times)
+        if neighbours is not None and not neighbours.size:  # No series shows a step.
+            return times, None, _ranks_within_series(table)
+    elif isinstance(times, pd.PeriodIndex) and periods_per_step(times, freq) is None:
+        times = times.to_timestamp()
+    calendar, places = find_calendar(title, times, freq, neighbours)
+    if freq is None and calendar is not None:
+        _refuse_many_gaps(title, table._replace(times=times), calendar, places[table.when])
+    return _all_times(times, calendar, places), calendar, places[table.when]
+
+
+def _neighbours(table: Table) -> Neighbours:
+    count = len(table.times)
+    series, when = np.divmod(np.sort(table.series * count + table.when), count)
+    is_pair = (series[:-1] == series[1:]) & (when[:-1] != when[1:])
+    return np.stack([when[:-1][is_pair], when[1:][is_pair]])
+
+
+def _refuse_many_gaps(title: str, table: Table, calendar: Calendar, steps: np.ndarray) -> None:
+    """Most misread dates and calendars show as many steps that have no row."""
+    firsts, lasts = np.full(table.num_series, steps.max()), np.zeros(table.num_series, int)
+    np.minimum.at(firsts, table.series, steps)
+    np.maximum.at(lasts, table.series, steps)
+    spans = np.maximum(lasts - firsts + 1, 1)
+    gaps = spans - np.bincount(table.series, minlength=table.num_series).clip(min=1)
+    if (gaps / spans)[worst := (gaps / spans).argmax()] <= _LARGEST_SHARE_OF_GAPS:
+        return
+    rows = np.flatnonzero(table.series == worst)
+    rows = rows[np.argsort(steps[rows])]
+    jump = np.diff(steps[rows]).argmax()
+    before, after = map(show_time, table.times[table.when[rows[jump : jump + 2]]])
+    raise ValueError(
+        f"{title} has no row for {gaps[worst]:,} of the {spans[worst]:,} steps of "
+        f"{describe_series(table.ids, table.batch_shape, worst)}, such as those between {before} "
+        f"and {after}. If those are gaps, give `TimeSeries` `freq={calendar.freq!r}`. If each row "
+        'is a step, give it `freq="rows"`. Otherwise look for a stray time, or for a day and a '
+        "month that were swapped, and convert the dates with their format."
+    )
 
 
 def _all_times(given: "Index", calendar: Calendar | None, places: np.ndarray) -> "Index":

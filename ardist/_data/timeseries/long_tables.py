@@ -8,8 +8,8 @@ from jaxtyping import Int, Shaped
 
 from ..._util.arrays import Shape
 from ..containers import as_numbers
-from ..frames import as_pandas, column_names, is_instance, show, with_plain_dtype
-from ..times import as_times, show_time
+from ..frames import as_pandas, as_series, column_names, is_column, show, with_plain_dtype
+from ..times import as_times, numbers_rows, show_time
 
 if TYPE_CHECKING:
     from pandas import Index
@@ -68,9 +68,14 @@ def _as_ids(labels: "Index") -> "Index":
         return labels.str.strip()
     if labels.inferred_type.startswith("mixed") and len(kinds := {type(x): x for x in labels}) > 1:
         raise TypeError(f"The ids must be of one kind, but include {list(kinds.values())}.")
-    return (
-        labels.astype(np.int64) if labels.dtype.kind == "f" and not (labels % 1).any() else labels
-    )
+    if labels.dtype.kind != "f" or (labels % 1).any():
+        return labels
+    if (is_rounded := np.spacing(np.abs(labels.to_numpy())) > 1).any():
+        raise ValueError(
+            f"The id {labels[is_rounded][0]:.0f} is a {labels.dtype}, which cannot tell it from "
+            'its neighbours. Read the ids as integers or as text, as with `dtype={"id": "Int64"}`.'
+        )
+    return labels.astype(np.int64)
 
 
 def _refuse_two_spellings(ids: "Index", series: np.ndarray, when: np.ndarray) -> None:
@@ -117,9 +122,11 @@ def of_frame(frame: Any, time: Any, id: Any, value: list | None, covariates: lis
         return frame[name] if name in names else frame.index.get_level_values(name)
 
     index = frame.index.droplevel(id) if id in levels and frame.index.nlevels > 1 else frame.index
-    only_numbers_rows = id is not None and index.dtype.kind in "iu" and index.name is None
-    if time is None and (index.nlevels > 1 or only_numbers_rows or levels == [id] == index.names):
+    has_no_times = index.nlevels > 1 or (id is not None and numbers_rows(index))
+    if time is None and (has_no_times or levels == [id] == index.names):
         raise ValueError(f"A panel needs both `time=` and `id=`, from {show(names + levels, 12)}.")
+    if time is None and numbers_rows(index):
+        index = pd.RangeIndex(len(index))
     title = "The index" if time is None else f"The column {time!r}"
     when, times = _encode_times(title, index if time is None else keys(time))
     series, ids = (np.zeros(len(frame), int), None) if id is None else _encode(keys(id), _as_ids)
@@ -169,16 +176,16 @@ def of_array(
 
 
 def _as_labels(name: str, labels: Any, shape: Shape) -> Any:
+    import pandas as pd
+
     if np.shape(labels) != shape or len(shape) != 1:
         raise ValueError(
             f"For an array, `{name}` must be one flat list of labels, of shape {shape}, but got "
             f"{labels!r:.60}."
         )
-    return (
-        labels
-        if is_instance(labels, "pandas", "Index") or is_instance(labels, "pandas", "Series")
-        else np.asarray(labels)
-    )
+    if is_column(labels):
+        return as_series(labels)
+    return labels if isinstance(labels, pd.Index) else np.asarray(labels)
 
 
 def of_data_array(array: Any, time: Any, id: Any, has_columns: bool) -> Table:

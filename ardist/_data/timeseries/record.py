@@ -74,14 +74,16 @@ class TimeSeries:
             array `(..., steps)`.
         time: The column or dim of dates, periods or numbers; by default the index. For an array,
             the labels themselves. Text must be ISO dates, and integers such as 202401 are months.
+            An index of integers that has no name holds no times: the rows are taken as they stand.
         id: The column or dim that names the series of a panel. For an array, the names themselves.
         value: The column of values, or a list of columns for vector steps. It may be left out if
             only one column remains.
         covariates: A list of columns; or a frame, which is joined on time and on any ids; or an
             array `(..., rows, C)`, with a row for each row of `values` and then any for the future.
         condition_on: How many of each series' first steps are its prefix.
-        freq: A pandas frequency, or `"rows"`: each row is a step, whatever its time. By default it
-            is the most common distance between neighbouring times.
+        freq: A pandas frequency; for times that are numbers, their step; or `"rows"`: each row is a
+            step, whatever its time. By default it is the most common distance between neighbouring
+            times of a series, unless that would leave over a third of a series' steps without rows.
 
     Attributes:
         values: `(..., steps, *step_shape)`: the scored steps, with NaN for gaps and padding.

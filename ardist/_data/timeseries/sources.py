@@ -7,9 +7,9 @@ from jaxtyping import Float
 
 from ..containers import as_numbers
 from ..frames import as_pandas, column_names, is_frame, is_instance, show
-from ..times import comparable, is_time
+from ..times import comparable, is_time, numbers_rows
 from . import long_tables
-from .grids import Grid, arrange, look_up, with_later_rows
+from .grids import Grid, arrange, is_by_rows, look_up, with_later_rows
 from .long_tables import Table
 
 
@@ -27,6 +27,8 @@ def read(values: Any, time: Any, id: Any, value: Any, covariates: Any, freq: Any
     names, covariates = (list(covariates), None) if is_names else ([], covariates)
     table, is_vector = _values_table(values, time, id, value, names)
     size = table.values.shape[1] - len(names)
+    if time is None and (row_numbers := _row_numbers(values)) is not None:
+        _refuse_freq_without_times(row_numbers, freq)
     columns = (table.columns or [])[:size] if is_vector else None
     joined = (
         None
@@ -34,13 +36,13 @@ def read(values: Any, time: Any, id: Any, value: Any, covariates: Any, freq: Any
         else covariate_table(covariates, table.times.name, id or getattr(table.ids, "name", None))
     )
     if joined is not None:
-        is_by_rows = isinstance(freq, str) and freq == "rows"
-        grid = arrange(with_later_rows(table, joined) if is_by_rows else table, size, freq)
+        grid = arrange(with_later_rows(table, joined) if is_by_rows(freq) else table, size, freq)
         grid = _extended(grid, _steps_ahead(grid, joined))
         rows = look_up(joined, table.ids, grid.times, grid.places)
         return Source(table, grid, columns, rows, joined.columns)
     ahead = None
     if covariates is not None:
+        _require_same_row_numbers(values, covariates)
         table, ahead, names = _by_position(table, covariates)
     grid = arrange(table, size, freq)
     found = grid.values[..., size:].astype(float) if table.values.shape[1] > size else None
@@ -84,6 +86,33 @@ def _values_table(values: Any, time: Any, id: Any, value: Any, names: list) -> t
             f"`value=`, but got {values!r:.60}."
         )
     return long_tables.of_array(array[..., None], time, id, None), False
+
+
+def _row_numbers(value: Any) -> Any:
+    """The index of a pandas object, if that only numbers its rows. Otherwise None."""
+    is_pandas = any(is_instance(value, "pandas", kind) for kind in ("Series", "DataFrame"))
+    return value.index if is_pandas and numbers_rows(value.index) else None
+
+
+def _refuse_freq_without_times(row_numbers: Any, freq: Any) -> None:
+    if freq is not None and not is_by_rows(freq):
+        raise ValueError(
+            f"`freq={freq!r}` needs times, but the index {show(row_numbers)} has no name, and so "
+            'only numbers the rows. If it holds times, name it, as with `.rename_axis("year")`.'
+        )
+
+
+def _require_same_row_numbers(values: Any, covariates: Any) -> None:
+    """pandas would match the rows by their numbers, and an array by their order."""
+    ours, theirs = _row_numbers(values), _row_numbers(covariates)
+    if ours is None or theirs is None:
+        return
+    if (rows := np.flatnonzero(ours[: len(theirs)] != theirs[: len(ours)])).size:
+        raise ValueError(
+            f"Row {rows[0]} of the values has the number {ours[rows[0]]}, but that of `covariates` "
+            f"has {theirs[rows[0]]}. Sort and filter both alike, or to match them by position, "
+            "pass `covariates.to_numpy()`."
+        )
 
 
 def _is_list(value: Any) -> bool:
