@@ -108,7 +108,7 @@ def test_only_one_package_reads_frames():
         imported = {
             n.name for node in FILES[path] if isinstance(node, ast.Import) for n in node.names
         }
-        assert not imported & {"narwhals", "pandas"} or path == Path("_io/label_records.py"), path
+        assert not imported & {"narwhals", "pandas"} or path.match("_io/*_records.py"), path
 
 
 def test_only_the_adapters_inspect_a_part():

@@ -3,12 +3,13 @@
 import hashlib
 import json
 import os
+import secrets
 import shutil
-import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+import numpy as np
 import safetensors
 import safetensors.numpy
 
@@ -18,7 +19,8 @@ from . import matching, migrations
 from .contents import Header, Tensors, contents, restore
 from .label_records import decode_labels
 
-FORMAT = 3
+FORMAT = 4
+_LABELS = "labels"  # a tensor of JSON, because safetensors limits the header to 100 MB
 
 
 def save(path: str | os.PathLike[str], d: AutoregressiveDistribution) -> None:
@@ -29,19 +31,26 @@ def save(path: str | os.PathLike[str], d: AutoregressiveDistribution) -> None:
     """
     require_distribution("d", d)
     tensors, header = contents(d)
+    tensors[_LABELS] = np.frombuffer(json.dumps(header.pop("labels")).encode(), np.uint8)
     entries = {"settings": matching.settings_of(d), "model": header}
     metadata = {name: json.dumps(x) for name, x in (entries | {"ardist_format": FORMAT}).items()}
     metadata["checksum"] = checksum(tensors, metadata)
-    path = Path(path).resolve()
-    with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-        draft = Path(folder, path.name)
-        with draft.open("wb") as file:
-            file.write(safetensors.numpy.save(tensors, metadata))
+    _write_atomically(Path(path).resolve(), safetensors.numpy.save(tensors, metadata))
+
+
+def _write_atomically(path: Path, content: bytes) -> None:
+    # A file from `tempfile` would be for its owner alone, and on Windows would stay so.
+    draft = path.with_name(f".{secrets.token_hex(8)}.draft")
+    try:
+        with draft.open("xb") as file:
+            if path.exists():
+                shutil.copymode(path, draft)
+            file.write(content)
             file.flush()
             os.fsync(file.fileno())
-        if path.exists():
-            shutil.copymode(path, draft)
         os.replace(draft, path)
+    finally:
+        draft.unlink(missing_ok=True)
 
 
 def checksum(tensors: Tensors, metadata: dict[str, str]) -> str:
@@ -71,7 +80,7 @@ def load(
     header = entries.get("model")
     if like is None:
         return _load_alone(path, tensors, header)
-    like = like if entries["ardist_format"] == FORMAT else migrations.with_old_defaults(like)
+    like = like if entries["ardist_format"] >= 3 else migrations.with_old_defaults(like)
     with _reported_as_fault_of(path):
         differences = matching.compare_parts(like, tensors, entries["settings"])
         if header is not None:
@@ -99,22 +108,26 @@ def _read(path: str | os.PathLike[str]) -> tuple[Tensors, Header]:
         raise ValueError(
             f"{path} is damaged or truncated, or is not a safetensors file: {error}"
         ) from error
-    if (version := metadata.get("ardist_format")) not in ("1", "2", "3"):
+    if (version := metadata.get("ardist_format")) not in map(str, range(1, FORMAT + 1)):
         raise ValueError(
             f"{path} has the ardist format {version}, but this release reads formats 1 to "
             f"{FORMAT}. Either `ardist.save` did not write it, or a newer release did: upgrade. Or "
             "else it is damaged."
         )
-    has_checksum = version == "3" or "checksum" in metadata
+    has_checksum = version not in ("1", "2") or "checksum" in metadata
     if has_checksum and metadata.get("checksum") != checksum(tensors, metadata):
         raise ValueError(
             f"{path} is damaged: its contents do not match its checksum. Restore it from a copy."
         )
     with _reported_as_fault_of(path):
-        names = ("settings", *["model"] * (version != "1"))
-        entries = {name: json.loads(metadata[name]) for name in ("ardist_format", *names)}
+        entries = {name: json.loads(metadata[name]) for name in ("ardist_format", "settings")}
         if version == "2":
-            entries["model"] = migrations.from_format_2(entries["model"], tensors)
+            entries["model"] = migrations.from_format_2(json.loads(metadata["model"]), tensors)
+        elif version == "3":
+            entries["model"] = migrations.from_format_3(json.loads(metadata["model"]))
+        elif version != "1":
+            labels = json.loads(tensors.pop(_LABELS).tobytes())
+            entries["model"] = json.loads(metadata["model"]) | {"labels": labels}
         return tensors, entries
 
 

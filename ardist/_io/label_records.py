@@ -1,35 +1,39 @@
 """A distribution's labels as JSON and tensors, and back."""
 
-from contextlib import suppress
 from typing import TYPE_CHECKING, Any, get_args
 
 import numpy as np
 
-from .._data.calendars import Calendar, find_calendar
+from .._data.calendars import Calendar
 from .._data.labels import Labels
 from .._data.schema import Column, Library, Schema
 from .._data.timelines import Timeline
 from .._data.timeseries.schedules import Schedule
 from .._util.labelled_arrays import Axes
+from .calendar_records import decode_step, decode_zone, encode_step, encode_zone
 
 if TYPE_CHECKING:
     from pandas import Index
 
 _INDEX, _PLACES, _LENGTHS = "time_index", "schedule.places", "schedule.lengths"
 _FUTURE = "future_covariates"
+_LARGEST_OFFSET = 2**26  # A forecast lists the calendar from its start.
 
 
-def _encode_index(index: Any) -> dict[str, Any]:
+def encode_index(index: Any) -> dict[str, Any]:
     is_time = index.dtype.kind in "mM" or index.inferred_type == "period"
     values = index.asi8.tolist() if is_time else index.tolist()
-    plain = [x if isinstance(x, int | float | str) else str(x) for x in values]
+    if not is_time and index.dtype.kind not in "iuf":
+        values = [x if isinstance(x, int | float | str) else str(x) for x in values]
     zone = getattr(index, "tz", None)
     dtype = f"datetime64[{index.unit}]" if zone else str(index.dtype) if is_time else None
     name = None if index.name is None else str(index.name)
-    return {"values": plain, "dtype": dtype, "zone": zone and str(zone), "name": name}
+    node = {"values": values, "dtype": dtype, "zone": encode_zone(zone), "name": name}
+    has_freq = index.dtype.kind == "M" and index.freq is not None
+    return node | {"freq": encode_step(index.freq)} if has_freq else node
 
 
-def _decode_index(node: dict[str, Any]) -> "Index":
+def decode_index(node: dict[str, Any]) -> "Index":
     import pandas as pd
 
     values, dtype, name = node["values"], node["dtype"], node["name"]
@@ -38,7 +42,34 @@ def _decode_index(node: dict[str, Any]) -> "Index":
     if dtype.startswith("period"):
         return pd.PeriodIndex.from_ordinals(values, freq=pd.PeriodDtype(dtype).freq, name=name)
     index: Any = pd.Index(np.array(values, np.int64).astype(dtype), name=name)
-    return index.tz_localize("UTC").tz_convert(node["zone"]) if node["zone"] else index
+    index = index.tz_localize("UTC").tz_convert(node["zone"]) if node["zone"] else index
+    return pd.DatetimeIndex(index, freq=decode_step(node["freq"])) if "freq" in node else index
+
+
+def encode_calendar(calendar: Calendar | None, offset: int) -> dict[str, Any] | None:
+    """`offset` is the place in it of the first step."""
+    import pandas as pd
+
+    if calendar is None:
+        return None
+    return {
+        "first": encode_index(pd.Index([calendar.first])),
+        "step": encode_step(calendar.step),
+        "zone": encode_zone(calendar.zone),
+        "day": None if calendar.day is None else int(calendar.day),
+        "offset": int(offset),
+    }
+
+
+def _decode_timeline(node: dict[str, Any], index: np.ndarray) -> Timeline:
+    time, stored = decode_index(node), node["calendar"]
+    if stored is None:
+        return Timeline(time, index)
+    if stored["offset"] > _LARGEST_OFFSET:
+        raise ValueError(f"its first step is {stored['offset']:,} steps into its calendar")
+    zone = decode_zone(stored["zone"])
+    first, step = decode_index(stored["first"])[0], decode_step(stored["step"])
+    return Timeline(time, index, Calendar(first, step, zone, stored["day"]), stored["offset"])
 
 
 def _encode_label(label: Any) -> Any:
@@ -83,26 +114,18 @@ def _decode_schema(node: dict[str, Any]) -> Schema:
 
 def encode_axes(labels: dict[str, Axes]) -> dict[str, Any]:
     """The labels of the weights."""
-    return {
-        k: [None if x is None else _encode_index(x) for x in axes] for k, axes in labels.items()
-    }
+    return {k: [None if x is None else encode_index(x) for x in axes] for k, axes in labels.items()}
 
 
 def decode_axes(node: dict[str, Any]) -> dict[str, Axes]:
-    return {k: tuple(x and _decode_index(x) for x in axes) for k, axes in node.items()}
-
-
-def _calendar_of(times: "Index") -> Calendar | None:
-    with suppress(ValueError):  # as for a calendar of holidays, which is not stored
-        return find_calendar("", times)[0]
-    return None
+    return {k: tuple(x and decode_index(x) for x in axes) for k, axes in node.items()}
 
 
 def _encode_schedule(schedule: Schedule) -> dict[str, Any]:
     """The times of the steps are in the file already, so it adds those before and after them."""
     return {
-        "earlier": _encode_index(schedule.times[: schedule.first]),
-        "later": _encode_index(schedule.times[schedule.first + len(schedule.timeline.time) :]),
+        "earlier": encode_index(schedule.times[: schedule.first]),
+        "later": encode_index(schedule.times[schedule.first + len(schedule.timeline.time) :]),
         "batch_shape": schedule.batch_shape,
         "prefix_size": schedule.prefix_size,
         "steps_as_read": schedule.steps_as_read,
@@ -114,7 +137,7 @@ def _decode_schedule(
     labels: dict[str, Any], tensors: dict[str, Any], timeline: Timeline, ids: "Index | None"
 ) -> Schedule:
     node, places, lengths = labels["schedule"], tensors[_PLACES], tensors[_LENGTHS]
-    earlier, later = _decode_index(node["earlier"]), _decode_index(node["later"])
+    earlier, later = decode_index(node["earlier"]), decode_index(node["later"])
     pieces = [times for times in (earlier, timeline.time, later) if len(times)]
     times = pieces[0].append(pieces[1:])
     places, lengths = np.asarray(places, int), np.asarray(lengths, int)
@@ -128,7 +151,7 @@ def _decode_schedule(
         lengths=lengths,
         places=places,
         times=times,
-        calendar=_calendar_of(times) if labels["time"]["has_calendar"] else None,
+        calendar=timeline.calendar,
         first=len(earlier),
         steps_as_read=node["steps_as_read"],
     )
@@ -140,12 +163,12 @@ def encode_labels(labels: Labels) -> tuple[dict[str, Any], dict[str, np.ndarray]
     if labels.schema is not None:
         node["schema"] = _encode_schema(labels.schema)
     if labels.ids is not None:
-        node["ids"] = _encode_index(labels.ids) | {"of": list(labels.ids_from)}
+        node["ids"] = encode_index(labels.ids) | {"of": list(labels.ids_from)}
     if labels.prefix_times is not None:
-        node["prefix_times"] = _encode_index(labels.prefix_times)
+        node["prefix_times"] = encode_index(labels.prefix_times)
     if (timeline := labels.timeline) is not None and timeline.is_time:
-        node["time"] = _encode_index(timeline.time) | {"of": list(labels.times_from)}
-        node["time"]["has_calendar"] = timeline.calendar is not None
+        node["time"] = encode_index(timeline.time) | {"of": list(labels.times_from)}
+        node["time"]["calendar"] = encode_calendar(timeline.calendar, timeline.offset)
         tensors[_INDEX] = np.ascontiguousarray(timeline.index, np.int32)
     if (schedule := labels.schedule) is not None:
         node["schedule"] = _encode_schedule(schedule)
@@ -161,14 +184,11 @@ def decode_labels(node: dict[str, Any], tensors: dict[str, Any]) -> Labels:
     if "schema" in node:
         found["schema"] = _decode_schema(node["schema"])
     if "ids" in node:
-        found["ids"], found["ids_from"] = _decode_index(node["ids"]), tuple(node["ids"]["of"])
+        found["ids"], found["ids_from"] = decode_index(node["ids"]), tuple(node["ids"]["of"])
     if "prefix_times" in node:
-        found["prefix_times"] = _decode_index(node["prefix_times"])
+        found["prefix_times"] = decode_index(node["prefix_times"])
     if "time" in node:
-        time, has_calendar = _decode_index(node["time"]), node["time"]["has_calendar"]
-        timeline = Timeline(
-            time, np.asarray(tensors[_INDEX]), _calendar_of(time) if has_calendar else None
-        )
+        timeline = _decode_timeline(node["time"], np.asarray(tensors[_INDEX]))
         found["timeline"], found["times_from"] = timeline, tuple(node["time"]["of"])
     if "schedule" in node:
         found["schedule"] = _decode_schedule(node, tensors, found["timeline"], found.get("ids"))

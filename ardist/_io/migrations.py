@@ -1,16 +1,24 @@
 """What the files of earlier formats mean today. It reads no class, so that classes can change.
 
 Format 1 has only the weights. Format 2 lists each class's fields, where format 3 has its arguments.
+Format 3 says only whether its times have a calendar, where format 4 holds the calendar.
 """
 
 import math
+import re
 import zlib
 from collections.abc import Iterator
+from contextlib import suppress
+from datetime import timedelta, timezone
 from types import MappingProxyType
 from typing import Any
 
+from .._data.calendars import find_calendar
+from .._data.zones import key_in_path
 from ..distribution import AutoregressiveDistribution, with_prefix_settings
+from .calendar_records import decode_zone
 from .contents import PARTS, Header, Tensors
+from .label_records import decode_index, encode_calendar
 
 _RENAMED = MappingProxyType(
     {
@@ -31,6 +39,48 @@ _DEFAULTS = MappingProxyType(
 def with_old_defaults(like: AutoregressiveDistribution) -> AutoregressiveDistribution:
     """Before format 3, a volatility's recursion held no row back."""
     return with_prefix_settings(like, 0)
+
+
+def from_format_3(header: Header) -> Header:
+    labels = _with_zone_names(header["labels"])
+    if "time" in labels:
+        labels["time"]["calendar"] = _calendar_of(labels)
+    return header | {"labels": labels}
+
+
+def _calendar_of(labels: dict[str, Any]) -> dict[str, Any] | None:
+    """The calendar that the times show. A calendar of holidays may show none."""
+    if not labels["time"]["has_calendar"]:
+        return None
+    schedule = labels.get("schedule", {})
+    earlier, later = (schedule.get(k, {"values": []})["values"] for k in ("earlier", "later"))
+    times = decode_index(labels["time"] | {"values": earlier + labels["time"]["values"] + later})
+    with suppress(ValueError):
+        return encode_calendar(find_calendar("", times)[0], len(earlier))
+    return None
+
+
+def _with_zone_names(node: Any) -> Any:
+    if isinstance(node, list):
+        return list(map(_with_zone_names, node))
+    if not isinstance(node, dict):
+        return node
+    if "zone" in node and "values" in node:
+        return node | {"zone": node["zone"] and _zone_name(node["zone"])}
+    return {key: _with_zone_names(child) for key, child in node.items()}
+
+
+def _zone_name(text: str) -> str:
+    """Format 3 holds a zone as Python prints it. Of a bare name such as CEST, UTC is all it has."""
+    if fixed := re.fullmatch(r"tzoffset\(.*, (-?\d+)\)", text):
+        return str(timezone(timedelta(seconds=int(fixed[1]))))
+    if fixed := re.fullmatch(r"pytz.FixedOffset\((-?\d+)\)", text):
+        return str(timezone(timedelta(minutes=int(fixed[1]))))
+    name = key_in_path(text) or text
+    with suppress(LookupError, ValueError):
+        decode_zone(name)
+        return name
+    return "UTC"
 
 
 def from_format_2(header: Header, tensors: Tensors) -> Header:

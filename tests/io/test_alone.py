@@ -103,7 +103,7 @@ def score(d):
 
 def record(*names):
     """Writes the fixtures of new parts. Never write an old one again."""
-    path = FIXTURES / "format_3/scores.json"
+    path = FIXTURES / f"format_{files.FORMAT}/scores.json"
     scores = json.loads(path.read_text()) if path.exists() else {}
     for name in names:
         ardist.save(path.parent / f"{name}.safetensors".replace(" ", "_"), MODELS[name]())
@@ -119,8 +119,9 @@ def test_old_and_new_files_open_alone(name, tmp_path):
     for loaded in ardist.load(tmp_path / "d"), ardist.load(tmp_path / "d", d):
         assert jax.tree.structure(loaded) == jax.tree.structure(d.replace()) or name == "vmapped"
         assert_array_equal(score(loaded), score(d), strict=True)
-    for folder in ["format_2"] * (name not in SINCE_FORMAT_3) + ["format_3"]:
-        old = FIXTURES / folder / f"{name}.safetensors".replace(" ", "_")
+    old_files = list(FIXTURES.glob(f"format_*/{name}.safetensors".replace(" ", "_")))
+    assert len(old_files) >= (1 if name in SINCE_FORMAT_3 else 2)
+    for old in old_files:
         expected = json.loads((old.parent / "scores.json").read_text())[name]
         assert np.isfinite(expected)
         for loaded in ardist.load(old), ardist.load(old, d):
@@ -148,7 +149,7 @@ def test_a_like_takes_the_start_that_an_old_file_had():
 
 
 def test_every_listed_name_is_in_a_fixture():
-    headers = "".join(header_of(path) for path in FIXTURES.glob("format_3/*.safetensors"))
+    headers = "".join(header_of(path) for path in FIXTURES.glob("format_[3-9]/*.safetensors"))
     # These two are met only beside a user's own functions.
     missing = {name for name in parts.CLASSES if f'"{name}"' not in headers}
     assert missing == {"Recurrent", "StateSpace.head"}
@@ -314,7 +315,7 @@ def edited(tmp_path, d, old, new, **tensors):
     ardist.save(path := tmp_path / "d", d)
     header = header_of(path)
     assert old in header
-    metadata = {"ardist_format": "3", "settings": "{}", "model": header.replace(old, new)}
+    metadata = {"ardist_format": "4", "settings": "{}", "model": header.replace(old, new)}
     tensors = safetensors.numpy.load_file(path) | tensors
     metadata["checksum"] = files.checksum(tensors, metadata)
     safetensors.numpy.save_file(tensors, path, metadata)

@@ -83,6 +83,7 @@ def test_a_round_trip_keeps_the_weights_and_the_new_series(tmp_path):
         "network.coef",
         "network.intercept",
         "head.scale",
+        "labels",
     }
 
 
@@ -111,8 +112,8 @@ def test_files_that_do_not_fit_are_refused(tmp_path):
     path.write_bytes(path.read_bytes()[:-3])
     with pytest.raises(ValueError, match="truncated"):
         ardist.load(path, d)
-    safetensors.numpy.save_file({}, path, {"ardist_format": "4"})
-    with pytest.raises(ValueError, match="format 4, but this release reads formats 1 to 3"):
+    safetensors.numpy.save_file({}, path, {"ardist_format": "5"})
+    with pytest.raises(ValueError, match="format 5, but this release reads formats 1 to 4"):
         ardist.load(path, d)
 
 
