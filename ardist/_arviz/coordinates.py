@@ -1,6 +1,6 @@
 """The names and labels of an observed series' axes."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
@@ -31,6 +31,8 @@ class Axes:
         """The labels are the data's own, unless `coords` has others."""
         shape, event_dim, coords = site.shape, site.d.event_dim, options.coords or {}
         dims = _name_dims(site, options)
+        for i, dim in enumerate(dims):
+            refuse_taken_names([dim], ["chain", "draw", label(site.name), *dims[i + 1 :]], "ArviZ")
         labels = {dim: for_results(options.labels(dim, n)) for dim, n in zip(dims, shape)}
         time, steps = dims[-event_dim], shape[-event_dim]
         if len(labels[time]) == site.prefix_size + steps and site.prefix_lengths is None:
@@ -77,6 +79,15 @@ class Axes:
     def in_series(self) -> np.ndarray:
         """`(..., steps)`: which steps come before the end of their series."""
         return np.asarray(self.site.is_before(self.site.ends))
+
+
+def refuse_taken_names(dims: Iterable[str], taken: Collection[str], user: str) -> None:
+    """`dims` have the names of the user's plates and of the column of ids."""
+    if clashes := [dim for dim in dims if dim in taken]:
+        raise ValueError(
+            f"{user} needs the name {clashes[0]!r} for something else, but a site, a plate or "
+            "the column of ids has it. Rename that."
+        )
 
 
 def of_draws(draws: np.ndarray, labels: Mapping[str, Any]) -> "DataArray":

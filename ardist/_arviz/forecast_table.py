@@ -5,6 +5,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from .._data.frames import frame_of, with_plain_dtype
+from .._data.zones import localize
 from .._posterior.saved_draws import group_of
 from ..distribution import AutoregressiveDistribution
 from .groups import label
@@ -12,6 +14,7 @@ from .predictions import draws_of
 
 if TYPE_CHECKING:
     from pandas import DataFrame
+    from xarray import DataArray
 
 
 def forecast_table(
@@ -40,21 +43,45 @@ def forecast_table(
         raise ValueError(f"`site` must be one of {list(group)}, but got {site!r}.")
     if np.ndim(quantiles) != 1 or not all(0 <= q <= 1 for q in quantiles):
         raise ValueError(f"`quantiles` must list numbers from 0 to 1, but got {quantiles}.")
-    draws, attrs = group[name].astype(float), group[name].attrs
-    summary = draws.mean(["chain", "draw"]).to_dataset(name="mean")
-    for q in quantiles:
-        summary[f"q{q:g}"] = draws.quantile(q, ["chain", "draw"]).drop_vars("quantile")
+    return _table(group[name], str(name), quantiles)
+
+
+def _table(draws: "DataArray", site: str, quantiles: Sequence[float]) -> "DataFrame":
+    draws, attrs = draws.transpose("chain", "draw", ...), draws.attrs
+    values, template = np.asarray(draws, float), draws.isel(chain=0, draw=0, drop=True)
     # The coordinates of a site that clash with another's have its name in front.
-    own = {k: str(k).removeprefix(f"{name}_") for k in draws.coords if k not in ("chain", "draw")}
-    times = [k for k in own if own[k] == attrs.get("time_dim", "time")]
-    time = max(times, key=lambda k: (k in draws.dims, k != own[k]), default=None)
-    dims = [time if k == "lead" and time else k for k in summary["mean"].dims]
-    table = summary.to_dataframe().reset_index()[[*dims, *summary.data_vars]]
+    roles = {str(k): str(k).removeprefix(f"{site}_") for k in template.coords}
+    times = [k for k, role in roles.items() if role == attrs.get("time_dim", "time")]
+    time = max(times, key=lambda k: (k in draws.dims, k != roles[k]), default=None)
+    is_lead = lambda dim: dim == "lead" and time not in draws.dims  # noqa: E731
+    columns: list[tuple[Any, Any]] = []
+    for dim in map(str, template.dims):
+        coordinate = time if time is not None and is_lead(dim) else dim
+        labels = template[coordinate].broadcast_like(template).transpose(*template.dims)
+        cells = with_plain_dtype(labels.to_numpy().ravel())
+        if coordinate == time:
+            columns.append(
+                (attrs.get("time_name", attrs.get("time_dim", time)), _zoned(cells, attrs))
+            )
+        elif roles.get(dim) == attrs.get("id_dim", ""):
+            columns.append((attrs.get("id_name", roles[dim]), cells))
+        else:
+            is_variable = dim == template.dims[-1] and not is_lead(dim)
+            columns.append(("variable" if is_variable else dim, cells))
+    columns.append(("mean", values.mean((0, 1)).ravel()))
+    columns += [
+        (f"q{q:g}", np.quantile(values, q, (0, 1)).ravel()) for q in dict.fromkeys(quantiles)
+    ]
+    names = [name for name, _ in columns]
+    if clashes := [name for name in names if names.count(name) > 1]:
+        raise ValueError(
+            f"The table would have two columns named {clashes[0]!r}. Rename your column of that "
+            "name, and convert the fit again."
+        )
+    return frame_of(dict(columns))
+
+
+def _zoned(times: Any, attrs: dict[Any, Any]) -> Any:
     if "zone" in attrs:
-        table[time] = table[time].dt.tz_localize("UTC").dt.tz_convert(attrs["zone"])
-    elif "local_zone" in attrs:
-        table[time] = table[time].dt.tz_localize(attrs["local_zone"], nonexistent="shift_forward")
-    names = {k: attrs.get("id_name", own[k]) if own[k] == attrs.get("id_dim") else k for k in dims}
-    if dims[-1] != (time or "lead"):
-        names[dims[-1]] = "variable"
-    return table.rename(columns=names | {time: attrs.get("time_name", attrs.get("time_dim"))})
+        return times.tz_localize("UTC").tz_convert(attrs["zone"])
+    return localize(times, attrs["local_zone"]) if "local_zone" in attrs else times

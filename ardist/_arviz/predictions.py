@@ -10,7 +10,9 @@ from .._data.alignment import rows_in_time_order
 from .._data.calendars import Calendar
 from .._data.frames import with_plain_dtype
 from .._data.timelines import Timeline
+from .._data.times import keeps_local_time
 from .._data.timeseries.record import schedule_of
+from .._data.zones import zone_name
 from .._labelling.future import future_of
 from .._numpyro.series_sites import site_outside_a_model
 from .._posterior.invalid_draws import refuse_failures
@@ -18,7 +20,7 @@ from .._posterior.posterior import Posterior
 from .._posterior.step_axes import StepAxis
 from .._util.arrays import Shape
 from ..distribution import AutoregressiveDistribution, layout_of
-from .coordinates import Axes, of_draws, require_one_time_axis
+from .coordinates import Axes, of_draws, refuse_taken_names, require_one_time_axis
 from .groups import Options, label
 
 if TYPE_CHECKING:
@@ -44,7 +46,7 @@ def predictions(
         is_kept = site_axes.mask[(..., *[None] * site_axes.site.d.event_dim)]
         draws = refuse_failures("forecast", name, *forecasts.draws[name], counts=is_kept)
         array = _dated(draws, site_axes.labels, site_axes.time, futures[name])
-        arrays[label(name)] = _described(array, site_axes).assign_attrs(observed=1)
+        arrays[label(name)] = _described(array, site_axes, futures[name]).assign_attrs(observed=1)
     for name, step_axis in forecasts.step_axes.items():
         draws = refuse_failures("forecast", name, *forecasts.draws[name])
         schedule, site_axes = schedule_of(step_axis.data), axes_of(step_axis, axes)
@@ -53,7 +55,8 @@ def predictions(
             times = schedule.extended(horizon).timeline.time[-horizon:]
             future = None if times.hasnans else Timeline(times, np.arange(horizon))
         labels = labels_by_step(name, draws.shape[2:], step_axis, site_axes, options)
-        arrays[label(name)] = _described(_dated(draws, labels, site_axes.time, future), site_axes)
+        array = _dated(draws, labels, site_axes.time, future)
+        arrays[label(name)] = _described(array, site_axes, future)
     return arrays
 
 
@@ -64,8 +67,8 @@ def draws_of(d: AutoregressiveDistribution) -> "DataArray":
         [d.sample(key, (50,)) for key in jax.random.split(jax.random.key(0), 20)]
     )
     axes = Axes.of(site_outside_a_model(d, draws[0]), Options())
-    array = _described(_dated(draws[None], axes.labels, axes.time, axes.timeline), axes)
-    return array.assign_attrs(observed=1)
+    array = _dated(draws[None], axes.labels, axes.time, axes.timeline)
+    return _described(array, axes, axes.timeline).assign_attrs(observed=1)
 
 
 def axes_of(step_axis: StepAxis, axes: dict[str, Axes]) -> Axes:
@@ -84,13 +87,12 @@ def labels_by_step(
     return {k: axes.labels.get(k, np.asarray(options.labels(k, n))) for k, n in zip(dims, shape)}
 
 
-def _described(array: "DataArray", axes: Axes) -> "DataArray":
+def _described(array: "DataArray", axes: Axes, future: Timeline | None) -> "DataArray":
     """With the user's own names for the dims of time and of ids, for `forecast_table`."""
     time, ids = getattr(axes.timeline, "time", None), axes.site.labels.ids
     attrs = {"time_dim": axes.time, "time_name": getattr(time, "name", None)}
-    if getattr(time, "tz", None) is not None:
-        is_local = time.tz_localize(None).normalize().is_unique  # type: ignore[union-attr]
-        attrs["local_zone" if is_local else "zone"] = time.tz  # type: ignore[union-attr]
+    if future is not None and (zone := getattr(future.time, "tz", None)) is not None:
+        attrs["local_zone" if keeps_local_time(future.time) else "zone"] = zone_name(zone) or zone
     if axes.batch and ids is not None:
         attrs |= {"id_dim": axes.batch[-1], "id_name": ids.name}
     return array.assign_attrs(
@@ -127,6 +129,7 @@ def _dated(
     """If the series' futures differ, or have no times, the dim `time` becomes `lead`."""
     if future is not None and future.is_shared:
         return of_draws(draws, labels | {time: future.dates})
+    refuse_taken_names(labels, ["lead"], "A forecast without one axis of times")
     axis = list(labels).index(time)
     leads = np.arange(1, draws.shape[2 + axis] + 1)
     array = of_draws(

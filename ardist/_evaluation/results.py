@@ -6,7 +6,7 @@ import jax
 import numpy as np
 from jaxtyping import Int, PRNGKeyArray
 
-from .._arviz.coordinates import Axes
+from .._arviz.coordinates import Axes, refuse_taken_names
 from .._arviz.groups import Options
 from .._data.timelines import Timeline
 from .._data.times import for_results
@@ -18,6 +18,8 @@ from .scores import crps, pit
 if TYPE_CHECKING:
     from xarray import Dataset
 
+_NAMES = "origin", "lead", "row", "time", "rows_seen", "draws", "observed", "crps", "pit", "history"
+
 
 class Results:
     """Collects the forecasts of each origin in turn."""
@@ -25,6 +27,8 @@ class Results:
     def __init__(self, rolling: Rolling, horizon: int) -> None:
         self.rolling, self.site, self.horizon = rolling, rolling.site, horizon
         self.axes, self.values = Axes.of(rolling.site, Options()), _true_values(rolling.site)
+        others = [dim for dim in self.axes.dims if dim != self.axes.time]
+        refuse_taken_names(others, _NAMES, "The result of `backtest`")
         self.draws: dict[int, np.ndarray] = {}
 
     def add(self, origin: int, draws: Draws) -> None:
