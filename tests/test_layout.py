@@ -17,7 +17,7 @@ ROOT = Path(ardist.__file__).parent
 # Each may import from the layers before it.
 LAYERS = [
     {"_util"},
-    {"_data"},
+    {"_data", "_tails"},
     {"networks", "heads", "orderings", "transforms", "datasets"},
     {"filters"},
     {"_core"},

@@ -20,7 +20,7 @@ from .._util.arrays import broadcasts_to, is_concrete
 from .._util.compat import active_handlers
 from ..distribution import AutoregressiveDistribution, events_of, layout_of, read_unrounded
 from ..filters._linear import LinearFilter
-from .censoring import Censoring
+from .censoring import Censoring, require_tails
 from .continuation import Continuation
 from .latent_gaps import Gaps, gaps_of, has_latent_bounds
 from .series_sites import SeriesSite, site_outside_a_model
@@ -89,10 +89,8 @@ def observe(
         observation = observation._replace(bounds=bounds)
         censoring = Censoring.of(y, *bounds, site.exists, d.is_discrete)
     if isinstance(d, SingleSteps):
-        if censoring is not None and d.steps.event_dim:
-            raise NotImplementedError(
-                f"Censoring needs scalar steps, but got a {type(d.steps).__name__}."
-            )
+        if censoring is not None:
+            require_tails(d.steps)
         return _observed(name, d.replace(censoring=censoring), values, observation)
 
     facts = None if observation.data is None else facts_of(observation.data)

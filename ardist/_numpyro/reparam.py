@@ -15,13 +15,15 @@ from numpyro.distributions import Distribution, constraints
 from numpyro.infer.reparam import Reparam
 
 from .._data.containers import Data
+from .._tails.families import without_accurate_tails
+from .._tails.log_space import normal
+from .._tails.quantiles import Tails, quantile
 from .._util.compat import active_handlers, depends_on
 from ..distribution import AutoregressiveDistribution, layout_of, with_arguments
 from ..heads import AbstractHead, Traits
 from ..heads._adapter import as_head
 from ..heads._interface import Head, Position
 from ..heads._spline import SplineTransformedNormal
-from ..heads._tails import Tails, quantile
 from .sites import ROLE, Role, for_latent_draws, rewrap, unwrap
 
 _LOCATION_SCALE = (
@@ -127,10 +129,11 @@ def _from_normal(step: Distribution, noise: Array) -> Array:
             "For vector steps, InnovationReparam needs a location-scale family, but got "
             f"{type(step).__name__}."
         )
-    if isinstance(step, Tails):
-        return quantile(step, ndtr(noise), ndtr(-noise))
     if isinstance(step, dist.LogNormal):
         return jnp.exp(step.loc + step.scale * noise)
+    # In float32 an `icdf` ends at an innovation of about 5, where the cdf rounds to 1.
+    if isinstance(step, Tails) or without_accurate_tails(step) is None:
+        return quantile(step, normal(noise))
     return step.icdf(ndtr(noise))
 
 

@@ -171,7 +171,7 @@ def _require_support(steps: Distribution, x: Array, is_exact: Mask) -> None:
 
 
 def _accurate(steps: Distribution) -> Distribution:
-    """NumPyro's distributions of counts lose digits in float32, and have no accurate tails."""
+    """NumPyro's distributions of counts lose digits in float32."""
 
     def log(positive: Any) -> Array:
         return jnp.log(jnp.maximum(array := as_floats(positive), jnp.finfo(array.dtype).tiny))

@@ -6,18 +6,20 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.nn import logsumexp, softmax
+from jax.nn import log_softmax, logsumexp, softmax
 from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 from numpyro.distributions import Distribution, constraints
 
+from .._tails.families import log_tails
+from .._tails.log_space import LogTails, mixed, stacked
+from .._tails.quantiles import ContinuousTails
 from .._util.arrays import Shape, matmul, per_row
 from .._util.packing import Skeleton
 from .._util.supports import finite_range, integers, select
 from ..heads import AbstractHead, Gaussian, MultivariateGaussian, Traits
 from ..heads._finite import Classes
 from ..heads._interface import Noise, Tempering
-from ..heads._tails import ContinuousTails, tails
 
 
 def normal_outputs(
@@ -112,9 +114,9 @@ class Mixture(ContinuousTails, Distribution):
     def variance(self) -> Array:
         return self._average(lambda member: member.variance + (member.mean - self.mean) ** 2)
 
-    def tails(self, value: Array) -> tuple[Array, Array]:
-        below, above = zip(*(tails(member, value) for member in self.members))
-        return matmul(jnp.stack(below, -1), self.probs), matmul(jnp.stack(above, -1), self.probs)
+    def log_tails(self, value: Array) -> LogTails:
+        members = stacked([log_tails(member, value) for member in self.members])
+        return mixed(log_softmax(self.logits), members)
 
     def log_prob(self, value: ArrayLike, intermediates: None = None) -> Array:
         return logsumexp(self.logits + member_log_probs(self.members, jnp.asarray(value)), -1)

@@ -5,18 +5,27 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.nn import log_sigmoid, log_softmax, logsumexp, sigmoid, softmax
-from jax.scipy.special import log_ndtr, ndtr
+from jax.scipy.special import log_ndtr
 from jax.scipy.stats import norm
 from jax.typing import ArrayLike
 from jaxtyping import Array, PRNGKeyArray
 from numpyro.distributions import Distribution, constraints
 
+from .._tails.log_space import (
+    LogTails,
+    certain,
+    either,
+    mixed,
+    normal,
+    of_classes,
+    with_extra_zeros,
+)
+from .._tails.quantiles import Tails, level_of, quantile
 from .._util.arrays import Shape, as_floats
 from .._util.columns import CLASS, INTEGER, NONNEGATIVE, POSITIVE, REAL, Rows, Scale
 from .._util.supports import OneOf, integers, zero_or_positive
 from ._finite import Classes, inside, pick
 from ._interface import AbstractHead, Position, Traits
-from ._tails import Tails, quantile
 
 COMPONENTS = 8
 # Each component has a logit, a loc and a log scale. Then come a shift of all the locs, a shift
@@ -118,21 +127,19 @@ class Cell(Tails, Distribution):
             log_p = jnp.where(col.kind == CLASS, pick(log_softmax(self.logits), value), log_p)
         return inside(self.support, value, log_p)
 
-    def tails(self, value: Array) -> tuple[Array, Array]:
-        col, gate = self._scale, sigmoid(self.gate)
+    def log_tails(self, value: Array) -> LogTails:
+        col = self._scale
         is_integer = col.kind == INTEGER
         x = jnp.where(is_integer, jnp.floor(value) + 0.5, value)
         z = (col.standard(x)[..., None] - self.locs) / self.sds
         is_before = jnp.where(is_integer, value < col.low, col.is_log & (value <= 0))
-        is_after = is_integer & (value >= col.high)
-        z = jnp.where(is_before[..., None], -jnp.inf, jnp.where(is_after[..., None], jnp.inf, z))
-        below, above = ((1 - gate) * (jnp.exp(self.log_weights) * ndtr(a)).sum(-1) for a in (z, -z))
-        numeric = below + gate * (value >= 0), above + gate * (value < 0)
-        of_class = Classes(self.logits).tails(value)
-        return tuple(jnp.where(col.kind == CLASS, *pair) for pair in zip(of_class, numeric))  # type: ignore[return-value]
+        is_after = (is_integer & (value >= col.high)) | (value == jnp.inf)
+        tails = either(is_before | is_after, certain(is_after), mixed(self.log_weights, normal(z)))
+        tails = with_extra_zeros(log_sigmoid(self.gate), log_sigmoid(-self.gate), value, tails)
+        return either(col.kind == CLASS, of_classes(log_softmax(self.logits), value), tails)
 
     def icdf(self, q: ArrayLike) -> Array:
-        return quantile(self, as_floats(q))
+        return quantile(self, level_of(q))
 
     def sample(self, key: PRNGKeyArray, sample_shape: Shape = ()) -> Array:
         keys, col = jax.random.split(key, 4), self._scale

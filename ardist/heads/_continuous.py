@@ -6,20 +6,21 @@ from typing import ClassVar
 import equinox as eqx
 import jax.numpy as jnp
 import numpyro.distributions as dist
-from jax.scipy.special import ndtr
+from jax.nn import log_softmax
 from jaxtyping import Array, Float, PRNGKeyArray
 from numpyro.distributions import Distribution, constraints
 
 from .._data.labelled_parameters import as_parameter
+from .._tails.log_space import LogTails, mixed, normal
+from .._tails.quantiles import ContinuousTails, reparameterised
 from .._util.arrays import Shape, as_count
 from .._util.moments import Moments, StartingValues
+from .._util.special import positive
 from . import _noise
 from ._finite import Classes, pick
 from ._interface import AbstractHead, Greedy, Noise, Tempering, Traits, require_family
 from ._logits import temper_logits
 from ._normals import NormalByLogScale, NormalByScale
-from ._special import positive
-from ._tails import ContinuousTails, reparameterised
 
 
 class Gaussian(AbstractHead):
@@ -77,10 +78,10 @@ class Normals(ContinuousTails, dist.MixtureSameFamily):
     def sample(self, key: PRNGKeyArray, sample_shape: Shape = ()) -> Array:
         return reparameterised(self, super().sample(key, sample_shape))
 
-    def tails(self, value: Array) -> tuple[Array, Array]:
-        normals, weights = self.component_distribution, self.mixing_distribution.probs
+    def log_tails(self, value: Array) -> LogTails:
+        normals = self.component_distribution
         z = (value[..., None] - normals.loc) / normals.scale
-        return (weights * ndtr(z)).sum(-1), (weights * ndtr(-z)).sum(-1)
+        return mixed(log_softmax(self.mixing_distribution.logits), normal(z))
 
 
 class GaussianMixture(AbstractHead):

@@ -1,6 +1,5 @@
 """Heads for counts, written in logs so that float32 holds from tiny means to huge ones."""
 
-from collections.abc import Callable
 from functools import partial
 from typing import ClassVar
 
@@ -15,11 +14,13 @@ from numpyro.distributions import Distribution, constraints
 from numpyro.distributions.util import promote_shapes
 
 from .._data.labelled_parameters import as_parameter
+from .._tails import integrals
+from .._tails.log_space import LogTails
+from .._tails.quantiles import Tails
 from .._util.arrays import Shape
+from .._util.special import LOG_ROOT_2PI, deviance, stirling_error
 from ._finite import inside
 from ._interface import AbstractHead, Tempering, Traits, name_of
-from ._special import LOG_ROOT_2PI, deviance, stirling_error
-from ._tails import Tails, integral
 
 # Past this, JAX's samplers lose digits in float32, and a normal expansion is the more exact.
 _LARGE = 1000.0
@@ -71,30 +72,6 @@ def _derivative(tangent: Array, _: Array, count: Array, log_mean: Array) -> Arra
 _poisson_log_prob.defjvps(None, _derivative)
 
 
-def _count_tails(
-    log_decrease: Callable[[Array, Array], Array],
-    value: Array,
-    log_mean: Array,
-    log_r: Array | float,
-) -> tuple[Array, Array]:
-    """A tail is an integral over the log mean. It integrates the tail without the peak.
-
-    `log_decrease(count, log mean)` is the log of how fast the cdf falls as the log mean grows.
-    """
-    count, log_mean = jnp.broadcast_arrays(jnp.floor(jnp.clip(value, 0, 1e30)), log_mean)
-    is_low = log_mean > jnp.log1p(count)
-    log_mean = jnp.clip(log_mean, -10 * _LARGEST_LOG, _LARGEST_LOG)
-    slope = (jnp.exp(log_mean) - count - 1) * sigmoid(log_r - log_mean)
-    curvature = (count + 1) * sigmoid(log_r - jnp.log1p(count))
-
-    def density(step: Array) -> Array:
-        return jnp.exp(log_decrease(count, log_mean + jnp.where(is_low, step, -step)))
-
-    side = integral(density, 1 / (jnp.abs(slope) + jnp.sqrt(curvature) / 2))
-    below, above = jnp.where(is_low, side, 1 - side), jnp.where(is_low, 1 - side, side)
-    return jnp.where(value < 0, 0, below), jnp.where(value < 0, 1, above)
-
-
 class PoissonCounts(Tails, Distribution):
     arg_constraints: ClassVar = {"log_mean": constraints.real}
     support = constraints.nonnegative_integer
@@ -120,13 +97,8 @@ class PoissonCounts(Tails, Distribution):
         log_prob = _poisson_log_prob(value.astype(self.log_mean.dtype), self.log_mean)
         return inside(self.support, value, log_prob)
 
-    def tails(self, value: Array) -> tuple[Array, Array]:
-        def log_decrease(count: Array, log_mean: Array) -> Array:
-            # The integral's last points would overflow the mean, and 0 * inf is a NaN gradient.
-            log_mean = jnp.minimum(log_mean, _LARGEST_LOG)
-            return _poisson_log_prob(count, log_mean) + log_mean
-
-        return _count_tails(log_decrease, value, self.log_mean, jnp.inf)
+    def log_tails(self, value: Array) -> LogTails:
+        return integrals.poisson(self.log_mean, value)
 
     def sample(self, key: PRNGKeyArray, sample_shape: Shape = ()) -> Array:
         return _draw_poisson(key, jnp.broadcast_to(self.mean, self.shape(sample_shape)))
@@ -178,16 +150,8 @@ class NegativeBinomialCounts(Tails, Distribution):
         )
         return inside(self.support, value, jnp.where(value == 0, -r * by_mean, log_prob))
 
-    def tails(self, value: Array) -> tuple[Array, Array]:
-        log_r = jnp.minimum(self.log_concentration, _LARGEST_LOG)
-
-        def log_decrease(count: Array, log_mean: Array) -> Array:
-            log_share = softplus(jnp.log(count) - log_r) - softplus(log_mean - log_r)
-            return NegativeBinomialCounts(log_mean, log_r).log_prob(count) + log_mean + log_share
-
-        return _count_tails(
-            log_decrease, value, jnp.broadcast_to(self.log_mean, self.batch_shape), log_r
-        )
+    def log_tails(self, value: Array) -> LogTails:
+        return integrals.negative_binomial(self.log_mean, self.log_concentration, value)
 
     def sample(self, key: PRNGKeyArray, sample_shape: Shape = ()) -> Array:
         keys = jax.random.split(key)

@@ -12,13 +12,14 @@ from jaxtyping import Array, PRNGKeyArray
 from numpyro.distributions import Distribution, constraints
 
 from .._data.containers import Data, as_unrounded
-from .._util.arrays import Shape, as_floats, is_concrete
+from .._tails.log_space import LogTails, certain, either, from_one_tail, mixed, safe_log
+from .._tails.quantiles import Tails, level_of, quantile
+from .._util.arrays import Shape, is_concrete
 from .._util.hints import Hints
 from .._util.parameters import Scalar
-from ._finite import Classes, inside, mass_around, pick
+from ._finite import Classes, inside, pick
 from ._interface import AbstractHead, Greedy, Tempering, Traits
 from ._logits import temper_logits
-from ._tails import Tails, quantile
 
 
 class Histogram(Tails, Distribution):
@@ -72,7 +73,9 @@ class Histogram(Tails, Distribution):
     def _locate(self, value: Array) -> tuple[Array, Array]:
         """The bin of each value, and its distance from the bin's anchor in extents."""
         index = jnp.searchsorted(jnp.asarray(self.edges[1:-1]), value, side="right")
-        return index, jnp.abs(value - self.anchors[index]) / pick(self.extents, index)
+        return index, self.directions[index] * (value - self.anchors[index]) / pick(
+            self.extents, index
+        )
 
     def log_prob(self, value: ArrayLike, intermediates: None = None) -> Array:
         value = jnp.asarray(value)
@@ -81,19 +84,19 @@ class Histogram(Tails, Distribution):
         peak = jnp.where(self.stretch == 0, jnp.nan, peak)
         return inside(self.support, value, peak - jnp.where(self.is_tail[index], depth, 0.0))
 
-    def tails(self, value: Array) -> tuple[Array, Array]:
-        index, depth = self._locate(jnp.clip(value, self.edges[0], self.edges[-1]))
-        near = jnp.where(self.is_tail[index], -jnp.expm1(-depth), depth)  # the anchor's side
-        far = jnp.where(self.is_tail[index], jnp.exp(-depth), 1 - depth)
-        below, own, above = (pick(mass, index) for mass in mass_around(self.logits))
-        is_lower_tail = self.directions[index] < 0
-        return (
-            below + own * jnp.where(is_lower_tail, far, near),
-            above + own * jnp.where(is_lower_tail, near, far),
-        )
+    def log_tails(self, value: Array) -> LogTails:
+        value = jnp.clip(value, self.edges[0], self.edges[-1])
+        index, depth = self._locate(value)
+        is_tail, upper_edge = self.is_tail[index], jnp.asarray(self.edges[1:])[index]
+        rest = jnp.where(is_tail, 1, upper_edge - value) / pick(self.extents, index)
+        flat = LogTails(safe_log(depth), safe_log(rest))
+        within = either(is_tail, from_one_tail(-depth, self.directions[index] < 0), flat)
+        bins, index = jnp.arange(self.logits.shape[-1]), index[..., None]
+        within = LogTails(*(tail[..., None] for tail in within))
+        return mixed(log_softmax(self.logits), either(bins == index, within, certain(bins < index)))
 
     def icdf(self, q: ArrayLike) -> Array:
-        return jnp.clip(quantile(self, as_floats(q)), self.edges[0], self.edges[-1])
+        return jnp.clip(quantile(self, level_of(q)), self.edges[0], self.edges[-1])
 
     def sample(self, key: PRNGKeyArray, sample_shape: Shape = ()) -> Array:
         bin_key, depth_key = jax.random.split(key)

@@ -8,19 +8,21 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpyro.distributions as dist
-from jax.nn import log_sigmoid, log_softmax, logsumexp, sigmoid, softmax
+from jax.nn import log_sigmoid, log_softmax, logsumexp
 from jax.typing import ArrayLike
 from jaxtyping import Array, Float, PRNGKeyArray
 from numpyro.distributions import Distribution, constraints
 
+from .._tails import closed_forms
+from .._tails.log_space import LogTails, mixed, of_classes, of_counts
+from .._tails.quantiles import Tails
 from .._util.arrays import Shape, as_count, is_concrete, matmul
 from .._util.hints import Hints
+from .._util.special import positive
 from .._util.supports import finite_range
 from . import _noise
 from ._interface import AbstractHead, Noise, Tempering, Traits
 from ._logits import temper_logits
-from ._special import positive
-from ._tails import Tails
 
 _FEW_CLASSES = 64
 
@@ -36,21 +38,6 @@ def pick(table: Array, index: Array) -> Array:
     table = jnp.broadcast_to(table, (*shape, table.shape[-1]))
     index = jnp.broadcast_to(index.astype(int), shape)
     return jnp.take_along_axis(table, index[..., None], -1, mode="clip")[..., 0]
-
-
-def mass_around(logits: Array) -> tuple[Array, Array, Array]:
-    """The mass of the classes before each class, of that class, and of those after it."""
-    own, axis = softmax(logits), logits.ndim - 1
-    padded = jnp.pad(own, [(0, 0)] * axis + [(1, 1)])
-    after = jax.lax.cumsum(padded[..., 2:], axis, reverse=True)
-    return jnp.cumsum(padded[..., :-2], -1), own, after
-
-
-def _within(value: Array, last: int, below: Array, above: Array) -> tuple[Array, Array]:
-    """The tails of a distribution on `0..last`, made exact beyond its ends."""
-    outside = jnp.where(jnp.isnan(value), value, value >= last)
-    is_inside = (value >= 0) & (value < last)
-    return jnp.where(is_inside, below, outside), jnp.where(is_inside, above, 1 - outside)
 
 
 def logits_of(user: str, distribution: Distribution) -> Float[Array, " classes"]:
@@ -95,9 +82,8 @@ class Classes(Tails, dist.CategoricalLogits):
         value = jnp.asarray(value)
         return inside(self.support, value, pick(log_softmax(self.logits), value))
 
-    def tails(self, value: Array) -> tuple[Array, Array]:
-        below, own, above = (pick(mass, value) for mass in mass_around(self.logits))
-        return _within(value, self.logits.shape[-1] - 1, below + own, above)
+    def log_tails(self, value: Array) -> LogTails:
+        return of_classes(log_softmax(self.logits), value)
 
 
 class Bit(Tails, dist.BernoulliLogits):
@@ -111,8 +97,8 @@ class Bit(Tails, dist.BernoulliLogits):
         logits = jnp.where(value == 1, self.logits, -self.logits)
         return inside(self.support, value, log_sigmoid(logits))
 
-    def tails(self, value: Array) -> tuple[Array, Array]:
-        return _within(value, 1, sigmoid(-self.logits), sigmoid(self.logits))
+    def log_tails(self, value: Array) -> LogTails:
+        return closed_forms.bernoulli(self.logits, value)
 
 
 class Categorical(AbstractHead):
@@ -198,10 +184,14 @@ class LogisticLevels(Tails, Distribution):
         )
         return inside(self.support, value, logsumexp(self.log_weights + terms, -1))
 
-    def tails(self, value: Array) -> tuple[Array, Array]:
-        last, weights = self.levels - 1, jnp.exp(self.log_weights)
-        z = (2 * jnp.floor(value)[..., None] + 1 - last - self.locs * last) / (self.scales * last)
-        return _within(value, last, (weights * sigmoid(z)).sum(-1), (weights * sigmoid(-z)).sum(-1))
+    def log_tails(self, value: Array) -> LogTails:
+        last = self.levels - 1
+
+        def at(level: Array) -> LogTails:
+            z = (2 * level[..., None] + 1 - last - self.locs * last) / (self.scales * last)
+            return mixed(self.log_weights, closed_forms.logistic(z))
+
+        return of_counts(value, at, last)
 
     def sample(self, key: PRNGKeyArray, sample_shape: Shape = ()) -> Array:
         choice_key, noise_key = jax.random.split(key)

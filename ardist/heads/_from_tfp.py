@@ -13,9 +13,10 @@ from jax.typing import ArrayLike
 from jaxtyping import Array, PRNGKeyArray
 from numpyro.distributions import Distribution, constraints
 
+from .._tails.log_space import LogTails
+from .._tails.quantiles import Tails
 from .._util.arrays import Shape, as_floats, is_concrete
 from .._util.supports import integers
-from ._tails import Tails
 
 _COUNTS = ("Poisson", "NegativeBinomial", "Geometric", "ZeroInflatedNegativeBinomial")
 
@@ -101,8 +102,8 @@ class FromTFP(Tails, Distribution):
     def variance(self) -> Array:
         return self.tfp.variance()
 
-    def tails(self, value: Array) -> tuple[Array, Array]:
-        return self.tfp.cdf(value), self.tfp.survival_function(value)
+    def log_tails(self, value: Array) -> LogTails:
+        return LogTails(self.tfp.log_cdf(value), self.tfp.log_survival_function(value))
 
     def icdf(self, q: ArrayLike) -> Array:
         return self.tfp.quantile(as_floats(q))

@@ -9,9 +9,9 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, PyTree
 from numpyro.distributions import Distribution
 
+from .._tails.quantiles import residual
 from .._util.arrays import Shape, as_floats
 from .._util.parameters import Parameterized, Scalar
-from ._tails import residual
 
 Head = Callable[..., Distribution]  # an `AbstractHead`, or anything that `as_head` adapts
 Position = Int[Array, ""] | int

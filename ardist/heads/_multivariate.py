@@ -18,10 +18,10 @@ from .._data.labelled_parameters import as_parameter
 from .._util.arrays import as_count, matmul
 from .._util.moments import Moments, StartingValues
 from .._util.parameters import Scalar
+from .._util.special import LOG_ROOT_2PI, positive, student_log_density_at_mode
 from . import _noise
 from ._interface import AbstractHead, Greedy, Noise, Tempering, Traits, require_family
-from ._special import LOG_ROOT_2PI, positive
-from ._student import STARTING_DF, check_temperature, log_density_at_mode, tempered_df_and_factor
+from ._student import STARTING_DF, check_temperature, tempered_df_and_factor
 
 
 class Elliptical(AbstractHead):
@@ -105,7 +105,7 @@ class MultivariateStudent(dist.MultivariateStudentT):
         squares, size = (solve(self.scale_tril, value - self.loc) ** 2).sum(-1), self.event_shape[0]
         log_det = jnp.log(self.scale_tril.diagonal(0, -2, -1)).sum(-1)
         decay = jnp.log1p(squares / self.df)
-        return log_density_at_mode(self.df, size) - log_det - (self.df + size) / 2 * decay
+        return student_log_density_at_mode(self.df, size) - log_det - (self.df + size) / 2 * decay
 
 
 class MultivariateStudentT(Elliptical):

@@ -9,7 +9,7 @@ from jax.typing import ArrayLike
 from jaxtyping import Array
 
 from .._util.arrays import as_floats
-from ._special import LOG_ROOT_2PI, floored
+from .._util.special import LOG_ROOT_2PI, floored
 
 
 @jax.custom_jvp

@@ -9,12 +9,14 @@ from jax.typing import ArrayLike
 from jaxtyping import Array, PRNGKeyArray, PyTree
 from numpyro.distributions import Distribution, constraints
 
+from .._tails.families import log_tails
+from .._tails.log_space import LogTails
+from .._tails.quantiles import Tails
 from .._util.arrays import Shape, as_floats
 from .._util.parameters import Scalar
 from .._util.supports import OneOf, finite_range, select
 from ._adapter import as_head
 from ._interface import AbstractHead, Greedy, Head, Position, Tempering, Traits
-from ._tails import Tails, tails
 from ._tempering import require_temper
 
 
@@ -52,9 +54,9 @@ class Column(Tails, Distribution):
     def variance(self) -> Array:
         return self._own(lambda member: member.variance)
 
-    def tails(self, value: Array) -> tuple[Array, Array]:
-        below, above = zip(*(tails(member, value) for member in self.members))
-        return select(self.index, below), select(self.index, above)
+    def log_tails(self, value: Array) -> LogTails:
+        below, above = zip(*(log_tails(member, value) for member in self.members))
+        return LogTails(select(self.index, below), select(self.index, above))
 
     def icdf(self, q: ArrayLike) -> Array:
         """NaN in a discrete column."""

@@ -6,24 +6,24 @@ from typing import ClassVar
 import equinox as eqx
 import jax.numpy as jnp
 import numpyro.distributions as dist
-from jax.scipy.special import gammainc, gammaincc, ndtr, ndtri
+from jax.scipy.special import ndtri
 from jax.typing import ArrayLike
 from jaxtyping import Array, Float, PRNGKeyArray
 from numpyro.distributions import Distribution, constraints
 from numpyro.distributions.util import promote_shapes
 
 from .._data.labelled_parameters import as_parameter
+from .._tails import integrals
+from .._tails.log_space import LogTails, normal, of_amounts
+from .._tails.quantiles import ContinuousTails, Tails
 from .._util.arrays import Shape, as_floats
 from .._util.hints import Hints
+from .._util.special import floored, positive
 from ._counts import draw_log_gamma
 from ._finite import inside
 from ._interface import AbstractHead, Greedy, Tempering, Traits, require_family
 from ._normals import NormalByLogScale
-from ._special import LOG_ROOT_2PI, deviance, positive, stirling_error
-from ._tails import ContinuousTails, Tails, integral
 
-# Up to this concentration, JAX's incomplete gamma functions are accurate in float32.
-_SMALL = 10.0
 _LARGEST_LOG = 80.0
 
 
@@ -57,9 +57,8 @@ class LogNormalAmounts(Tails, Distribution):
         normal = NormalByLogScale(self.loc, self.log_scale)
         return inside(self.support, value, normal.log_prob(_log(value)) - _log(value))
 
-    def tails(self, value: Array) -> tuple[Array, Array]:
-        z = jnp.where(value <= 0, -jnp.inf, (_log(value) - self.loc) / self.scale)
-        return ndtr(z), ndtr(-z)
+    def log_tails(self, value: Array) -> LogTails:
+        return of_amounts(value, lambda x: normal((jnp.log(x) - self.loc) / self.scale))
 
     def icdf(self, q: ArrayLike) -> Array:
         return jnp.exp(self.loc + self.scale * ndtri(as_floats(q)))
@@ -94,29 +93,16 @@ class GammaAmounts(ContinuousTails, Distribution):
     def variance(self) -> Array:
         return self.mean**2 / self.concentration
 
-    def _log_density_of_log(self, log_ratio: Array) -> Array:
-        """That of the log of the value over its mean."""
-        k, log_k = self.concentration, self.log_concentration
-        peak = log_k / 2 - LOG_ROOT_2PI - stirling_error(log_k)
-        return peak - deviance(k, k * jnp.expm1(jnp.minimum(log_ratio, _LARGEST_LOG)), log_ratio)
+    def _standardised(self, value: ArrayLike) -> tuple[Array, Array, Array]:
+        log_shape, log_ratio = floored(self.log_concentration), _log(value) - self.log_mean
+        return log_shape, log_ratio, log_shape + log_ratio
 
     def log_prob(self, value: ArrayLike, intermediates: None = None) -> Array:
-        log_prob = self._log_density_of_log(_log(value) - self.log_mean) - _log(value)
+        log_prob = integrals.gamma_log_density(*self._standardised(value)) - _log(value)
         return inside(self.support, value, log_prob)
 
-    def tails(self, value: Array) -> tuple[Array, Array]:
-        log_ratio = jnp.minimum(_log(value) - self.log_mean, _LARGEST_LOG / 4)
-        log_ratio, k = jnp.broadcast_arrays(log_ratio, self.concentration)
-        is_low, small = log_ratio < 0, jnp.minimum(k, _SMALL)
-
-        def density(step: Array) -> Array:
-            return jnp.exp(self._log_density_of_log(log_ratio + jnp.where(is_low, -step, step)))
-
-        side = integral(density, 1 / (k * jnp.abs(jnp.expm1(log_ratio)) + jnp.sqrt(k) / 2))
-        x = small * positive(log_ratio)
-        below = jnp.where(k < _SMALL, gammainc(small, x), jnp.where(is_low, side, 1 - side))
-        above = jnp.where(k < _SMALL, gammaincc(small, x), jnp.where(is_low, 1 - side, side))
-        return jnp.where(value <= 0, 0, below), jnp.where(value <= 0, 1, above)
+    def log_tails(self, value: Array) -> LogTails:
+        return of_amounts(value, lambda x: integrals.gamma(*self._standardised(x)))
 
     def sample(self, key: PRNGKeyArray, sample_shape: Shape = ()) -> Array:
         logs = draw_log_gamma(key, self.log_concentration, self.shape(sample_shape))

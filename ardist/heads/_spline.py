@@ -14,14 +14,20 @@ from jax.typing import ArrayLike
 from jaxtyping import Array, Float, PRNGKeyArray
 from numpyro.distributions import Distribution, constraints
 
+from .._tails.log_space import LogTails, normal
+from .._tails.quantiles import Tails
 from .._util.arrays import Shape, as_count, as_floats, matmul
 from .._util.parameters import Scalar
+from .._util.special import positive
 from ._interface import AbstractHead, Greedy, Noise, Tempering, Traits, require_family
-from ._special import positive
-from ._tails import Tails
 
 # Bounds the logs of the bins' relative sizes and of the derivatives, so that none rounds to 0.
 _LARGEST_LOG = 3.5
+
+
+def _as_share(x: Array) -> Array:
+    """Undoes any rounding past 0 or 1. `clip` alone would halve the gradient at a knot."""
+    return x + jax.lax.stop_gradient(jnp.clip(x, 0, 1) - x)
 
 
 class _Bin(NamedTuple):
@@ -48,7 +54,7 @@ class _Bin(NamedTuple):
 
     def share_of(self, z: Array) -> Array:
         """Undoes `at`. The root is taken in the form in which nothing cancels."""
-        up = jnp.clip((z - self.z) / self.height, 0, 1)
+        up = _as_share((z - self.z) / self.height)
         b = self.first * (1 - up) - self.last * up
         root = jnp.sqrt(b**2 + 4 * self.slope**2 * up * (1 - up))
         near = jnp.where(b > 0, 2 * self.slope * up, root - b)
@@ -111,7 +117,7 @@ class SplineTransformedNormal(Tails, Distribution):
         is_inside = jnp.abs(u) < self.bound
         inner = jnp.where(is_inside, u, 0)
         own = self._bin_of(inner, "u")
-        z, log_derivative = own.at(jnp.clip((inner - own.u) / own.width, 0, 1))
+        z, log_derivative = own.at(_as_share((inner - own.u) / own.width))
         return jnp.where(is_inside, z, u), jnp.where(is_inside, log_derivative, 0)
 
     def from_noise(self, noise: Array) -> Array:
@@ -130,9 +136,8 @@ class SplineTransformedNormal(Tails, Distribution):
     def sample(self, key: PRNGKeyArray, sample_shape: Shape = ()) -> Array:
         return self.from_noise(jax.random.normal(key, self.shape(sample_shape), self.loc.dtype))
 
-    def tails(self, value: Array) -> tuple[Array, Array]:
-        z = self._to_normal(value)[0] / self.spread
-        return ndtr(z), ndtr(-z)
+    def log_tails(self, value: Array) -> LogTails:
+        return normal(self._to_normal(value)[0] / self.spread)
 
     def icdf(self, q: ArrayLike) -> Array:
         return self.from_noise(ndtri(as_floats(q)))

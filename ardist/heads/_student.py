@@ -12,25 +12,18 @@ from numpyro.distributions import Distribution, constraints
 
 from .._data.containers import Data
 from .._data.labelled_parameters import as_parameter
-from .._util.arrays import is_concrete
+from .._tails import integrals
+from .._tails.log_space import LogTails
+from .._tails.quantiles import ContinuousTails
+from .._util.arrays import as_floats, is_concrete
 from .._util.moments import Moments, StartingValues
 from .._util.parameters import Scalar
+from .._util.special import positive, student_decay, student_log_density_at_mode
 from ._interface import AbstractHead, Greedy, Tempering, Traits, name_of, require_family
-from ._special import LOG_ROOT_2PI, positive, stirling_error
-from ._tails import ContinuousTails, integral
 
 STARTING_DF = 8.0  # from which `fit` starts
 # A t with more degrees of freedom than this is a normal to the last digit.
 _LARGEST_LOG_DF = 40.0
-
-
-def log_density_at_mode(df: Scalar, size: int = 1) -> Array:
-    """The log density at the centre of a t with scale 1, in `size` dimensions."""
-    half, more = jnp.asarray(df) / 2, size / 2
-    above, at = stirling_error(jnp.log(jnp.stack([half + more, half])))
-    return (
-        above - at + ((half + (more - 0.5)) * jnp.log1p(more / half) - more) - size * LOG_ROOT_2PI
-    )
 
 
 def check_temperature(
@@ -58,38 +51,13 @@ class Student(ContinuousTails, dist.StudentT):
     def __init__(self, df: Scalar, loc: Array, scale: Scalar) -> None:
         super().__init__(df, loc, scale, validate_args=False)
 
-    def _decay(self, value: ArrayLike) -> Array:
-        """`log(1 + z**2 / df)`."""
-        distance = jnp.abs(value - self.loc) / (self.scale * jnp.sqrt(self.df))
-        is_far = distance > 1 / jnp.finfo(distance.dtype).eps  # where its square could overflow
-        return jnp.log1p(distance * jnp.where(is_far, 1, distance)) * jnp.where(is_far, 2, 1)
-
     def log_prob(self, value: ArrayLike, intermediates: None = None) -> Array:
-        return (
-            log_density_at_mode(self.df)
-            - jnp.log(self.scale)
-            - (self.df + 1) / 2 * self._decay(value)
-        )
+        distance = jnp.abs(value - self.loc) / (self.scale * jnp.sqrt(self.df))
+        peak = student_log_density_at_mode(self.df) - jnp.log(self.scale)
+        return peak - (self.df + 1) / 2 * student_decay(distance)
 
-    def tails(self, value: Array) -> tuple[Array, Array]:
-        """In `w = sqrt(df * decay)` the density is a normal's, times a smooth factor."""
-        squared = jnp.minimum(self.df * self._decay(value), 2000)
-        start = jnp.sqrt(jnp.maximum(squared, 1e-30))
-
-        def density(step: Array) -> Array:
-            decay = jnp.maximum((start + step) ** 2 / self.df, 1e-30)
-            return jnp.exp(-step * (start + step / 2)) * jnp.sqrt(decay / -jnp.expm1(-decay))
-
-        beyond = jnp.exp(log_density_at_mode(self.df) - squared / 2) * integral(
-            density, 1 / (1 + start)
-        )
-        is_low = value < self.loc
-        # At the centre the root has no derivative, and the tail is a straight line.
-        distance = jnp.where(is_low, self.loc - value, value - self.loc) / self.scale
-        is_central = squared < jnp.finfo(squared.dtype).eps
-        line = 0.5 - jnp.exp(log_density_at_mode(self.df)) * jnp.where(is_central, distance, 0)
-        beyond = jnp.where(is_central, line, beyond)
-        return jnp.where(is_low, beyond, 1 - beyond), jnp.where(is_low, 1 - beyond, beyond)
+    def log_tails(self, value: Array) -> LogTails:
+        return integrals.student(as_floats(self.df), (value - self.loc) / self.scale)
 
 
 class StudentT(AbstractHead):

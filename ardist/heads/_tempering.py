@@ -10,6 +10,7 @@ from numpyro.distributions import Distribution, constraints
 
 from .._data.containers import Data
 from .._data.labelled_parameters import as_parameter
+from .._tails.quantiles import Tails
 from .._util.arrays import as_count, is_concrete
 from .._util.hints import Hints
 from .._util.parameters import Scalar
@@ -17,7 +18,6 @@ from ._adapter import as_head
 from ._finite import Classes, logits_of
 from ._interface import AbstractHead, Greedy, Head, Noise, Position, Tempering, Traits, name_of
 from ._logits import temper_logits
-from ._tails import Tails
 
 
 class Tempered(AbstractHead):

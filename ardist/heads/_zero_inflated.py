@@ -6,32 +6,38 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
-from jax.nn import log_sigmoid, sigmoid
+from jax.nn import log_sigmoid
 from jax.typing import ArrayLike
 from jaxtyping import Array, PRNGKeyArray
 from numpyro.distributions import Distribution, constraints
 
 from .._data.containers import Data
 from .._data.labelled_parameters import as_parameter
+from .._tails.families import log_tails
+from .._tails.log_space import LogTails, log_add, safe_log, with_extra_zeros, without_zero
+from .._tails.quantiles import Tails, level_of, quantile
 from .._util.arrays import Shape, as_floats, is_concrete
 from .._util.hints import Hints
 from .._util.parameters import Scalar
 from .._util.supports import zero_or_positive
 from ._adapter import as_head
 from ._interface import AbstractHead, Head, Position, Tempering, Traits, name_of
-from ._tails import Tails, quantile, tails
 from ._tempering import require_temper
 
 
 class ZeroInflatedCounts(Tails, Distribution):
     """0 with the probability `gate`, and otherwise a draw of `base`."""
 
-    pytree_data_fields = ("base", "gate", "log_rest")
+    pytree_data_fields = ("base", "log_gate", "log_rest")
 
-    def __init__(self, base: Distribution, gate: Array, log_rest: Array) -> None:
-        self.base, self.gate, self.log_rest = base, gate, log_rest  # log_rest is log(1 - gate)
-        shape = jnp.broadcast_shapes(base.batch_shape, jnp.shape(gate))
+    def __init__(self, base: Distribution, log_gate: Array, log_rest: Array) -> None:
+        self.base, self.log_gate, self.log_rest = base, log_gate, log_rest  # of `1 - gate`
+        shape = jnp.broadcast_shapes(base.batch_shape, jnp.shape(log_gate))
         super().__init__(shape, validate_args=False)
+
+    @property
+    def gate(self) -> Array:
+        return jnp.exp(self.log_gate)
 
     @constraints.dependent_property(event_dim=0)
     def support(self) -> constraints.Constraint:
@@ -48,14 +54,11 @@ class ZeroInflatedCounts(Tails, Distribution):
     def log_prob(self, value: ArrayLike, intermediates: None = None) -> Array:
         value = jnp.asarray(value)
         from_base = self.log_rest + self.base.log_prob(value)
-        # With a gate of 0 the log would be -inf, and its gradient NaN.
-        log_gate = jnp.log(jnp.where(self.gate > 0, self.gate, 1))
-        is_extra = (value == 0) & (self.gate > 0)
-        return jnp.where(is_extra, jnp.logaddexp(log_gate, from_base), from_base)
+        return jnp.where(value == 0, log_add(self.log_gate, from_base), from_base)
 
-    def tails(self, value: Array) -> tuple[Array, Array]:
-        below, above = (jnp.exp(self.log_rest) * side for side in tails(self.base, value))
-        return below + self.gate * (value >= 0), above + self.gate * (value < 0)
+    def log_tails(self, value: Array) -> LogTails:
+        base = log_tails(self.base, value)
+        return with_extra_zeros(self.log_gate, self.log_rest, value, base)
 
     def sample(self, key: PRNGKeyArray, sample_shape: Shape = ()) -> Array:
         gate_key, base_key = jax.random.split(key)
@@ -75,9 +78,7 @@ class ZeroOrAmount(ZeroInflatedCounts):
     def log_prob(self, value: ArrayLike, intermediates: None = None) -> Array:
         value = as_floats(value)
         amount = self.log_rest + self.base.log_prob(jnp.where(value > 0, value, self._safe_value))
-        log_gate = jnp.log(jnp.where(self.gate > 0, self.gate, 1))
-        at_zero = jnp.where((value == 0) & (self.gate != 0), log_gate + 0 * self.gate, -jnp.inf)
-        return jnp.where(value > 0, amount, at_zero)
+        return jnp.where(value > 0, amount, jnp.where(value == 0, self.log_gate, -jnp.inf))
 
     @property
     def _safe_value(self) -> Array:
@@ -85,7 +86,7 @@ class ZeroOrAmount(ZeroInflatedCounts):
         return jax.lax.stop_gradient(jnp.nan_to_num(getattr(self.base, "mean", 1.0), posinf=1))
 
     def icdf(self, q: ArrayLike) -> Array:
-        return jnp.where(q <= self.gate, 0, quantile(self, as_floats(q)))
+        return jnp.where(q <= self.gate, 0, quantile(self, level_of(q)))
 
 
 class ZeroTruncated(Tails, Distribution):
@@ -120,18 +121,15 @@ class ZeroTruncated(Tails, Distribution):
         value = jnp.asarray(value)
         return jnp.where(value == 0, -jnp.inf, self.base.log_prob(value) - self._log_nonzero)
 
-    def tails(self, value: Array) -> tuple[Array, Array]:
-        (below, above), mass = tails(self.base, jnp.floor(value)), jnp.exp(self._log_nonzero)
-        above = jnp.where(value < 1, 1, above / mass)
-        below = jnp.where(above < 0.5, 1 - above, (below - tails(self.base, 0 * value)[0]) / mass)
-        return jnp.where(value < 1, 0, below), above
+    def log_tails(self, value: Array) -> LogTails:
+        return without_zero(value, lambda count: log_tails(self.base, count))
 
     def sample(self, key: PRNGKeyArray, sample_shape: Shape = ()) -> Array:
         """Redraws each 0 by the inverse CDF, since rejection sampling could take very long."""
         first_key, second_key = jax.random.split(key)
         first = self.base.sample(first_key, sample_shape)
         rest = jax.random.uniform(second_key, first.shape, minval=1e-7, maxval=1 - 1e-7)
-        second = jax.lax.stop_gradient(quantile(self, 1 - rest, rest))
+        second = jax.lax.stop_gradient(quantile(self, level_of(rest).swapped()))
         fits = second < 0.99 * jnp.iinfo(first.dtype).max
         return jnp.where(first == 0, jnp.where(fits, second, -1).astype(first.dtype), first)
 
@@ -164,10 +162,11 @@ class _WithGate(AbstractHead):
                 not is_concrete(base.support) or bool(np.all(base.support(0)))
             )
 
-    def _gate_and_log_rest(self, outputs: Array) -> tuple[Array, Array]:
+    def _log_gate_and_rest(self, outputs: Array) -> tuple[Array, Array]:
         if self.gate is None:
-            return sigmoid(outputs[..., -1]), log_sigmoid(-outputs[..., -1])
-        return jnp.asarray(self.gate), jnp.log1p(-self.gate)
+            return log_sigmoid(outputs[..., -1]), log_sigmoid(-outputs[..., -1])
+        log_gate = jnp.where(jnp.asarray(self.gate) < 0, jnp.nan, safe_log(self.gate))
+        return log_gate, jnp.log1p(-self.gate)
 
 
 class Hurdle(_WithGate):
@@ -197,8 +196,8 @@ class Hurdle(_WithGate):
                 f"{name_of(self.head)} has the support {base.support}."
             )
         if is_count:
-            return ZeroInflatedCounts(ZeroTruncated(base), *self._gate_and_log_rest(outputs))
-        return ZeroOrAmount(base, *self._gate_and_log_rest(outputs))
+            return ZeroInflatedCounts(ZeroTruncated(base), *self._log_gate_and_rest(outputs))
+        return ZeroOrAmount(base, *self._log_gate_and_rest(outputs))
 
 
 class ZeroInflated(_WithGate):
@@ -223,7 +222,7 @@ class ZeroInflated(_WithGate):
                 f"ZeroInflated needs a head of scalar counts that can be 0, but "
                 f"{name_of(self.head)} has the support {base.support}. For amounts, use `Hurdle`."
             )
-        return ZeroInflatedCounts(base, *self._gate_and_log_rest(outputs))
+        return ZeroInflatedCounts(base, *self._log_gate_and_rest(outputs))
 
     def temper(self, distribution: Distribution, settings: Tempering) -> Distribution:
         require_temper(self.head)

@@ -62,5 +62,5 @@ def fitted(name):
 
 @pytest.mark.slow
 def test_a_backtest_refuses_ids_that_are_named_as_its_own_dims():
-    with pytest.raises(ValueError, match="`backtest` needs the name 'origin'.*Rename"):
+    with pytest.raises(ValueError, match=r"`backtest` needs the name 'origin'.*Rename"):
         ardist.backtest(jax.random.key(0), fitted("origin"), min_observations=4, progress=False)

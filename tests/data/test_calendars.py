@@ -235,7 +235,7 @@ def panel(*times):
 )
 def test_series_that_are_dated_on_different_days_are_refused_until_they_are_periods(freqs, period):
     frame = panel(*(pd.date_range("2024-01-01", periods=20, freq=freq) for freq in freqs))
-    with pytest.raises(ValueError, match="dated on different days.*to_period"):
+    with pytest.raises(ValueError, match=r"dated on different days.*to_period"):
         TimeSeries(frame, time="t", id="id")
     data = TimeSeries(frame.assign(t=frame["t"].dt.to_period(period)), time="t", id="id")
     assert data.values.shape == (2, 20) and not np.isnan(data.values).any()
@@ -284,7 +284,7 @@ def test_covariates_may_be_for_longer_periods_but_not_for_shorter_ones():
     with pytest.raises(ValueError, match="several rows in 2020Q1"):
         TimeSeries(quarters, covariates=months)
     weeks = pd.Series(1.0, pd.period_range("2020-01-06", periods=9, freq="W"))
-    with pytest.raises(ValueError, match="overlap.*only in part"):
+    with pytest.raises(ValueError, match=r"overlap.*only in part"):
         TimeSeries(weeks, covariates=months)
 
 

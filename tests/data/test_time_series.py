@@ -246,7 +246,7 @@ def test_an_unnamed_index_of_integers_only_numbers_the_rows():
     assert_array_equal(TimeSeries(rows["y"].rename_axis("year")).values, [5, 4, NAN, 2, 1])
     with pytest.raises(ValueError, match="has the number 4, but that of `covariates` has 0"):
         TimeSeries(rows["y"], covariates=frame[["x"]])
-    with pytest.raises(ValueError, match="`freq=1` needs times.*rename_axis"):
+    with pytest.raises(ValueError, match=r"`freq=1` needs times.*rename_axis"):
         TimeSeries(rows["y"], freq=1)
 
 

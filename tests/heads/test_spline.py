@@ -32,7 +32,7 @@ def test_the_density_and_the_cdf_are_those_of_tfp_s_spline():
     z, d = np.asarray(spline(u), float), HEAD(OUTPUTS)
     expected = stats.norm.logpdf(z) + spline.forward_log_det_jacobian(u) - 0.5
     assert_allclose(d.log_prob(GRID), expected, rtol=1e-4, atol=1e-4)
-    assert_allclose(d.tails(GRID), [stats.norm.cdf(z), stats.norm.sf(z)], rtol=2e-4)
+    assert_allclose(np.exp(d.log_tails(GRID)), [stats.norm.cdf(z), stats.norm.sf(z)], rtol=2e-4)
 
 
 @pytest.mark.slow

@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose
 from scipy import special, stats
 
 from ardist import AutoregressiveDistribution, heads, networks
-from ardist.heads._tails import tails
+from ardist._tails.families import log_tails
 from tests.catalog import HEADS, Y, ar1, build, release_except
 
 LEVELS = np.array([1e-25, 1e-12, 1e-5, 0.01, 0.3, 0.5])
@@ -116,7 +116,11 @@ def test_both_tails_and_their_inverse(name):
     @jax.jit
     def compute(values, levels):
         d = head(jnp.array(outputs, float))
-        return d.cdf(values), tails(d, values)[1], None if is_discrete else d.icdf(levels)
+        return (
+            d.cdf(values),
+            jnp.exp(log_tails(d, values).above),
+            None if is_discrete else d.icdf(levels),
+        )
 
     levels = np.r_[LEVELS[1:], 0.9, 1 - 2.0**-23].astype(np.float32)
     below, above, quantiles = compute(values, levels)

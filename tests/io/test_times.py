@@ -79,7 +79,7 @@ def test_what_another_machine_could_not_read_is_refused(tmp_path):
     class Workdays(pd.offsets.BusinessDay):
         pass
 
-    with pytest.raises(ValueError, match="tzlocal.*has no name"):
+    with pytest.raises(ValueError, match=r"tzlocal.*has no name"):
         ardist.save(tmp_path / "d", dated(pd.date_range("2024", periods=3, tz=tz.tzlocal())))
     with pytest.raises(ValueError, match="not one of pandas' own"):
         ardist.save(tmp_path / "d", dated(pd.bdate_range("2024", periods=3), freq=Workdays()))

@@ -4,6 +4,7 @@ import math
 
 import jax
 import jax.numpy as jnp
+from jax.typing import ArrayLike
 from jaxtyping import Array
 
 LOG_ROOT_2PI = math.log(2 * math.pi) / 2
@@ -63,3 +64,18 @@ def deviance(x: Array, excess: Array, log_ratio: Array) -> Array:
     v = near / (2 * x_near + near)
     odd_powers = v**3 * _polynomial(tuple(1 / k for k in range(13, 1, -2)), v**2)
     return jnp.where(is_near, near * v - 2 * x_near * odd_powers, excess - x * log_ratio)
+
+
+def student_log_density_at_mode(df: ArrayLike, size: int = 1) -> Array:
+    """The log density at the centre of a t with scale 1, in `size` dimensions."""
+    half, more = jnp.asarray(df) / 2, size / 2
+    above, at = stirling_error(jnp.log(jnp.stack([half + more, half])))
+    return (
+        above - at + ((half + (more - 0.5)) * jnp.log1p(more / half) - more) - size * LOG_ROOT_2PI
+    )
+
+
+def student_decay(distance: Array) -> Array:
+    """`log(1 + distance**2)`, for a `distance` of 0 or more whose square may overflow."""
+    is_far = distance > 1 / jnp.finfo(distance.dtype).eps
+    return jnp.log1p(distance * jnp.where(is_far, 1, distance)) * jnp.where(is_far, 2, 1)
