@@ -1,16 +1,21 @@
 """Checks that each step ignores its own value and the later ones."""
 
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
+from numpyro.distributions import Distribution
 
+from .._core.batch import Events
 from .._core.event import Event
 from .._util.arrays import is_float, per_row
-from .event_under_test import Subject, flatten_rows
+from .event_under_test import Subject, flatten_rows, unpadded
 from .report import Result
+from .scale import on_the_models_scale
 
-MAX_STEPS = 1024
+MAX_STEPS, _QUICK_STEPS = 1024, 128
 
 
 def find_randomness(subject: Subject) -> Result | None:
@@ -30,8 +35,23 @@ def _outputs_twice(event: Event) -> list[Array]:
     return [flatten_rows(event.outputs(x)) for _ in range(2)]
 
 
-def check_causality(subject: Subject) -> Result:
-    (x, other), steps = subject.points, subject.some_steps(MAX_STEPS)
+def find_leak(
+    events: Events, value: np.ndarray, as_distribution: Callable[[Events], Distribution]
+) -> str | None:
+    """A quicker `check_causality` of one event, round a `value` of it. None if it finds no leak."""
+    given = unpadded(events)
+    example = given.map(Event.read, (value, value.ndim))
+    events = on_the_models_scale(given)
+    subject = Subject(events, as_distribution(events), np.random.default_rng(0), example[None])
+    if (result := check_causality(subject, _QUICK_STEPS)).passed or find_randomness(
+        subject
+    ) is not None:
+        return None
+    return f"There is a {result.message}."
+
+
+def check_causality(subject: Subject, max_steps: int = MAX_STEPS) -> Result:
+    (x, other), steps = subject.points, subject.some_steps(max_steps)
     each_point = np.broadcast_to(steps, (len(x), len(steps)))
     alone, together, changed = subject.run(_perturb, x, other, each_point, eps=subject.eps)
     pattern = changed.any(0).T

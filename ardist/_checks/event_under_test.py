@@ -40,6 +40,7 @@ class Subject:
     events: Events
     distribution: Distribution
     rng: np.random.Generator  # JAX's own would double the time spent compiling
+    examples: Array | None = None  # events in generation order, to use in place of draws
 
     @property
     def steps(self) -> int:
@@ -86,7 +87,8 @@ class Subject:
     def points(self) -> tuple[np.ndarray, np.ndarray]:
         """Pairs of finite values in the support that differ at every step."""
         count = int(np.clip(256 // self.steps, 2, 16))
-        draws = self.draws[np.arange(count) % len(self.draws)]
+        draws = self.draws if self.examples is None else np.asarray(self.examples)
+        draws = draws[np.arange(count) % len(draws)]
         noise = self.rng.normal(size=(count, 2, *draws.shape[1:]))
         return self.run(_vary, draws, noise, np.arange(count) % 2 == 0)
 

@@ -28,6 +28,7 @@ from ..distribution import (
     with_events,
 )
 from . import estimate, train
+from .causality import refuse_leak_at_start, refuse_trained_leak
 from .losses import Dataset
 from .messages import describe, refuse_raw_scales, refuse_unseen_positions, warn_of_spikes
 from .policy import Kind, kind_of
@@ -57,10 +58,12 @@ def fit(
 
     It trains every real parameter that you gave them, as a number, a list or an array, and keeps
     it within its constraint. A parameter left out keeps its default. Bin edges, and the
-    distribution's prefix, covariates, context and transform, are never trained.
+    distribution's prefix, covariates, context and transform, are never trained. Nor is an array
+    whose gradient is always zero. If the network leaks, before or after training, it raises.
 
     A statistical model is fitted in float64, from your start and from a few in the data's units.
-    If that does not converge, it raises. On Ctrl-C it warns and returns the best weights so far.
+    If that does not converge, it raises. A parameter that the data cannot identify keeps its start.
+    On Ctrl-C it warns and returns the best weights so far.
 
     Args:
         key: Seeds the shuffling.
@@ -120,6 +123,7 @@ def fit(
         refuse_raw_scales(dataset)
     refuse_unseen_positions(dataset)
     check_first_values("`data`", dataset.values, events_of(dataset.d))
+    refuse_leak_at_start(dataset)
     task = Task(
         key=key,
         data=dataset,
@@ -138,6 +142,7 @@ def fit(
     else:
         outcome = train.train(task, kind, optimizer, patience)
 
+    refuse_trained_leak(dataset, start, outcome.weights)
     fitted = replace(dataset, d=with_fitted(dataset.d, outcome.weights))
     if fitted.gaps is None:
         warn_of_spikes(in_batches(fitted, batch_size or DEFAULT_BATCH_SIZE))

@@ -16,9 +16,12 @@ from jaxtyping import Array
 from .._util.arrays import Shape, default_float, is_concrete
 from .._util.compiling import quick_jit
 from .._util.moments import NUM_ATTEMPTS, Moments
+from .._util.parameters import hints_of
 from .._util.sharding import with_layout
+from .._util.weights import modules_of
 from ..distribution import layout_of
 from .history import History, Weights
+from .identification import restored
 from .losses import Dataset, weighted
 from .minimise import Problem, Result, Vector
 from .starts import starting_values
@@ -160,6 +163,21 @@ class Estimation:
         changes = perturbed._evaluate(result.point)[0] - result.losses
         return not np.abs(changes).max() < 1 + self.data.steps / 100
 
+    def with_unidentified_at_start(self, free: Weights, eps: float) -> Weights:
+        """Where parameters trade off, a covariate's coefficient stays, and an intercept moves."""
+        parts = {"network": self.data.d.network, "head": self.data.d.head}
+        of_covariates = {
+            f"{name}.{field}"
+            for name, part in modules_of(parts)
+            for field, axes in hints_of(part).axes.items()
+            if "covariates" in axes
+        }
+        priority = {k: np.full(shape, k in of_covariates) for k, shape in self.shapes.items()}
+        best = Result(point := self.flat(free), self.problem.losses(point), True)
+        with np.errstate(all="ignore"):
+            best = restored(self.problem, best, self.start, self.flat(priority), eps)
+        return self.named(best.point)
+
     def _better(self, old: Result | None, new: Result) -> Result:
         """Independent series each keep their own best."""
         if old is not None and len(self.problem.blocks) == 1 and self.by_event:
@@ -178,7 +196,7 @@ def estimate(task: Task) -> Outcome:
         training, held_out = task.datasets(batch_size, shifts_windows=False)
         with task.new_history(held_out) as history:
             _find_maximum(training, free, task.max_epochs, history, eps)
-        return Outcome.of(history, training)
+        return Outcome.of(history, training, free)
 
 
 def _find_maximum(
@@ -204,6 +222,8 @@ def _find_maximum(
         history.record(estimation.named(result.point), result.losses.sum() / math.prod(data.shape))
     if history.validate is None:
         history.best = estimation.named(result.point)
+    if history.best is not None:
+        history.best = estimation.with_unidentified_at_start(history.best, eps)
 
 
 def require_a_maximum(task: Task) -> None:

@@ -44,11 +44,13 @@ class Problem:
     def losses(self, point: Vector) -> Float[np.ndarray, " series"]:
         return np.nan_to_num(self.evaluate(point)[0], nan=np.inf, posinf=np.inf, neginf=np.inf)
 
-    def merged(self, old: Result, new: Result, block: Block, margin: float) -> Result:
+    def merged(self, old: Result, new: Result, block: Block, margin: float | Vector) -> Result:
         """`old`, with each row of `block` from `new` if it gains more than `margin` there."""
         with np.errstate(invalid="ignore"):
             gains = old.losses - new.losses
-        is_better = (gains if len(block) == len(gains) else gains.sum(keepdims=True)) > margin
+        if len(block) != len(gains):
+            gains, margin = gains.sum(keepdims=True), np.min(margin)
+        is_better = gains > margin
         point = old.point.copy()
         point[block] = np.where(is_better[:, None], new.point[block], old.point[block])
         return old._replace(point=point, losses=np.where(is_better, new.losses, old.losses))

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Self
 
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import PRNGKeyArray
 from tqdm.auto import tqdm
 
@@ -14,7 +15,7 @@ from .._util.float64 import widened
 from .history import History, Weights
 from .holdout import hold_out
 from .losses import Dataset
-from .unconstrained import constrained, trained_weights, with_fitted
+from .unconstrained import bounded_by, constrained, trained_weights, with_fitted
 from .windows import cut_into_windows
 
 DEFAULT_BATCH_SIZE = 64
@@ -22,13 +23,21 @@ _mean_loss = quick_jit(Dataset.mean_loss)
 
 
 class Outcome(NamedTuple):
-    weights: Weights  # the best ones, on their own scales; none if no epoch was completed
+    weights: Weights  # the best ones that differ from their start, on their own scales
     losses: dict[str, list[float]]
 
     @classmethod
-    def of(cls, history: History, data: Dataset) -> Self:
-        best = {} if history.best is None else constrained(data.d, history.best)
-        return cls(best, history.losses)
+    def of(cls, history: History, data: Dataset, start: Weights) -> Self:
+        """`start` is unconstrained, as the weights of `history` are."""
+        if history.best is None:
+            return cls({}, history.losses)
+        best = constrained(data.d, history.best)
+        moved = [name for name in best if not np.array_equal(history.best[name], start[name])]
+        # A bound may depend on a weight that has moved.
+        return cls(
+            {name: best[name] for name in [*moved, *bounded_by(data.d, moved, best)]},
+            history.losses,
+        )
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jaxtyping import Array, PRNGKeyArray
 
@@ -43,6 +44,7 @@ class _State(NamedTuple):
     weights: Weights
     average: Weights  # the moving average, which is what gets validated and returned
     optimizer: optax.OptState
+    has_had_gradient: dict[str, Array]  # Any other array is a buffer, which must not decay.
 
 
 def train(
@@ -62,7 +64,7 @@ def train(
         _run_epochs(task, free, optimizer, schedule, training, held_out, patience, history)
         if history.validate is not None:  # A fitted model is not made worse.
             history.keep_if_best(free, history.validate(free))
-    outcome = Outcome.of(history, training)
+    outcome = Outcome.of(history, training, free)
     if kind is Kind.STATISTICAL and held_out is None and task.max_epochs is None:
         require_a_maximum(task.with_weights(outcome.weights))
     return outcome
@@ -85,7 +87,9 @@ def _run_epochs(
     history: History,
 ) -> None:
     epochs = task.max_epochs or (_LBFGS_EPOCHS if optimizer is LBFGS else _EPOCHS)
-    state = _State(weights, weights, _init_optimizer(optimizer, weights))
+    state = _State(
+        weights, weights, _init_optimizer(optimizer, weights), dict.fromkeys(weights, np.False_)
+    )
     for epoch in range(epochs):
         state, epoch_losses = _epoch(optimizer, state, data, held_out, schedule, task.key, epoch)
         losses = {name: float(loss) for name, loss in epoch_losses.items()}
@@ -128,17 +132,21 @@ def _epoch(
         updates, opt_state = optax.with_extra_args_support(optimizer).update(
             grad, state.optimizer, state.weights, value=loss, grad=grad, value_fn=loss_of
         )
-        if optimizer is not ADAM:
-            weights = optax.apply_updates(state.weights, updates)
-            return _State(weights, weights, opt_state), loss
-        rate = schedule.rate * jnp.minimum(1, (count + 1) / _WARM_UP_STEPS)
-        updates = jax.tree.map(
-            lambda u, w: rate * (u - schedule.decay * (w.ndim > 1) * w), updates, state.weights
-        )
+        if optimizer is ADAM:
+            rate = schedule.rate * jnp.minimum(1, (count + 1) / _WARM_UP_STEPS)
+            updates = jax.tree.map(
+                lambda u, w: rate * (u - schedule.decay * (w.ndim > 1) * w), updates, state.weights
+            )
+        is_live = {
+            name: had | (grad[name] != 0).any() for name, had in state.has_had_gradient.items()
+        }
+        updates = {name: jnp.where(is_live[name], update, 0) for name, update in updates.items()}
         weights = optax.apply_updates(state.weights, updates)
+        if optimizer is not ADAM:
+            return _State(weights, weights, opt_state, is_live), loss
         step_size = _AVERAGING_RATIO / (count + _AVERAGING_RATIO)
         moves = jax.tree.map(lambda new, old: step_size * (new - old), weights, state.average)
-        return _State(weights, optax.apply_updates(state.average, moves), opt_state), loss
+        return _State(weights, optax.apply_updates(state.average, moves), opt_state, is_live), loss
 
     order_key, noise_key = jax.random.split(jax.random.fold_in(key, epoch))
     in_order = jnp.tile(jnp.arange(data.batches)[:, None], data.batch_size)

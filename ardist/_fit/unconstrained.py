@@ -1,6 +1,6 @@
 """The weights that `fit` trains, in unconstrained form."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import jax
@@ -82,6 +82,17 @@ def _dependent_bounds(d: AutoregressiveDistribution) -> dict[str, DependentBound
             if _batch_shape(part, other) in ((), _batch_shape(part, field)):
                 bounds[f"{name}.{field}"] = f"{name}.{other}", constraint_given
     return bounds
+
+
+def bounded_by(
+    d: AutoregressiveDistribution, names: list[str], among: Collection[str]
+) -> list[str]:
+    """The weights whose bounds depend on those in `names`."""
+    reached = list(names)
+    for name, (other, _) in _dependent_bounds(d).items():
+        if name in among and other in reached:
+            reached.append(name)
+    return reached[len(names) :]
 
 
 def _batch_shape(part: Parameterized, field: str) -> Shape:

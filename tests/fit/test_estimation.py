@@ -212,5 +212,7 @@ def test_an_intercept_beside_a_dummy_for_every_season_keeps_its_digits(level, un
     )
     fitted, _ = ardist.fit(KEY, d, unit * y[1:], progress=False)
     expected = AutoReg(y, 1, "n", exog=dummies).fit().llf - 399 * np.log(unit)
-    assert_allclose(fitted.log_prob(unit * y[1:]), expected, atol=0.02)
+    rounding = 2e-6 * level  # of the score itself, in float32
+    assert_allclose(fitted.log_prob(unit * y[1:]), expected, atol=0.02 + rounding)
+    assert fitted.network.covariate_coef[-1] == 0
     assert abs(fitted.network.intercept) < 2 * unit * level
