@@ -190,7 +190,7 @@ class AutoregressiveDistribution(Distribution):
         events, labels, x = reading.read_value(name, value, self._events, self._labels, reorders)
         d = self._with(events, labels)
         d._check_digits(name, value, x)
-        with_gaps |= labels.schema is not None and is_concrete(x)
+        with_gaps |= labels.schema is not None
         return d._with(with_gaps_of(x, events)) if with_gaps else d, x
 
     def _read(self, name: str, value: Data, **options: bool) -> tuple[Self, Array]:
@@ -383,7 +383,7 @@ class AutoregressiveDistribution(Distribution):
         It is the sequential Monte Carlo of `impute`, with `constrained` as the proposal.
         """
         events = self.constrained(transitions, accepting)._events
-        return imputation.sample_given(events, key, num_draws, num_particles)
+        return imputation.sample_given(events, key, num_draws, num_particles, self._validate_args)
 
     def forecast(self, x: Data, horizon: int, *, covariates: Data | None = None) -> Self:
         """The distribution of the `horizon` steps after `x`, from each series' own end.
@@ -457,13 +457,14 @@ class AutoregressiveDistribution(Distribution):
         *,
         num_particles: int | None = None,
     ) -> imputation.Imputation:
-        """Draws of `x`, `(..., *event_shape)`, given its `observed` positions, `(..., *positions)`.
+        """Draws of `x`, `(..., *event_shape)`, given the positions or entries that are `observed`.
 
-        With None for `observed`, each NaN or missing cell is a gap. The draws are exact wherever
-        `observed=` is allowed, and then `observed` may mark entries of steps. They are exact too if
-        the observed values come first in the order. Otherwise they come from sequential Monte
-        Carlo, by default with `max(num_draws, 1024)` particles, and a warning says if those
-        collapse.
+        With None for `observed`, each NaN or missing cell is a gap. A vector step that is partly
+        observed is conditioned on those entries, which gives a conditional forecast.
+
+        The draws are exact wherever `observed=` is allowed, and if the observed steps come first in
+        the order. Otherwise they come from sequential Monte Carlo, by default with
+        `max(num_draws, 1024)` particles. It raises an error if those collapse.
 
         The draws of a table are a NumPy array, which holds the observed cells as they were given.
         """
@@ -471,15 +472,16 @@ class AutoregressiveDistribution(Distribution):
         d, cells = self._read_unrounded("x", x)
         x = as_array("x", cells)
         if observed is None:
-            has_value = ~(np.isnan(np.asarray(x)) if is_concrete(x) else jnp.isnan(x))
-            observed = has_value.all(d._layout.step_axes * (not integrates_gaps(d._events)))
+            observed = ~(np.isnan(np.asarray(x)) if is_concrete(x) else jnp.isnan(x))
         observed = reading.read_flags("observed", observed, d._events, d._labels)
         if integrates_gaps(d._events):
             given = d._with(with_observed(observed, d._events))
             given._checked("x", x)
             result = imputation.impute_exactly(given._events, key, x, num_draws)
         else:
-            result = imputation.impute(d._events, key, x, observed, num_draws, num_particles)
+            result = imputation.impute(
+                d._events, key, x, observed, num_draws, num_particles, d._validate_args
+            )
         if d._validate_args:
             refuse_failed_draws(result.draws, d._events)
         if d._labels.schema is None or isinstance(cells, jax.Array) or not is_concrete(result):

@@ -300,3 +300,12 @@ def test_arrow_types_come_back_with_their_order_also_through_a_file(in_pandas, t
 def test_half_precision_comes_back():
     frame = pd.DataFrame({"x": np.array([0.5, 1.5, 2.25] * 5, np.float16)})
     assert tabular(frame).to_frame(frame.to_numpy()).equals(frame)
+
+
+@pytest.mark.slow
+def test_a_gap_means_the_same_eager_and_traced(d):
+    row = np.array([0, np.nan, 2, np.nan, 171, np.nan], np.float32)
+    value, gradient = jax.jit(jax.value_and_grad(d.log_prob))(row)
+    assert np.isfinite(value) and gradient[4] != 0
+    assert_allclose(value, d.log_prob(row), rtol=1e-5)
+    assert_allclose(jax.jit(d.step_log_probs)(row), d.step_log_probs(row), rtol=1e-5)

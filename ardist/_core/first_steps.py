@@ -6,6 +6,7 @@ import jax
 import numpy as np
 from jaxtyping import Float
 
+from .._util.float64 import widened
 from .._util.packing import Packed
 from ..heads._interface import name_of
 from .batch import Events
@@ -29,7 +30,15 @@ def check_start(events: Events) -> None:
         return
     if not (can_start := np.asarray(_first_step(events).map(Event.can_start))).all():
         index = tuple(np.argwhere(~can_start)[0].tolist())
-        raise CannotStart(events.event(index).why_not(), index)
+        raise CannotStart(_why_not(events.member(index)), index)
+
+
+def _why_not(events: Events) -> str:
+    """In the precision in which the network runs, since that decides how long a prefix must be."""
+    if not events.layout.in_float64:
+        return events.event(()).why_not()
+    with jax.enable_x64():
+        return replace(widened(events), layout=events.layout.widened()).event(()).why_not()
 
 
 def _first_step(events: Events) -> Events:

@@ -2,7 +2,6 @@
 
 import math
 import threading
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -19,6 +18,7 @@ from numpyro.primitives import Messenger
 
 from .._util.arrays import Shape, default_float
 from .._util.compat import active_handlers, trace_dependence
+from .._util.inputs import UnreadInput, require_takers
 from .._util.packing import Packed, Skeleton
 from .._util.supports import OneOf, has_any_mass, integers
 from ..heads._adapter import as_head, reads_covariates, with_covariates
@@ -68,10 +68,10 @@ def _probe(packed_network: Packed, packed_head: Packed, shapes: Shapes) -> Layou
         raise ValueError(f"The head {name_of(head)} asks for `covariates=`, but there are none.")
     try:
         return _find_layout(network, head, shapes)
-    except (TypeError, ValueError) as error:  # The covariates may be for the head alone.
-        with suppress(TypeError, ValueError):
-            return _find_layout(network, head, replace(shapes, network_reads_covariates=False))
-        raise error
+    except UnreadInput as error:
+        if error.name != "covariates":
+            raise
+    return _find_layout(network, head, replace(shapes, network_reads_covariates=False))
 
 
 def _find_layout(network: Network, head: AbstractHead, shapes: Shapes) -> Layout:
@@ -159,6 +159,7 @@ def _network_outputs(
         inputs["context"] = shapes.context.update(shape=shapes.context.shape[-1:])
     if as_network(network).traits.reads_positions:
         inputs["positions"] = ShapeDtypeStruct((rows,), jnp.result_type(int))
+    require_takers(inputs, network)
     try:
         outputs, (_, used) = trace_dependence(lambda x, inputs: network(x, **inputs), x, inputs)
     except Exception as error:
@@ -167,7 +168,9 @@ def _network_outputs(
         raise
     for name in inputs.keys() - {"positions"}:
         if not used[name]:
-            raise ValueError(f"The network ignores `{name}`. Use it there, or do not pass it.")
+            raise UnreadInput(
+                f"The network ignores `{name}`. Use it there, or do not pass it.", name
+            )
     found = [leaf.shape for leaf in jax.tree.leaves(outputs)]
     if not found or any(shape[:1] != (rows,) for shape in found):
         raise ValueError(

@@ -14,6 +14,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Int, PyTree
 from numpyro.distributions import Distribution, constraints
 
+from .._util import loops
 from .._util.arrays import as_count, is_concrete
 from .._util.automata import Automaton, automaton_in, with_allowed
 from .._util.compat import is_eager
@@ -57,7 +58,7 @@ class Tracked(Wrapper):
         states = jnp.zeros(len(x), np.int32)
         if self.automaton is not None:
             rows, first = (jnp.arange(len(x)), x), jnp.zeros((), np.int32)
-            states = jax.lax.scan(lambda q, row: (self._next(q, *row),) * 2, first, rows)[1]
+            states = loops.scan(lambda q, row: (self._next(q, *row),) * 2, first, rows)[1]
         return State(jnp.pad(states, (1, 0)), jnp.pad(self._is_stop(x), (1, 0)))
 
     def __call__(self, x: Array, *, from_row: int = 0, **inputs: Array) -> PyTree:

@@ -33,7 +33,7 @@ from .._util.packing import Packed, unpack
 from .._util.parameters import hints_of
 from .._util.weights import hints_in, modules_of, weights_of, with_weights
 from ..networks._adapter import as_network
-from .seasons import allowed_uneven, refuse_shifted_seasons
+from .seasons import allowed_uneven, refuse_shifted_seasons, refuse_unseen_season
 
 _PARTS = "network", "head"
 FROM_DATA = "prefix", "covariates", "lengths", "prefix_lengths"
@@ -70,6 +70,8 @@ def build(
         refuse_shifted_seasons(
             network, data, labels.timeline if is_moved and "prefix" in own else None
         )
+        if "prefix" in own and facts_of(data).prefix_gaps is not None:
+            refuse_unseen_season(network, data)
         own["covariates_have_gaps"] = "covariates" in own and bool(facts_of(data).missing_covariate)
         labels = labels.without(["data", "value", *own, *changes])
         labels, changes = replace(labels, from_data=frozenset(own) & set(FROM_DATA)), own | changes

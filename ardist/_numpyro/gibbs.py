@@ -18,7 +18,7 @@ from numpyro.util import is_prng_key
 from .._util.compat import depends_on
 from .._util.supports import finite_range
 from ..distribution import AutoregressiveDistribution, events_of, layout_of
-from .latent_gaps import DiscreteGaps
+from .latent_gaps import DiscreteGaps, started_gaps
 from .sites import Model, Site, Trace, series_of_gaps, unwrap
 
 
@@ -47,7 +47,8 @@ class GapGibbs(HMCGibbs):
         self, rng_key: PRNGKeyArray, num_warmup: int, params: PyTree, *model: Any, **given: Any
     ) -> PyTree:
         def start(key: PRNGKeyArray, params: PyTree) -> PyTree:
-            return HMCGibbs.init(self, key, num_warmup, params, *model, **given)
+            with handlers.substitute(substitute_fn=started_gaps):
+                return HMCGibbs.init(self, key, num_warmup, params, *model, **given)
 
         return (start if is_prng_key(rng_key) else jax.vmap(start))(rng_key, params)
 

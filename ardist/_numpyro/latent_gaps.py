@@ -2,7 +2,7 @@
 
 import copy
 import math
-import warnings
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +14,7 @@ from numpyro.distributions import biject_to, constraints, transforms
 
 from .._core.gaps import integrates_gaps
 from .._data.containers import Data, as_array
+from .._sampling.imputation import draws_of_latent_entries
 from .._util.arrays import Shape, is_concrete
 from .._util.compat import (
     has_array_bounds,
@@ -23,7 +24,7 @@ from .._util.compat import (
 from .._util.supports import integers
 from ..distribution import AutoregressiveDistribution, checked_data, events_of, layout_of
 from .censoring import Censoring
-from .sites import Site, for_latent_draws
+from .sites import Site
 
 
 def gaps_of(d: AutoregressiveDistribution, y: Array, censoring: Censoring | None) -> "Gaps | None":
@@ -57,6 +58,12 @@ def guessed_gaps(site: Site) -> np.ndarray | None:
     """For `substitute`: plausible values for a site of gaps, which cost no draws."""
     fn = site.get("fn")
     return fn.guess[fn.gaps] if isinstance(fn, Gaps) else None
+
+
+def started_gaps(site: Site) -> Array | None:
+    """For `substitute`: a start for discrete gaps, which NumPyro's strategies leave to a draw."""
+    is_due = isinstance(site.get("fn"), DiscreteGaps) and site["value"] is None
+    return site["fn"].start(site["kwargs"]["rng_key"]) if is_due else None
 
 
 def has_latent_bounds(d: AutoregressiveDistribution) -> bool:
@@ -149,9 +156,8 @@ def _support_of_gaps(
 class Gaps(dist.Distribution):
     """The flat density of the gaps, which the observed site then scores.
 
-    Its draws are imputations, for prior predictions and starting values. A partly missing vector
-    step is then drawn as if it were wholly missing. Where `side` is not 0 the value is censored,
-    and `guess` is its bound. Its draws are only reflected to the right side of that.
+    Its draws are imputations, for `Predictive`. Where `side` is not 0 the value is censored, and
+    `guess` is its bound.
     """
 
     pytree_data_fields = ("series", "guess", "gaps", "side", "_support", "cutoff")
@@ -196,18 +202,30 @@ class Gaps(dist.Distribution):
         is_later = np.ravel_multi_index(where[rank:][: len(positions)], positions) >= cutoffs
         return jnp.where(is_later, log_probs, 0).sum(-1)
 
-    def sample(self, key: PRNGKeyArray, sample_shape: tuple[int, ...] = ()) -> Array:
-        observed = ~self.gaps.any(tuple(range(-len(self.series.step_shape), 0)))
-        series = for_latent_draws(self.series)
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", ".*particles collapsed")  # a rough start will do
-            draws = series.impute(key, self.guess, observed, math.prod(sample_shape)).draws
-        draws = draws[..., self.gaps].reshape(self.shape(sample_shape))
-        return jnp.where(self.respects_bounds(draws), draws, self._reflected(draws))
+    def _imputed(self, key: PRNGKeyArray, sample_shape: Shape) -> tuple[Array, Array]:
+        """Draws of the gaps, and which of them are reliable."""
+        draws, is_reliable = draws_of_latent_entries(
+            events_of(self.series), key, self.guess, self.gaps, self.side, math.prod(sample_shape)
+        )
+        is_reliable = is_reliable[(..., *[None] * self.series.event_dim)]
+        by_gap = jnp.broadcast_to(is_reliable, self.gaps.shape)[self.gaps]
+        return draws[..., self.gaps].reshape(self.shape(sample_shape)), by_gap
 
-    def _reflected(self, draws: Array) -> Array:
-        transform = biject_to(self._support.base_constraint.base)
-        return transform(2 * self._support.base_constraint.free.centre - transform.inv(draws))
+    def sample(self, key: PRNGKeyArray, sample_shape: Shape = ()) -> Array:
+        """NaN (for integers, -1) in a series whose data are too unlikely to impute its gaps."""
+        draws, is_reliable = self._imputed(key, sample_shape)
+        return jnp.where(is_reliable, draws, -1 if self.series.is_discrete else jnp.nan)
+
+    def start(self, key: PRNGKeyArray, sample_shape: Shape = ()) -> Array:
+        """Values from which a chain can start, whatever the parameters."""
+        guess = biject_to(self._support)(jnp.zeros(self.event_shape))
+        return jnp.broadcast_to(guess, self.shape(sample_shape))
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        # Only `numpyro.sample` asks for intermediates. NumPyro's starting strategies do not.
+        if kwargs.get("sample_intermediates"):
+            return super().__call__(*args, **kwargs)
+        return self.start(kwargs["rng_key"], kwargs.get("sample_shape") or ())
 
 
 class DiscreteGaps(Gaps):
@@ -216,8 +234,10 @@ class DiscreteGaps(Gaps):
     def _entry_support(self) -> constraints.Constraint:
         return integers
 
-    def _reflected(self, draws: Array) -> Array:
-        return jnp.broadcast_to(self.guess[self.gaps], draws.shape)
+    def start(self, key: PRNGKeyArray, sample_shape: Shape = ()) -> Array:
+        """The guess may be impossible, and one particle that survives is enough."""
+        draws = self._imputed(key, sample_shape)[0]
+        return jnp.where(self.respects_bounds(draws), draws, self.guess[self.gaps])
 
     def _needs_its_kernel(self) -> ValueError:
         return ValueError(

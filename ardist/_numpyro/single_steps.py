@@ -18,6 +18,7 @@ from .._data.timeseries.record import TimeSeries, facts_of, unmasked
 from .._labelling.future import Lengths
 from .._labelling.reading import read_single_steps
 from .._util.arrays import Mask, Shape, as_floats, as_shape, broadcasts_to, is_concrete
+from .._util.partial_steps import has_marginals, marginal_log_prob, require_marginals
 from .._util.supports import PaddedSupport
 from ..heads._counts import NegativeBinomialCounts, PoissonCounts
 from .censoring import Censoring, log_probs_beyond
@@ -82,21 +83,31 @@ class SingleSteps(Distribution):
     def step_log_probs(self, x: Data) -> Float[Array, "*batch steps"]:
         """Each step's term, which is 0 at a gap and in the padding."""
         x, steps, censoring = as_array("y", x), self.steps, self.censoring
-        is_scored = self.exists.all(-1) if steps.event_dim else self.exists
+        is_scored = self.exists.any(-1) if steps.event_dim else self.exists
         is_exact = is_scored if censoring is None else is_scored & (censoring.side == 0)
+        placeholder = steps.support.feasible_like(as_floats(x))
+        if has_marginals(steps):
+            x = jnp.where(self.exists, x, placeholder.astype(x.dtype))
         if self._validate_args:
             _require_support(steps, x, is_exact)
         is_inside = steps.support(x)
-        placeholder = steps.support.feasible_like(as_floats(x))
         is_used = (is_exact & is_inside)[(..., *[None] * steps.event_dim)]
         inside = jnp.where(
             is_used, x, placeholder.astype(x.dtype) if self.is_discrete else placeholder
         )
-        terms = steps.log_prob(inside.astype(int) if self.is_discrete else inside)
+        terms = self._log_probs_of_observed(inside.astype(int) if self.is_discrete else inside)
         terms = jnp.where(is_exact, jnp.where(is_inside, terms, -jnp.inf), 0)
         if censoring is not None:
             terms += jnp.where(is_scored, log_probs_beyond(steps, censoring, placeholder), 0)
         return terms.sum(range(steps.event_dim - len(self.layout.step_shape), 0))
+
+    def _log_probs_of_observed(self, x: Array) -> Array:
+        if not self.steps.event_dim:
+            return self.steps.log_prob(x)
+        is_partial = self.exists.any(-1) != self.exists.all(-1)
+        if has_marginals(self.steps) and not (is_concrete(is_partial) and not is_partial.any()):
+            return marginal_log_prob(self.steps, x, jnp.asarray(self.exists))
+        return jnp.where(is_partial, jnp.nan, self.steps.log_prob(x))
 
     def log_prob(self, value: Data, intermediates: None = None) -> Float[Array, "*batch"]:
         return self.step_log_probs(value).sum(-1)
@@ -145,10 +156,7 @@ def _require_broadcast(steps: Distribution, shape: Shape, step_rank: int) -> Non
 
 def _refuse_unusable(steps: Distribution, exists: Mask) -> None:
     if steps.event_dim and is_concrete(exists) and (exists.any(-1) != exists.all(-1)).any():
-        raise NotImplementedError(
-            f"`y` has steps that are partly missing, but {type(steps).__name__} scores only whole "
-            "ones. Mark all of each such step as missing."
-        )
+        require_marginals(steps)
     parameters = [np.asarray(leaf) for leaf in jax.tree.leaves(steps) if is_concrete(leaf)]
     if any(np.isnan(parameter).any() for parameter in parameters):
         raise ValueError(

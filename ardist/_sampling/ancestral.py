@@ -12,6 +12,7 @@ from jaxtyping import Array, PRNGKeyArray, PyTree, Shaped
 from numpyro.distributions import Distribution
 
 from .._core.event import Event, unless_after_invalid
+from .._util import loops
 from .._util.arrays import is_float, per_row
 from .._util.compiling import with_copied_constants
 from .fixed_point import differentiable_at, solve_fixed_point
@@ -65,7 +66,7 @@ def trace_back(values: Array, parents: Array) -> tuple[Shaped[Array, "paths step
         return given[1][index], given[0][index]
 
     last = jnp.arange(parents.shape[1], dtype=parents.dtype)
-    roots, paths = lax.scan(step, last, (values, parents), reverse=True)
+    roots, paths = loops.scan(step, last, (values, parents), reverse=True)
     return paths.swapaxes(0, 1), roots
 
 
@@ -90,7 +91,7 @@ def _generate_by_cache(event: Event, draw: Draw, noise: PyTree) -> Array:
         return stepper.absorb(cache, t, value), value
 
     stop = event.layout.stop_token
-    return stepper.run(step, noise, lax.scan if stop is None else partial(_scan_until_stop, stop))
+    return stepper.run(step, noise, loops.scan if stop is None else partial(_scan_until_stop, stop))
 
 
 @custom_vmap
@@ -113,7 +114,7 @@ def _scan_until_stop(stop: int, step: Callable, cache: PyTree, given: PyTree) ->
         cache, value = step(cache, jax.tree.map(lambda rows: rows[t], given))
         return t + 1, cache, values.at[t].set(value.astype(values.dtype))
 
-    return lax.while_loop(goes_on, advance, (0, cache, jnp.full(len(given[0]), stop)))[1:]
+    return loops.while_loop(goes_on, advance, (0, cache, jnp.full(len(given[0]), stop)))[1:]
 
 
 def _generate_by_fixed_point(event: Event, draw: Draw, noise: PyTree) -> Array:
@@ -129,7 +130,7 @@ def _generate_by_fixed_point(event: Event, draw: Draw, noise: PyTree) -> Array:
         return event.each_step(draw, outputs, noise).astype(x.dtype), jnp.stack(has_nan).any(0)
 
     # With its inputs held fixed, the loop is never differentiated. Before JAX 0.10 that can fail.
-    filler = lax.stop_gradient(event.filler())
+    filler = loops.varying_with(lax.stop_gradient(event.filler()), noise, event.history)
     redraw, inputs = jax.closure_convert(redraw_and_flag, filler)
     inputs = lax.stop_gradient(inputs)
     x = solve_fixed_point(lambda x: redraw(x, *inputs), filler)

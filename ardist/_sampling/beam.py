@@ -9,6 +9,7 @@ from numpyro.distributions.constraints import Constraint
 
 from .._core.batch import Events
 from .._core.event import Event
+from .._util import loops
 from .._util.arrays import as_count
 from .._util.supports import finite_range
 from ..networks._interface import Cache
@@ -64,5 +65,5 @@ def _search(event: Event, width: int, low: int, high: int, events: int) -> tuple
 
     caches = jax.vmap(lambda: start, axis_size=width)()
     totals = jnp.full(width, -jnp.inf).at[0].set(0)
-    (_, totals), history = lax.scan(step, (caches, totals), jnp.arange(event.steps))
+    (_, totals), history = loops.scan(step, (caches, totals), jnp.arange(event.steps))
     return jax.vmap(event.to_stored)(trace_back(*history)[0]), event.unless_invalid(totals)

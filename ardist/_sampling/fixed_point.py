@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool
 
+from .._util import loops
 from .._util.arrays import per_row
 
 # A guess this many times larger than every final value is dropped before it can overflow.
@@ -54,7 +55,7 @@ def solve_fixed_point(update: Callable[[Array], tuple[Array, Array]], filler: Ar
         )
 
     start = filler, jnp.zeros((), int), jnp.ones((), bool)
-    return lax.while_loop(lambda state: state[1] < len(filler), one_pass, start)[0]
+    return loops.while_loop(lambda state: state[1] < len(filler), one_pass, start)[0]
 
 
 def differentiable_at(update: Callable[[Array], Array], solution: Array) -> Array:

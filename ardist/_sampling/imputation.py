@@ -1,24 +1,26 @@
 """Draws the unobserved steps of an event given the observed ones."""
 
-import warnings
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
-from jax.nn import logsumexp
-from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, PyTree, Shaped
-from numpyro.util import find_stack_level
+from jaxtyping import Array, Bool, Float, PRNGKeyArray, Shaped
 
 from .._core.batch import Events, keys_for
 from .._core.event import Event
 from .._core.validation import check_values
 from .._data.containers import Data, as_flags
-from .._util.arrays import as_count, broadcast_batch_shapes, is_concrete, is_float, leading, per_row
-from ..networks._interface import Cache
-from .ancestral import fill, restored, trace_back
-from .stepper import Stepper
+from .._util.arrays import (
+    Mask,
+    as_count,
+    broadcast_batch_shapes,
+    is_concrete,
+    is_float,
+    leading,
+    per_row,
+)
+from .ancestral import fill, restored
+from .particles import Particles, filter_given, filter_given_acceptance
 
 PARTICLES = 1024
 _FEWEST_EFFECTIVE = 32
@@ -45,48 +47,77 @@ def impute(
     x: Array,
     observed: Data,
     num_draws: int,
-    num_particles: int | None = None,
+    num_particles: int | None,
+    refuses_collapse: bool,
 ) -> Imputation:
     layout, num_draws = events.layout, as_count("num_draws", num_draws)
-    particles = _count_particles(num_draws, num_particles)
-    observed = _as_observed(observed, layout.position_shape)
-    given = (x, len(layout.event_shape)), (observed, len(layout.position_shape))
+    particles, rank = _count_particles(num_draws, num_particles), len(layout.event_shape)
+    observed, has_partial_steps = _flags_by_entry(observed, x, events)
+    given = (x, rank), (observed, rank)
     shapes = {"x": leading(*given[0]), "observed": leading(*given[1])}
     shape = broadcast_batch_shapes({"the distribution": events.shape} | shapes)
     holds_nan, comes_first = events.map(_inspect, *given)
     if is_concrete(holds_nan) and np.any(holds_nan):
         raise ValueError("`x` holds NaN where `observed` is true. Pass `observed=~np.isnan(x)`.")
-    check_values("x", x, events, is_read=observed, allows_nan=True)
-    if is_concrete(comes_first) and np.all(comes_first):
+    is_whole = observed.all(layout.step_axes)
+    check_values("x", x, events, is_read=is_whole, allows_nan=True)
+    if has_partial_steps is False and is_concrete(comes_first) and np.all(comes_first):
+        given = (x, rank), (is_whole, len(layout.position_shape))
         log_marginal = events.map(_log_prob_of_observed, *given)
         draws = events.map(fill, *given, keys_for(key, (num_draws, *shape)))
         return Imputation(draws, log_marginal, jnp.full(shape, float(num_draws)))
-    options = {"particles": particles, "draws": num_draws}
-    return _result(particles, *events.map(_filter, *given, keys_for(key, shape), **options))
+    options = {"particles": particles, "draws": num_draws, "has_partial_steps": has_partial_steps}
+    result = events.map(filter_given, *given, (None, 0), keys_for(key, shape), **options)
+    return _as_imputation(result, particles, refuses_collapse)
 
 
 def sample_given(
-    events: Events, key: PRNGKeyArray, num_draws: int, num_particles: int | None
+    events: Events,
+    key: PRNGKeyArray,
+    num_draws: int,
+    num_particles: int | None,
+    refuses_collapse: bool,
 ) -> Imputation:
-    """`events` are constrained, and each step's draw is weighed by the mass that the cut kept."""
+    """`events` are constrained."""
     particles = _count_particles(num_draws := as_count("num_draws", num_draws), num_particles)
     options = {"particles": particles, "draws": num_draws}
-    found = events.map(_filter_given_acceptance, keys_for(key, events.shape), **options)
-    if is_concrete(found[1]) and not np.isfinite(found[1]).all():
+    result = events.map(filter_given_acceptance, keys_for(key, events.shape), **options)
+    if is_concrete(result) and not np.isfinite(result.log_marginal).all():
         raise ValueError(
             f"None of the {particles} particles was accepted. The model gives the automaton's "
             "sequences no mass, or too little: leave out any `top_k`, or raise `num_particles`."
         )
-    return _result(particles, *found)
+    return _as_imputation(result, particles, refuses_collapse)
 
 
 def _count_particles(num_draws: int, given: int | None) -> int:
     return max(num_draws, PARTICLES) if given is None else as_count("num_particles", given)
 
 
-def _filter_given_acceptance(event: Event, key: PRNGKeyArray, **sizes: int) -> tuple[Array, ...]:
-    value, observed = event.to_stored(event.filler()), jnp.zeros(event.layout.position_shape, bool)
-    return _filter(event, value, observed, key, **sizes, weighs_cuts=True)
+def draws_of_latent_entries(
+    events: Events,
+    key: PRNGKeyArray,
+    x: np.ndarray,
+    is_latent: np.ndarray,
+    sides: np.ndarray,
+    num_draws: int,
+) -> tuple[Shaped[Array, "draws ..."], Bool[Array, "*batch"]]:
+    """Draws given the other entries and any bounds, and for which series those are reliable.
+
+    A caller takes few draws of each run, so it matters little if they share their first values.
+    """
+    rank, axes = len(events.layout.event_shape), events.layout.step_axes
+    shape = np.broadcast_shapes(events.shape, leading(x, rank))
+    result = events.map(
+        filter_given,
+        *((array, rank) for array in (x, ~is_latent, sides if sides.any() else None)),
+        keys_for(key, shape),
+        particles=_count_particles(num_draws, None),
+        draws=num_draws,
+        has_partial_steps=None if (is_latent.any(axes) != is_latent.all(axes)).any() else False,
+    )
+    is_reliable = result.effective_weights >= _FEWEST_EFFECTIVE / 4
+    return jnp.moveaxis(result.draws, len(shape), 0), is_reliable
 
 
 def impute_exactly(events: Events, key: PRNGKeyArray, x: Array, num_draws: int) -> Imputation:
@@ -115,98 +146,57 @@ def _draw_exactly(event: Event, value: Array, key: PRNGKeyArray) -> Array:
     )
 
 
-def _as_observed(observed: Data, positions: tuple[int, ...]) -> Bool[Array, "..."]:
-    observed = as_flags("observed", observed)
-    if observed.shape[observed.ndim - len(positions) :] != positions:
+def _flags_by_entry(observed: Data, x: Array, events: Events) -> tuple[Mask, bool | None]:
+    """The flags, and whether any step is partly observed, which is None if that is traced."""
+    flags, layout = as_flags("observed", observed), events.layout
+    flags = np.asarray(flags) if is_concrete(flags) else flags  # type: ignore[assignment]
+    fits_entries, fits_positions = (
+        flags.shape[-len(shape) :] == shape for shape in (layout.event_shape, layout.position_shape)
+    )
+    if layout.step_shape and fits_entries and (flags.ndim >= x.ndim or not fits_positions):
+        if not is_concrete(flags, exists := events.counted):
+            return flags, None
+        is_partial = flags.any(layout.step_axes) & ~flags.all(layout.step_axes)
+        return flags, bool((is_partial & exists).any())
+    if not fits_positions:
         raise ValueError(
-            f"`observed` must end in the positions' shape {positions}, but has shape "
-            f"{observed.shape}. For partly missing vector steps, use `ardist.observe`."
+            f"`observed` must end in the event shape {layout.event_shape} or in the positions' "
+            f"shape {layout.position_shape}, but has shape {flags.shape}."
         )
-    return observed
+    return flags[(..., *[None] * len(layout.step_shape))] & np.ones(layout.step_shape, bool), False
 
 
-def _result(particles: int, draws: Array, log_marginal: Array, effective: Array) -> Imputation:
-    draws = jnp.moveaxis(draws, log_marginal.ndim, 0)
-    if is_concrete(effective) and not np.min(effective) >= max(_FEWEST_EFFECTIVE, len(draws) / 100):
-        warnings.warn(
-            f"The {particles} particles collapsed: at their first draw they are worth "
-            f"{np.min(effective):.1f} independent draws, so `draws` and `log_marginal` are "
-            "unreliable. Raise `num_particles`, or make continuous gaps latent with "
-            "`ardist.observe`.",
-            stacklevel=find_stack_level(),
+def _as_imputation(result: Particles, particles: int, refuses_collapse: bool) -> Imputation:
+    """Particles that collapsed raise an error, or under `jit` give NaN (for integers, -1)."""
+    log_marginal, effective = result.log_marginal, result.effective_roots
+    draws = jnp.moveaxis(result.draws, log_marginal.ndim, 0)
+    if refuses_collapse and is_concrete(effective) and np.min(effective) < _least_effective(draws):
+        raise ValueError(
+            f"The {particles:,} particles collapsed: at their first draw they are worth "
+            f"{np.min(effective):.1f} independent draws, and {_least_effective(draws):.0f} are "
+            "needed. Raise `num_particles`. For real values, a filter is exact, and so is NUTS "
+            "with `ardist.observe`."
         )
-    return Imputation(draws, log_marginal, effective)
+    has_collapsed = effective < _least_effective(draws)
+    failed = has_collapsed[(..., *[None] * (draws.ndim - 1 - effective.ndim))]
+    draws = jnp.where(failed, jnp.nan if is_float(draws) else -1, draws)
+    return Imputation(
+        draws, jnp.where(has_collapsed & (effective > 0), jnp.nan, log_marginal), effective
+    )
+
+
+def _least_effective(draws: Array) -> float:
+    return max(_FEWEST_EFFECTIVE, len(draws) / 100)
 
 
 def _inspect(event: Event, value: Array, observed: Array) -> tuple[Array, Array]:
-    x, fixed = event.to_steps(value), event.to_steps(observed) & event.counted
-    return (jnp.isnan(x) & per_row(fixed, x)).any(), (fixed[:-1] | ~fixed[1:]).all()
+    """Whether an observed entry is NaN, and whether the observed steps come first."""
+    seen = event.to_steps(observed) & event.exists
+    is_seen = seen.any(event.layout.step_axes)
+    return (jnp.isnan(event.to_steps(value)) & seen).any(), (is_seen[:-1] | ~is_seen[1:]).all()
 
 
 def _log_prob_of_observed(event: Event, value: Array, observed: Array) -> Array:
     x, fixed = event.read(value), event.to_steps(observed)
     terms = event.terms(jnp.where(per_row(fixed, x), x, event.filler()))
     return (terms + event.log_det_jacobian(value)).sum(where=fixed)
-
-
-def _resample(key: PRNGKeyArray, log_weights: Array, count: int) -> Int[Array, " count"]:
-    """Systematic resampling, which adds the least noise."""
-    totals = jnp.cumsum(jnp.exp(log_weights))
-    points = (jnp.arange(count) + jax.random.uniform(key)) / count * totals[-1]
-    last_possible = jnp.argmax(totals == totals[-1])
-    return jnp.minimum(jnp.searchsorted(totals, points, side="right"), last_possible).astype(int)
-
-
-def _filter(
-    event: Event,
-    value: Array,
-    observed: Array,
-    key: PRNGKeyArray,
-    particles: int,
-    draws: int,
-    weighs_cuts: bool = False,
-) -> tuple[Array, Array, Array]:
-    """Sequential Monte Carlo: gaps are drawn from the model, and observed steps weigh them."""
-    stepper, unchanged = Stepper(event), jnp.arange(particles)
-    x, inside = event.clean(event.read(value))
-    fixed = event.to_steps(observed) & event.counted
-    equal_weights = jnp.full(particles, -jnp.log(particles))
-
-    def advance(cache: Cache, t: Array, key: PRNGKeyArray) -> tuple[Cache, Array, Array]:
-        outputs, cache = stepper.predict(cache, t)
-        distribution = stepper.conditional(outputs, t)
-        value = jnp.where(fixed[t], x[t], distribution.sample(key).astype(x.dtype))
-        score = jnp.where(inside[t], event.score(distribution, x[t]), -jnp.inf)
-        score = logsumexp(distribution.logits) if weighs_cuts else jnp.where(fixed[t], score, 0)
-        return stepper.absorb(cache, t, value), value, score
-
-    def step(carry: tuple[Cache, Array], given: tuple[Array, PRNGKeyArray]) -> PyTree:
-        (caches, log_weights), (t, key) = carry, given
-        keys = jax.random.split(key, particles + 1)
-
-        def resample() -> tuple[Cache, Array, Array]:
-            parents = _resample(keys[-1], log_weights, particles)
-            return jax.tree.map(lambda a: a[parents], caches), equal_weights, parents
-
-        # Copies of a particle can differ only after a gap, so resampling waits for one.
-        is_due = ~fixed[t] & (jnp.exp(2 * log_weights).sum() > 2 / particles)
-        caches, log_weights, parents = lax.cond(is_due, resample, lambda: (*carry, unchanged))
-        caches, values, scores = jax.vmap(advance, (0, None, 0))(caches, t, keys[:-1])
-        log_weights += jnp.where(log_weights == -jnp.inf, 0, scores)
-        gain = jnp.where(fixed[t] | weighs_cuts, logsumexp(log_weights), 0)
-        return (caches, log_weights - jnp.where(gain == -jnp.inf, 0, gain)), (values, parents, gain)
-
-    keys = jax.random.split(key, event.steps + 2)
-    caches = jax.vmap(lambda: stepper.start(event.steps), axis_size=particles)()
-    (_, log_weights), (values, parents, gains) = lax.scan(
-        step, (caches, equal_weights), (jnp.arange(event.steps), keys[2:])
-    )
-    paths, roots = trace_back(values, parents)
-    chosen = jax.random.permutation(keys[0], _resample(keys[1], log_weights, draws))
-    shares = jnp.bincount(roots, jnp.exp(log_weights), length=particles)
-    effective = jnp.nan_to_num(shares.sum() ** 2 / (shares**2).sum())
-    # An observed value that is invalid has no density, and nothing can be drawn given it.
-    paths = jnp.where((inside | ~fixed).all(), paths, jnp.nan if is_float(paths) else -1)
-    stored = jax.vmap(lambda path: restored(event, path, value, fixed))(paths[chosen])
-    log_marginal = (gains + jnp.where(fixed, event.log_det_jacobian(value), 0)).sum()
-    return event.unless_invalid(stored), event.unless_invalid(log_marginal), effective

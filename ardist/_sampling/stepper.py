@@ -6,11 +6,11 @@ from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jaxtyping import Array, PyTree
 from numpyro.distributions import Distribution
 
 from .._core.event import Event
+from .._util import loops
 from ..networks._interface import Cache, inputs_at
 
 # Each stage of a growing cache is compiled apart, so there are few.
@@ -30,7 +30,7 @@ class Stepper:
         return self.event.conditional(outputs, self.event.positions[step])
 
     def run(
-        self, step: Callable[..., tuple[PyTree, PyTree]], given: PyTree, scan: Callable = lax.scan
+        self, step: Callable[..., tuple[PyTree, PyTree]], given: PyTree, scan: Callable = loops.scan
     ) -> PyTree:
         """Scans `step(cache, (t, given[t]))`, in a few stages if the cache can grow."""
         steps, results = self.event.steps, []
@@ -64,7 +64,7 @@ class Stepper:
             return jax.tree.map(lambda new, old: jnp.where(exists, new, old), after, cache), None
 
         empty = self.prefill(prefix[:0], steps)
-        return lax.scan(read, empty, jnp.arange(len(prefix)))[0] if len(prefix) else empty
+        return loops.scan(read, empty, jnp.arange(len(prefix)))[0] if len(prefix) else empty
 
     def prefill(self, prefix: Array, steps: int) -> PyTree:
         rows = len(self.event.history) + steps

@@ -11,6 +11,7 @@ from jax.typing import ArrayLike
 from jaxtyping import Array, Float
 from numpyro.distributions import Distribution
 
+from .._util import loops
 from .._util.arrays import as_floats
 from .._util.supports import has_mass
 from .families import log_tails
@@ -54,7 +55,7 @@ def quantile(distribution: Distribution, level: LogTails) -> Array:
         raised = lowest | (sign >> i.astype(unsigned))
         return jnp.where(_shortfall(*fixed, as_float(raised)) > 0, raised, lowest)
 
-    lowest = lax.fori_loop(0, width, try_bit, jnp.zeros(at_zero.shape, unsigned))
+    lowest = loops.fori_loop(width, try_bit, jnp.zeros(at_zero.shape, unsigned))
     value = as_float(lowest + unsigned(1))
     value = jnp.where(jnp.isnan(value) | (level.below == -jnp.inf), -jnp.inf, value)
     value = jnp.where(level.above == -jnp.inf, jnp.inf, value)

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Int
 
+from . import loops
 from .arrays import is_concrete
 
 
@@ -68,7 +69,7 @@ class Automaton(eqx.Module):
             return jnp.pad(jnp.stack([going, by_stop]), [(0, 0), (0, 1)]), live
 
         last = jnp.pad(jnp.stack([self.accepting] * 2), [(0, 0), (0, 1)])
-        return jax.lax.scan(add_step, last, length=steps + 1)[1]
+        return loops.scan(add_step, last, length=steps + 1)[1]
 
 
 def _is_automaton(node: object) -> bool:

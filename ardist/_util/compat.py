@@ -35,6 +35,12 @@ def is_eager() -> bool:
     return trace_state_clean()
 
 
+def varying_axes(array: Any) -> frozenset[Any]:
+    """Under `shard_map`, the mesh axes over which it may differ. JAX 0.8 calls them `vma`."""
+    kind = jax.typeof(array)
+    return kind.mat.varying if hasattr(kind, "mat") else kind.vma
+
+
 def has_unconstrained_form(constraint: Constraint) -> bool:
     return type(constraint) in biject_to._registry
 

@@ -9,6 +9,7 @@ from jaxtyping import Array, Float
 from numpyro.distributions import biject_to, constraints, transforms
 from numpyro.distributions.util import matrix_to_tril_vec, vec_to_tril_matrix
 
+from . import loops
 from .arrays import Shape
 
 
@@ -24,7 +25,7 @@ def lower_root(cov: Float[Array, "S S"]) -> Float[Array, "S S"]:
         column = jnp.where(is_left & (index >= j), jnp.clip(column, -bound, bound), 0)
         return rest - jnp.outer(column, column), column
 
-    return lax.scan(eliminate, cov, index)[1].T
+    return loops.scan(eliminate, cov, index)[1].T
 
 
 class _Covariance(constraints.ParameterFreeConstraint):

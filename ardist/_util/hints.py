@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from fractions import Fraction
 from typing import Literal
 
 
@@ -22,6 +23,8 @@ class Hints:
             `"transformed"` by an elementwise function, `"rescaled"` by the spread of the latest
             values that are not all zero, or `"encoded"` as each column of a table requires.
         has_period: It counts rows to find the season, so the times must be evenly spaced.
+        diffuse_frequencies: In cycles per step, up to 1/2: those of the level and the harmonics
+            whose start is unknown.
         reads_elapsed_time: Its covariates may give it the time between rows, which may then vary.
         first_seasons_shape: The shape `(*batch, period)` of its parameter that holds a season for
             each of a series' first rows.
@@ -38,6 +41,7 @@ class Hints:
     starts: Literal["anywhere", "at_first_row"] | None = None
     reads: Literal["transformed", "rescaled", "encoded"] | None = None
     has_period: bool = False
+    diffuse_frequencies: frozenset[Fraction] = frozenset()
     reads_elapsed_time: bool = False
     first_seasons_shape: tuple[int, ...] | None = None
     axes: Mapping[str, tuple[Literal["columns", "covariates"], ...]] = field(default_factory=dict)

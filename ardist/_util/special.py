@@ -66,7 +66,7 @@ def deviance(x: Array, excess: Array, log_ratio: Array) -> Array:
     return jnp.where(is_near, near * v - 2 * x_near * odd_powers, excess - x * log_ratio)
 
 
-def student_log_density_at_mode(df: ArrayLike, size: int = 1) -> Array:
+def student_log_density_at_mode(df: ArrayLike, size: ArrayLike = 1) -> Array:
     """The log density at the centre of a t with scale 1, in `size` dimensions."""
     half, more = jnp.asarray(df) / 2, size / 2
     above, at = stirling_error(jnp.log(jnp.stack([half + more, half])))

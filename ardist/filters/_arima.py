@@ -10,9 +10,9 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jaxtyping import Array, Bool, Float
 
+from .._util import loops
 from .._util.parameters import Scalar
 from ..networks._lags import weighted_lags
 from ._polynomials import Polynomial, companion, hankel, padded, shifted, times, toeplitz
@@ -102,5 +102,5 @@ def _chandrasekhar(coef: Array, first: Array, has_ar: bool, y: Array) -> tuple[A
         gain, value = given
         return advance(mean + gain * (value - mean[0])), mean[0]
 
-    _, rows = lax.scan(shrink, (first, advance(first)), length=len(y))
-    return lax.scan(follow, jnp.zeros_like(first), (rows / rows[:, :1], y))[1], rows[:, 0]
+    _, rows = loops.scan(shrink, (first, advance(first)), length=len(y))
+    return loops.scan(follow, jnp.zeros_like(first), (rows / rows[:, :1], y))[1], rows[:, 0]

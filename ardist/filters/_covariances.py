@@ -5,6 +5,8 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
+from .._util import loops
+
 
 def _by_doubling(transition: Array, cov: Array) -> tuple[Array, Bool[Array, ""]]:
     """`sum_k T^k cov T'^k`, with twice the terms after each pass, and whether it converged."""
@@ -17,7 +19,7 @@ def _by_doubling(transition: Array, cov: Array) -> tuple[Array, Bool[Array, ""]]
         power, total, passes = state
         return power @ power, total + power @ total @ power.T, passes + 1
 
-    power, total, _ = lax.while_loop(goes_on, double, (transition, cov, jnp.zeros((), int)))
+    power, total, _ = loops.while_loop(goes_on, double, (transition, cov, jnp.zeros((), int)))
     return total, jnp.abs(power).max() <= precision.eps**2
 
 

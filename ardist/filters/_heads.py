@@ -59,9 +59,6 @@ class NormalOfAnySize(AbstractHead):
     def noise(self, distribution: Distribution) -> Noise | None:
         return self._like(distribution).noise(distribution)
 
-    def marginal_log_prob(self, distribution: Distribution, value: Array, observed: Array) -> Array:
-        return self._like(distribution).marginal_log_prob(distribution, value, observed)
-
 
 def member_log_probs(members: list[Distribution], value: Array) -> Float[Array, "... members"]:
     """-inf from a member that cannot give `value`, with no NaN in the gradient."""

@@ -12,6 +12,7 @@ from jax import lax
 from jax.scipy.linalg import solve_triangular
 from jaxtyping import Array, Bool, Float
 
+from .._util import loops
 from .._util.arrays import default_float
 
 
@@ -101,7 +102,7 @@ def covariances(model: Model, rows: Rows, cov: Array, count: int) -> tuple[Array
         dynamics = model(row.covariates)
         return update_cov(dynamics, row, advance_cov(dynamics, row, cov))
 
-    return lax.scan(step, cov.astype(default_float()), rows, length=count)
+    return loops.scan(step, cov.astype(default_float()), rows, length=count)
 
 
 def means(
@@ -116,7 +117,7 @@ def means(
         predicted = dynamics.observe(mean)
         return update_mean(gain, mean, value - predicted), (predicted, mean)
 
-    return lax.scan(step, mean.astype(default_float()), (rows, gains.gain, y))
+    return loops.scan(step, mean.astype(default_float()), (rows, gains.gain, y))
 
 
 def loadings(model: Model, rows: Rows, count: int) -> Float[Array, "rows K S"]:

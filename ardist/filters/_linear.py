@@ -7,10 +7,10 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 from numpyro.distributions import Distribution, MultivariateNormal, Normal
 
+from .._util import loops
 from .._util.arrays import default_float, full_precision, per_row
 from .._util.compiling import quick_jit
 from .._util.covariances import lower_root
@@ -202,7 +202,7 @@ class LinearFilter(AbstractNetwork):
     def predict(self, cache: State, t: Row, **inputs: Array) -> tuple[Array, State]:
         covariates = inputs.get("covariates")
         if covariates is not None:  # After an empty prefix, the start must be built from these.
-            cache = lax.cond(t == 0, lambda: self._fresh(covariates), lambda: cache)
+            cache = loops.cond(t == 0, lambda: self._fresh(covariates), lambda: cache)
         dynamics, row = self.model()(covariates), Rows(covariates, None, t > 0)
         mean = kalman.advance_mean(dynamics, row, cache.mean)
         cov = kalman.advance_cov(dynamics, row, cache.cov)
@@ -247,8 +247,9 @@ class LinearFilter(AbstractNetwork):
         hint = "" if seen < unknowns else " The rest repeat what is known, or differ too little."
         return (
             f"{facts}. It needs {needed} values, but has {before}, with {seen} number(s) observed."
-            f"{hint} The first values have no density, so move {needed - before} more into it. For "
-            "a latent series, give it a proper start, as with `initial_scale=`."
+            f"{hint} The first values have no density, so move {needed - before} more into it, or "
+            "more if those have gaps. For a latent series, give it a proper start, as with "
+            "`initial_scale=`."
         )
 
     def _rows_needed(self, rows: Rows, y: Array, before: int) -> int | None:

@@ -10,6 +10,7 @@ from jaxtyping import Array, Bool, Float
 from numpyro.distributions import biject_to, constraints, transforms
 
 from .._data.containers import Data
+from .._util import loops
 from .._util.arrays import is_concrete, per_row
 from ..networks._linear import as_coefficients, levinson
 
@@ -39,7 +40,7 @@ def to_pacf(ar: Array) -> Array:
         mirrored = coef[last - 1 - index]
         return (coef + coef[last] * mirrored) / ((1 - coef[last]) * (1 + coef[last])), coef[last]
 
-    return ar if len(ar) < 2 else lax.scan(drop_lag, ar, index, reverse=True, unroll=4)[1]
+    return ar if len(ar) < 2 else loops.scan(drop_lag, ar, index, reverse=True, unroll=4)[1]
 
 
 def is_stationary(ar: Float[Array, "*batch p"]) -> Bool[Array, "*batch"]:

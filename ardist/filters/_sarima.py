@@ -112,7 +112,14 @@ class SARIMA(LinearFilter):
 
     @property
     def _hints(self) -> Hints:
-        return Hints(has_period=self.period is not None, axes={"covariate_coef": ("covariates",)})
+        cycle = self.period if self.period and self.seasonal_d else min(self.d, 1)
+        return Hints(
+            has_period=self.period is not None,
+            diffuse_frequencies=frozenset(
+                Fraction(k, cycle) for k in range(cycle // 2 + bool(cycle))
+            ),
+            axes={"covariate_coef": ("covariates",)},
+        )
 
     def starting_values(self, moments: Moments, attempt: int) -> StartingValues:
         ar, ma = arma_start(self.ar, self.ma, attempt)

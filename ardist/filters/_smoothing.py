@@ -2,9 +2,9 @@
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jaxtyping import Array, Float, PRNGKeyArray
 
+from .._util import loops
 from ._diffuse import Regression, regress
 from ._kalman import Model, Rows, Start, advance_mean, loadings, means, update_mean
 
@@ -31,7 +31,7 @@ def _smoothed(
 
     by_row = rows, found.gains, found.whiteners, loadings(model, rows, len(y))
     start = jnp.zeros_like(states[0])
-    return lax.scan(step, start, (*by_row, y - predicted, states), reverse=True)[1]
+    return loops.scan(step, start, (*by_row, y - predicted, states), reverse=True)[1]
 
 
 def _given_all(
@@ -61,7 +61,7 @@ def marginals(
         return _smoothed(model, rows, found, direction, jnp.zeros_like(y), drifts=False)[0]
 
     by_row = rows, found.gains, found.whiteners, loadings(model, rows, len(y))
-    _, covs = lax.scan(step, jnp.zeros_like(found.cov), by_row, reverse=True)
+    _, covs = loops.scan(step, jnp.zeros_like(found.cov), by_row, reverse=True)
     spreads = jax.vmap(response, 1, -1)(start.diffuse @ found.root)
     return _given_all(model, rows, start, found, y)[0], covs + spreads @ spreads.mT
 
@@ -83,7 +83,7 @@ def draw(
         mean = advance_mean(dynamics, row, mean, drifts=False)
         return update_mean(gain, mean, error), dynamics.observe(mean) + error
 
-    _, simulated = lax.scan(
+    _, simulated = loops.scan(
         step, jnp.zeros_like(gains.gain[0, 0]), (rows, gains.gain, errors[..., 0])
     )
     found = regress(model, rows, start, len(y))

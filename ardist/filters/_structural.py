@@ -5,7 +5,7 @@ import numbers
 from collections import Counter
 from dataclasses import replace
 from fractions import Fraction
-from itertools import accumulate
+from itertools import accumulate, combinations
 from typing import ClassVar
 
 import equinox as eqx
@@ -20,7 +20,7 @@ from .._data.labelled_parameters import as_parameter
 from .._util.arrays import as_count, per_row
 from .._util.hints import Hints
 from .._util.moments import Moments, StartingValues
-from .._util.parameters import ONE, Scalar
+from .._util.parameters import ONE, Scalar, hints_of
 from ..networks import Traits
 from ..networks._adapter import as_network
 from ..networks._linear import as_covariate_coef, regression
@@ -80,6 +80,12 @@ class Trend(LinearFilter):
                 f"`damping` is {damping}, but there is no slope to damp. Pass `slope`."
             )
         self.damping = ONE if slope is None else self.damping
+
+    @property
+    def _hints(self) -> Hints:
+        return Hints(
+            diffuse_frequencies=frozenset([Fraction(0)] if self.initial_scale is None else [])
+        )
 
     def starting_values(self, moments: Moments, attempt: int) -> StartingValues:
         level, slope = ((0.5, 0.05), (1, 0.002), (0.02, 0.2))[attempt]
@@ -142,7 +148,6 @@ class Seasonal(LinearFilter):
         "scale": constraints.nonnegative,
         "initial_scale": constraints.positive,
     }
-    _hints = Hints(has_period=True)
 
     def __init__(
         self,
@@ -171,6 +176,15 @@ class Seasonal(LinearFilter):
         if self.harmonics is None:
             return int(self.period) - 1
         return 2 * self.harmonics - (2 * self.harmonics == self.period)  # whose sine is always 0
+
+    @property
+    def _hints(self) -> Hints:
+        harmonics = range(1, (self.harmonics or int(self.period) // 2) + 1)
+        frequencies = frozenset(k / Fraction(str(self.period)) for k in harmonics)
+        is_diffuse = self.initial_scale is None
+        return Hints(
+            has_period=True, diffuse_frequencies=frequencies if is_diffuse else frozenset()
+        )
 
     def starting_values(self, moments: Moments, attempt: int) -> StartingValues:
         return {"scale": (0.1, 0.01, 0.1)[attempt] * moments.change[..., 0]}
@@ -213,6 +227,21 @@ class Seasonal(LinearFilter):
 
     def components(self, rows: Rows, count: int) -> dict[str, Component]:
         return {"season": (loadings(self.model(), rows, count), 0.0, False)}
+
+
+def _about_a_shared_harmonic(
+    shared: Fraction, frequencies: dict[str, frozenset[Fraction]], *names: str
+) -> str:
+    orders = {name: shared / min(frequencies[name] - {0}) for name in names}
+    short, long = sorted(orders, key=orders.__getitem__)
+    fewer = (
+        f"Give `{long}` `harmonics={orders[long] - 1}` or fewer" if orders[long] > 1 else "Drop one"
+    )
+    return (
+        f"Harmonic {orders[long]} of `{long}` is also harmonic {orders[short]} of `{short}`: both "
+        f"repeat every {float(1 / shared):g} steps, so no data can tell them apart. {fewer}, or "
+        "give one of them a proper start with `initial_scale=`."
+    )
 
 
 class Structural(LinearFilter):
@@ -319,6 +348,15 @@ class Structural(LinearFilter):
         )
         is_valid = jnp.array(valid).all()
         return Start(jnp.concatenate(means), block_diag(*covs), block_diag(*diffuse), is_valid)
+
+    def why_not(self, x: Array, before: int, **inputs: Array) -> str:
+        frequencies = {
+            name: hints_of(part).diffuse_frequencies for name, part in self.parts.items()
+        }
+        for first, second in combinations(frequencies, 2):
+            if shared := frequencies[first] & frequencies[second] - {0}:
+                return _about_a_shared_harmonic(min(shared), frequencies, first, second)
+        return super().why_not(x, before, **inputs)
 
     def offset(self, covariates: Array | None) -> Array | float:
         total = sum(component.offset(covariates) for component in self.parts.values())

@@ -7,13 +7,13 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jax.nn import log_softmax, logsumexp
 from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 from numpyro.distributions import Distribution, constraints
 
 from .._data.containers import Data
 from .._data.labelled_parameters import as_parameter
+from .._util import loops
 from .._util.arrays import as_count, default_float, is_concrete, per_row
 from .._util.moments import Moments
 from .._util.supports import select
@@ -23,7 +23,7 @@ from ..heads._finite import Classes
 from ..heads._interface import Head, squeeze_single_output
 from ..networks import AbstractNetwork, Traits
 from ..networks._adapter import as_network
-from ..networks._interface import ROW_INPUTS, Cache, Inputs, Network, Row
+from ..networks._interface import ROW_INPUTS, Cache, Inputs, Network, Row, rows_from
 from ._heads import OfRegimes, member_log_probs
 
 # A finite stand-in for log(0). With -inf, a transition of 0 would put NaN in the gradient.
@@ -178,14 +178,16 @@ class Switching(AbstractNetwork):
     def _filter(self, x: Array, inputs: Inputs) -> tuple[list[PyTree], Array, Array, Array]:
         """The regimes' outputs, and their final, predicted and filtered log probabilities."""
         index = jnp.arange(len(x))
-        outputs = [network(x, **_for_regimes(inputs)) for network in self._networks]
+        outputs = [rows_from(network, x, 0, _for_regimes(inputs)) for network in self._networks]
         log_likelihoods = jax.vmap(self._log_likelihoods)(outputs, index, x, inputs.get("observed"))
 
         def step(predicted: Array, row: tuple) -> PyTree:
             after, filtered = self._next(predicted, *row)
             return after, (predicted, filtered)
 
-        last, (predicted, filtered) = lax.scan(step, self._log_initial(), (index, log_likelihoods))
+        last, (predicted, filtered) = loops.scan(
+            step, self._log_initial(), (index, log_likelihoods)
+        )
         return outputs, last, predicted, filtered
 
     def __call__(self, x: Array, **inputs: Array) -> tuple[Array, list[Distribution]]:
@@ -230,7 +232,7 @@ class Switching(AbstractNetwork):
 
         filtered = self._filter(x, inputs)[3]
         rows = filtered[:-1], jnp.arange(len(x) - 1)
-        _, smoothed = lax.scan(step, filtered[-1], rows, reverse=True)
+        _, smoothed = loops.scan(step, filtered[-1], rows, reverse=True)
         return {"regime": Classes(_with_infinities(jnp.vstack([smoothed, filtered[-1]])))}
 
     def impute(self, key: PRNGKeyArray, x: Array, **inputs: Array) -> Array:
@@ -248,5 +250,5 @@ class Switching(AbstractNetwork):
         regime_keys, value_keys = jax.random.split(key, (2, len(x)))
         last = jax.random.categorical(regime_keys[-1], filtered[-1])
         rows = filtered[:-1], jnp.arange(len(x) - 1), regime_keys[:-1]
-        regimes = jnp.append(lax.scan(step, last, rows, reverse=True)[1], last)
+        regimes = jnp.append(loops.scan(step, last, rows, reverse=True)[1], last)
         return jax.vmap(draw)(outputs, regimes, value_keys)

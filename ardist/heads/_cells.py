@@ -21,6 +21,7 @@ from .._tails.log_space import (
     with_extra_zeros,
 )
 from .._tails.quantiles import Tails, level_of, quantile
+from .._util import loops
 from .._util.arrays import Shape, as_floats
 from .._util.columns import CLASS, INTEGER, NONNEGATIVE, POSITIVE, REAL, Rows, Scale
 from .._util.supports import OneOf, integers, zero_or_positive
@@ -160,7 +161,7 @@ class Cell(Tails, Distribution):
             return total + node[1] * (x - centre[..., None]) ** power, None
 
         nodes = jnp.stack([noise, softmax(-(noise**2) / 2)], 1).astype(self.locs.dtype)
-        moments = jax.lax.scan(add, jnp.zeros_like(self.locs), nodes)[0]
+        moments = loops.scan(add, jnp.zeros_like(self.locs), nodes)[0]
         numeric, gate = (jnp.exp(self.log_weights) * moments).sum(-1), sigmoid(self.gate)
         codes = (self.probs * (jnp.arange(self.logits.shape[-1]) - centre[..., None]) ** power).sum(
             -1

@@ -40,6 +40,11 @@ def pick(table: Array, index: Array) -> Array:
     return jnp.take_along_axis(table, index[..., None], -1, mode="clip")[..., 0]
 
 
+def _entropy(log_masses: Array) -> Array:
+    """A class that is impossible adds nothing."""
+    return -(jnp.exp(log_masses) * jnp.where(log_masses == -jnp.inf, 0, log_masses)).sum(-1)
+
+
 def logits_of(user: str, distribution: Distribution) -> Float[Array, " classes"]:
     """Those of the values 0, 1 and so on, of one step's distribution."""
     if isinstance(distribution, dist.CategoricalLogits):
@@ -85,6 +90,9 @@ class Classes(Tails, dist.CategoricalLogits):
     def log_tails(self, value: Array) -> LogTails:
         return of_classes(log_softmax(self.logits), value)
 
+    def entropy(self) -> Array:
+        return _entropy(log_softmax(self.logits))
+
 
 class Bit(Tails, dist.BernoulliLogits):
     """NumPyro's Bernoulli, with infinite logits allowed."""
@@ -99,6 +107,9 @@ class Bit(Tails, dist.BernoulliLogits):
 
     def log_tails(self, value: Array) -> LogTails:
         return closed_forms.bernoulli(self.logits, value)
+
+    def entropy(self) -> Array:
+        return _entropy(log_sigmoid(jnp.stack([-self.logits, self.logits], -1)))
 
 
 class Categorical(AbstractHead):
@@ -170,6 +181,9 @@ class LogisticLevels(Tails, Distribution):
     @property
     def mean(self) -> Array:
         return matmul(jnp.exp(self.logits), jnp.arange(self.levels))
+
+    def entropy(self) -> Array:
+        return _entropy(self.logits)
 
     def log_prob(self, value: ArrayLike, intermediates: None = None) -> Array:
         value = jnp.asarray(value)

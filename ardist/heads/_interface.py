@@ -12,6 +12,7 @@ from numpyro.distributions import Distribution
 from .._tails.quantiles import residual
 from .._util.arrays import Shape, as_floats
 from .._util.parameters import Parameterized, Scalar
+from .._util.partial_steps import marginal_log_prob
 
 Head = Callable[..., Distribution]  # an `AbstractHead`, or anything that `as_head` adapts
 Position = Int[Array, ""] | int
@@ -106,7 +107,7 @@ class AbstractHead(Parameterized):
         self, distribution: Distribution, value: Array, observed: Bool[Array, "*step"]
     ) -> Float[Array, ""]:
         """The log density of a vector step's `observed` entries, for a network that takes those."""
-        raise NotImplementedError(f"The head {name_of(self)} cannot score a partly observed step.")
+        return marginal_log_prob(distribution, value, observed)
 
     def __call__(self, outputs: PyTree, position: Position | None = None) -> Distribution:
         if self.num_params is not None:

@@ -6,6 +6,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
+from .._util import loops
 from .._util.parameters import Scalar
 from ._interface import Tempering
 
@@ -64,7 +65,7 @@ def _likeliest(scores: Array, weights: Array, needed: Scalar) -> Bool[Array, "*b
         raised = lowest | (sign >> i.astype(unsigned))
         return jnp.where(weight_of(ranks >= raised) >= needed, raised, lowest)
 
-    lowest = lax.fori_loop(0, width, try_bit, jnp.zeros_like(ranks[..., :1]))
+    lowest = loops.fori_loop(width, try_bit, jnp.zeros_like(ranks[..., :1]))
     tied = jnp.where(ranks == lowest, weights, 0)
     ahead = weight_of(ranks > lowest) + jnp.cumsum(tied, -1) - tied
     return (ranks > lowest) | (ranks == lowest) & (ahead < needed)

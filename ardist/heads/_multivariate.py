@@ -15,10 +15,10 @@ from numpyro.distributions.util import add_diag, vec_to_tril_matrix
 
 from .._data.containers import Data
 from .._data.labelled_parameters import as_parameter
-from .._util.arrays import as_count, matmul
+from .._util.arrays import as_count
 from .._util.moments import Moments, StartingValues
 from .._util.parameters import Scalar
-from .._util.special import LOG_ROOT_2PI, positive, student_log_density_at_mode
+from .._util.special import positive, student_log_density_at_mode
 from . import _noise
 from ._interface import AbstractHead, Greedy, Noise, Tempering, Traits, require_family
 from ._student import STARTING_DF, check_temperature, tempered_df_and_factor
@@ -83,15 +83,6 @@ class MultivariateGaussian(Elliptical):
 
     def noise(self, distribution: Distribution) -> Noise:
         return _noise.MULTIVARIATE_NORMAL
-
-    def marginal_log_prob(self, distribution: Distribution, value: Array, observed: Array) -> Array:
-        # Each missing entry becomes an independent standard normal at 0, whose term is taken back.
-        rows = jnp.where(observed[:, None], distribution.scale_tril, 0)
-        root = jnp.linalg.cholesky(matmul(rows, rows.T) + jnp.diag(~observed))
-        errors = jnp.where(observed, value - distribution.loc, 0)
-        padded = dist.MultivariateNormal(0.0, scale_tril=root, validate_args=False).log_prob(errors)
-        is_proper = jnp.isfinite(distribution.scale_tril.diagonal()).all()
-        return jnp.where(is_proper, padded + (~observed).sum() * LOG_ROOT_2PI, -jnp.inf)
 
 
 class MultivariateStudent(dist.MultivariateStudentT):

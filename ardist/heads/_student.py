@@ -15,10 +15,10 @@ from .._data.labelled_parameters import as_parameter
 from .._tails import integrals
 from .._tails.log_space import LogTails
 from .._tails.quantiles import ContinuousTails
-from .._util.arrays import as_floats, is_concrete
+from .._util.arrays import as_floats, default_float, is_concrete
 from .._util.moments import Moments, StartingValues
 from .._util.parameters import Scalar
-from .._util.special import positive, student_decay, student_log_density_at_mode
+from .._util.special import LOG_ROOT_2PI, positive, student_decay, student_log_density_at_mode
 from ._interface import AbstractHead, Greedy, Tempering, Traits, name_of, require_family
 
 STARTING_DF = 8.0  # from which `fit` starts
@@ -55,6 +55,14 @@ class Student(ContinuousTails, dist.StudentT):
         distance = jnp.abs(value - self.loc) / (self.scale * jnp.sqrt(self.df))
         peak = student_log_density_at_mode(self.df) - jnp.log(self.scale)
         return peak - (self.df + 1) / 2 * student_decay(distance)
+
+    def entropy(self) -> Array:
+        """With many degrees of freedom the exact formula cancels, and a series takes over."""
+        is_large = self.df > (50 if jnp.finfo(default_float()).bits < 64 else 5000)
+        small = dist.StudentT(jnp.where(is_large, 1, self.df), validate_args=False).entropy()
+        large = LOG_ROOT_2PI + 0.5 + (1 + (1 / 4 - 1 / (6 * self.df)) / self.df) / self.df
+        standard = jnp.where(is_large, large, small)
+        return jnp.broadcast_to(standard + jnp.log(self.scale), self.batch_shape)
 
     def log_tails(self, value: Array) -> LogTails:
         return integrals.student(as_floats(self.df), (value - self.loc) / self.scale)

@@ -11,11 +11,12 @@ from numpyro.distributions import constraints
 
 from .._data.containers import Data
 from .._data.labelled_parameters import as_parameter
+from .._util import loops
 from .._util.arrays import as_floats, default_float, is_concrete
 from .._util.moments import Moments, StartingValues
 from .._util.parameters import Scalar
 from ._adapter import as_network
-from ._interface import AbstractNetwork, Cache, Network, Row, Traits
+from ._interface import AbstractNetwork, Cache, Network, Row, Traits, rows_from
 
 Matrix = Float[Array, "size size"]
 _ROUNDING = 1e-6  # by which `a + b` may pass 1
@@ -100,7 +101,7 @@ class DCC(AbstractNetwork):
                 f"This DCC reads steps of shape ({len(self.margins)},), but got {x.shape[1:]}. Use "
                 "a head for vectors of that size, such as `MultivariateGaussian`."
             )
-        found = [margin(own, **inputs) for margin, own in zip(self._margins, x.T)]
+        found = [rows_from(margin, own, 0, inputs) for margin, own in zip(self._margins, x.T)]
         if any(getattr(own, "shape", None) != (len(x), 2) for own in found):
             raise ValueError(
                 "Each margin of DCC must give a loc and a log scale for each row, as `GARCH` does, "
@@ -119,7 +120,7 @@ class DCC(AbstractNetwork):
 
     def _run(self, x: Array, margins: Array) -> tuple[Matrix, Float[Array, "rows size size"]]:
         first, rows = self.correlation.astype(default_float()), (jnp.arange(len(x)), x, margins)
-        return jax.lax.scan(lambda q, row: (self._updated(q, *row), q), first, rows)
+        return loops.scan(lambda q, row: (self._updated(q, *row), q), first, rows)
 
     def _outputs(self, q: Matrix, margins: Float[Array, "size 2"]) -> Float[Array, " outputs"]:
         root, log_sds = jnp.linalg.cholesky(q), margins[:, 1] - jnp.log(q.diagonal()) / 2

@@ -3,7 +3,6 @@
 from typing import ClassVar, Literal, NamedTuple
 
 import equinox as eqx
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
@@ -11,6 +10,7 @@ from numpyro.distributions import constraints
 
 from .._data.containers import Data
 from .._data.labelled_parameters import as_parameter
+from .._util import loops
 from .._util.arrays import default_float, is_concrete
 from .._util.hints import Hints
 from .._util.moments import Moments, StartingValues
@@ -159,9 +159,7 @@ class ETS(AbstractNetwork):
 
     def _run(self, x: Array) -> tuple[State, Float[Array, " rows"]]:
         require_scalar_steps(self, x)
-        return jax.lax.scan(
-            lambda s, y: (self._updated(s, y), self._mean(s)), self._first_state(), x
-        )
+        return loops.scan(lambda s, y: (self._updated(s, y), self._mean(s)), self._first_state(), x)
 
     def __call__(self, x: Array) -> Float[Array, "rows 2"]:
         return self._outputs(self._run(x)[1])

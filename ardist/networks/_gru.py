@@ -5,6 +5,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, PRNGKeyArray
 
+from .._util import loops
 from .._util.arrays import as_count
 from .._util.hints import Hints
 from ._interface import Cache, Row
@@ -63,7 +64,7 @@ class GRU(Sequential):
 
     def _all_rows(self, h: Array, rows: int) -> tuple[Array, Cache]:
         first = [jnp.zeros(h.shape[1], h.dtype)] * len(self.cells)
-        states, h = jax.lax.scan(lambda states, h: self._one_row(states, 0, h)[::-1], first, h)
+        states, h = loops.scan(lambda states, h: self._one_row(states, 0, h)[::-1], first, h)
         return h, states
 
     def _one_row(self, memory: Cache, t: Row | int, h: Array) -> tuple[Array, Cache]:

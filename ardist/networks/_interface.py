@@ -10,6 +10,8 @@ import numpy as np
 from jaxtyping import Array, Bool, Int, PRNGKeyArray, PyTree, Shaped
 from numpyro.distributions import Distribution
 
+from .._util import loops
+from .._util.inputs import require_takers
 from .._util.parameters import Parameterized
 
 Network = Callable[..., PyTree]  # an `AbstractNetwork`, or anything that `as_network` adapts
@@ -153,6 +155,7 @@ class AbstractNetwork(Parameterized):
 
 def rows_from(network: AbstractNetwork, x: Array, first: int, inputs: Inputs) -> PyTree:
     """`network(x)[first:]`."""
+    require_takers(inputs, network)
     if first and network.traits.skips_rows:
         return network(x, from_row=first, **inputs)
     return jax.tree.map(lambda rows: rows[first:], network(x, **inputs))
@@ -167,4 +170,4 @@ def scan_rows(step: Callable, state: PyTree, x: Array, inputs: Inputs) -> tuple[
     """Scans `step(state, value, **row_inputs) -> (state, outputs)` over the rows of `x`."""
     shared = {name: value for name, value in inputs.items() if name not in ROW_INPUTS}
     by_row = {name: value for name, value in inputs.items() if name in ROW_INPUTS}
-    return jax.lax.scan(lambda s, row: step(s, row[0], **row[1], **shared), state, (x, by_row))
+    return loops.scan(lambda s, row: step(s, row[0], **row[1], **shared), state, (x, by_row))

@@ -26,7 +26,7 @@ def delay(
     x: Shaped[Array, "rows *step"], lag: int, fill: Scalar = 0
 ) -> Shaped[Array, "rows *step"]:
     """Row `t` is `x[t - lag]`, or `fill` before the start."""
-    lag = min(lag, len(x))
+    x, lag = jnp.asarray(x), min(lag, len(x))
     # Not `lax.pad`, whose gradient for `fill` alone fails on JAX 0.10.
     return jnp.concatenate([jnp.full((lag, *x.shape[1:]), fill, x.dtype), x[: len(x) - lag]])
 

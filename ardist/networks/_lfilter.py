@@ -4,6 +4,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
+from .._util import loops
 from .._util.parameters import Scalar
 from ._lags import first_lags, weighted_lags
 
@@ -19,6 +20,7 @@ def recur(drive: Float[Array, " rows"], coef: Array) -> Float[Array, " rows"]:
     """Solves `y[t] = drive[t] + sum_k coef[k] * y[t-1-k]`, with zeros before the start."""
     if not (len(coef) and len(drive)):
         return drive
+    drive, coef = loops.varying_with((drive, coef))
     # The gradient of a linear solve is one more solve, which is cheaper than a scan's.
     return lax.custom_linear_solve(
         lambda y: y - convolve(y, coef),
@@ -34,4 +36,4 @@ def _solve(drive: Array, coef: Array, reverse: bool) -> Array:
         return [y, *recent[:-1]], y
 
     weights = jnp.unstack(coef)  # JAX cannot iterate over a long, concrete array while it traces.
-    return lax.scan(step, [jnp.zeros((), drive.dtype)] * len(coef), drive, reverse=reverse)[1]
+    return loops.scan(step, [jnp.zeros((), drive.dtype)] * len(coef), drive, reverse=reverse)[1]

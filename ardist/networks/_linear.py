@@ -12,8 +12,10 @@ from numpyro.distributions import constraints
 
 from .._data.containers import Data
 from .._data.labelled_parameters import as_parameter, with_axes
+from .._util import loops
 from .._util.arrays import as_count, full_precision, matmul
 from .._util.hints import Hints
+from .._util.inputs import UnreadInput
 from .._util.moments import Moments, StartingValues
 from .._util.parameters import ZERO, Scalar, is_number
 from ._interface import AbstractNetwork, Cache, Row, Traits
@@ -58,7 +60,7 @@ def with_regression(
     if coef is not None:
         return mean + regression(network, coef, covariates)
     if covariates is not None:
-        raise ValueError(
+        raise UnreadInput(
             f"{type(network).__name__} would ignore the `covariates`. Give it `covariate_coef=`."
         )
     return mean
@@ -156,7 +158,7 @@ def levinson(pacf: Float[Array, " lags"]) -> Float[Array, "lags+1 lags"]:
         return (coef - partial * mirrored, delay(mirrored - partial * coef, 1, partial)), coef
 
     zeros = jnp.zeros_like(pacf)
-    (last, _), coefs = jax.lax.scan(add_lag, (zeros, delay(zeros, 1, -1)), pacf, unroll=8)
+    (last, _), coefs = loops.scan(add_lag, (zeros, delay(zeros, 1, -1)), pacf, unroll=8)
     return jnp.vstack([coefs, last])
 
 

@@ -13,6 +13,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from .._util.arrays import as_count, lookup
 from .._util.compiling import quick_jit
 from .._util.hints import Hints
+from .._util.inputs import UnreadInput
 from ._interface import AbstractNetwork, Cache, Row, Traits
 
 
@@ -95,10 +96,11 @@ class Sizes(eqx.Module):
             built, found = getattr(self, argument), None if given is None else given.shape[-1]
             if built != found:
                 has = f"no `{name}`" if found is None else f"`{name}` of size {found}"
-                raise ValueError(
+                message = (
                     f"The network has `{argument}={built}`, but the distribution has {has}. "
                     f"Build it with `{argument}={found}`, or pass `{name}=` to match."
                 )
+                raise UnreadInput(message, name) if built is None else ValueError(message)
 
 
 class Encoder(eqx.Module):

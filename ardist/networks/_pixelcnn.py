@@ -13,6 +13,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, PRNGKeyArray
 
+from .._util import loops
 from .._util.arrays import as_count, as_shape
 from .._util.hints import Hints
 from ._interface import AbstractNetwork, Row, Traits
@@ -181,7 +182,7 @@ class PixelCNN(AbstractNetwork):
                 stack.append(layer.down(above, stack[-1]))
             return stack
 
-        vertical = lax.cond((column == 0) & (channel == 0), next_line, lambda: cache.vertical)
+        vertical = loops.cond((column == 0) & (channel == 0), next_line, lambda: cache.vertical)
 
         def next_pixel() -> list[Array]:
             stack = [jnp.where(column > 0, cache.line[column - 1], 0)]
@@ -189,7 +190,7 @@ class PixelCNN(AbstractNetwork):
                 stack.append(layer.across(jnp.where(column > 0, left, 0), stack[-1], v[column]))
             return stack
 
-        horizontal = lax.cond(channel == 0, next_pixel, lambda: cache.horizontal)
+        horizontal = loops.cond(channel == 0, next_pixel, lambda: cache.horizontal)
         earlier = jnp.where(channel > 0, cache.line[column], 0)
         outputs = self._emit(horizontal[-1] + earlier + self.encoder.condition(**inputs), channel)
         return outputs, _Cache(cache.line, vertical, horizontal)

@@ -16,12 +16,13 @@ from numpyro.distributions import constraints
 
 from .._data.containers import Data
 from .._data.labelled_parameters import as_parameter
+from .._util import loops
 from .._util.arrays import as_count, as_floats, is_concrete
 from .._util.hints import Hints
 from .._util.moments import Moments, StartingValues
 from .._util.parameters import ZERO, DependentBound, Scalar
 from ._adapter import as_network
-from ._interface import AbstractNetwork, Cache, Inputs, Network, Row, Traits
+from ._interface import AbstractNetwork, Cache, Inputs, Network, Row, Traits, rows_from
 from ._lags import pushed, recent
 from ._lfilter import convolve, recur
 from ._linear import (
@@ -121,7 +122,7 @@ class Volatility(AbstractNetwork):
     def means(self, x: Array, **inputs: Array) -> Float[Array, " rows"] | Scalar:
         if self._inner is None:
             return self._add_regression(self.mean, inputs)
-        means = self._inner(x, **self._mean_inputs(inputs))
+        means = rows_from(self._inner, x, 0, self._mean_inputs(inputs))
         if getattr(means, "shape", None) not in ((len(x),), (len(x), 1)):
             raise ValueError(
                 f"The `mean` of {type(self).__name__} must give one number for each row, as `AR` "
@@ -294,7 +295,9 @@ class GARCH(Volatility):
         return recur(jnp.where(jnp.arange(len(forcing)) == 0, first, forcing), beta)
 
     def log_variances(self, errors: Array) -> Array:
-        return jnp.log(self.variances(errors))
+        # A square that overflows would pass for a density of 0, which a Student-t head never has.
+        variances = self.variances(errors)
+        return jnp.log(variances) + jnp.where(variances == jnp.inf, jnp.nan, 0)
 
     def _state_after(self, errors: Array) -> Cache:
         """Recent squared errors, squared negative errors and variances (the next row's first)."""
@@ -403,7 +406,7 @@ class EGARCH(Volatility):
         def step(state: Cache, error: Array) -> tuple[Cache, Array]:
             return self._update_state(state, error), self._next_log_variance(state)
 
-        return jax.lax.scan(step, self._initial_state(errors.dtype), errors)
+        return loops.scan(step, self._initial_state(errors.dtype), errors)
 
     def log_variances(self, errors: Array) -> Array:
         return self._run(errors)[1]

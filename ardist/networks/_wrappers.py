@@ -13,6 +13,7 @@ from jaxtyping import Array, PyTree
 from .._data.containers import Data, as_array, as_static_permutation
 from .._util.arrays import as_count
 from .._util.hints import Hints
+from .._util.inputs import require_takers
 from ._adapter import Wrapper, as_network
 from ._interface import (
     ROW_INPUTS,
@@ -44,6 +45,7 @@ class Window(Lagged):
         self.lags = as_count("lags", lags, minimum=0)
 
     def __call__(self, x: Array, *, from_row: int = 0, **inputs: Array) -> PyTree:
+        require_takers(inputs, self.fn)
         axes = {name: 0 if name in ROW_INPUTS else None for name in inputs}
         each_row = jax.vmap(lambda window, row: self.fn(window, **row), in_axes=(0, axes))
         return each_row(lagged(x, self._lags(), from_row), inputs_at(inputs, slice(from_row, None)))
@@ -81,6 +83,7 @@ class Recurrent(AbstractNetwork):
         def step(state: PyTree, value: Array, **row: Array) -> tuple[PyTree, PyTree]:
             return self.update(state, value, **row), self.emit(state, **row)
 
+        require_takers(inputs, self.emit, self.update)
         return scan_rows(step, self._first_state(x, inputs), x, inputs)[1]
 
     def _first_state(self, x: Array, inputs: Inputs) -> PyTree:
@@ -166,6 +169,7 @@ class Shifted(AbstractNetwork):
         return _requirements(self.fn)
 
     def __call__(self, x: Array, **inputs: Array) -> PyTree:
+        require_takers(inputs, self.fn)
         first = jnp.broadcast_to(self.start, (1, *x.shape[1:]))
         return self.fn(jnp.concatenate([first, x])[:-1], **inputs)
 
@@ -199,6 +203,7 @@ class Reordered(AbstractNetwork):
                 f"Reordered's `order` has {len(self.order)} positions, but the event has "
                 f"{len(x)} rows."
             )
+        require_takers(inputs, self.fn)
         rows = np.r_[:before, before + np.array(self.order)]
         outputs = self.fn(x[rows.argsort()], **inputs_at(inputs, rows.argsort()))
         return jax.tree.map(lambda stored: stored[rows], outputs)

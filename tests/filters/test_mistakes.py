@@ -1,10 +1,14 @@
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
 from statsmodels.tsa.arima_process import ArmaProcess
 
+import ardist
 from ardist import AutoregressiveDistribution, filters, heads, networks
 from tests.catalog import ar1, build
 from tests.filters.models import AIRLINE, airline, local_level, log_prob, of_series, with_gaps
@@ -143,3 +147,42 @@ def test_from_pacf_gives_the_partial_autocorrelations_that_it_was_given(x64):
         process = ArmaProcess.from_coeffs(ar, -ar)
         assert process.isstationary and process.isinvertible
         assert_allclose(ArmaProcess.from_coeffs(ar).pacf(5)[1:], own, atol=1e-8)
+
+
+def with_prefix(f, y, size, **options):
+    data = ardist.TimeSeries(y, condition_on=size, **options)
+    return AutoregressiveDistribution(f, data=data)
+
+
+@pytest.mark.slow
+def test_the_prefix_that_is_said_to_be_needed_is_the_shortest_that_does():
+    day, week = filters.Seasonal(24, 0.01, harmonics=4), filters.Seasonal(168, 0.0, harmonics=4)
+    f = filters.Structural(0.03, level=filters.Trend(0.05), day=day, week=week)
+    y = np.random.default_rng(0).normal(size=100)
+    with pytest.raises(ValueError, match=r"needs \d+ values") as error:
+        with_prefix(f, y, 17)
+    needed = int(re.search(r"needs (\d+)", str(error.value))[1])
+    assert np.isfinite(with_prefix(f, y, needed).log_prob(y[needed:]))
+    with pytest.raises(ValueError, match=f"needs {needed} values"):
+        with_prefix(f, y, needed - 1)
+
+
+def test_a_shared_harmonic_is_named():
+    day, week = filters.Seasonal(4, 0.01), filters.Seasonal(12, 0.0, harmonics=4)
+    with pytest.raises(ValueError, match=r"3 of `week` is also harmonic 1 of `day`.*harmonics=2"):
+        with_prefix(filters.Structural(1.0, day=day, week=week), np.arange(30.0), 20)
+
+
+@pytest.mark.slow(after=1)
+@pytest.mark.parametrize(
+    "f",
+    [
+        filters.SARIMA(1.0, seasonal_d=1, period=7),
+        filters.Structural(1.0, level=filters.Trend(1.0), week=filters.Seasonal(7, 0.0)),
+    ],
+)
+def test_a_season_that_never_has_a_value_is_named(f):
+    days = pd.date_range("2024-01-01", periods=30)
+    days = days[days.day_name() != "Sunday"]
+    with pytest.raises(ValueError, match="at 2024-01-07, nor at any multiple of 7 steps later"):
+        with_prefix(f, np.arange(len(days), dtype=float), 14, time=days)

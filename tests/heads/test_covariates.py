@@ -60,3 +60,40 @@ def test_the_covariates_of_the_padding_are_not_read():
 def test_a_head_that_asks_for_none_that_exist_is_refused():
     with pytest.raises(ValueError, match="binomial asks for `covariates=`"):
         under(binomial, covariates=None)
+
+
+def lagged(x):
+    return jnp.pad(x, (1, 0))[:-1] / 10
+
+
+WITHOUT_COVARIATES = {
+    "a function": lagged,
+    "a function that ignores them": lambda x, covariates=None: lagged(x),
+    "Window": networks.Window(lambda window: window[0] / 10, 1),
+    "Recurrent": networks.Recurrent(lambda state: state / 10, lambda state, x: x, 0),
+    "Shifted": networks.Shifted(lambda x: x / 10, 0),
+    "Transformed": networks.Transformed(lagged, lambda x: x),
+}
+
+
+@pytest.mark.parametrize("name", WITHOUT_COVARIATES)
+def test_the_covariates_may_be_for_the_head_alone(name):
+    expected = stats.binom.logpmf(Y, TOTALS[1:, 0], special.expit([0.3, 0.1, 0.4]))
+    assert_allclose(under(binomial, WITHOUT_COVARIATES[name]).step_log_probs(Y), expected, 1e-5)
+    with pytest.raises(ValueError, match="`covariates`"):
+        under(heads.Poisson(), WITHOUT_COVARIATES[name])
+
+
+def test_a_network_that_fails_on_its_covariates_is_not_run_without_them():
+    def network(x, covariates=None):
+        return lagged(x) if covariates is None else lagged(x) + covariates @ jnp.ones(3)
+
+    with pytest.raises(TypeError, match="dot_general"):
+        under(binomial, network)
+    with pytest.raises(ValueError, match="has 1 columns, but `covariate_coef` has 2"):
+        under(binomial, networks.AR([0.1], covariate_coef=[1, 2]))
+
+
+def test_a_built_in_network_without_covariates_says_so():
+    with pytest.raises(ValueError, match="ETS takes no argument of that name"):
+        under(heads.Gaussian(), networks.ETS(0.5, level=1.0))

@@ -1,10 +1,9 @@
 import jax.numpy as jnp
 import numpy as np
 from numpy.testing import assert_allclose
-from scipy import stats
-from scipy.special import logsumexp
+from scipy import special, stats
 
-from ardist import heads
+from ardist import AutoregressiveDistribution, heads, networks
 
 
 def logistic(loc, scale):
@@ -15,7 +14,7 @@ def logistic(loc, scale):
 def test_the_end_bins_take_the_tails():
     log_probs = logistic(2, 3).log_prob(np.arange(256))
     assert_allclose(log_probs[np.array([0, 1, 255])], [-0.9740770, -2.5146793, -84.1666667], 3e-6)
-    assert abs(logsumexp(log_probs)) < 1e-6
+    assert abs(special.logsumexp(log_probs)) < 1e-6
 
 
 def test_a_difference_of_cdfs_does_not_cancel():
@@ -37,3 +36,13 @@ def test_draws_among_many_classes_follow_their_probabilities(key):
     probs = np.random.default_rng(0).dirichlet(np.full(90, 5))
     draws = heads.Categorical(90)(np.log(probs)).sample(key, (50_000,))
     assert stats.chisquare(np.bincount(draws), 50_000 * probs).pvalue > 1e-3
+
+
+def test_an_impossible_class_adds_nothing_to_the_entropy():
+    d = AutoregressiveDistribution(networks.Markov(np.zeros((3, 3))), heads.Categorical(3), 4)
+    stopped = d.replace(stop_token=0).conditionals([1, 0, 0, 0])
+    assert_allclose(stopped.entropy(), [np.log(3), np.log(3), 0, 0], atol=1e-6)
+    assert_allclose(d.tempered(top_k=2).conditionals([0] * 4).entropy(), np.log(2), rtol=1e-6)
+    logits = np.array([[-np.inf], [-200], [1], [np.inf]])
+    expected = stats.bernoulli(special.expit(logits[:, 0])).entropy()
+    assert_allclose(heads.Bernoulli()(logits).entropy(), expected, atol=1e-6)

@@ -199,3 +199,14 @@ def test_extra_zeros_equal_numpyros(key):
     assert_allclose(np.exp(d.log_prob([0])), gates + (1 - gates) * np.exp(-np.exp(1.5)), rtol=1e-5)
     with pytest.raises(ValueError, match="scalar counts that can be 0, but Gaussian"):
         ar1(0.5).replace(head=heads.ZeroInflated(heads.Gaussian(1.0), 0.1))
+
+
+def test_a_residual_is_finite_however_far_out(key):
+    d = AutoregressiveDistribution(networks.AR([]), lambda loc: dist.Laplace(loc), 3)
+    expected = special.ndtri_exp(-np.array([70, 1e3, 1e12]) - np.log(2)) * [1, -1, -1]
+    assert_allclose(d.residuals(key, [-70, 1e3, 1e12]), expected, rtol=1e-5)
+
+
+def test_the_entropy_of_a_t_holds_for_any_degrees_of_freedom():
+    df = np.array([0.5, 4, 49, 51, 1e4, 1e9])
+    assert_allclose(heads.StudentT(df, 2.0)(0.0).entropy(), stats.t(df, 0, 2).entropy(), rtol=3e-5)

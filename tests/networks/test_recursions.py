@@ -208,3 +208,9 @@ def test_draws_of_garch_hold_back_the_rows_that_its_density_does(key):
     x = np.asarray(AutoregressiveDistribution(network, heads.Gaussian(), 4).sample(key))
     variances = np.array([4, 4, 4, 0.1 + 0.5 * x[2] ** 2 + 0.3 * 4])
     assert_allclose(x, np.sqrt(variances) * jax.random.normal(key, (4,)), rtol=1e-5)
+
+
+def test_a_variance_that_overflows_is_refused():
+    d = AutoregressiveDistribution(networks.GARCH(0.1, 0.2, 0.7), heads.StudentT(4.0), 2)
+    with pytest.raises(ValueError, match="The network overflows"):
+        d.log_prob([1e25, 0])

@@ -7,8 +7,9 @@ import numpyro.distributions as dist
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from numpyro import handlers
-from numpyro.infer import Predictive
-from numpyro.infer.util import potential_energy
+from numpyro.infer import Predictive, init_to_median
+from numpyro.infer.util import initialize_model, potential_energy
+from scipy import stats
 from statsmodels.tsa.api import ARIMA
 
 import ardist
@@ -77,6 +78,24 @@ def test_without_draws_of_the_gaps_predictions_impute_them(key):
     model = lambda: ardist.observe("y", ar1(0.8, 3), [1, NAN, 2])  # noqa: E731
     filled = Predictive(model, num_samples=2000)(key)["y"]
     assert_allclose(filled.mean(0), [1, 1.4634146, 2], atol=0.06)
+
+
+@pytest.mark.slow
+def test_predictions_of_a_censored_value_have_its_truncated_distribution(key):
+    def model():
+        ardist.observe("y", ar1(0.8, 3), np.array([1, 2.5, 2]), upper=[NAN, 2.5, NAN])
+
+    draws, sd = Predictive(model, num_samples=1000)(key)["y_missing"], np.sqrt(0.6097561)
+    expected = stats.truncnorm((2.5 - 1.4634146) / sd, np.inf, 1.4634146, sd)
+    assert_allclose([draws.mean(), draws.std()], [expected.mean(), expected.std()], atol=0.04)
+
+
+@pytest.mark.slow
+def test_a_gap_that_cannot_be_imputed_is_nan_in_predictions_but_starts_a_chain(key):
+    model = lambda: ardist.observe("y", ar1(0.8, 3), [1, NAN, 40])  # noqa: E731
+    assert np.isnan(Predictive(model, num_samples=3)(key)["y_missing"]).all()
+    start = initialize_model(key, model, init_strategy=init_to_median).param_info
+    assert np.isfinite(start.potential_energy)
 
 
 def test_gaps_that_cannot_be_latent_say_what_to_do():

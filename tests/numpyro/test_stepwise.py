@@ -35,12 +35,16 @@ def test_large_counts_keep_their_digits():
     assert_allclose(density(dist.Poisson(1e6), [1e6]), -7.8266939, rtol=1e-5)
 
 
-def test_vector_steps_are_scored_whole():
+def test_vector_steps_are_scored_by_the_entries_that_they_have():
     y, cov = np.array([[0, 1], [NAN, NAN], [2, 1]]), np.array([[1, 0.5], [0.5, 2]])
     d = dist.MultivariateNormal(np.zeros(2), cov)
     assert_allclose(density(d, y), stats.multivariate_normal.logpdf(y[::2], cov=cov).sum(), 1e-6)
-    with pytest.raises(NotImplementedError, match="partly missing"):
-        density(d, [[0, NAN], [1, 1]])
+    partial = np.array([[NAN, 1], [3, NAN]])
+    for score in density, jax.jit(density):
+        assert_allclose(score(d, partial), stats.norm.logpdf([1, 3], 0, [2**0.5, 1]).sum(), 1e-6)
+    with pytest.raises(NotImplementedError, match="partly missing, but a Dirichlet"):
+        density(dist.Dirichlet(np.ones(2)), [[0.5, NAN]])
+    assert not np.isfinite(jax.jit(density)(dist.Dirichlet(np.ones(2)), np.array([[0.5, NAN]])))
 
 
 @pytest.mark.parametrize(

@@ -62,9 +62,15 @@ def test_one_draw_still_uses_many_particles(key):
     assert abs(draws[:, 0, 1].mean() - 1.4634146) < 0.12
 
 
-def test_collapse_is_reported(key):
-    with pytest.warns(UserWarning, match="particles collapsed"):
-        ar1(0.8, 3).impute(key, [1, NAN, 40], [True, False, True], 100)
+def test_a_collapse_is_refused_and_under_jit_is_nan(key):
+    def impute(x):
+        return ar1(0.8, 3).impute(key, x, [True, False, True], 100)
+
+    with pytest.raises(ValueError, match=r"particles collapsed.*Raise `num_particles`"):
+        impute([1, NAN, 40])
+    result = jax.jit(impute)(np.array([[1, NAN, 40], [1, NAN, 2]]))
+    assert np.isnan(result.draws[:, 0]).all() and np.isfinite(result.draws[:, 1]).all()
+    assert np.isnan(result.log_marginal).tolist() == [True, False]
 
 
 def test_bad_arguments(key):

@@ -1,5 +1,7 @@
 import re
+from functools import partial
 
+import equinox as eqx
 import jax
 import numpy as np
 import numpyro
@@ -12,7 +14,7 @@ from numpyro.infer.util import log_density
 import ardist
 from ardist import AutoregressiveDistribution, heads, networks
 from ardist._fit.train import ADAM, _epoch
-from tests.catalog import ar1, nuts, release_except, slow_unless_oldest
+from tests.catalog import NETWORKS, ar1, build, nuts, release_except, slow_unless_oldest
 
 Y = np.asarray(ar1(0.8, 21).sample(jax.random.key(1), (64,)))
 LENGTHS = np.arange(64) % 16 + 5
@@ -90,3 +92,28 @@ def test_nuts_on_a_split_panel_finds_the_closed_form(mesh):
     precision = 1 + (Y[:, :-1] ** 2).sum()
     assert_allclose(phi.mean(), (Y[:, 1:] * Y[:, :-1]).sum() / precision, atol=0.004)
     assert_allclose(phi.std(), precision**-0.5, rtol=0.2)
+
+
+UNDER_SHARD_MAP = release_except(["GARCH", "SARIMA", "GRU"], NETWORKS)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("network", UNDER_SHARD_MAP)
+def test_scores_gradients_and_draws_are_the_same_under_shard_map(network, key):
+    d = build(network, NETWORKS[network].heads[0], 4, before=2)
+    keys, x = jax.random.split(key, 4), d.sample(key, (4,))
+    mesh, by_series = jax.sharding.Mesh(jax.devices()[:2], ("series",)), PartitionSpec("series")
+
+    def results(split):
+        def of_shard(d, x, keys):
+            return d.log_prob(x), jax.vmap(d.sample)(keys)
+
+        def total(d):
+            log_probs, draws = split(partial(of_shard, d))(x, keys)
+            return log_probs.sum(), (log_probs, draws)
+
+        return jax.tree.leaves(eqx.filter_jit(eqx.filter_grad(total, has_aux=True))(d))
+
+    split = jax.shard_map(mesh=mesh, in_specs=by_series, out_specs=by_series)
+    for found, expected in zip(results(split), results(lambda fn: fn), strict=True):
+        assert_allclose(found, expected, rtol=1e-3, atol=1e-4)

@@ -1,0 +1,91 @@
+"""A vector step of which only some entries are observed: their density, and the others' draws."""
+
+import jax
+import jax.numpy as jnp
+import numpyro.distributions as dist
+from jax.scipy.linalg import cho_solve, solve_triangular
+from jaxtyping import Array, Bool, Float, PRNGKeyArray
+from numpyro.distributions import Distribution
+
+from .arrays import matmul
+from .special import LOG_ROOT_2PI, student_log_density_at_mode
+
+_ELLIPTICAL = dist.MultivariateNormal, dist.LowRankMultivariateNormal, dist.MultivariateStudentT
+
+
+def _has_independent_entries(step: Distribution) -> bool:
+    return isinstance(step, dist.Independent) and not step.base_dist.event_shape
+
+
+def has_marginals(step: Distribution) -> bool:
+    return isinstance(step, _ELLIPTICAL) or _has_independent_entries(step)
+
+
+def require_marginals(step: Distribution) -> None:
+    if not has_marginals(step):
+        raise NotImplementedError(
+            f"A step is partly missing, but a {type(step).__name__} cannot be conditioned on some "
+            "of its entries, as a normal, a t or independent entries can. Mark all of each such "
+            "step as missing."
+        )
+
+
+def _observed_root(tril: Array, observed: Array) -> tuple[Array, Array, Array]:
+    """Each entry's scale, the rows of `tril` over that, and the root of the observed correlations.
+
+    A missing entry is made independent of the others, with a variance of 1.
+    """
+    scales = jax.lax.stop_gradient(jnp.abs(tril).max(-1))  # so that no square overflows
+    rows = tril / scales[:, None]
+    seen = jnp.where(observed[:, None], rows, 0)
+    return scales, rows, jnp.linalg.cholesky(matmul(seen, seen.T) + jnp.diag(~observed))
+
+
+def _distance_and_log_det(error: Array, tril: Array, observed: Array) -> tuple[Array, Array]:
+    """The squared Mahalanobis distance of the observed entries, and the log of their volume."""
+    scales, _, root = _observed_root(tril, observed)
+    white = solve_triangular(root, jnp.where(observed, error / scales, 0), lower=True)
+    return (white**2).sum(), jnp.log(root.diagonal() * jnp.where(observed, scales, 1)).sum()
+
+
+def marginal_log_prob(
+    step: Distribution, value: Array, observed: Bool[Array, "*batch size"]
+) -> Float[Array, "*batch"]:
+    """The log density of the `observed` entries. The others must be in the support too."""
+    require_marginals(step)
+    if _has_independent_entries(step):
+        terms = jnp.where(observed, step.base_dist.log_prob(value), 0)
+        return terms.sum(range(-step.event_dim, 0))
+    measure = jnp.vectorize(_distance_and_log_det, signature="(k),(k,k),(k)->(),()")
+    squared, log_det = measure(value - step.loc, step.scale_tril, observed)
+    size = observed.sum(-1)
+    if isinstance(step, dist.MultivariateStudentT):
+        df, size = jnp.broadcast_arrays(step.df, size)
+        peak = student_log_density_at_mode(df, size)
+        return peak - log_det - (df + size) / 2 * jnp.log1p(squared / df)
+    is_proper = jnp.isfinite(step.scale_tril.diagonal(0, -2, -1)).all(-1)
+    return jnp.where(is_proper, -squared / 2 - log_det - size * LOG_ROOT_2PI, -jnp.inf)
+
+
+def completed(
+    key: PRNGKeyArray, step: Distribution, value: Array, observed: Bool[Array, " size"]
+) -> Array:
+    """One step's `value`, with a draw of each other entry given the `observed` ones."""
+    if _has_independent_entries(step):
+        return jnp.where(observed, value, step.sample(key))
+    noise_key, scale_key = jax.random.split(key)
+    scales, rows, root = _observed_root(step.scale_tril, observed)
+
+    def regression_on(errors: Array) -> Array:
+        weights = cho_solve((root, True), jnp.where(observed, errors, 0))
+        return matmul(rows, matmul(weights, rows))
+
+    # What a free draw's observed entries do not explain has the conditional covariance.
+    free = matmul(rows, jax.random.normal(noise_key, value.shape, rows.dtype))
+    unexplained = free - regression_on(free)
+    if isinstance(step, dist.MultivariateStudentT):
+        squared, _ = _distance_and_log_det(value - step.loc, step.scale_tril, observed)
+        chi_square = 2 * jax.random.gamma(scale_key, (step.df + observed.sum()) / 2)
+        unexplained *= jnp.sqrt((step.df + squared) / chi_square)
+    drawn = step.loc + scales * (regression_on((value - step.loc) / scales) + unexplained)
+    return jnp.where(observed, value, drawn)
