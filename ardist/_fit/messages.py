@@ -168,9 +168,9 @@ def warn_of_spikes(data: Dataset) -> None:
             where = f" at position {i}" * (not pooled)
             warnings.warn(
                 f"The density has collapsed onto the value {value:g}, which `data` holds "
-                f"{is_tied.sum()} times{where}. So `log_prob` is too high. Dequantise rounded "
-                "values with uniform noise, or for a table, use `ardist.tabular`. For zeros use "
-                "`heads.Hurdle`, and for padding pass `lengths=`.",
+                f"{is_tied.sum()} times{where}. So `log_prob` rewards that spike, and is no "
+                "measure of fit. Dequantise rounded values with uniform noise, or for a table, use "
+                "`ardist.tabular`. For zeros use `heads.Hurdle`, and for padding pass `lengths=`.",
                 stacklevel=3,
             )
             return
