@@ -309,3 +309,17 @@ def test_a_gap_means_the_same_eager_and_traced(d):
     assert np.isfinite(value) and gradient[4] != 0
     assert_allclose(value, d.log_prob(row), rtol=1e-5)
     assert_allclose(jax.jit(d.step_log_probs)(row), d.step_log_probs(row), rtol=1e-5)
+
+
+@pytest.mark.parametrize("library", CONVERTERS)
+@pytest.mark.parametrize("dtype", ["int64", "Int64", "int64[pyarrow]", "category"])
+def test_integers_that_are_modelled_as_reals_come_back_as_floats(dtype, library):
+    frame = CONVERTERS[library](pd.DataFrame({"a": [1, 2, 3] * 4}, dtype=dtype))
+    back = tabular(frame, kinds={"a": "real"}).to_frame([[1.75], [-0.5]])
+    assert np.asarray(back["a"]).tolist() == [1.75, -0.5]
+
+
+def test_a_decimal_is_widened_for_a_draw_that_needs_it():
+    money = pa.array([Decimal("1.25"), Decimal("9.99"), Decimal("4.5")] * 4, pa.decimal128(3, 2))
+    back = tabular(pa.table({"a": money})).to_frame([[10.016], [2]])
+    assert back["a"].to_pylist() == [Decimal("10.02"), 2]

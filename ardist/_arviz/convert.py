@@ -22,7 +22,7 @@ from .._posterior.step_axes import StepAxis, step_axes_of
 from .._util.arrays import as_count, as_key
 from .._util.compat import max_tree_depth
 from .components import smoothed_components
-from .coordinates import Axes, of_draws, with_labels_of
+from .coordinates import Axes, of_draws, refuse_taken_names, with_labels_of
 from .earlier_fits import refuse_another_past
 from .groups import Options, as_arviz, given_groups, label, labelled, merged, sample_stats
 from .observed import observed_groups, terms_and_draws
@@ -154,6 +154,8 @@ def _groups(
         )
     posterior.require_draws(lambda trace: terms_and_draws(trace, key))
     axes = {name: Axes.of(site, options) for name, site in sites.items()}
+    for name, site_axes in axes.items():
+        refuse_taken_names(site_axes.dims, [label(name)], "ArviZ")
     options, prior = with_labels_of(axes.values(), options), dict(options.prior or {})
     prior_draws = {name: prior.pop(name) for name in axes if name in prior}
     constants = fixed_arrays(posterior, trace) | (options.constant_data or {})

@@ -31,8 +31,9 @@ class Axes:
         """The labels are the data's own, unless `coords` has others."""
         shape, event_dim, coords = site.shape, site.d.event_dim, options.coords or {}
         dims = _name_dims(site, options)
+        taken = "chain", "draw", f"{label(site.name)}_time", f"{label(site.name)}_step"
         for i, dim in enumerate(dims):
-            refuse_taken_names([dim], ["chain", "draw", label(site.name), *dims[i + 1 :]], "ArviZ")
+            refuse_taken_names([dim], [*taken, *dims[i + 1 :]], "A result")
         labels = {dim: for_results(options.labels(dim, n)) for dim, n in zip(dims, shape)}
         time, steps = dims[-event_dim], shape[-event_dim]
         if len(labels[time]) == site.prefix_size + steps and site.prefix_lengths is None:

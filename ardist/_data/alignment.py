@@ -14,7 +14,7 @@ from .containers import as_unrounded
 from .frames import axis_labels, is_frame, is_instance, only_counts, show, with_plain_dtype
 from .labels import Labels, shortened
 from .timelines import Timeline, Uneven
-from .times import as_times, comparable, is_time, show_span
+from .times import as_times, comparable, is_time, show_span, step_of_row_numbers
 
 if TYPE_CHECKING:
     from pandas import Index
@@ -233,8 +233,8 @@ def _joined(before: "Index", times: "Index", like: Any) -> "Index":
 
 def _row_numbers(labels: "Index") -> Timeline:
     """They label results, and go on in a forecast if they are evenly spaced."""
-    steps = np.unique(np.diff(labels.to_numpy(np.int64)))
-    calendar = Calendar(labels[0], steps[0]) if len(steps) == 1 and steps[0] > 0 else None
+    step = step_of_row_numbers(labels) if len(labels) > 1 else None
+    calendar = None if step is None else Calendar(labels[0], step)
     return Timeline(labels, np.arange(len(labels)), calendar, is_time=False)
 
 

@@ -30,6 +30,14 @@ def as_arrow(cells: Sequence[Any], arrow_type: Any, labels: Sequence[Any] = ()) 
         indices = pc.index_in(values, dictionary).cast(arrow_type.index_type)
         return pa.DictionaryArray.from_arrays(indices, dictionary, ordered=arrow_type.ordered)
     values = pa.array(list(cells))
-    if pa.types.is_decimal(arrow_type) and pa.types.is_integer(values.type):
-        values = values.cast(pa.string())  # An int64 is cast only to a decimal of 19 digits.
-    return values.cast(arrow_type)
+    if not pa.types.is_decimal(arrow_type):
+        return values.cast(arrow_type)
+    # A draw may have more digits than any of the data, and then the type is widened.
+    wide = values.cast(pa.decimal256(76, arrow_type.scale))
+    largest = pc.max(pc.abs(wide)).as_py() or 0
+    precision = max(arrow_type.precision, len(str(int(largest)).lstrip("0")) + arrow_type.scale)
+    if precision == arrow_type.precision:
+        return wide.cast(arrow_type)
+    return wide.cast(
+        (pa.decimal128 if precision <= 38 else pa.decimal256)(precision, arrow_type.scale)
+    )

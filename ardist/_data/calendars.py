@@ -83,12 +83,12 @@ class Calendar:
         import pandas as pd
 
         if isinstance(self.first, pd.Period):
-            return (self.first.freq * int(self.step)).freqstr
+            return (self.first.freq.base * int(self.step)).freqstr
         if isinstance(self.first, pd.Timestamp):
             return self.step.freqstr
         if isinstance(self.first, pd.Timedelta):
             return _as_offset(pd.Timedelta(self.step)).freqstr
-        return float(f"{self.step:.6g}") if self.step % 1 else int(self.step)
+        return float(f"{self.step:.12g}") if self.step % 1 else int(self.step)
 
     def places(self, name: str, times: "Index") -> Int[np.ndarray, " times"]:
         """The step of each of the sorted `times`, or -1 for one that falls between two steps."""
@@ -193,7 +193,10 @@ def _given(name: str, times: Any, freq: Any) -> Iterator[Calendar]:
     elif isinstance(times, pd.PeriodIndex):
         yield Calendar(times[0], periods_per_step(times, freq))
     elif times.dtype.kind == "m":
-        yield Calendar(times[0], pd.Timedelta(_as_offset(freq).nanos))
+        step = _as_offset(freq)
+        if not isinstance(step, pd.offsets.Tick | pd.offsets.Day):
+            raise ValueError(f'For durations, `freq` must be one such as "7D", but got {freq!r}.')
+        yield Calendar(times[0], pd.Timedelta(step.nanos))
     else:
         yield from _given_for_dates(times, _as_offset(freq))
 
@@ -208,9 +211,12 @@ def _given_for_dates(times: Any, step: Any) -> Iterator[Calendar]:
         yield Calendar(times[0], step)
     first = _daily_start(times)
     yield Calendar(first or times[0].tz_localize(None), step, times.tz)
-    unit = re.fullmatch(r"([MQY])[SE](-\w+)?", getattr(step, "rule_code", ""))
-    if first is not None and unit:
-        yield from _by_months(times, first, step.n * {"M": 1, "Q": 3, "Y": 12}[unit[1]])
+    unit = re.fullmatch(r"(Month|Quarter|Year)(Begin|End)", type(step).__name__)
+    months = step.n * {"Month": 1, "Quarter": 3, "Year": 12}[unit[1]] if unit else 0
+    if step.kwds.keys() == {"months"}:
+        months = step.n * step.kwds["months"]
+    if first is not None and months:
+        yield from _by_months(times, first, months)
 
 
 def _daily_start(times: Any) -> Any:

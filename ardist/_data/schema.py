@@ -36,6 +36,12 @@ class Column(NamedTuple):
         own = np.iinfo(name)
         return max(float(own.min), -_LARGEST_INTEGER), min(float(own.max), _LARGEST_INTEGER)
 
+    @property
+    def holds_its_draws(self) -> bool:
+        """False if its dtype is of integers, but it was given a continuous kind."""
+        is_whole = self.dtype.lower().startswith(("int", "uint", "bool"))
+        return self.kind in ("class", "integer") or not is_whole
+
     def encode(self, cells: "Series") -> Float[np.ndarray, " rows"]:
         cells = with_gaps(cells)
         if self.kind != "class":
@@ -116,7 +122,9 @@ class Schema:
         if errors:
             raise type(errors[0])("\n".join(map(str, errors)))
         library: Any = nw.from_native(frame).implementation.name.lower()
-        types = _arrow_types_of(frame)
+        # A categorical column that is modelled as numbers comes back as floats.
+        as_floats = {str(column.name) for column in columns if column.dtype == "float64"}
+        types = {k: x for k, x in _arrow_types_of(frame).items() if k not in as_floats}
         return cls(tuple(columns), library, stored_arrow_types(types) if types else None)
 
     @property
@@ -153,7 +161,9 @@ class Schema:
         arrays, is_pandas = {}, self.library == "pandas"
         for column, values in zip(self.columns, x.T):
             cells, arrow_type = column.decode(values), types.get(str(column.name))
-            if arrow_type is not None:
+            if not column.holds_its_draws:
+                arrays[column.name] = cells.astype(float) if is_pandas else cells.tolist()
+            elif arrow_type is not None:
                 array = as_arrow(cells, arrow_type, column.categories or column.classes)
                 arrays[column.name] = pd.arrays.ArrowExtensionArray(array) if is_pandas else array
             else:
@@ -163,8 +173,9 @@ class Schema:
         frame = nw.from_dict(arrays, backend=self.library)
         if self.library == "pyarrow":
             return frame.to_native()
-        casts = (nw.col(column.name).cast(_narwhals_dtype(column)) for column in self.columns)
-        return frame.select(*casts).to_native()
+        dtypes = {column.name: _narwhals_dtype(column) for column in self.columns}
+        casts = (nw.col(name).cast(dtype) for name, dtype in dtypes.items() if dtype is not None)
+        return frame.with_columns(*casts).to_native()
 
 
 def _arrow_types_of(frame: Any) -> dict[str, Any]:
@@ -180,7 +191,9 @@ def _narwhals_dtype(column: Column) -> Any:
     if column.categories is not None:
         return nw.Enum(column.categories)
     known = ("Int", "UInt", "Float", "Boolean", "String", "Categorical")
-    return getattr(nw, column.dtype) if column.dtype.startswith(known) else nw.Float64
+    if column.dtype.startswith(known) and column.holds_its_draws:
+        return getattr(nw, column.dtype)
+    return None if column.kind == "class" else nw.Float64
 
 
 def _column(frame: Any, name: Any, cells: "Series", kind: Kind | None) -> Column:

@@ -109,11 +109,17 @@ def numbers_rows(labels: "Index") -> bool:
     return labels.name is None and with_plain_dtype(labels).dtype.kind in "iu"
 
 
+def step_of_row_numbers(numbers: "Index") -> int | None:
+    """Their step, if they rise evenly. Only then can they label a series' steps."""
+    steps = np.unique(np.diff(numbers.to_numpy(np.int64))) if not numbers.hasnans else [0]
+    return None if len(steps) > 1 or min(steps, default=1) < 1 else int(min(steps, default=1))
+
+
 def is_time(labels: "Index") -> bool:
     """Whether the labels of an axis are times."""
     labels = with_plain_dtype(labels)
     if labels.inferred_type == "string":
-        return bool(labels.str.match(r"\s*\d{4}(-\d\d|[- ]?Q[1-4])").all())
+        return bool(labels.str.match(r"\s*\d{4}(-\d\d|/\d\d?/\d|[- ]?[Qq][1-4])").all())
     is_date = labels.inferred_type in ("date", "datetime", "period")
     return is_date or (labels.dtype.kind in "iufmM" and not numbers_rows(labels))
 
@@ -136,6 +142,8 @@ def comparable(name: str, first: "Index", second: "Index") -> tuple["Index", "In
             f"{name} has times such as {first[0]!r}, which cannot be compared with "
             f"{second[0]!r}. Use one kind of time for both."
         )
+    if "f" in (first.dtype.kind, second.dtype.kind) and _kind(pair[0]) == "number":
+        return _rounded(first), _rounded(second)
     if _kind(pair[0]) != "date":
         return first, second
     if not all(getattr(times, "tz", None) for times in pair):
@@ -150,8 +158,21 @@ def comparable(name: str, first: "Index", second: "Index") -> tuple["Index", "In
     return pair[0], pair[1]
 
 
+def _rounded(numbers: "Index") -> "Index":
+    """To 12 digits, since a calendar's 12 * 0.1 is not the user's 1.2."""
+    import pandas as pd
+
+    fractions, exponents = np.frexp(numbers.to_numpy(float))
+    return pd.Index(np.ldexp(fractions.round(12), exponents), name=numbers.name)
+
+
 def _as_longer_periods(name: str, first: Any, second: Any) -> tuple["Index", "Index"]:
     """A month has one quarter, but a quarter has no one month."""
+    if first.freqstr != second.freqstr and first.freqstr[0] == second.freqstr[0] == "Q":
+        raise ValueError(
+            f"{name} has quarters of {first.freqstr}, and the others are of {second.freqstr}, in "
+            f"which {first[0]} is another time. Convert one to the other, with `asfreq`."
+        )
     for freq in (first.freq, second.freq):
         pair = [times.asfreq(freq, "start") for times in (first, second)]
         if pair[0].equals(first.asfreq(freq)) and pair[1].equals(second.asfreq(freq)):

@@ -19,7 +19,7 @@ from .._data.timeseries.derived import (
     with_stand_in_future,
     with_steps_ahead,
 )
-from .._data.timeseries.record import TimeSeries, facts_of, schedule_of
+from .._data.timeseries.record import TimeSeries, cut_before, facts_of, schedule_of
 from .._numpyro.latent_gaps import guessed_gaps
 from .._numpyro.series_sites import (
     AutoregressiveSite,
@@ -211,7 +211,7 @@ class Rolling:
         """Each `TimeSeries` as it stood at an origin, from the start of the refit's window."""
         series, time = self.posterior.arguments.series, self.calendar.timeline.time  # type: ignore[union-attr]
         if origin < len(time):
-            series = [data.before(time[origin]) for data in series]
+            series = [cut_before(data, time[origin]) for data in series]
         start = 0 if self.window is None else refit - self.window
         return [since(data, time[start]) if start > 0 else data for data in series]
 

@@ -17,8 +17,8 @@ FRAME = pd.DataFrame({"id": np.repeat(["a", "b"], 6), "day": np.tile(DAYS, 2), "
 
 
 def read(id="id", time="day", is_ragged=False):
-    frame = FRAME[: len(FRAME) - is_ragged].rename(columns={"id": id, "day": time})
-    return TimeSeries(frame, time=time, id=id, value="y")
+    frame = FRAME[: len(FRAME) - is_ragged].set_axis([id, time, "sales"], axis=1)
+    return TimeSeries(frame, time=time, id=id)
 
 
 def walk(data, scale=1e-3):
@@ -32,7 +32,13 @@ def table_of(data):
 @pytest.mark.slow(after=2)
 @pytest.mark.parametrize(
     ("id", "time"),
-    [("lead", "day"), ("quantile", "draw"), ("origin", "lead"), ("variable", "chain")],
+    [
+        ("lead", "day"),
+        ("quantile", "draw"),
+        ("origin", "lead"),
+        ("variable", "chain"),
+        ("y", "day"),
+    ],
 )
 def test_names_that_clash_only_inside_work(id, time):
     table = table_of(read(id, time))
@@ -44,7 +50,7 @@ def test_names_that_clash_only_inside_work(id, time):
 @pytest.mark.slow(after=2)
 @pytest.mark.parametrize(
     "options",
-    [{"id": name} for name in ("chain", "draw", "time", "mean", "q0.5")]
+    [{"id": name} for name in ("chain", "draw", "time", "mean", "q0.5", "y_time")]
     + [{"time": "mean"}, {"id": "lead", "is_ragged": True}],
 )
 def test_names_that_a_result_needs_are_refused(options):

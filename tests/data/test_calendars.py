@@ -39,6 +39,7 @@ REGULAR = {
     "days into summer time": pd.date_range("2024-03-25", periods=9, freq="D", tz="Europe/Paris"),
     "periods": pd.period_range("2023Q3", periods=9, freq="Q"),
     "every other period": pd.period_range("2023-01", periods=18, freq="M")[::2],
+    "periods of 15 minutes": pd.period_range("2023-01-01", periods=9, freq="15min"),
     "durations": pd.timedelta_range("0h", periods=9, freq="90min"),
     "years": pd.Index(np.arange(1990, 2035, 5)),
     "quarters as numbers": pd.Index(1959.25 + np.arange(9) / 4),
@@ -206,7 +207,7 @@ def test_a_third_of_the_steps_may_lack_rows_and_any_number_may_lack_values():
     assert len(TimeSeries(np.ones(5), time=rare, freq="D")) == 1462
 
 
-@pytest.mark.parametrize("freq", ["M", "MS", "ME", pd.offsets.MonthEnd()])
+@pytest.mark.parametrize("freq", ["M", "MS", "ME", pd.offsets.MonthEnd(), pd.DateOffset(months=1)])
 @pytest.mark.parametrize("name", ["month starts", "month ends", "mid-month", "each 30th"])
 def test_a_monthly_freq_in_any_spelling_keeps_the_day_of_the_dates(name, freq):
     data = TimeSeries(np.ones(3), time=list(REGULAR[name][[0, 2, 7]]), freq=freq)
@@ -283,9 +284,34 @@ def test_covariates_may_be_for_longer_periods_but_not_for_shorter_ones():
     assert_array_equal(found[:, 0], [10, 10, 10, 20, 20, 20])
     with pytest.raises(ValueError, match="several rows in 2020Q1"):
         TimeSeries(quarters, covariates=months)
+    with pytest.raises(ValueError, match="2020-04, of which each step has several"):
+        TimeSeries(
+            quarters.set_axis(pd.to_datetime(["2020-03-31", "2020-06-30"])), covariates=months
+        )
+    by_rows = TimeSeries(months, covariates=quarters, freq="rows")
+    assert_array_equal(by_rows.covariates, found)
+    days = TimeSeries(np.ones(3), time=DAYS[:3] - pd.DateOffset(years=4), covariates=quarters)
+    assert_array_equal(days.extended(179).covariates[:, 0], np.repeat([10, 20], 91))
     weeks = pd.Series(1.0, pd.period_range("2020-01-06", periods=9, freq="W"))
     with pytest.raises(ValueError, match=r"overlap.*only in part"):
         TimeSeries(weeks, covariates=months)
+
+
+def test_fiscal_quarters_are_not_compared_with_those_of_the_calendar():
+    data = TimeSeries(np.ones(9), time=QUARTERS.asfreq("Q-MAR"))
+    with pytest.raises(ValueError, match="Q-DEC, and the others are of Q-MAR"):
+        data.before("2001Q1")
+
+
+def test_daily_periods_of_weekdays_go_on_by_weekdays():
+    days = pd.bdate_range("2024-01-01", periods=11)
+    assert TimeSeries(np.ones(10), time=days[:10].to_period("D")).extended(1).time.equals(days)
+
+
+def test_fractions_are_joined_despite_their_rounding():
+    x = pd.DataFrame({"x": np.arange(14.0)}, np.arange(14) / 10)
+    data = TimeSeries(np.ones(10), time=np.arange(10) / 10, covariates=x)
+    assert_array_equal(data.extended(4).covariates[:, 0], np.arange(14))
 
 
 SEASONS = {"YS": (), "QE": (4,), "MS": (12,), "W": (52,), "2W": (26,), "D": (7,), "B": (5,)}

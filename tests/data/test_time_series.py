@@ -77,6 +77,7 @@ FORMS = {
     "Arrow dtypes": lambda f: f.convert_dtypes(dtype_backend="pyarrow"),
     "categories": lambda f: f.astype({"shop": pd.CategoricalDtype(["south", "west", "north"])}),
     "text": lambda f: f.assign(day=f["day"].astype(str), shop=" " + f["shop"]),
+    "fixed width": lambda f: f.assign(shop=f["shop"].mask(f.index == 2, "north\0\0")),
     "an index": lambda f: f.set_index(["shop", "day"]),
     "empty rows": lambda f: f.reset_index(drop=True).reindex(range(-1, 11)),
 }
@@ -209,6 +210,7 @@ MISTAKES = {
     ),
     r"'south' at 2024-03-15 is infinite": (changed("sales", 6, np.inf), {}),
     r"'price' is missing for the series 'south' at 2024-03-15": (changed("price", 6, NAN), {}),
+    r"'price' is infinite for the series 'south'": (changed("price", 6, np.inf), {}),
     r"Row 2 holds \[11.0, 2.75\], but has no time": (changed("day", 2, None), {}),
     r"has no id": (changed("shop", 2, " "), {}),
     r"'NORTH' and 'north' may be two spellings": (changed("shop", 0, "NORTH"), {}),
@@ -248,6 +250,28 @@ def test_an_unnamed_index_of_integers_only_numbers_the_rows():
         TimeSeries(rows["y"], covariates=frame[["x"]])
     with pytest.raises(ValueError, match=r"`freq=1` needs times.*rename_axis"):
         TimeSeries(rows["y"], freq=1)
+    with pytest.raises(ValueError, match="`covariates` has times, but the values have none"):
+        TimeSeries(rows["y"], covariates=frame[["x"]].rename_axis("step"))
+    with pytest.raises(ValueError, match="3 may be a row's number or its position"):
+        TimeSeries(rows["y"]).before(3)
+
+
+def test_row_numbers_that_rise_evenly_label_the_steps_but_are_no_dates():
+    y = pd.Series(np.arange(12.0), 202401 + np.arange(12))
+    x = pd.DataFrame({"x": np.arange(-2.0, 14)}, 202399 + np.arange(16))
+    data = TimeSeries(y, covariates=x.rename_axis("step")).extended(1)
+    assert data.time[-1] == 202413 and len(data.before(202405)) == 4
+    assert_array_equal(data.covariates[:, 0], np.arange(13))
+    with pytest.raises(ValueError, match="has the number 202401, but that of `covariates`"):
+        TimeSeries(y.rename_axis("month"), covariates=x)
+
+
+def test_columns_may_be_named_by_numbers():
+    frame, x = (
+        pd.DataFrame({0: [2001, 2002], 1: 1.0}),
+        pd.DataFrame({0: [2000, 2001, 2002], 1: [0, 1, 2]}),
+    )
+    assert_array_equal(TimeSeries(frame, time=0, covariates=x).covariates, [[1], [2]])
 
 
 @pytest.mark.parametrize("kind", [pa.float64(), pa.int64(), pa.float16()])

@@ -79,6 +79,8 @@ def _steps_of_rows(
     neighbours = None if table.num_series == 1 else _neighbours(table)
     if freq is None:
         refuse_other_codes(title, times)
+        if isinstance(times, pd.PeriodIndex) and times.freqstr == "D" and _are_weekdays(times):
+            times = times.to_timestamp()  # since periods have no calendar of weekdays
         if neighbours is not None and not neighbours.size:  # No series shows a step.
             return times, None, _ranks_within_series(table)
     elif isinstance(times, pd.PeriodIndex) and periods_per_step(times, freq) is None:
@@ -87,6 +89,12 @@ def _steps_of_rows(
     if freq is None and calendar is not None:
         _refuse_many_gaps(title, table._replace(times=times), calendar, places[table.when])
     return _all_times(times, calendar, places), calendar, places[table.when]
+
+
+def _are_weekdays(days: Any) -> bool:
+    """Whether daily periods span a weekend, but hold no day of one."""
+    weekdays = np.asarray(days.to_timestamp().day_of_week)
+    return bool(weekdays.max() < 5 and (np.diff(weekdays) < 0).any())
 
 
 def _neighbours(table: Table) -> Neighbours:
@@ -174,6 +182,8 @@ def _scatter(table: Table, cells: np.ndarray, width: int, steps: np.ndarray) -> 
 def with_later_rows(table: Table, other: Table) -> Table:
     """`table`, with an empty row for each row of `other` that comes after a series' last one."""
     own, theirs = comparable("`covariates`", table.times, other.times)
+    if own.has_duplicates:  # Its periods are longer than the rows, and so add none.
+        return table
     times, lasts = own.union(theirs), np.zeros(table.num_series, int)
     when, later = times.get_indexer(own)[table.when], times.get_indexer(theirs)
     np.maximum.at(lasts, table.series, when)

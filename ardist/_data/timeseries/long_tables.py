@@ -9,7 +9,7 @@ from jaxtyping import Int, Shaped
 from ..._util.arrays import Shape
 from ..containers import as_numbers
 from ..frames import as_pandas, as_series, column_names, is_column, show, with_plain_dtype
-from ..times import as_times, numbers_rows, show_time
+from ..times import as_times, numbers_rows, show_time, step_of_row_numbers
 
 if TYPE_CHECKING:
     from pandas import Index
@@ -65,7 +65,7 @@ def _encode(column: Any, clean: Any) -> tuple[Int[np.ndarray, " rows"], "Index"]
 def _as_ids(labels: "Index") -> "Index":
     """Ids do not differ by spaces round them, or by being floats for the sake of an empty row."""
     if labels.inferred_type == "string":
-        return labels.str.strip()
+        return labels.str.replace("\0", " ").str.strip()  # Exports of fixed width pad with NUL.
     if labels.inferred_type.startswith("mixed") and len(kinds := {type(x): x for x in labels}) > 1:
         raise TypeError(f"The ids must be of one kind, but include {list(kinds.values())}.")
     if labels.dtype.kind != "f" or (labels % 1).any():
@@ -86,7 +86,7 @@ def _refuse_two_spellings(ids: "Index", series: np.ndarray, when: np.ndarray) ->
         if not np.intersect1d(when[series == earlier], when[series == later]).size:
             raise ValueError(
                 f"The ids {ids[earlier]!a} and {ids[later]!a} may be two spellings of one series. "
-                "Spell them alike, or if they do differ, more differently."
+                "If they are one series, spell them the same. Otherwise rename one."
             )
 
 
@@ -125,7 +125,7 @@ def of_frame(frame: Any, time: Any, id: Any, value: list | None, covariates: lis
     has_no_times = index.nlevels > 1 or (id is not None and numbers_rows(index))
     if time is None and (has_no_times or levels == [id] == index.names):
         raise ValueError(f"A panel needs both `time=` and `id=`, from {show(names + levels, 12)}.")
-    if time is None and numbers_rows(index):
+    if time is None and numbers_rows(index) and step_of_row_numbers(index) is None:
         index = pd.RangeIndex(len(index))
     title = "The index" if time is None else f"The column {time!r}"
     when, times = _encode_times(title, index if time is None else keys(time))
@@ -147,7 +147,13 @@ def of_frame(frame: Any, time: Any, id: Any, value: list | None, covariates: lis
     batch = () if ids is None else (len(ids),)
     ids = None if ids is None else ids.rename(id)
     return Table(
-        ids, batch, series, times.rename(time or index.name), when, values, value + covariates
+        ids,
+        batch,
+        series,
+        times.rename(index.name if time is None else time),
+        when,
+        values,
+        value + covariates,
     )
 
 
@@ -185,7 +191,7 @@ def _as_labels(name: str, labels: Any, shape: Shape) -> Any:
         )
     if is_column(labels):
         return as_series(labels)
-    return labels if isinstance(labels, pd.Index) else np.asarray(labels)
+    return pd.Index(labels) if isinstance(labels, list | pd.Index) else np.asarray(labels)
 
 
 def of_data_array(array: Any, time: Any, id: Any, has_columns: bool) -> Table:

@@ -36,6 +36,7 @@ class Facts(ComparedByValue):
         has_gaps: Whether any step lacks a value.
         prefix_gaps: Which rows of each series' prefix lack a value, or None if none does.
         missing_covariate: A sentence on the first covariate that a gap lacks, or None.
+        is_renumbered: Whether its times count rows that came with other numbers.
         has_fractions: Whether any value as it was read is no whole number.
         lost_noise: What float32 cannot hold of the values as they were read, or None.
     """
@@ -51,6 +52,7 @@ class Facts(ComparedByValue):
     has_gaps: bool = False
     prefix_gaps: Bool[np.ndarray, "series n"] | None = None
     missing_covariate: str | None = None
+    is_renumbered: bool
     has_fractions: bool
     lost_noise: LostNoise | None
 
@@ -118,7 +120,7 @@ class TimeSeries:
         freq: Any = None,
     ) -> None:
         before = as_count("condition_on", condition_on, minimum=0)
-        table, grid, columns, known_covariates, names = sources.read(
+        table, grid, columns, known_covariates, names, is_renumbered = sources.read(
             values, time, id, value, covariates, freq
         )
         schedule = Schedule(
@@ -146,6 +148,7 @@ class TimeSeries:
             seasons=() if grid.calendar is None else grid.calendar.seasons(),
             columns=None if columns is None else tuple(columns),
             covariate_names=None if names is None else tuple(names),
+            is_renumbered=is_renumbered,
             has_fractions=bool((grid.values > np.floor(grid.values)).any()),
             lost_noise=lost_noise(grid.values[rows_read], inputs),
         )
@@ -220,6 +223,14 @@ class TimeSeries:
 
         Every series keeps its place. One that had not begun has a length of 0.
         """
+        if self._facts.is_renumbered:
+            raise ValueError(
+                f"The rows were sorted or filtered, so {time!r} may be a row's number or its "
+                f"position. {sources.NAME_THE_INDEX} Otherwise call `reset_index(drop=True)`."
+            )
+        return self._before(time)
+
+    def _before(self, time: Any) -> Self:
         counts, before = self._schedule.rows_before(time), self._prefix_size
         if not (lengths := np.maximum(counts - before, 0)).any():
             raise ValueError(
@@ -321,6 +332,11 @@ def future_covariates_of(data: TimeSeries) -> Float[np.ndarray, "series rows C"]
     return data._future_covariates
 
 
+def cut_before(data: TimeSeries, time: Any) -> TimeSeries:
+    """`data.before`, for one of its own times."""
+    return data._before(time)
+
+
 def unmasked(data: TimeSeries) -> TimeSeries:
     """The data that a distribution reads, which a refit may hide from the model's own code."""
     return data._unmasked
@@ -364,12 +380,14 @@ def _first_missing_covariate(
     facts: Facts, schedule: Schedule, covariates: Any, is_needed: np.ndarray
 ) -> str | None:
     """In words, for an error. `is_needed` marks the rows that count."""
-    is_missing = ~np.isfinite(resized(covariates, is_needed.shape[1])) & is_needed[..., None]
+    covariates = resized(covariates, is_needed.shape[1])
+    is_missing = ~np.isfinite(covariates) & is_needed[..., None]
     if not is_missing.any():
         return None
     series, row, column = np.argwhere(is_missing)[0].tolist()
     name = column if facts.covariate_names is None else repr(facts.covariate_names[column])
-    return f"The covariate {name} is missing for {schedule.describe(series, row)}"
+    fault = "missing" if np.isnan(covariates[series, row, column]) else "infinite"
+    return f"The covariate {name} is {fault} for {schedule.describe(series, row)}"
 
 
 def _up_to(rows: np.ndarray, counts: Int[np.ndarray, " series"]) -> np.ndarray:

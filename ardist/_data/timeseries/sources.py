@@ -6,11 +6,17 @@ import numpy as np
 from jaxtyping import Float
 
 from ..containers import as_numbers
-from ..frames import as_pandas, column_names, is_frame, is_instance, show
-from ..times import comparable, is_time, numbers_rows
+from ..frames import as_pandas, column_names, is_frame, is_instance, only_counts, show
+from ..times import comparable, is_time, numbers_rows, step_of_row_numbers
 from . import long_tables
 from .grids import Grid, arrange, is_by_rows, look_up, with_later_rows
 from .long_tables import Table
+
+NAME_THE_INDEX = (
+    "An index of integers that has no name only numbers the rows. If it holds times, name it, as "
+    'with `.rename_axis("year")`.'
+)
+_MOST_STEPS_AHEAD = 10_000
 
 
 class Source(NamedTuple):
@@ -19,6 +25,7 @@ class Source(NamedTuple):
     columns: list[Any] | None  # of vector steps
     covariates: Float[np.ndarray, "series rows C"] | None
     covariate_names: list[Any] | None
+    is_renumbered: bool  # whether the rows had numbers that were out of order, or skipped some
 
 
 def read(values: Any, time: Any, id: Any, value: Any, covariates: Any, freq: Any) -> Source:
@@ -27,19 +34,22 @@ def read(values: Any, time: Any, id: Any, value: Any, covariates: Any, freq: Any
     names, covariates = (list(covariates), None) if is_names else ([], covariates)
     table, is_vector = _values_table(values, time, id, value, names)
     size = table.values.shape[1] - len(names)
-    if time is None and (row_numbers := _row_numbers(values)) is not None:
-        _refuse_freq_without_times(row_numbers, freq)
+    is_renumbered = False
+    if time is None and (numbers := _integer_index(values)) is not None and numbers_rows(numbers):
+        _refuse_freq_without_times(numbers, freq)
+        is_renumbered = (step := step_of_row_numbers(numbers)) is None
+        freq = freq or step or 1  # With their step given, the numbers are never taken for dates.
     columns = (table.columns or [])[:size] if is_vector else None
-    joined = (
-        None
-        if covariates is None
-        else covariate_table(covariates, table.times.name, id or getattr(table.ids, "name", None))
-    )
+    id = getattr(table.ids, "name", None) if id is None else id
+    joined = None if covariates is None else covariate_table(covariates, table.times.name, id)
     if joined is not None:
+        if is_renumbered:
+            raise ValueError(f"`covariates` has times, but the values have none. {NAME_THE_INDEX}")
         grid = arrange(with_later_rows(table, joined) if is_by_rows(freq) else table, size, freq)
+        _refuse_shorter_periods(grid, joined)
         grid = _extended(grid, _steps_ahead(grid, joined))
         rows = look_up(joined, table.ids, grid.times, grid.places)
-        return Source(table, grid, columns, rows, joined.columns)
+        return Source(table, grid, columns, rows, joined.columns, False)
     ahead = None
     if covariates is not None:
         _require_same_row_numbers(values, covariates)
@@ -49,7 +59,7 @@ def read(values: Any, time: Any, id: Any, value: Any, covariates: Any, freq: Any
     grid = grid._replace(values=grid.values[..., :size])
     if found is not None and ahead is not None and ahead.shape[1]:
         grid, found = _with_rows_ahead(grid, found, ahead)
-    return Source(table, grid, columns, found, names or None)
+    return Source(table, grid, columns, found, names or None, is_renumbered)
 
 
 def _values_table(values: Any, time: Any, id: Any, value: Any, names: list) -> tuple[Table, bool]:
@@ -88,31 +98,44 @@ def _values_table(values: Any, time: Any, id: Any, value: Any, names: list) -> t
     return long_tables.of_array(array[..., None], time, id, None), False
 
 
-def _row_numbers(value: Any) -> Any:
-    """The index of a pandas object, if that only numbers its rows. Otherwise None."""
+def _integer_index(value: Any) -> Any:
+    """The index of a pandas object, if that holds integers. Otherwise None."""
     is_pandas = any(is_instance(value, "pandas", kind) for kind in ("Series", "DataFrame"))
-    return value.index if is_pandas and numbers_rows(value.index) else None
+    return value.index if is_pandas and value.index.dtype.kind in "iu" else None
 
 
 def _refuse_freq_without_times(row_numbers: Any, freq: Any) -> None:
     if freq is not None and not is_by_rows(freq):
         raise ValueError(
-            f"`freq={freq!r}` needs times, but the index {show(row_numbers)} has no name, and so "
-            'only numbers the rows. If it holds times, name it, as with `.rename_axis("year")`.'
+            f"`freq={freq!r}` needs times, but got {show(row_numbers)}. {NAME_THE_INDEX}"
         )
 
 
 def _require_same_row_numbers(values: Any, covariates: Any) -> None:
     """pandas would match the rows by their numbers, and an array by their order."""
-    ours, theirs = _row_numbers(values), _row_numbers(covariates)
-    if ours is None or theirs is None:
+    ours, theirs = _integer_index(values), _integer_index(covariates)
+    if ours is None or theirs is None or (ours.name is not None and only_counts(theirs)):
         return
     if (rows := np.flatnonzero(ours[: len(theirs)] != theirs[: len(ours)])).size:
         raise ValueError(
             f"Row {rows[0]} of the values has the number {ours[rows[0]]}, but that of `covariates` "
-            f"has {theirs[rows[0]]}. Sort and filter both alike, or to match them by position, "
-            "pass `covariates.to_numpy()`."
+            f"has {theirs[rows[0]]}. If those are times, name both indexes. Otherwise sort and "
+            "filter both alike, or to match them by position, pass `covariates.to_numpy()`."
         )
+
+
+def _refuse_shorter_periods(grid: Grid, covariates: Table) -> None:
+    """A date would pick one of the periods in its step, such as a quarter's last month."""
+    if grid.calendar is None or grid.times.dtype.kind != "M" or len(grid.times) < 2:
+        return
+    steps, periods = comparable("`covariates`", grid.times, covariates.times)
+    if periods.inferred_type == "period" and np.diff(steps.asi8).min() > 1:
+        others = periods[(periods > steps[0]) & (periods < steps[-1])].difference(steps)
+        if len(others):
+            raise ValueError(
+                f"`covariates` has periods such as {others[0]}, of which each step has several. "
+                "Merge them, as with `resample`."
+            )
 
 
 def _is_list(value: Any) -> bool:
@@ -208,8 +231,17 @@ def _with_rows_ahead(
 
 def _steps_ahead(grid: Grid, covariates: Table) -> int:
     """How far past the values' last time the covariates can be of use."""
-    own, theirs = comparable("`covariates`", grid.times, covariates.times)
-    return 0 if grid.calendar is None else int((theirs > own[-1]).sum())
+    ours, theirs = comparable("`covariates`", grid.times, covariates.times)
+    if grid.calendar is None:
+        return 0
+    count = int((theirs > ours[-1]).sum())
+    # A period may cover many steps.
+    while theirs.inferred_type == "period" and count < max(len(ours), _MOST_STEPS_AHEAD):
+        last = grid.calendar.labels(len(ours) + count + 1)[-1:]
+        if np.greater(*comparable("`covariates`", last, covariates.times[-1:])):
+            break
+        count = 2 * count + 1
+    return count
 
 
 def _extended(grid: Grid, count: int) -> Grid:
