@@ -165,6 +165,10 @@ def _network_outputs(
     except Exception as error:
         passed = "".join(f", `{name}=` of shape {value.shape}" for name, value in inputs.items())
         error.add_note(f"The network was passed one event: {x.dtype} of shape {x.shape}{passed}.")
+        if "covariates" in inputs:
+            error.add_note(
+                "If the covariates are for the head alone, drop the network's `**kwargs`."
+            )
         raise
     for name in inputs.keys() - {"positions"}:
         if not used[name]:

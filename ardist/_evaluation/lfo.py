@@ -17,8 +17,10 @@ from .._posterior.invalid_draws import refuse_failures
 from .._posterior.origins import Origin
 from .._posterior.posterior import Posterior
 from .._posterior.refits import refittable
+from .._sampling.imputation import drawn_given_the_past
 from .._util.arrays import as_count, as_key
 from .._util.compiling import quick_jit
+from ..distribution import events_of
 from .leaks import refuse_leaks
 from .rolling import Rolling, View, require_one_start, warn_of_divergences
 from .views import Reach, with_cheapest_view
@@ -223,10 +225,10 @@ def _batch(site: SeriesSite, by_position: Any) -> tuple[int, ...]:
 
 
 def _with_later_gaps_drawn(key: PRNGKeyArray, site: SeriesSite, seen: Any) -> SeriesSite:
-    """A lone particle draws each later gap given its past, and the terms after it weigh that."""
+    """Each later gap is drawn given its past, and the terms after it weigh that draw."""
     is_gap = (site.is_latent_entry | jnp.isnan(site.value)).any(site.layout.step_axes)
     is_known = site.is_before(seen) | ~is_gap
-    return site.with_value(site.d.impute(key, site.value, is_known, 1, num_particles=1).draws[0])
+    return site.with_value(drawn_given_the_past(events_of(site.d), key, site.value, is_known))
 
 
 def _refuse_unscorable_steps(rolling: Rolling, first: int) -> None:

@@ -28,11 +28,11 @@ from ..distribution import (
     with_events,
 )
 from . import estimate, train
-from .causality import refuse_leak_at_start, refuse_trained_leak
 from .losses import Dataset
 from .messages import describe, refuse_raw_scales, refuse_unseen_positions, warn_of_spikes
 from .policy import Kind, kind_of
 from .task import DEFAULT_BATCH_SIZE, Task, in_batches
+from .trained_leaks import refuse_leak_at_start, refuse_trained_leak
 from .unconstrained import trained_weights, with_fitted
 
 _HELD_OUT = 0.1
@@ -59,7 +59,7 @@ def fit(
     It trains every real parameter that you gave them, as a number, a list or an array, and keeps
     it within its constraint. A parameter left out keeps its default. Bin edges, and the
     distribution's prefix, covariates, context and transform, are never trained. Nor is an array
-    whose gradient is always zero. If the network leaks, before or after training, it raises.
+    whose gradient is always zero. It raises if a test finds a leak, before or after training.
 
     A statistical model is fitted in float64, from your start and from a few in the data's units.
     If that does not converge, it raises. A parameter that the data cannot identify keeps its start.

@@ -15,6 +15,7 @@ from jaxtyping import Array
 
 from .._util.arrays import Shape, default_float, is_concrete
 from .._util.compiling import quick_jit
+from .._util.float64 import widened
 from .._util.moments import NUM_ATTEMPTS, Moments
 from .._util.parameters import hints_of
 from .._util.sharding import with_layout
@@ -25,7 +26,7 @@ from .identification import restored
 from .losses import Dataset, weighted
 from .minimise import Problem, Result, Vector
 from .starts import starting_values
-from .task import DEFAULT_BATCH_SIZE, Outcome, Task, in_batches
+from .task import DEFAULT_BATCH_SIZE, Outcome, Task, in_batches, moved_weights
 from .unconstrained import all_weights, is_bounded, unconstrained, with_free_weights
 
 # In nats: a later start replaces an earlier one, such as the user's, only if it gains so much.
@@ -226,16 +227,26 @@ def _find_maximum(
         history.best = estimation.with_unidentified_at_start(history.best, eps)
 
 
-def require_a_maximum(task: Task) -> None:
-    """Raises unless `task` starts at a maximum. A user's optimiser may stall in the wrong units."""
+def at_a_maximum(task: Task, weights: Weights) -> Weights:
+    """The `weights` that a user's optimiser found, with any unidentified ones at their start.
+
+    It raises unless they are a maximum, since the optimiser may stall in the wrong units.
+    """
+    eps = float(np.finfo(default_float()).eps)
     with jax.enable_x64():
         task = task.in_float64()
         data = in_batches(task.data, task.batch_size or DEFAULT_BATCH_SIZE, task.window)
-        estimation = Estimation(data, unconstrained(data.d, task.start))
-        expected_gain = estimation.problem.expected_gain(estimation.start)
+        start = unconstrained(data.d, task.start)
+        estimation, free = (
+            Estimation(data, start),
+            unconstrained(data.d, task.start | widened(weights)),
+        )
+        expected_gain = estimation.problem.expected_gain(estimation.flat(free))
+        best = moved_weights(data, estimation.with_unidentified_at_start(free, eps), start)
     if not expected_gain < _LARGEST_EXPECTED_GAIN:
         raise RuntimeError(
             f"`optimizer` stopped about {expected_gain:.3g} nats short of the maximum likelihood. "
             "Leave it out: the default works in any units. Or set `max_epochs`, to accept where it "
             "stops."
         )
+    return best

@@ -20,7 +20,7 @@ _MOST_COLUMNS, _PASSES, _CORRECTIONS = 600, 5, 4
 
 
 def restored(problem: Problem, best: Result, start: Vector, priority: Vector, eps: float) -> Result:
-    """`best`, with unidentified entries as in `start`.
+    """`best`, with unidentified entries as in `start`, or 0 where that is too large.
 
     On a ridge, an entry of a higher `priority` stays. `eps` is the precision of the data.
     """
@@ -34,6 +34,8 @@ def restored(problem: Problem, best: Result, start: Vector, priority: Vector, ep
             best = problem.merged(best, tried, block, -_LARGEST_COST)
     curvature = _Curvature.at(problem, best.point)
     is_free = curvature.has_effect
+    # A start in the wrong units would have to cancel against the others, and lose their digits.
+    start = np.where(eps * np.abs(start) > _STEP * curvature.scales, 0, start)
     for block in problem.blocks:
         is_own, inflation = block is problem.blocks[0], None
         for index in np.argsort(priority[block[0]], kind="stable")[::-1]:

@@ -15,7 +15,7 @@ from .._util.float64 import widened
 from .history import History, Weights
 from .holdout import hold_out
 from .losses import Dataset
-from .unconstrained import bounded_by, constrained, trained_weights, with_fitted
+from .unconstrained import bounded_by, constrained
 from .windows import cut_into_windows
 
 DEFAULT_BATCH_SIZE = 64
@@ -28,16 +28,16 @@ class Outcome(NamedTuple):
 
     @classmethod
     def of(cls, history: History, data: Dataset, start: Weights) -> Self:
-        """`start` is unconstrained, as the weights of `history` are."""
-        if history.best is None:
-            return cls({}, history.losses)
-        best = constrained(data.d, history.best)
-        moved = [name for name in best if not np.array_equal(history.best[name], start[name])]
-        # A bound may depend on a weight that has moved.
-        return cls(
-            {name: best[name] for name in [*moved, *bounded_by(data.d, moved, best)]},
-            history.losses,
-        )
+        best = {} if history.best is None else moved_weights(data, history.best, start)
+        return cls(best, history.losses)
+
+
+def moved_weights(data: Dataset, free: Weights, start: Weights) -> Weights:
+    """Those of the unconstrained weights `free` that differ from `start`, on their own scales."""
+    weights = constrained(data.d, free)
+    moved = [name for name in weights if not np.array_equal(free[name], start[name])]
+    # A bound may depend on a weight that has moved.
+    return {name: weights[name] for name in [*moved, *bounded_by(data.d, moved, weights)]}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,11 +59,6 @@ class Task:
         if isinstance(validation, Dataset):
             validation = _in_float64(validation)
         return replace(self, data=data, validation=validation, start=widened(self.start))
-
-    def with_weights(self, weights: Weights) -> Self:
-        """The same task, from these values of the weights."""
-        data = replace(self.data, d=with_fitted(self.data.d, weights))
-        return replace(self, data=data, start=trained_weights(data.d, list(self.start)))
 
     def datasets(
         self, default_batch_size: float, shifts_windows: bool

@@ -11,7 +11,7 @@ import optax
 from jaxtyping import Array, PRNGKeyArray
 
 from .._util.compiling import quick_jit
-from .estimate import require_a_maximum
+from .estimate import at_a_maximum
 from .history import History, Weights
 from .losses import Dataset
 from .policy import FEW_WEIGHTS, Kind, count_numbers
@@ -66,7 +66,7 @@ def train(
             history.keep_if_best(free, history.validate(free))
     outcome = Outcome.of(history, training, free)
     if kind is Kind.STATISTICAL and held_out is None and task.max_epochs is None:
-        require_a_maximum(task.with_weights(outcome.weights))
+        return outcome._replace(weights=at_a_maximum(task, outcome.weights))
     return outcome
 
 

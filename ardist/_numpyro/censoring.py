@@ -18,6 +18,14 @@ from ..heads._counts import NegativeBinomialCounts, PoissonCounts
 _COSTLY = (
     dist.StudentT,
     dist.Gamma,
+    dist.Chi2,
+    dist.InverseGamma,
+    dist.HalfNormal,
+    dist.HalfCauchy,
+    dist.LeftTruncatedDistribution,
+    dist.RightTruncatedDistribution,
+    dist.TwoSidedTruncatedDistribution,
+    dist.ZeroInflatedPoisson,
     dist.BinomialLogits,
     dist.BinomialProbs,
     PoissonCounts,
@@ -78,5 +86,7 @@ def log_probs_beyond(steps: Distribution, censoring: Censoring, inside: Array) -
 
 def _log_tail(steps: Distribution, bound: Any, is_upper: Any) -> Array:
     """The log probability of `bound` or more where `is_upper`, and else of `bound` or less."""
-    below, above = log_tails(steps, as_floats(bound) - (steps.support.is_discrete & is_upper))
+    # The upper tail leaves out its own value, and a continuous family may have a mass at 0.
+    just_below = 1 if steps.support.is_discrete else 1e-30 * (bound == 0)
+    below, above = log_tails(steps, as_floats(bound) - just_below * is_upper)
     return jnp.where(is_upper, above, below)

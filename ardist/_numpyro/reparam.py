@@ -18,6 +18,7 @@ from .._data.containers import Data
 from .._tails.families import without_accurate_tails
 from .._tails.log_space import normal
 from .._tails.quantiles import Tails, quantile
+from .._util import loops
 from .._util.compat import active_handlers, depends_on
 from ..distribution import AutoregressiveDistribution, layout_of, with_arguments
 from ..heads import AbstractHead, Traits
@@ -36,6 +37,8 @@ _LOCATION_SCALE = (
     dist.MultivariateNormal,
     dist.MultivariateStudentT,
 )
+
+_FAR = 3.5  # of an innovation
 
 
 class InnovationReparam(Reparam):
@@ -131,10 +134,16 @@ def _from_normal(step: Distribution, noise: Array) -> Array:
         )
     if isinstance(step, dist.LogNormal):
         return jnp.exp(step.loc + step.scale * noise)
-    # In float32 an `icdf` ends at an innovation of about 5, where the cdf rounds to 1.
-    if isinstance(step, Tails) or without_accurate_tails(step) is None:
+    if isinstance(step, Tails):
         return quantile(step, normal(noise))
-    return step.icdf(ndtr(noise))
+    if without_accurate_tails(step) is not None:
+        return step.icdf(ndtr(noise))
+    # An `icdf` is faster than bisection, but loses the upper tail as its argument rounds to 1.
+    return loops.cond(
+        jnp.abs(noise) < _FAR,
+        lambda: step.icdf(ndtr(jnp.clip(noise, -_FAR, _FAR))),
+        lambda: quantile(step, normal(noise)),
+    )
 
 
 class _GivenInnovations(AbstractHead):

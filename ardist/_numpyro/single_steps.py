@@ -1,6 +1,7 @@
 """A series whose steps are independent, given the latent values that their parameters hold."""
 
 import copy
+from functools import partial
 from typing import Any, Self
 
 import jax
@@ -18,10 +19,13 @@ from .._data.timeseries.record import TimeSeries, facts_of, unmasked
 from .._labelling.future import Lengths
 from .._labelling.reading import read_single_steps
 from .._util.arrays import Mask, Shape, as_floats, as_shape, broadcasts_to, is_concrete
+from .._util.overflow import with_finite_gradients
 from .._util.partial_steps import has_marginals, marginal_log_prob, require_marginals
 from .._util.supports import PaddedSupport
 from ..heads._counts import NegativeBinomialCounts, PoissonCounts
 from .censoring import Censoring, log_probs_beyond
+
+_FINITE_EVERYWHERE = dist.Normal, dist.StudentT, PoissonCounts, NegativeBinomialCounts
 
 
 class SingleSteps(Distribution):
@@ -95,7 +99,14 @@ class SingleSteps(Distribution):
         inside = jnp.where(
             is_used, x, placeholder.astype(x.dtype) if self.is_discrete else placeholder
         )
-        terms = self._log_probs_of_observed(inside.astype(int) if self.is_discrete else inside)
+        score = partial(
+            self._log_probs_of_observed, inside.astype(int) if self.is_discrete else inside
+        )
+        # The density may overflow at the placeholder, which would make its gradient NaN.
+        is_safe = isinstance(steps, _FINITE_EVERYWHERE) or (
+            is_concrete(is_exact) and is_exact.all()
+        )
+        terms = score() if is_safe else with_finite_gradients(score)
         terms = jnp.where(is_exact, jnp.where(is_inside, terms, -jnp.inf), 0)
         if censoring is not None:
             terms += jnp.where(is_scored, log_probs_beyond(steps, censoring, placeholder), 0)

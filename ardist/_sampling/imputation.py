@@ -1,5 +1,6 @@
 """Draws the unobserved steps of an event given the observed ones."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -19,6 +20,7 @@ from .._util.arrays import (
     leading,
     per_row,
 )
+from .._util.packing import Packed
 from .ancestral import fill, restored
 from .particles import Particles, filter_given, filter_given_acceptance
 
@@ -68,6 +70,8 @@ def impute(
         return Imputation(draws, log_marginal, jnp.full(shape, float(num_draws)))
     options = {"particles": particles, "draws": num_draws, "has_partial_steps": has_partial_steps}
     result = events.map(filter_given, *given, (None, 0), keys_for(key, shape), **options)
+    if has_partial_steps:  # Only now is the support known to bound each entry by itself.
+        check_values("x", x, replace(events.aligned(), observed=Packed.of(observed, [rank])))
     return _as_imputation(result, particles, refuses_collapse)
 
 
@@ -114,10 +118,17 @@ def draws_of_latent_entries(
         keys_for(key, shape),
         particles=_count_particles(num_draws, None),
         draws=num_draws,
-        has_partial_steps=None if (is_latent.any(axes) != is_latent.all(axes)).any() else False,
+        has_partial_steps=bool((is_latent.any(axes) != is_latent.all(axes)).any()),
     )
     is_reliable = result.effective_weights >= _FEWEST_EFFECTIVE / 4
     return jnp.moveaxis(result.draws, len(shape), 0), is_reliable
+
+
+def drawn_given_the_past(events: Events, key: PRNGKeyArray, x: Array, is_known: Mask) -> Array:
+    """`x`, with one draw at each position that is not known, given only the steps before it."""
+    given = (x, len(events.layout.event_shape)), (is_known, len(events.layout.position_shape))
+    shape = np.broadcast_shapes(events.shape, *(leading(*argument) for argument in given))
+    return events.map(fill, *given, keys_for(key, shape))
 
 
 def impute_exactly(events: Events, key: PRNGKeyArray, x: Array, num_draws: int) -> Imputation:
@@ -170,23 +181,21 @@ def _as_imputation(result: Particles, particles: int, refuses_collapse: bool) ->
     """Particles that collapsed raise an error, or under `jit` give NaN (for integers, -1)."""
     log_marginal, effective = result.log_marginal, result.effective_roots
     draws = jnp.moveaxis(result.draws, log_marginal.ndim, 0)
-    if refuses_collapse and is_concrete(effective) and np.min(effective) < _least_effective(draws):
+    # One who asks for few particles knows that they are worth few draws.
+    least = max(min(_FEWEST_EFFECTIVE, particles / 8), len(draws) / 100)
+    if refuses_collapse and is_concrete(effective) and np.min(effective) < least:
         raise ValueError(
             f"The {particles:,} particles collapsed: at their first draw they are worth "
-            f"{np.min(effective):.1f} independent draws, and {_least_effective(draws):.0f} are "
-            "needed. Raise `num_particles`. For real values, a filter is exact, and so is NUTS "
-            "with `ardist.observe`."
+            f"{np.min(effective):.1f} independent draws, and {least:.0f} are needed. Raise "
+            "`num_particles`. For real values, a filter is exact, and so is NUTS with "
+            "`ardist.observe`."
         )
-    has_collapsed = effective < _least_effective(draws)
+    has_collapsed = effective < least
     failed = has_collapsed[(..., *[None] * (draws.ndim - 1 - effective.ndim))]
     draws = jnp.where(failed, jnp.nan if is_float(draws) else -1, draws)
     return Imputation(
         draws, jnp.where(has_collapsed & (effective > 0), jnp.nan, log_marginal), effective
     )
-
-
-def _least_effective(draws: Array) -> float:
-    return max(_FEWEST_EFFECTIVE, len(draws) / 100)
 
 
 def _inspect(event: Event, value: Array, observed: Array) -> tuple[Array, Array]:

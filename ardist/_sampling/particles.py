@@ -15,6 +15,7 @@ from .._util.arrays import is_float
 from .._util.partial_steps import completed, has_marginals, marginal_log_prob, require_marginals
 from ..networks._interface import Cache
 from .ancestral import restored, trace_back
+from .beyond_bounds import draw_beyond
 from .stepper import Stepper
 
 
@@ -73,6 +74,8 @@ def filter_given(
     seen = event.to_steps(observed) & event.exists
     is_whole, is_seen = seen.all(axes), seen.any(axes)
     x, inside = event.clean(jnp.where(seen, event.read(value), event.filler()))
+    if sides is not None:
+        bounds, sides = _on_the_models_scale(event, value, sides)
     equal_weights = jnp.full(particles, -jnp.log(particles))
 
     def draw_and_score(step: Distribution, t: Array, key: PRNGKeyArray) -> tuple[Array, Array]:
@@ -88,7 +91,8 @@ def filter_given(
         drawn, score = draw_and_score(step := stepper.conditional(outputs, t), t, key)
         score = logsumexp(step.logits) if weighs_cuts else jnp.where(inside[t], score, -jnp.inf)
         if sides is not None:
-            score = jnp.where(_is_beyond_bound(event, t, drawn, value, sides), score, -jnp.inf)
+            drawn, log_weight = _censored(key, step, drawn.astype(x.dtype), bounds[t], sides[t])
+            score += log_weight
         return stepper.absorb(cache, t, drawn.astype(x.dtype)), drawn.astype(x.dtype), score
 
     def step(carry: tuple[Cache, Array], given: tuple[Array, PRNGKeyArray]) -> PyTree:
@@ -128,8 +132,20 @@ def filter_given(
     )
 
 
-def _is_beyond_bound(event: Event, t: Array, drawn: Array, bounds: Array, sides: Array) -> Array:
-    if event.transform is not None:
-        drawn = jax.tree.map(lambda parameter: parameter[t], event.transforms())(drawn)
-    side = event.to_steps(sides)[t]
-    return ((side == 0) | (side * (drawn - event.to_steps(bounds)[t]) >= 0)).all()
+def _on_the_models_scale(event: Event, bounds: Array, sides: Array) -> tuple[Array, Array]:
+    """A transform that falls swaps the sides."""
+    bounds, sides = event.read(bounds).astype(event.layout.dtype), event.to_steps(sides)
+    if event.transform is None:
+        return bounds, sides
+    slopes = jax.jvp(event.written, (bounds,), (jnp.ones_like(bounds),))[1]
+    return bounds, jnp.where(event.to_steps(slopes) < 0, -sides, sides)
+
+
+def _censored(
+    key: PRNGKeyArray, step: Distribution, drawn: Array, bound: Array, side: Array
+) -> tuple[Array, Array]:
+    """A step's value and its log weight. A vector keeps its draw, if that is beyond its bounds."""
+    if step.event_shape:
+        return drawn, jnp.where(((side == 0) | (side * (drawn - bound) >= 0)).all(), 0, -jnp.inf)
+    beyond, log_weight = draw_beyond(jax.random.fold_in(key, 1), step, drawn, bound, side)
+    return jnp.where(side == 0, drawn, beyond), jnp.where(side == 0, 0, log_weight)

@@ -49,6 +49,10 @@ def log_tails(d: Distribution, value: Any) -> LogTails:
     return LogTails(safe_log(below), safe_log(1 - below))
 
 
+def is_normal(d: Distribution) -> bool:
+    return _rule_for(d) is _RULES[dist.Normal]
+
+
 def without_accurate_tails(d: Distribution) -> Distribution | None:
     """`d`, or a scalar distribution inside it, if `log_tails` has no rule for that."""
     if _rule_for(d) is None:
@@ -60,6 +64,8 @@ def without_accurate_tails(d: Distribution) -> Distribution | None:
 
 def _rule_for(d: Distribution) -> Rule | None:
     """A subclass with a density of its own does not inherit its parent's tails."""
+    if isinstance(d, dist.TransformedDistribution) and d.base_dist.support.is_discrete:
+        return None  # NumPyro gives it a Jacobian, and a support of real numbers.
     for kind in type(d).__mro__:
         if "log_tails" in vars(kind):
             return lambda d, value: LogTails(*d.log_tails(value))
@@ -90,23 +96,26 @@ def _by_summation(d: Distribution, value: Array) -> LogTails:
     return LogTails(*(jnp.where(high - low < count, tail, jnp.nan) for tail in tails))
 
 
+def _tails_at_end(d: Distribution, end: Any) -> LogTails:
+    is_infinite = jnp.isinf(end)
+    return either(is_infinite, certain(end > 0), log_tails(d, jnp.where(is_infinite, 1.0, end)))
+
+
 def _log_mass_within(d: Distribution, low: Any, high: Any) -> Array:
-    """For a continuous `d`. Either end may be None."""
+    """For a continuous `d`. Either end may be None, or infinite."""
     if low is None or high is None:
-        return log_tails(d, low).above if high is None else log_tails(d, high).below
-    at_low, at_high = log_tails(d, low), log_tails(d, high)
+        return _tails_at_end(d, low).above if high is None else _tails_at_end(d, high).below
+    at_low, at_high = _tails_at_end(d, low), _tails_at_end(d, high)
     is_in_lower_half = at_high.below < at_low.above
     larger = jnp.where(is_in_lower_half, at_high.below, at_low.above)
     smaller = jnp.where(is_in_lower_half, at_low.below, at_high.above)
     # In a narrow interval the two tails cancel, and the density is nearly constant.
     is_narrow = smaller - larger > -0.02
+    start, half = jnp.where(is_narrow, low, 1.0), jnp.where(is_narrow, high - low, 1.0) / 2
     nodes, weights = (x.reshape(-1, *[1] * larger.ndim) for x in np.polynomial.legendre.leggauss(5))
-    half = as_floats(high - low) / 2
-    log_densities = d.log_prob(low + half * (1 + nodes)) + np.log(weights)
-    narrow = jnp.log(half) + logsumexp(jnp.where(is_narrow, log_densities, 0), 0)
-    return jnp.where(
-        is_narrow, narrow, log_difference(larger, jnp.where(is_narrow, -jnp.inf, smaller))
-    )
+    narrow = jnp.log(half) + logsumexp(d.log_prob(start + half * (1 + nodes)) + np.log(weights), 0)
+    wide = log_difference(larger, jnp.where(is_narrow, -jnp.inf, smaller))
+    return jnp.where(is_narrow, narrow, wide)
 
 
 def _truncated(has_low: bool, has_high: bool, d: Any, value: Array) -> LogTails:
@@ -119,13 +128,12 @@ def _truncated(has_low: bool, has_high: bool, d: Any, value: Array) -> LogTails:
         )
         return from_the_smaller(below - total, above - total)
 
-    if has_low and has_high:
-        return between(low, high, value, at, (d.low + d.high) / 2)
-    if has_low:
-        return between(low, jnp.inf, value, at, d.low + jnp.abs(d.low) + 1)
-    if isinstance(d.base_dist, dist.Gamma):
-        return between(0, high, value, at, d.high / 2)
-    return between(-jnp.inf, high, value, at, d.high - jnp.abs(d.high) - 1)
+    least = d.low if has_low else 0.0 if isinstance(d.base_dist, dist.Gamma) else -jnp.inf
+    most = d.high if has_high else jnp.inf
+    # Any point inside will do, where the value is outside.
+    first = jnp.where(jnp.isinf(least), -2 * jnp.abs(jnp.nan_to_num(most, posinf=0)) - 1, least)
+    last = jnp.where(jnp.isinf(most), 2 * jnp.abs(first) + 1, most)
+    return between(least, most, value, at, lax.stop_gradient((first + last) / 2))
 
 
 def _folded(base: Distribution, value: Array) -> LogTails:

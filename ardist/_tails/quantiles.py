@@ -5,7 +5,6 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 import numpy as np
-import numpyro.distributions as dist
 from jax import lax
 from jax.typing import ArrayLike
 from jaxtyping import Array, Float
@@ -14,7 +13,7 @@ from numpyro.distributions import Distribution
 from .._util import loops
 from .._util.arrays import as_floats
 from .._util.supports import has_mass
-from .families import log_tails
+from .families import is_normal, log_tails
 from .log_space import LogTails, log_add, normal_score
 
 
@@ -94,7 +93,7 @@ def _implicit_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
 
 def residual(distribution: Distribution, value: Array, uniform: Float[Array, ""]) -> Array:
     """The standard normal with the cdf of `value`. `uniform` randomises it for an integer."""
-    if isinstance(distribution, dist.Normal):
+    if is_normal(distribution):
         return (value - distribution.loc) / distribution.scale
     below, above = log_tails(distribution, value)
     if (is_discrete := has_mass(distribution.support, value)) is not False:

@@ -3,7 +3,7 @@
 import jax
 import jax.numpy as jnp
 import numpyro.distributions as dist
-from jax.scipy.linalg import cho_solve, solve_triangular
+from jax.scipy.linalg import solve_triangular
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 from numpyro.distributions import Distribution
 
@@ -30,22 +30,27 @@ def require_marginals(step: Distribution) -> None:
         )
 
 
-def _observed_root(tril: Array, observed: Array) -> tuple[Array, Array, Array]:
-    """Each entry's scale, the rows of `tril` over that, and the root of the observed correlations.
+def _factorised(tril: Array, observed: Array) -> tuple[Array, Array, Array]:
+    """Each entry's scale, and the observed rows of `tril` over those as `root @ basis.T`.
 
-    A missing entry is made independent of the others, with a variance of 1.
+    The columns of `basis` are orthonormal, or 0 for a missing entry, whose `root` is 1. A Cholesky
+    factor of the covariance would lose twice as many digits if entries are highly correlated.
     """
     scales = jax.lax.stop_gradient(jnp.abs(tril).max(-1))  # so that no square overflows
-    rows = tril / scales[:, None]
-    seen = jnp.where(observed[:, None], rows, 0)
-    return scales, rows, jnp.linalg.cholesky(matmul(seen, seen.T) + jnp.diag(~observed))
+    seen = jnp.where(observed[:, None], tril / scales[:, None], 0)
+    basis, upper = jnp.linalg.qr(jnp.vstack([seen.T, jnp.diag(~observed)]))
+    return scales, upper.T, basis[: len(tril)]
+
+
+def _whitened(error: Array, scales: Array, root: Array, observed: Array) -> Array:
+    return solve_triangular(root, jnp.where(observed, error / scales, 0), lower=True)
 
 
 def _distance_and_log_det(error: Array, tril: Array, observed: Array) -> tuple[Array, Array]:
     """The squared Mahalanobis distance of the observed entries, and the log of their volume."""
-    scales, _, root = _observed_root(tril, observed)
-    white = solve_triangular(root, jnp.where(observed, error / scales, 0), lower=True)
-    return (white**2).sum(), jnp.log(root.diagonal() * jnp.where(observed, scales, 1)).sum()
+    scales, root, _ = _factorised(tril, observed)
+    sds = jnp.abs(root.diagonal()) * jnp.where(observed, scales, 1)
+    return (_whitened(error, scales, root, observed) ** 2).sum(), jnp.log(sds).sum()
 
 
 def marginal_log_prob(
@@ -74,18 +79,14 @@ def completed(
     if _has_independent_entries(step):
         return jnp.where(observed, value, step.sample(key))
     noise_key, scale_key = jax.random.split(key)
-    scales, rows, root = _observed_root(step.scale_tril, observed)
-
-    def regression_on(errors: Array) -> Array:
-        weights = cho_solve((root, True), jnp.where(observed, errors, 0))
-        return matmul(rows, matmul(weights, rows))
-
-    # What a free draw's observed entries do not explain has the conditional covariance.
-    free = matmul(rows, jax.random.normal(noise_key, value.shape, rows.dtype))
-    unexplained = free - regression_on(free)
+    scales, root, basis = _factorised(step.scale_tril, observed)
+    white = _whitened(value - step.loc, scales, root, observed)
+    # The observed entries fix the noise along `basis`, and leave the rest of it free.
+    free = jax.random.normal(noise_key, value.shape, white.dtype)
+    free -= matmul(basis, matmul(free, basis))
     if isinstance(step, dist.MultivariateStudentT):
-        squared, _ = _distance_and_log_det(value - step.loc, step.scale_tril, observed)
         chi_square = 2 * jax.random.gamma(scale_key, (step.df + observed.sum()) / 2)
-        unexplained *= jnp.sqrt((step.df + squared) / chi_square)
-    drawn = step.loc + scales * (regression_on((value - step.loc) / scales) + unexplained)
-    return jnp.where(observed, value, drawn)
+        free *= jnp.sqrt((step.df + (white**2).sum()) / chi_square)
+    return jnp.where(
+        observed, value, step.loc + matmul(step.scale_tril, matmul(basis, white) + free)
+    )

@@ -77,12 +77,12 @@ def test_no_weight_decay_reaches_a_buffer(optimizer, key):
     assert found.sd == 2 and (found.mlp.layers[0].weight != network.mlp.layers[0].weight).all()
 
 
-def regression(network, columns, y=Y):
+def regression(network, columns, y=Y, **options):
     covariates = np.stack(np.broadcast_arrays(*columns), -1)
     head = None if isinstance(network, filters.SARIMA | filters.Structural) else heads.Gaussian(1.0)
     inputs = {"prefix": y[..., :1], "covariates": covariates}
     d = AutoregressiveDistribution(network, head, y.shape[-1] - 1, **inputs)
-    return fitted(d, y[..., 1:]).network
+    return fitted(d, y[..., 1:], **options).network
 
 
 LEAST_SQUARES = OLS(Y[1:], np.c_[np.ones(199), Y[:-1], PRICE[1:]]).fit().params
@@ -95,6 +95,13 @@ def test_the_coefficient_of_a_constant_covariate_keeps_its_start(constant, start
     assert found.covariate_coef[0] == start
     estimates = found.intercept + constant * start, found.coef[0], found.covariate_coef[1]
     assert_allclose(estimates, LEAST_SQUARES, rtol=1e-3, atol=1e-4)
+
+
+@pytest.mark.slow
+def test_so_it_does_under_an_optimiser_of_the_users():
+    network = networks.AR([0.0], 0.0, covariate_coef=[0.5, 0])
+    found = regression(network, [10, PRICE], Y - 45, optimizer=optax.lbfgs(), batch_size=200)
+    assert found.covariate_coef[0] == 0.5 and abs(found.covariate_coef[1] - 2) < 0.2
 
 
 @pytest.mark.slow

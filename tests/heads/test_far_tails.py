@@ -9,6 +9,8 @@ from mpmath import mp
 from numpy.testing import assert_allclose
 from numpyro import handlers
 from numpyro.distributions import transforms
+from numpyro.infer.util import log_density
+from scipy import stats
 
 import ardist
 from ardist import heads
@@ -186,6 +188,12 @@ FAMILIES = {
         lambda loc, scale: dist.TruncatedNormal(loc, scale, low=0.0),
         lambda x, loc, s: exact.truncated(lambda x: exact.normal((x - loc) / s), 0, None, x),
         [(1, 2), (-3, 1), (30, 1)],
+        POSITIVE,
+    ),
+    "truncated at infinity": (
+        lambda loc: dist.TruncatedNormal(loc, low=0.0, high=np.inf),
+        lambda x, loc: exact.truncated(lambda x: exact.normal(x - loc), 0, None, x),
+        [(1,)],
         POSITIVE,
     ),
     "truncated above": (
@@ -441,6 +449,7 @@ class SkewedWithTails(Skewed):
         (dist.VonMises(0.0, 1.0), "VonMises"),
         (dist.BetaNegativeBinomial(2.0, 3.0, 4.0), "BetaNegativeBinomial"),
         (dist.BetaBinomial(1.0, 1.0, 10**6), "BetaBinomial"),
+        (dist.TransformedDistribution(dist.Poisson(1.0), transforms.ExpTransform()), "Trans.*"),
         (Skewed(), "Skewed"),
         (dist.TransformedDistribution(Skewed(), transforms.ExpTransform()), "Skewed"),
     ],
@@ -457,3 +466,17 @@ def test_a_class_may_give_its_own_tails():
 @pytest.mark.parametrize("d", [dist.LogNormal(), dist.Pareto(1.0, 2.0), dist.Weibull(1.0, 2.0)])
 def test_a_bound_below_the_support_leaves_all_the_mass_above_it(d):
     assert censored(d, np.array([-1.0, 0])).tolist() == [[-np.inf] * 2, [0] * 2]
+
+
+@pytest.mark.parametrize("last", [np.nan, 103], ids=["a gap", "censored"])
+def test_a_step_that_is_not_scored_by_its_density_adds_no_nan_to_the_gradient(last):
+    def score(loc):
+        model = lambda: ardist.observe("y", dist.Gumbel(loc), np.array([99, last]), upper=103)  # noqa: E731
+        return log_density(model, (), {}, {})[0]
+
+    hazard = stats.gumbel_r.pdf(3) / stats.gumbel_r.sf(3)
+    assert_allclose(jax.jit(jax.grad(score))(100.0), 1 - np.e + hazard * (last == 103), rtol=1e-5)
+
+
+def test_a_mass_at_an_upper_bound_is_in_its_tail():
+    assert censored(dist.HurdleGamma(0.3, 2.0, 1.0), np.zeros(1))[1] == 0

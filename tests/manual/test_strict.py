@@ -42,7 +42,7 @@ from tests.catalog import ar1
 key, y = jax.random.key(0), np.sin(np.arange(4))
 """
 PROGRAMS = {
-    "particles collapsed": "ar1(0.8, 3).impute(key, [1, np.nan, 40], [True, False, True], 100)",
+    "too small to hold": "ardist.fit(key, ar1(0.0, 1), y[:1], validation=0.5)",
     "The loss fell": "ardist.fit(key, ar1(0.0), y, optimizer=optax.sgd(0.1), max_epochs=2)",
     "Give page.md a function": "ardist.fit(key, ar1(0.0), y)",
 }

@@ -81,13 +81,23 @@ def test_without_draws_of_the_gaps_predictions_impute_them(key):
 
 
 @pytest.mark.slow
-def test_predictions_of_a_censored_value_have_its_truncated_distribution(key):
-    def model():
-        ardist.observe("y", ar1(0.8, 3), np.array([1, 2.5, 2]), upper=[NAN, 2.5, NAN])
+@pytest.mark.parametrize(("bound", "sign"), [(0.5, 1), (6, -1)])
+def test_predictions_of_a_censored_value_have_its_truncated_distribution(bound, sign, key):
+    d = ar1(0.8, 3, transform=dist.transforms.AffineTransform(0, sign))
+    bounds = {"upper" if sign > 0 else "lower": [NAN, sign * bound, NAN]}
+    model = lambda: ardist.observe("y", d, sign * np.array([1, bound, 2]), **bounds)  # noqa: E731
+    draws, sd = sign * Predictive(model, num_samples=1000)(key)["y_missing"], np.sqrt(0.6097561)
+    expected = stats.truncnorm((bound - 1.4634146) / sd, np.inf, 1.4634146, sd)
+    assert stats.kstest(draws[:, 0], expected.cdf).pvalue > 0.001
 
-    draws, sd = Predictive(model, num_samples=1000)(key)["y_missing"], np.sqrt(0.6097561)
-    expected = stats.truncnorm((2.5 - 1.4634146) / sd, np.inf, 1.4634146, sd)
-    assert_allclose([draws.mean(), draws.std()], [expected.mean(), expected.std()], atol=0.04)
+
+@pytest.mark.slow
+def test_so_have_those_of_a_censored_count(key):
+    d = AutoregressiveDistribution(networks.AR([], np.log(20)), heads.Poisson(), 2)
+    model = lambda: ardist.observe("y", d, np.array([4, 45]), lower=4, upper=45)  # noqa: E731
+    draws = Predictive(model, num_samples=1000)(key)["y_missing"]
+    means = [stats.poisson(20).expect(conditional=True, **ends) for ends in ({"ub": 4}, {"lb": 45})]
+    assert_allclose(draws.mean(0), means, atol=0.1)
 
 
 @pytest.mark.slow

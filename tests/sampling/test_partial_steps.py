@@ -7,6 +7,7 @@ import numpyro.distributions as dist
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from numpyro.infer import Predictive
+from numpyro.infer.util import log_density
 from scipy import stats
 from statsmodels.datasets import macrodata
 from statsmodels.tsa.api import VAR
@@ -102,3 +103,20 @@ def test_a_conditional_forecast_of_a_var_is_that_of_its_companion_form(key):
     assert_allclose((found.draws.mean(0) - expected.draws.mean(0)) / sds, 0, atol=0.05)
     assert_allclose((found.draws.std(0) - expected.draws.std(0)) / sds, 0, atol=0.04)
     assert_allclose(found.log_marginal, expected.log_marginal, atol=0.03)
+
+
+@pytest.mark.slow
+def test_highly_correlated_entries_keep_their_digits(key):
+    tril = np.array([[1, 0, 0], [1, 2e-4, 0], [0.5, 0.5, 1]])
+    y = np.random.default_rng(0).normal(size=(20, 3)) @ tril.T
+    y[::2, 2] = NAN
+    white = np.linalg.solve(tril, np.nan_to_num(y).T).T
+    expected = (stats.norm.logpdf(white) - np.log(tril.diagonal()))[~np.isnan(y)].sum()
+    steps = dist.MultivariateNormal(np.zeros(3), scale_tril=tril)
+    found = jax.jit(lambda y: log_density(lambda: ardist.observe("y", steps, y), (), {}, {})[0])(y)
+    assert_allclose(found, expected, atol=0.01)
+
+
+def test_an_observed_entry_outside_the_support_is_named(key):
+    with pytest.raises(ValueError, match="outside the head's support"):
+        var(transform=dist.transforms.ExpTransform()).impute(key, [[NAN, -1], [1, 1]], None, 10)

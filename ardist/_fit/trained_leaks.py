@@ -1,5 +1,7 @@
 """`fit` never returns a network that leaks, though training can make one of a causal network."""
 
+import math
+from functools import partial
 from typing import Any
 
 import equinox as eqx
@@ -12,6 +14,8 @@ from ..distribution import AutoregressiveDistribution, events_of, layout_of, wit
 from .history import Weights
 from .losses import Dataset
 from .unconstrained import with_fitted
+
+_MOST_EVENTS = 4
 
 
 def refuse_leak_at_start(data: Dataset) -> None:
@@ -40,9 +44,12 @@ def _leak(data: Dataset, d: AutoregressiveDistribution) -> str | None:
     if _is_causal_by_construction(d) or jax.process_count() > 1:
         return None
     events, values = jax.device_get((events_of(d).expand(data.shape), data.values))
-    first = (0,) * len(data.shape)
-    value = np.broadcast_to(values, data.shape + d.event_shape)[first]
-    return find_leak(events.member(first), value, lambda events: with_events(d, events))
+    values, count = np.broadcast_to(values, data.shape + d.event_shape), math.prod(data.shape)
+    for flat in np.linspace(0, count - 1, min(count, _MOST_EVENTS)).astype(int):
+        index = tuple(map(int, np.unravel_index(flat, data.shape)))
+        if leak := find_leak(events.member(index), values[index], partial(with_events, d)):
+            return leak
+    return None
 
 
 def _is_causal_by_construction(d: AutoregressiveDistribution) -> bool:
