@@ -29,7 +29,7 @@ def as_arrow(cells: Sequence[Any], arrow_type: Any, labels: Sequence[Any] = ()) 
         dictionary = as_arrow(labels, values.type) if labels else values.drop_null().unique()
         indices = pc.index_in(values, dictionary).cast(arrow_type.index_type)
         return pa.DictionaryArray.from_arrays(indices, dictionary, ordered=arrow_type.ordered)
-    values = pa.array(list(cells))
+    values = pa.array(cells)
     if not pa.types.is_decimal(arrow_type):
         return values.cast(arrow_type)
     # A draw may have more digits than any of the data, and then the type is widened.

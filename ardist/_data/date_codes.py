@@ -67,7 +67,9 @@ def refuse_other_codes(name: str, times: "Index") -> None:
     if times.dtype.kind not in "iuf" or len(times) < 2:
         return
     digits, decimals = _without_point(times.to_numpy())
-    for code in _REFUSED if digits is not None else ():
+    if digits is None:
+        return
+    for code in _REFUSED:
         within_year = sum(field.digits for field in code.fields[1:])
         # The same date in every year is evenly spaced as a number too.
         is_yearly = not np.ptp(digits % 10**within_year)

@@ -164,7 +164,7 @@ class Schema:
             if not column.holds_its_draws:
                 arrays[column.name] = cells.astype(float) if is_pandas else cells.tolist()
             elif arrow_type is not None:
-                array = as_arrow(cells, arrow_type, column.categories or column.classes)
+                array = as_arrow(cells.tolist(), arrow_type, column.categories or column.classes)
                 arrays[column.name] = pd.arrays.ArrowExtensionArray(array) if is_pandas else array
             else:
                 arrays[column.name] = column.as_pandas(cells) if is_pandas else cells.tolist()

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from jax.typing import ArrayLike
 from jaxtyping import Array, PRNGKeyArray
 
 from .._util.compiling import quick_jit
@@ -44,7 +45,7 @@ class _State(NamedTuple):
     weights: Weights
     average: Weights  # the moving average, which is what gets validated and returned
     optimizer: optax.OptState
-    has_had_gradient: dict[str, Array]  # Any other array is a buffer, which must not decay.
+    has_had_gradient: dict[str, ArrayLike]  # Any other array is a buffer, which must not decay.
 
 
 def train(

@@ -14,7 +14,7 @@ def encode_zone(zone: dt.tzinfo | None) -> str | None:
             f"The time zone {zone!r} has no name by which another machine could find it. Give the "
             'times a named one, as with `tz_convert("Europe/Berlin")`.'
         )
-    return zone and zone_name(zone)
+    return None if zone is None else zone_name(zone)
 
 
 def decode_zone(name: str | None) -> dt.tzinfo | None:

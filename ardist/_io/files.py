@@ -108,7 +108,7 @@ def _read(path: str | os.PathLike[str]) -> tuple[Tensors, Header]:
         raise ValueError(
             f"{path} is damaged or truncated, or is not a safetensors file: {error}"
         ) from error
-    if (version := metadata.get("ardist_format")) not in map(str, range(1, FORMAT + 1)):
+    if (version := metadata.get("ardist_format")) not in ("1", "2", "3", "4"):
         raise ValueError(
             f"{path} has the ardist format {version}, but this release reads formats 1 to "
             f"{FORMAT}. Either `ardist.save` did not write it, or a newer release did: upgrade. Or "

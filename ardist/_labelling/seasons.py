@@ -59,7 +59,7 @@ def refuse_unseen_season(network: Any, data: TimeSeries) -> None:
             continue
         is_seen = np.stack([has_value[:, step::period].any(1) for step in range(period)], 1)
         has_two_periods = schedule.prefix_size + schedule.lengths >= 2 * period
-        for series, row in np.argwhere(~is_seen & has_two_periods[:, None])[:1]:
+        for series, row in np.argwhere(~is_seen & has_two_periods[:, None])[:1].tolist():
             raise ValueError(
                 f"There is no value of {schedule.describe(series, row)}, nor at any multiple of "
                 f"{period} steps later, so no prefix can fix that season. If there never is one, "

@@ -40,10 +40,12 @@ def _effective_size(weights: Array) -> Array:
     return jnp.nan_to_num(weights.sum() ** 2 / (weights**2).sum())
 
 
-def filter_given_acceptance(event: Event, key: PRNGKeyArray, **sizes: int) -> Particles:
+def filter_given_acceptance(
+    event: Event, key: PRNGKeyArray, particles: int, draws: int
+) -> Particles:
     """`event` is constrained, and each step's draw is weighed by the mass that the cut kept."""
     value, observed = event.to_stored(event.filler()), jnp.zeros(event.layout.event_shape, bool)
-    return filter_given(event, value, observed, None, key, **sizes, weighs_cuts=True)
+    return filter_given(event, value, observed, None, key, particles, draws, weighs_cuts=True)
 
 
 def filter_given(

@@ -31,8 +31,8 @@ def _log_integral(log_density: Callable[[Array], Array], decay_length: Array) ->
     `log_density` is given a first axis of points.
     """
     decay_length = lax.stop_gradient(decay_length)
-    spacing = 1 / 14 if jnp.finfo(decay_length.dtype).bits < 64 else 1 / 28
-    t = np.arange(-4.5, 2.3, spacing).reshape(-1, *[1] * decay_length.ndim)
+    first, spacing = (-3.3, 1 / 14) if jnp.finfo(decay_length.dtype).bits < 64 else (-4.1, 1 / 28)
+    t = np.arange(first, 2.3, spacing).reshape(-1, *[1] * decay_length.ndim)
     log_nodes = np.pi / 2 * np.sinh(t)
     nodes, log_weights = (
         jnp.asarray(array, decay_length.dtype)
@@ -41,13 +41,20 @@ def _log_integral(log_density: Callable[[Array], Array], decay_length: Array) ->
     return jnp.log(decay_length) + logsumexp(log_weights + log_density(decay_length * nodes), 0)
 
 
-def gamma_log_density(log_shape: Array, log_ratio: Array, log_value: Array) -> Array:
-    """The log density of the log of a gamma variable. The arguments are those of `gamma`."""
-    shape, peak = jnp.exp(log_shape), log_shape / 2 - LOG_ROOT_2PI - stirling_error(log_shape)
+def _gamma_peak(log_shape: Array) -> Array:
+    return log_shape / 2 - LOG_ROOT_2PI - stirling_error(log_shape)
+
+
+def _gamma_fall(shape: Array, log_ratio: Array, log_value: Array) -> Array:
     is_far = log_ratio > 5
     near = shape * jnp.expm1(jnp.where(is_far, 0, log_ratio))
     far = jnp.exp(jnp.minimum(log_value, _LARGEST_LOG + 7)) - shape
-    return peak - deviance(shape, jnp.where(is_far, far, near), jnp.minimum(log_ratio, 1000))
+    return deviance(shape, jnp.where(is_far, far, near), jnp.minimum(log_ratio, 1000))
+
+
+def gamma_log_density(log_shape: Array, log_ratio: Array, log_value: Array) -> Array:
+    """The log density of the log of a gamma variable. The arguments are those of `gamma`."""
+    return _gamma_peak(log_shape) - _gamma_fall(jnp.exp(log_shape), log_ratio, log_value)
 
 
 def gamma(log_shape: Array, log_ratio: Array, log_value: Array) -> LogTails:
@@ -65,10 +72,10 @@ def gamma(log_shape: Array, log_ratio: Array, log_value: Array) -> LogTails:
 
     def log_density(step: Array) -> Array:
         step = jnp.where(is_low, -step, step)
-        return gamma_log_density(log_shape, log_ratio + step, log_value + step)
+        return -_gamma_fall(shape, log_ratio + step, log_value + step)
 
     length = jnp.where(is_low, length, jnp.minimum(length, to_cliff))
-    return from_one_tail(_log_integral(log_density, length), is_low)
+    return from_one_tail(_gamma_peak(log_shape) + _log_integral(log_density, length), is_low)
 
 
 def _log_share_over_mean(log_own: Array, log_other: Array, shift: Array) -> Array:
@@ -90,16 +97,14 @@ def beta(log_a: Array, log_b: Array, shift: Array) -> LogTails:
     def log_density(step: Array) -> Array:
         at = shift + jnp.where(is_low, -step, step)
         of_a, of_b = _log_share_over_mean(log_a, log_b, at), _log_share_over_mean(log_b, log_a, -at)
-        return (
-            peak - deviance(a, a * jnp.expm1(of_a), of_a) - deviance(b, b * jnp.expm1(of_b), of_b)
-        )
+        return -deviance(a, a * jnp.expm1(of_a), of_a) - deviance(b, b * jnp.expm1(of_b), of_b)
 
     # Going up, the share of `a` grows until the density falls at the rate `b`, and the reverse.
     growing, falling = jnp.where(is_low, log_b, log_a), jnp.where(is_low, log_a, log_b)
     log_share = _log_share_over_mean(growing, falling, jnp.abs(shift))
     length = 1 / (jnp.exp(growing) * jnp.expm1(log_share) + jnp.exp(log_curvature / 2) / 2)
     to_cliff = 1 + softplus(-growing - log_share) + jnp.exp(-falling)
-    return from_one_tail(_log_integral(log_density, jnp.minimum(length, to_cliff)), is_low)
+    return from_one_tail(peak + _log_integral(log_density, jnp.minimum(length, to_cliff)), is_low)
 
 
 def poisson(log_mean: Array, value: Array) -> LogTails:

@@ -54,7 +54,7 @@ def arrange(table: Table, size: int, freq: Any) -> Grid:
     cells = table.series * (width + 1) + np.where(columns < 0, width, columns)  # a spare column
     grid = _scatter(table, cells, width, steps)
     if calendar is None:
-        places = np.tile(len(times) + np.arange(width + 1), table.num_series)
+        places: np.ndarray = np.tile(len(times) + np.arange(width + 1), table.num_series)
         places[cells] = table.when
         places = places.reshape(table.num_series, -1)[:, :width]
     else:
