@@ -13,7 +13,7 @@ from jaxtyping import Bool, Float, Int
 
 from .minimise import Block, Problem, Result, Vector
 
-_LARGEST_COST = 1e-5  # in nats
+_LARGEST_COST, _LARGEST_GAIN_BY_CHANCE = 1e-5, 8.0  # in nats
 _STEP = 1e-2  # of a finite difference, in standard errors given all the other parameters
 _LEAST_INFLATION = 1e4  # of a variance, above which a parameter may be on a ridge
 _MOST_COLUMNS, _PASSES, _CORRECTIONS = 600, 5, 4
@@ -49,15 +49,17 @@ def restored(problem: Problem, best: Result, start: Vector, priority: Vector, ep
                 others[curvature.shared] = False
             point = curvature.along_ridge(problem, best.point, column, start[column], others)
             tried = Result(point, problem.losses(point), best.has_converged)
-            # Rounding gives a ridge a slight slope, as where one covariate is the sum of two.
-            distance = (point - best.point)[column] / np.where(
-                is_suspect, curvature.scales[column], np.inf
-            )
-            allowed = _LARGEST_COST + (10 * eps * distance) ** 2 / 2
+            scales = np.where(is_suspect, curvature.scales[column], np.inf)
+            allowed = _allowed_cost((point - best.point)[column] / scales, eps)
             best = problem.merged(best, tried, block if is_own else _whole(start), -allowed)
             if (is_back := is_suspect & (best.point[column] == start[column])).any():
                 is_free[column[is_back]], inflation = False, None
     return best
+
+
+def _allowed_cost(distance: Vector, eps: float) -> Vector:
+    """Rounding gives a ridge a slight slope, as where one covariate is the sum of two others."""
+    return _LARGEST_COST + np.minimum((2 * eps * distance) ** 2 / 2, _LARGEST_GAIN_BY_CHANCE)
 
 
 def _whole(point: Vector) -> Block:

@@ -114,6 +114,14 @@ def test_of_collinear_covariates_the_last_keeps_its_start():
 
 
 @pytest.mark.slow
+def test_covariates_that_are_only_nearly_collinear_are_both_fitted():
+    years = 2020 + np.arange(200) / 40
+    y = (years - 2022) ** 2 + np.random.default_rng(1).normal(size=200)
+    found = regression(networks.AR([], 0.0, covariate_coef=[0, 0]), [years, years**2], y)
+    assert abs(found.covariate_coef[1] - 1) < 0.15
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "network",
     [
