@@ -49,7 +49,7 @@ peers: $(VENV)/.peers
 $(VENV)/.product: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet --disable-pip-version-check uv
-	grep -oE '[a-z]+>=[0-9.]+"' pyproject.toml | sed 's/>=/==/; s/"//' > $(VENV)/oldest.txt
+	grep -oE '[a-z-]+>=[0-9.]+"' pyproject.toml | sed 's/>=/==/; s/"//' > $(VENV)/oldest.txt
 	$(INSTALL) --editable ".[plots]"
 	touch $@
 
