@@ -209,11 +209,15 @@ def _binomial(d: Any, value: Array) -> LogTails:
     return integrals.binomial(as_floats(d.total_count), as_floats(d.logits), value)
 
 
+def _poisson(d: Any, value: Array) -> LogTails:
+    mean = as_floats(d.rate)
+    return integrals.poisson(mean, jnp.log(mean), value)
+
+
 def _negative_binomial(d: Any, value: Array) -> LogTails:
     concentration = as_floats(d.concentration)
-    return integrals.negative_binomial(
-        jnp.log(concentration / d.rate), jnp.log(concentration), value
-    )
+    mean = concentration / d.rate
+    return integrals.negative_binomial(mean, jnp.log(mean), jnp.log(concentration), value)
 
 
 def _ordered(d: Any, value: Array) -> LogTails:
@@ -255,7 +259,7 @@ _RULES: Mapping[type, Rule] = MappingProxyType(
         dist.StudentT: lambda d, v: integrals.student(as_floats(d.df), (v - d.loc) / d.scale),
         dist.Gamma: _gamma,
         dist.Beta: _beta,
-        dist.Poisson: lambda d, value: integrals.poisson(jnp.log(as_floats(d.rate)), value),
+        dist.Poisson: _poisson,
         dist.GammaPoisson: _negative_binomial,
         dist.BinomialLogits: _binomial,
         dist.BinomialProbs: _binomial,

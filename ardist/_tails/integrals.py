@@ -107,16 +107,25 @@ def beta(log_a: Array, log_b: Array, shift: Array) -> LogTails:
     return from_one_tail(peak + _log_integral(log_density, jnp.minimum(length, to_cliff)), is_low)
 
 
-def poisson(log_mean: Array, value: Array) -> LogTails:
+def _log_ratio(mean: Array, log_mean: Array, count: Array) -> Array:
+    """`log(mean / count)`. Near 0 a difference of two large logs would have few digits left."""
+    difference = log_mean - jnp.log(count)
+    is_near = jnp.abs(difference) < 1
+    return jnp.where(is_near, jnp.log(jnp.where(is_near, mean, count) / count), difference)
+
+
+def poisson(mean: Array, log_mean: Array, value: Array) -> LogTails:
     def at(count: Array) -> LogTails:
-        return gamma(jnp.log1p(count), log_mean - jnp.log1p(count), log_mean).swapped()
+        return gamma(jnp.log1p(count), _log_ratio(mean, log_mean, count + 1), log_mean).swapped()
 
     return of_counts(value, at)
 
 
-def negative_binomial(log_mean: Array, log_concentration: Array, value: Array) -> LogTails:
+def negative_binomial(
+    mean: Array, log_mean: Array, log_concentration: Array, value: Array
+) -> LogTails:
     def at(count: Array) -> LogTails:
-        return beta(log_concentration, jnp.log1p(count), jnp.log1p(count) - log_mean)
+        return beta(log_concentration, jnp.log1p(count), -_log_ratio(mean, log_mean, count + 1))
 
     return of_counts(value, at)
 

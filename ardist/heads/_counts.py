@@ -72,6 +72,11 @@ def _derivative(tangent: Array, _: Array, count: Array, log_mean: Array) -> Arra
 _poisson_log_prob.defjvps(None, _derivative)
 
 
+def _finite_mean(log_mean: Array) -> Array:
+    """An infinite one would make the gradient NaN, even where it is not used."""
+    return jnp.exp(jnp.minimum(log_mean, _LARGEST_LOG))
+
+
 class PoissonCounts(Tails, Distribution):
     arg_constraints: ClassVar = {"log_mean": constraints.real}
     support = constraints.nonnegative_integer
@@ -98,7 +103,7 @@ class PoissonCounts(Tails, Distribution):
         return inside(self.support, value, log_prob)
 
     def log_tails(self, value: Array) -> LogTails:
-        return integrals.poisson(self.log_mean, value)
+        return integrals.poisson(_finite_mean(self.log_mean), self.log_mean, value)
 
     def sample(self, key: PRNGKeyArray, sample_shape: Shape = ()) -> Array:
         return _draw_poisson(key, jnp.broadcast_to(self.mean, self.shape(sample_shape)))
@@ -151,7 +156,8 @@ class NegativeBinomialCounts(Tails, Distribution):
         return inside(self.support, value, jnp.where(value == 0, -r * by_mean, log_prob))
 
     def log_tails(self, value: Array) -> LogTails:
-        return integrals.negative_binomial(self.log_mean, self.log_concentration, value)
+        mean = _finite_mean(self.log_mean)
+        return integrals.negative_binomial(mean, self.log_mean, self.log_concentration, value)
 
     def sample(self, key: PRNGKeyArray, sample_shape: Shape = ()) -> Array:
         keys = jax.random.split(key)

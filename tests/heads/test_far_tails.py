@@ -480,3 +480,18 @@ def test_a_step_that_is_not_scored_by_its_density_adds_no_nan_to_the_gradient(la
 
 def test_a_mass_at_an_upper_bound_is_in_its_tail():
     assert censored(dist.HurdleGamma(0.3, 2.0, 1.0), np.zeros(1))[1] == 0
+
+
+@pytest.mark.slow(after=1)
+@pytest.mark.parametrize("name", ["Poisson", "NegativeBinomial2", "heads.Poisson"])
+def test_the_tails_of_a_large_count_lose_no_digits_to_the_log_of_its_mean(name):
+    log_mean = np.linspace(16, 16.6, 20, dtype=np.float32)
+    mean, r = np.exp(log_mean.astype(float)).round(), 2.0**27
+    parameters, oracle = {
+        "Poisson": ([mean], stats.poisson(mean)),
+        "NegativeBinomial2": ([mean, np.full(20, r)], stats.nbinom(r, r / (r + mean))),
+        "heads.Poisson": ([log_mean], stats.poisson(np.exp(log_mean.astype(float)))),
+    }[name]
+    d = FAMILIES[name][0](*(jnp.stack([jnp.asarray(p)] * 2) for p in parameters))
+    count = mean + 1000
+    assert_allclose(np.exp(censored(d, count)), [oracle.cdf(count), oracle.sf(count)], atol=3e-4)
