@@ -44,6 +44,7 @@ def encode_step(step: Any) -> Any:
 
 def _encode_setting(value: Any) -> Any:
     import pandas as pd
+    from dateutil.relativedelta import weekday  # type: ignore[import-untyped]
 
     if isinstance(value, tuple):
         return list(map(_encode_setting, value))
@@ -51,14 +52,14 @@ def _encode_setting(value: Any) -> Any:
         return {"duration": str(pd.Timedelta(value))}
     if isinstance(value, dt.time):
         return {"time": value.isoformat()}
-    if type(value).__name__ == "weekday":  # dateutil's, such as the third Friday
+    if isinstance(value, weekday):  # such as the third Friday
         return {"weekday": [value.weekday, value.n]}
     return value.item() if isinstance(value, np.generic) else value
 
 
 def decode_step(node: Any) -> Any:
     import pandas as pd
-    from dateutil.relativedelta import weekday  # type: ignore[import-untyped]
+    from dateutil.relativedelta import weekday
 
     match node:
         case {"offset": str(kind), "settings": dict(settings)}:
