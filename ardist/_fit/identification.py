@@ -1,8 +1,8 @@
-"""Puts each parameter that the data cannot identify back at its start, at no cost in likelihood.
+"""Puts each parameter that the data cannot identify back at its start.
 
 Such a parameter either does nothing, or can be traded against others: the coefficient of a
 constant covariate against the intercept. The minimiser leaves it anywhere on that ridge, and a
-forecast under other covariates would read it.
+forecast under other covariates would read it. A move may cost only what rounding explains.
 """
 
 from dataclasses import dataclass
@@ -13,7 +13,8 @@ from jaxtyping import Bool, Float, Int
 
 from .minimise import Block, Problem, Result, Vector
 
-_LARGEST_COST, _LARGEST_GAIN_BY_CHANCE = 1e-5, 8.0  # in nats
+_LARGEST_COST = 1e-5  # in nats
+_LARGEST_GAIN_BY_CHANCE = 8.0  # in nats: that of an estimate four standard errors from its start
 _STEP = 1e-2  # of a finite difference, in standard errors given all the other parameters
 _LEAST_INFLATION = 1e4  # of a variance, above which a parameter may be on a ridge
 _MOST_COLUMNS, _PASSES, _CORRECTIONS = 600, 5, 4
