@@ -1,18 +1,21 @@
 """A filter's log-likelihood and gradient in float64, against statsmodels, TFP and dynamax.
 
 Ours and the JAX peers run inside a compiled loop. Those peers have no diffuse start, so they get a
-wide one, and dynamax has no gaps.
+wide one, and dynamax has no gaps. statsmodels runs in each of its ways that give the same
+likelihood and gradient, and the fastest one counts.
 """
 
 import importlib.util
 import warnings
+from functools import partial
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from statsmodels.tsa.api import SARIMAX, UnobservedComponents
+from statsmodels.tsa.innovations.arma_innovations import arma_loglike, arma_score
 
-from ardist import filters
+from ardist import AutoregressiveDistribution, TimeSeries, filters
 from benchmarks.gradients import looped
 from benchmarks.timing import race, seconds, show, table
 from tests.filters.models import AIRLINE, airline, local_level, log_prob, with_gaps
@@ -29,22 +32,60 @@ def trend_and_season(p):
     return filters.Structural(p[0], trend=filters.Trend(*p[1:3]), season=filters.Seasonal(12, p[3]))
 
 
-def their_airline(y):
-    return SARIMAX(y, order=(0, 1, 1), seasonal_order=(0, 1, 1, 12))
+def their_airline(y, **options):
+    return SARIMAX(y, order=(0, 1, 1), seasonal_order=(0, 1, 1, 12), **options)
 
 
-# Ours from its parameters, how many it has, the series, the prefix, and statsmodels' model.
+def settings_of(build, point, is_stationary=False):
+    """statsmodels' ways to the likelihood and the gradient of the model that `build` makes."""
+
+    def run(model, **options):
+        return model.loglike(point), model.score(point, **options)
+
+    runs = {
+        "complex step": partial(run, build()),
+        "finite differences": partial(run, build(), approx_complex_step=False),
+        "`filter_univariate`": partial(run, build(filter_univariate=True)),
+    }
+    if is_stationary:
+        runs["`filter_chandrasekhar`"] = partial(run, build(filter_chandrasekhar=True))
+    return runs
+
+
+def structural_settings(y, variances, level, **parts):
+    def build(**methods):
+        model = UnobservedComponents(y, level, **parts)
+        model.ssm.set_filter_method(**methods)
+        return model
+
+    return settings_of(build, np.full(variances, 0.01))
+
+
+def arma_settings(y):
+    arguments = y, [0.1, 0.1], [0.1, 0.1], 0.01
+    runs = settings_of(partial(SARIMAX, y, order=(2, 0, 2)), np.hstack(arguments[1:]), True)
+    return runs | {"`arma_loglike`": lambda: (arma_loglike(*arguments), arma_score(*arguments))}
+
+
+def airline_settings(y):
+    is_whole = not np.isnan(y).any()
+    build = partial(their_airline, y, simple_differencing=is_whole)
+    return settings_of(build, np.array([0.1, 0.1, 0.01]), is_whole)
+
+
+# Ours from its parameters, how many it has, the series, the prefix, and statsmodels' settings.
 WORKLOADS = {
     "local level, 1,000 steps": (
-        lambda p: local_level(*p), 2, WALK, 1, lambda y: UnobservedComponents(y, "llevel"),
+        lambda p: local_level(*p), 2, WALK, 1, lambda y: structural_settings(y, 2, "llevel"),
     ),
-    "ARMA(2, 2), 1,000 steps": (arma, 5, NOISE, 0, lambda y: SARIMAX(y, order=(2, 0, 2))),
-    "airline, 144 steps": (lambda p: airline(*p), 3, AIRLINE, 13, their_airline),
+    "ARMA(2, 2), 1,000 steps": (arma, 5, NOISE, 0, arma_settings),
+    "airline, 144 steps": (lambda p: airline(*p), 3, AIRLINE, 13, airline_settings),
     "airline with 5 gaps": (
-        lambda p: airline(*p), 3, with_gaps(AIRLINE, 30, 31, 32, 70, 100), 13, their_airline,
+        lambda p: airline(*p), 3, with_gaps(AIRLINE, 30, 31, 32, 70, 100), 13, airline_settings,
     ),
     "trend and 12 seasons, 200 steps": (
-        trend_and_season, 4, WALK[:200], 13, lambda y: UnobservedComponents(y, "lltrend", 12),
+        trend_and_season, 4, WALK[:200], 13,
+        lambda y: structural_settings(y, 4, "lltrend", seasonal=12),
     ),
 }  # fmt: skip
 
@@ -83,23 +124,48 @@ def by_dynamax(network, y):
     return lgssm_filter(params, jnp.asarray(y)[:, None]).marginal_loglik
 
 
+def fastest_setting(runs):
+    """Of those whose gradient is that of the first, to three digits."""
+    results = {name: run() for name, run in runs.items()}
+    gradient = next(iter(results.values()))[1]
+    error = 1e-3 * np.abs(gradient).max()
+    same = [name for name, (_, own) in results.items() if np.allclose(own, gradient, 0, error)]
+    times = race({name: runs[name] for name in same}, rounds=5)
+    return min(times, key=times.get)
+
+
 def measure(name):
-    build, size, y, before, their_model = WORKLOADS[name]
-    theirs, point = their_model(y), np.full(size, 0.1)
+    build, size, y, before, their_settings = WORKLOADS[name]
+    data, settings = TimeSeries(y, condition_on=before), their_settings(y)
+    setting = fastest_setting(settings)
+
+    def ours(p, data=data):
+        return AutoregressiveDistribution(build(p), data=data).log_prob(data)
+
+    their_value = settings[setting]()[0]
+    # By default statsmodels' start is wide, and not diffuse.
+    np.testing.assert_allclose(jax.jit(ours)(jnp.full(size, 0.1)), their_value, rtol=1e-3)
     runs = {
-        "ardist": (200, looped(lambda p: log_prob(build(p), y, before), size, 200)),
-        "statsmodels": (1, lambda: (theirs.loglike(point), theirs.score(point))),
+        "constant": (100, looped(ours, size, 100)),
+        "argument": (100, looped(ours, size, 100, data)),
+        "statsmodels": (1, settings[setting]),
     }
     if importlib.util.find_spec("tensorflow_probability"):
-        runs["TFP"] = 5, looped(lambda p: by_tfp(build(p), y), size, 5)
+        runs["TFP"] = 100, looped(lambda p: by_tfp(build(p), y), size, 100)
     if importlib.util.find_spec("dynamax") and not np.isnan(y).any():
-        runs["dynamax"] = 5, looped(lambda p: by_dynamax(build(p), y), size, 5)
-    first = seconds(runs["ardist"][1])
+        runs["dynamax"] = 100, looped(lambda p: by_dynamax(build(p), y), size, 100)
+    first_calls = [show(seconds(runs[form][1])) for form in ("constant", "argument")]
     times = race({peer: run for peer, (_, run) in runs.items()})
     each = {peer: times[peer] / repeats for peer, (repeats, _) in runs.items()}
-    peers = ("statsmodels", "TFP", "dynamax")
-    ratios = (f"{each[peer] / each['ardist']:.1f}" if peer in each else "not run" for peer in peers)
-    return name, show(each["ardist"]), show(first), *ratios
+    ratios = {peer: f"{time / each['constant']:.3g}" for peer, time in each.items()}
+    return (
+        name,
+        show(each["constant"]),
+        ratios["argument"],
+        " and ".join(first_calls),
+        f"{ratios['statsmodels']} ({setting})",
+        *(ratios.get(peer, "not run") for peer in ("TFP", "dynamax")),
+    )
 
 
 def hourly(**options):
@@ -135,7 +201,8 @@ def main():
     header = (
         "gradient",
         "ardist",
-        "first call",
+        "with the data as an argument / ours",
+        "first calls of the two",
         "statsmodels / ours",
         "TFP / ours",
         "dynamax / ours",

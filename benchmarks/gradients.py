@@ -252,14 +252,18 @@ MODELS = {
 }
 
 
-def looped(log_prob, size, repeats):
-    def step(p, _):
-        value, gradient = jax.value_and_grad(log_prob)(p)
-        return p + 1e-15 * (gradient + value), None
+def looped(log_prob, size, repeats, *arguments):
+    """Runs the gradient of `log_prob(p, *arguments)` so many times in one program."""
 
-    run = jax.jit(lambda p: lax.scan(step, p, length=repeats)[0])
-    start = jnp.full(size, 0.1)
-    return lambda: run(start)
+    @jax.jit
+    def run(start, *arguments):
+        def step(p, _):
+            value, gradient = jax.value_and_grad(log_prob)(p, *arguments)
+            return p + 1e-15 * (gradient + value), None
+
+        return lax.scan(step, start, length=repeats)[0]
+
+    return partial(run, jnp.full(size, 0.1), *jax.device_put(arguments))
 
 
 def repeats_for(steps, size):

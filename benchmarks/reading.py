@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 
 from ardist import TimeSeries
-from benchmarks.timing import seconds, show, table
+from benchmarks.timing import race, show, table
 
 
 def row(series, steps, is_shuffled):
@@ -19,8 +19,10 @@ def row(series, steps, is_shuffled):
     def read():
         return TimeSeries(frame, time="day", id="id", condition_on=7).values
 
-    ours = min(seconds(read) for _ in range(2))
-    theirs = seconds(lambda: frame.pivot(index="id", columns="day", values="y").to_numpy())
+    def pivot():
+        return frame.pivot(index="id", columns="day", values="y").to_numpy()
+
+    ours, theirs = race({"ardist": read, "pandas": pivot}).values()
     tracemalloc.start()
     read()
     peak = tracemalloc.get_traced_memory()[1]

@@ -1,5 +1,6 @@
 """Times rivals in turn in one process, after a warm-up."""
 
+import math
 import os
 import time
 from pathlib import Path
@@ -8,22 +9,32 @@ import jax
 import numpy as np
 
 
-def seconds(run):
+# A short call is repeated for so many seconds, so that it runs from warm caches.
+STRETCH = 0.05
+
+
+def seconds(run, repeats=1):
     start = time.perf_counter()
-    jax.block_until_ready(run())
-    return time.perf_counter() - start
+    for _ in range(repeats):
+        jax.block_until_ready(run())
+    return (time.perf_counter() - start) / repeats
 
 
 def race(runs, rounds=15, budget=6.0):
-    """The median seconds of each run. There are at least 3 rounds, and more within the budget."""
+    """The median seconds of each run. There are at least 3 rounds, and more within the budget.
+
+    Every run gets the same treatment: a first call that is not timed, and then in each round as
+    many calls in a row as fill `STRETCH`.
+    """
     for run in runs.values():
         seconds(run)
+    repeats = {name: math.ceil(STRETCH / seconds(run)) for name, run in runs.items()}
     times, start = {name: [] for name in runs}, time.perf_counter()
     for done in range(rounds):
         if done >= 3 and time.perf_counter() - start > budget:
             break
         for name, run in runs.items():
-            times[name].append(seconds(run))
+            times[name].append(seconds(run, repeats[name]))
     return {name: float(np.median(values)) for name, values in times.items()}
 
 

@@ -88,12 +88,12 @@ def rebuild_events(old: Events, changes: dict[str, Any]) -> Events:
         old.layout.covariates_have_gaps and "covariates" not in changes
     )
     has_same_prefix = not changes.keys() & {"prefix", "prefix_lengths"}
+    current["prefix_is_whole"] = has_same_prefix and not old.layout.prefix_has_gaps
     return build_events(
         events.network,
         events.head,
         token=old.token,
         expanded=events.marker.batch_shapes[0],
-        prefix_is_whole=has_same_prefix and not old.layout.prefix_has_gaps,
         **current | {name: value for name, value in changes.items() if name not in parts},
     )
 

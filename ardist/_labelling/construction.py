@@ -70,8 +70,10 @@ def build(
         refuse_shifted_seasons(
             network, data, labels.timeline if is_moved and "prefix" in own else None
         )
-        if "prefix" in own and facts_of(data).prefix_gaps is not None:
-            refuse_unseen_season(network, data)
+        if "prefix" in own:
+            own["prefix_is_whole"] = facts_of(data).prefix_gaps is None
+            if not own["prefix_is_whole"]:
+                refuse_unseen_season(network, data)
         own["covariates_have_gaps"] = "covariates" in own and bool(facts_of(data).missing_covariate)
         labels = labels.without(["data", "value", *own, *changes])
         labels, changes = replace(labels, from_data=frozenset(own) & set(FROM_DATA)), own | changes
