@@ -19,7 +19,7 @@ from ._core.batch import Events, Ranked, keys_for
 from ._core.conditionals import unstack
 from ._core.event import Event
 from ._core.failures import refuse_draws_without_noise, refuse_failed_draws, refuse_failed_scores
-from ._core.gaps import integrates_gaps, with_gaps_of, with_observed
+from ._core.gaps import integrates_gaps, most_gaps_of, with_gaps_of, with_observed
 from ._core.layout import Layout, decode_order
 from ._core.time_axis import refuse_time_as_a_batch_axis
 from ._core.tokens import StoppingSupport
@@ -190,7 +190,8 @@ class AutoregressiveDistribution(Distribution):
         events, labels, x = reading.read_value(name, value, self._events, self._labels, reorders)
         d = self._with(events, labels)
         d._check_digits(name, value, x)
-        with_gaps |= labels.schema is not None
+        # A `TimeSeries` has marked its own gaps, which it knows of even if it is traced.
+        with_gaps = (with_gaps or labels.schema is not None) and not isinstance(value, TimeSeries)
         return d._with(with_gaps_of(x, events)) if with_gaps else d, x
 
     def _read(self, name: str, value: Data, **options: bool) -> tuple[Self, Array]:
@@ -261,7 +262,8 @@ class AutoregressiveDistribution(Distribution):
     def _log_prob(self, x: Array) -> Float[Array, "*batch"]:
         given, events = self._checked("value", x, is_read=False), self._events
         refuse_time_as_a_batch_axis(events, leading(*given))
-        log_prob = events.map(Event.log_prob, given, is_clean=is_clean(x, events))
+        known = {"is_clean": is_clean(x, events), "most_gaps": most_gaps_of(events)}
+        log_prob = events.map(Event.log_prob, given, **known)
         # Under `grad` a result can be concrete too, and NumPyro's search for a start retries a NaN.
         if self._validate_args and is_eager() and is_concrete(log_prob):
             refuse_failed_scores(log_prob, events)

@@ -37,6 +37,7 @@ def build_events(
     expanded: Shape = (),
     prefix_is_whole: bool = False,
     covariates_have_gaps: bool = False,
+    most_gaps: int | None = None,
     **given: Data | None,
 ) -> Events:
     """Checks a distribution's arguments, of which `given` holds those in `ARRAYS`.
@@ -44,6 +45,7 @@ def build_events(
     `token` is from `code_token`. `expanded` is the batch shape that `expand` asked for.
     `prefix_is_whole` says that the prefix is known to have no gap, though it may be traced by now.
     `covariates_have_gaps` allows a NaN among the covariates of a step whose value is a gap.
+    `most_gaps` bounds the steps that `observed` leaves out of any series, though it may be traced.
     """
     arrays = {name: as_array(name, value) for name, value in given.items() if value is not None}
     layout = find_layout(network, head, as_shape("event_shape", event_shape), arrays, token)
@@ -69,7 +71,7 @@ def build_events(
     _check_head(events.adapted_head, events.adapted_network, layout)
     if events.transform is not None and events.prefix is not None:
         refuse_varying(events.transform, layout, "`prefix`")
-    events = events if observed is None else with_observed(observed, events)
+    events = events if observed is None else with_observed(observed, events, most_gaps)
     events = events if prefix_is_whole else with_prefix_gaps(events)
     check_arguments(events)
     return events
@@ -87,6 +89,7 @@ def rebuild_events(old: Events, changes: dict[str, Any]) -> Events:
     current["covariates_have_gaps"] = (
         old.layout.covariates_have_gaps and "covariates" not in changes
     )
+    current["most_gaps"] = None if "observed" in changes else old.layout.most_gaps
     has_same_prefix = not changes.keys() & {"prefix", "prefix_lengths"}
     current["prefix_is_whole"] = has_same_prefix and not old.layout.prefix_has_gaps
     return build_events(

@@ -33,6 +33,7 @@ class Event(Series):
     network: AbstractNetwork
     head: AbstractHead
     is_clean: bool = False  # whether the observed values are known to be in the support
+    most_gaps: int | None = None  # a bound on the steps that are gaps, if one is known
     as_ordered: "Event | None" = None  # the event before `with_gaps_last` reordered it
 
     def with_gaps_last(self) -> "Event":
@@ -57,6 +58,8 @@ class Event(Series):
         inputs, traits = super().inputs(drawing), self.network.traits
         if traits.gaps is None:
             inputs.pop("observed", None)
+        if self.most_gaps is not None:
+            inputs["most_gaps"] = self.most_gaps  # type: ignore[assignment]
         if traits.reads_positions:
             before = jnp.arange(len(self.history))
             inputs["positions"] = self.rows(before, self.first_row + self.positions)
@@ -141,10 +144,23 @@ class Event(Series):
 
     def scores(self, x: Array) -> Float[Array, " steps"]:
         """The conditional log probability of each step of an `x` that came from `clean`."""
-        may_be_partial = self.layout.step_shape and self.network.traits.gaps == "entries"
-        if self.observed is not None and may_be_partial:
+        if self._has_partial_steps:
             return self.by_step(self.head.marginal_log_prob, x, self.exists)
         return self.by_step(self.score, x)
+
+    @property
+    def _has_partial_steps(self) -> bool:
+        takes_them = bool(self.layout.step_shape) and self.network.traits.gaps == "entries"
+        return takes_them and self.observed is not None
+
+    def total_score(self, x: Array) -> Float[Array, ""]:
+        """The sum of the `scores`."""
+        if self._has_partial_steps:
+            return self.scores(x).sum()
+        outputs = self.unpadded(self.outputs(x))
+        if (total := self.head.total_log_prob(outputs, x, self.counted)) is not None:
+            return total
+        return self.masked(self.each_step(self.score, outputs, x)).sum()
 
     def with_safe_padding(self, x: Array) -> Array:
         """Pads by repeating the series, since constant padding can make `log(var)` infinite."""
@@ -159,12 +175,13 @@ class Event(Series):
         terms = jnp.where(valid, self.masked(unless_after_invalid(valid, terms)), -jnp.inf)
         return self.unless_invalid(terms)
 
-    def log_prob(self, value: Array, is_clean: bool = False) -> Float[Array, ""]:
-        event = replace(self, is_clean=is_clean)
+    def log_prob(
+        self, value: Array, is_clean: bool = False, most_gaps: int | None = None
+    ) -> Float[Array, ""]:
+        event = replace(self, is_clean=is_clean, most_gaps=most_gaps)
         x, valid = event.clean(self.read(value))
-        total = event.scores(event.with_safe_padding(x)).sum() + jnp.sum(
-            self.log_det_jacobian(value)
-        )
+        log_det_jacobian = jnp.sum(self.log_det_jacobian(value))
+        total = event.total_score(event.with_safe_padding(x)) + log_det_jacobian
         # An invalid value makes the whole result -inf. Masking the total instead of each term
         # saves the gradient a pass over all the steps.
         return self.unless_invalid(jnp.where(is_clean or valid.all(), total, -jnp.inf))

@@ -9,11 +9,11 @@ import numpy as np
 from jaxtyping import Array, Bool
 
 from .._data.containers import Data, as_array, as_flags
-from .._util.arrays import Mask, is_concrete, is_float
+from .._util.arrays import Mask, gap_bound, is_concrete, is_float
 from .._util.packing import Packed, unpack
 from ..heads._interface import name_of
 from .batch import Events
-from .layout import before_end
+from .layout import Layout, before_end
 
 
 class GapHandling(Enum):
@@ -47,28 +47,56 @@ def integrates_gaps(events: Events) -> bool:
     return gap_handling(events) is GapHandling.INTEGRATED
 
 
-def with_gaps_of(value: Array | np.ndarray, events: Events) -> Events:
-    """Marks each NaN of `value` as not observed, if gaps can be integrated out."""
+def with_gaps_of(value: Array | np.ndarray, events: Events, most_gaps: int | None = None) -> Events:
+    """Marks each NaN of `value` as not observed, if gaps can be integrated out.
+
+    `most_gaps` is for a `value` that is traced, whose gaps cannot be counted here.
+    """
     if not integrates_gaps(events) or not is_float(value):
         return events
     if not is_concrete(value):
-        return with_observed(~jnp.isnan(value), events)
+        return with_observed(~jnp.isnan(value), events, most_gaps)
     gaps, exists = np.isnan(np.asarray(value)), events.exists
-    has_gaps = (gaps & exists if is_concrete(exists) else gaps).any()
-    return with_observed(~gaps, events) if has_gaps else events
+    if not (gaps & exists if is_concrete(exists) else gaps).any():
+        return events
+    return with_observed(~gaps, events, _gap_bound(~gaps, events.layout))
 
 
-def with_observed(observed: Data | Mask, events: Events) -> Events:
-    """Keeps only the values that `observed` marks, of those that were observed so far."""
+def with_observed(observed: Data | Mask, events: Events, most_gaps: int | None = None) -> Events:
+    """Keeps only the values that `observed` marks, of those that were observed so far.
+
+    `most_gaps` bounds the steps that it leaves out of any series, before the last that it keeps.
+    """
     events = events.aligned()
     flags = _as_observed(observed, events)
     if events.observed is not None:
+        most_gaps = None
         with jax.ensure_compile_time_eval():
             flags = events.observed.value & flags
     _refuse_partial_steps("observed", flags, events)
-    events = replace(events, observed=Packed.of(flags, [len(events.layout.event_shape)]))
+    layout = events.layout
+    if events.adapted_network.traits.counts_gaps:
+        layout = replace(layout, most_gaps=most_gaps)
+    events = replace(events, observed=Packed.of(flags, [len(layout.event_shape)]), layout=layout)
     _ = events.shape  # raises if the batch axes do not broadcast
     return events
+
+
+def most_gaps_of(events: Events) -> int | None:
+    """A bound on the steps of any series that are gaps, if it is known and the network uses it."""
+    layout = events.layout
+    counts = events.observed is not None and events.adapted_network.traits.counts_gaps
+    if not counts or layout.prefix_has_gaps or events.order is not None or not layout.steps:
+        return None
+    observed = unpack(events.observed)
+    return _gap_bound(np.asarray(observed), layout) if is_concrete(observed) else layout.most_gaps
+
+
+def _gap_bound(observed: np.ndarray, layout: Layout) -> int | None:
+    """The gaps after a series' last value do not count, since no term depends on them."""
+    is_whole = observed.all(layout.step_axes).reshape(-1, layout.steps)
+    has_later_value = np.maximum.accumulate(is_whole[:, ::-1], 1)[:, ::-1]
+    return gap_bound((has_later_value & ~is_whole).sum(1).max(initial=0))
 
 
 def with_prefix_gaps(events: Events) -> Events:

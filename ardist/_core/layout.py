@@ -64,6 +64,7 @@ class Layout(ValueLayout):
     head_reads_covariates: bool = False
     network_reads_covariates: bool = True  # if there are any
     prefix_has_gaps: bool = False  # also true if the prefix is traced, and so might have some
+    most_gaps: int | None = None  # of the steps of any series, as a `TimeSeries` counted them
     covariates_have_gaps: bool = False  # whether they may be NaN where the value is a gap
     in_float64: bool = False  # whether it is computed in float64, though its arrays are float32
 

@@ -74,7 +74,11 @@ def _read_series(
     if not facts_of(data).batch_shape:
         _refuse_one_series_for_a_panel(name, events)
     array = _as_events(name, values, events)
-    return with_gaps_of(array, events) if facts_of(data).has_gaps else events, labels, array
+    facts = facts_of(data)
+    # Lengths of the user's own may reach into the data's padding.
+    if facts.has_gaps or (facts.is_ragged and "lengths" in keeps):
+        events = with_gaps_of(array, events, facts.most_gaps)
+    return events, labels, array
 
 
 def check_digits_of_series(

@@ -92,6 +92,11 @@ def as_count(name: str, value: Any, minimum: int = 1) -> int:
     return count
 
 
+def gap_bound(count: int) -> int | None:
+    """A series' number of gaps, rounded up so that few programs are compiled. None is many."""
+    return next((bound for bound in (4, 8, 16, 32) if count <= bound), None)
+
+
 def as_key(key: PRNGKeyArray | None) -> PRNGKeyArray:
     if not isinstance(key, jax.Array | np.ndarray):
         raise TypeError(f"`key` must be a JAX random key, as from `jax.random.key(0)`: got {key}.")

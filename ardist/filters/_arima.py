@@ -1,13 +1,15 @@
 """The filter without a covariance matrix, for a series that is a stationary ARMA once differenced.
 
 That covers `SARIMA`, and by their reduced form the sums of trends and seasons (Harvey, 1989). A row
-then costs S and not S squared. A gap cannot be differenced, so it needs the Kalman filter.
+then costs S and not S squared. A gap cannot be differenced, so each one becomes a regressor.
 """
 
 from collections import Counter
 from fractions import Fraction
+from functools import partial
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
@@ -15,7 +17,12 @@ from jaxtyping import Array, Bool, Float
 from .._util import loops
 from .._util.parameters import Scalar
 from ..networks._lags import weighted_lags
-from ._polynomials import Polynomial, companion, hankel, padded, shifted, times, toeplitz
+from ._polynomials import Polynomial, hankel, padded, shifted, times, toeplitz
+
+# A state up to this size is held as separate numbers, which stay in the processor's registers.
+# That is up to twice as fast, but its compiling grows with the size.
+_SHORT_STATE = 4
+Vector = Array | list[Array]
 
 
 class Arima(NamedTuple):
@@ -52,16 +59,40 @@ class Arima(NamedTuple):
         k = max(self.unit_roots.values(), default=0) * (len(self.moving_averages) > 1)
         return y.dtype == np.float64 and len(y) ** (2 * k) < 1e14
 
-    def predictions(self, y: Float[Array, " rows"]) -> tuple[Array, Array]:
-        """The means and variances of the rows after those that the differences use up."""
-        lost = len(self.differences) - 1
+    @property
+    def lost(self) -> int:
+        """How many rows the differences use up."""
+        return len(self.differences) - 1
+
+    def predictions(self, y: Float[Array, " rows"], mean: Scalar) -> tuple[Array, Array]:
+        """The means and variances of the rows after the `lost` ones, with `mean` for its own."""
         is_fixed = isinstance(self.differences, np.ndarray)
-        lags = np.flatnonzero(self.differences)[1:] if is_fixed else np.arange(1, lost + 1)
+        lags = np.flatnonzero(self.differences)[1:] if is_fixed else np.arange(1, self.lost + 1)
         weights = jnp.asarray(-self.differences[lags], y.dtype)
-        known = weighted_lags(y, weights, self.mean, lags.tolist(), lost, by_slices=True)
+        known = weighted_lags(y, weights, mean, lags.tolist(), self.lost, by_slices=True)
         coef, first = first_row(jnp.asarray(self.ar, y.dtype), self.moving_averages)
-        locs, variances = _chandrasekhar(coef, first, len(self.ar) > 1, y[lost:] - known)
+        locs, variances = _chandrasekhar(coef, first, len(self.ar) > 1, y[self.lost :] - known)
         return locs + known, variances
+
+    def predictions_with_gaps(
+        self, y: Float[Array, " rows"], observed: Bool[Array, " rows"], most_gaps: int
+    ) -> tuple[Array, Array, Bool[Array, " _"]]:
+        """`predictions` given the `observed` rows alone, and whether each row has them.
+
+        The rows after the first `most_gaps` gaps and one more have none. The series is `y` plus an
+        unknown multiple of each gap's indicator, with a flat prior (Gómez, Maravall and Peña,
+        1999). So the errors of `y` are a regression on those of the indicators.
+        """
+        earlier_gaps = jnp.cumsum(~observed) - ~observed * 1
+        indicators = ~observed[:, None] & (earlier_gaps[:, None] == jnp.arange(most_gaps))
+        columns = jnp.column_stack([y, indicators.astype(y.dtype)])
+        means = padded(jnp.atleast_1d(self.mean), 1 + most_gaps)
+        locs, variances = jax.vmap(self.predictions, (1, 0), (1, None))(columns, means)
+        errors, variances = _recursive_least_squares(
+            columns[self.lost :] - locs, variances, indicators[self.lost :]
+        )
+        is_valid = observed[: self.lost].all() & (earlier_gaps[self.lost :] <= most_gaps)
+        return y[self.lost :] - errors, variances, is_valid
 
 
 def seasonal_roots(period: int) -> Counter[Fraction]:
@@ -91,16 +122,59 @@ def _chandrasekhar(coef: Array, first: Array, has_ar: bool, y: Array) -> tuple[A
     The state's covariance shrinks by rank one at each row. So it is enough to follow its first row,
     and the direction in which it shrinks.
     """
-    advance = companion(coef) if has_ar else shifted
+    is_short = len(first) <= _SHORT_STATE
 
-    def shrink(carry: tuple[Array, Array], _: None) -> tuple[tuple[Array, Array], Array]:
-        row, direction = carry
-        share = direction[0] / row[0]
-        return (row - share * direction, shifted(direction - share * row)), row
+    def as_vector(array: Array) -> Vector:
+        return list(jnp.unstack(array)) if is_short else array
 
-    def follow(mean: Array, given: tuple[Array, Array]) -> tuple[Array, Array]:
-        gain, value = given
-        return advance(mean + gain * (value - mean[0])), mean[0]
+    def shift(vector: Vector) -> Vector:
+        if isinstance(vector, list):
+            return [*vector[1:], jnp.zeros_like(vector[0])]
+        return shifted(vector)
 
-    _, rows = loops.scan(shrink, (first, advance(first)), length=len(y))
-    return loops.scan(follow, jnp.zeros_like(first), (rows / rows[:, :1], y))[1], rows[:, 0]
+    def plus(vector: Vector, weight: Array, other: Vector) -> Vector:
+        return jax.tree.map(lambda a, b: a + weight * b, vector, other)
+
+    def advance(state: Vector, first_entry: Array) -> Vector:
+        return plus(shift(state), first_entry, weights) if has_ar else shift(state)
+
+    # Computing a row again for the gradient costs less than storing what it computed.
+    @partial(jax.checkpoint, prevent_cse=False)
+    def step(state: tuple[Vector, ...], value: Array) -> tuple[tuple[Vector, ...], tuple]:
+        row, direction, mean = state
+        precision = 1 / row[0]
+        share = direction[0] * precision
+        later = (
+            plus(row, -share, direction),
+            shift(plus(direction, -share, row)),
+            advance(plus(mean, (value - mean[0]) * precision, row), value),
+        )
+        return later, (mean[0], row[0])
+
+    weights, row = as_vector(coef), as_vector(first)
+    return loops.scan(step, (row, advance(row, row[0]), as_vector(jnp.zeros_like(first))), y)[1]
+
+
+def _recursive_least_squares(
+    errors: Float[Array, "rows 1+G"],
+    variances: Float[Array, " rows"],
+    indicators: Bool[Array, "rows G"],
+) -> tuple[Float[Array, " rows"], Float[Array, " rows"]]:
+    """The first column's errors and their variances, with the gaps' coefficients integrated out.
+
+    It is the Kalman filter of those coefficients. A gap's own row is the first that its
+    coefficient enters, so all of that row's error goes to the coefficient.
+    """
+
+    def step(state: tuple[Array, Array], row: tuple[Array, ...]) -> tuple[tuple, tuple]:
+        (coef, cov), (own_error, regressors, own_variance, indicator) = state, row
+        cross = (cov * regressors).sum(1)
+        error = own_error + (coef * regressors).sum()
+        variance = own_variance + (cross * regressors).sum()
+        gain = jnp.where(indicator.any(), indicator, cross / variance)
+        cov += gain[:, None] * (variance * gain - cross) - cross[:, None] * gain
+        return (coef - gain * error, cov), (error, variance)
+
+    zeros = jnp.zeros(indicators.shape[1], errors.dtype)
+    rows = errors[:, 0], errors[:, 1:], variances, indicators
+    return loops.scan(step, (zeros, jnp.outer(zeros, zeros)), rows)[1]

@@ -120,6 +120,25 @@ def means(
     return loops.scan(step, mean.astype(default_float()), (rows, gains.gain, y))
 
 
+def predict(
+    model: Model, rows: Rows, state: tuple[Array, Array], y: Array
+) -> tuple[tuple[Array, Array], tuple[Float[Array, "rows K"], Float[Array, "rows K K"]]]:
+    """The state's mean and covariance after the rows `y`, and each row's mean and variance.
+
+    It is both passes in one loop, which is faster where no gain is needed again.
+    """
+
+    def step(state: tuple[Array, Array], given: tuple[Rows, Array]) -> tuple[tuple, tuple]:
+        (mean, cov), (row, value) = state, given
+        dynamics = model(row.covariates)
+        cov, gains = update_cov(dynamics, row, advance_cov(dynamics, row, cov))
+        mean = advance_mean(dynamics, row, mean)
+        predicted = dynamics.observe(mean)
+        return (update_mean(gains.gain, mean, value - predicted), cov), (predicted, gains.variance)
+
+    return loops.scan(step, jax.tree.map(lambda a: a.astype(default_float()), state), (rows, y))
+
+
 def loadings(model: Model, rows: Rows, count: int) -> Float[Array, "rows K S"]:
     """Each row's observation matrix."""
 

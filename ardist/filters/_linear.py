@@ -26,7 +26,10 @@ from ._kalman import Model, Rows, Start
 
 # A hidden component, row by row: `offset + loading @ state`, and whether it is a vector.
 Component = tuple[Float[Array, "rows K S"], Float[Array, "rows K"] | float, bool]
+Predictions = tuple[Float[Array, "rows K"], Float[Array, "rows K K"], Bool[Array, " rows"]]
 _LONGEST_SEARCH, _MOST_STATES = 2000, 2048
+# With more gaps than this, the Kalman filter is faster than a regressor for each.
+_MOST_GAPS_PER_STATE = 2 / 3
 
 
 class State(NamedTuple):
@@ -98,6 +101,7 @@ class LinearFilter(AbstractNetwork):
             skips_rows=True,
             stays_finite=True,
             gaps="entries",
+            counts_gaps=True,
             checks_prefix=True,
             needs_float64=True,  # Each variance is a small difference of larger ones.
         )
@@ -136,10 +140,8 @@ class LinearFilter(AbstractNetwork):
 
     def _run(self, state: State, rows: Rows, y: Array) -> tuple[State, Array, Array]:
         """The state after some rows, and the mean and variance of each."""
-        model = self.model()
-        cov, gains = kalman.covariances(model, rows, state.cov, len(y))
-        mean, (predicted, _) = kalman.means(model, rows, gains, state.mean, y)
-        return State(mean, cov, state.is_valid), predicted, gains.variance
+        (mean, cov), (locs, variances) = kalman.predict(self.model(), rows, state[:2], y)
+        return State(mean, cov, state.is_valid), locs, variances
 
     def _after(self, rows: Rows, y: Array, length: Row | None = None) -> State:
         """The state after these rows, or after the first `length` of them."""
@@ -152,15 +154,30 @@ class LinearFilter(AbstractNetwork):
         mean, cov, is_fixed = resolve(self.model(), rows, start, y, last)
         return State(mean, cov, is_fixed & start.is_valid)
 
+    def _arima_predictions(
+        self, rows: Rows, y: Array, first: int, most_gaps: int | None
+    ) -> Predictions | None:
+        """`predictions` without a covariance matrix, or None if that would be slower or wrong."""
+        if rows.observed is not None:
+            states = len(self.start(_first(rows.covariates)).mean)
+            if most_gaps is None or most_gaps > _MOST_GAPS_PER_STATE * states:
+                return None
+        arima = self.as_arima()
+        if not (arima and arima.is_accurate(y) and len(y) > arima.lost):
+            return None
+        if rows.observed is None or most_gaps is None:
+            found = *arima.predictions(y[:, 0], arima.mean), jnp.ones(len(y) - arima.lost, bool)
+        else:
+            found = arima.predictions_with_gaps(y[:, 0], rows.observed[:, 0], most_gaps)
+        locs, variances, is_valid = (jnp.pad(a, (arima.lost, 0))[first:] for a in found)
+        return locs[:, None], variances[:, None, None], is_valid & arima.is_valid
+
     def predictions(
-        self, rows: Rows, y: Array, first: int, prefix_length: Row | None
-    ) -> tuple[Float[Array, "_ K"], Float[Array, "_ K K"], Bool[Array, " _"]]:
+        self, rows: Rows, y: Array, first: int, prefix_length: Row | None, most_gaps: int | None
+    ) -> Predictions:
         """The mean and variance of each row from `first` on, and whether it has them."""
-        arima = self.as_arima() if rows.observed is None else None
-        if arima and arima.is_accurate(y) and len(y) > (lost := len(arima.differences) - 1):
-            locs, variances = (jnp.pad(a, (lost, 0))[first:] for a in arima.predictions(y[:, 0]))
-            is_valid = arima.is_valid & (jnp.arange(first, len(y)) >= lost)
-            return locs[:, None], variances[:, None, None], is_valid
+        if by_arima := self._arima_predictions(rows, y, first, most_gaps):
+            return by_arima
         index, unknowns = jnp.arange(len(y)), self.start(_first(rows.covariates)).diffuse.shape[1]
         if unknowns == 0:
             state, locs, variances = self._run(self._fresh(_first(rows.covariates)), rows, y)
@@ -189,9 +206,10 @@ class LinearFilter(AbstractNetwork):
         observed: Array | None = None,
         prefix_length: Row | None = None,
         from_row: int = 0,
+        most_gaps: int | None = None,
     ) -> Float[Array, "rows outputs"]:
         y, rows = self._read(x, covariates, observed)
-        locs, variances, is_valid = self.predictions(rows, y, from_row, prefix_length)
+        locs, variances, is_valid = self.predictions(rows, y, from_row, prefix_length, most_gaps)
         locs = locs + jnp.broadcast_to(self._offsets(covariates, observed), y.shape)[from_row:]
         return jax.vmap(normal_outputs)(locs, variances, is_valid)
 

@@ -7,7 +7,7 @@ import equinox as eqx
 import jax.numpy as jnp
 import numpyro.distributions as dist
 from jax.nn import log_softmax
-from jaxtyping import Array, Float, PRNGKeyArray
+from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 from numpyro.distributions import Distribution, constraints
 
 from .._data.labelled_parameters import as_parameter
@@ -18,9 +18,9 @@ from .._util.moments import Moments, StartingValues
 from .._util.special import positive
 from . import _noise
 from ._finite import Classes, pick
-from ._interface import AbstractHead, Greedy, Noise, Tempering, Traits, require_family
+from ._interface import AbstractHead, Greedy, Noise, Tempering, Traits, as_matrix, require_family
 from ._logits import temper_logits
-from ._normals import NormalByLogScale, NormalByScale
+from ._normals import NormalByLogScale, NormalByScale, total_log_density
 
 
 class Gaussian(AbstractHead):
@@ -49,8 +49,14 @@ class Gaussian(AbstractHead):
 
     def distribution(self, outputs: Array) -> Distribution:
         if self.scale is None:
-            return NormalByLogScale(outputs[..., 0], outputs[..., 1])
+            return NormalByLogScale(*jnp.unstack(outputs, axis=-1))
         return NormalByScale(outputs[..., 0], self.scale, validate_args=False)
+
+    def total_log_prob(self, outputs: PyTree, values: Array, counted: Array) -> Array | None:
+        if self.scale is None:
+            return None
+        errors = jnp.where(counted, values - as_matrix(self, outputs)[:, 0], 0)
+        return total_log_density(errors, jnp.asarray(self.scale, errors.dtype), counted.sum())
 
     def temper(self, distribution: Distribution, settings: Tempering) -> Distribution:
         require_family(self, distribution, dist.Normal)

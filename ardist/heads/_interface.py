@@ -5,8 +5,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, PyTree
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, PyTree, Shaped
 from numpyro.distributions import Distribution
 
 from .._tails.quantiles import residual
@@ -109,6 +110,16 @@ class AbstractHead(Parameterized):
         """The log density of a vector step's `observed` entries, for a network that takes those."""
         return marginal_log_prob(distribution, value, observed)
 
+    def total_log_prob(
+        self, outputs: PyTree, values: Shaped[Array, "steps *step"], counted: Bool[Array, " steps"]
+    ) -> Float[Array, ""] | None:
+        """A faster way to the sum of the `counted` steps' log densities, or None for the plain sum.
+
+        It pays where the steps share a scale. `outputs` are the network's, with a row for each
+        step. The steps that do not count hold finite numbers.
+        """
+        return None
+
     def __call__(self, outputs: PyTree, position: Position | None = None) -> Distribution:
         if self.num_params is not None:
             outputs = self._as_vector(outputs)
@@ -156,6 +167,11 @@ class Greedy(Distribution):
 def squeeze_single_output(outputs: PyTree) -> PyTree:
     """One row's outputs as a head is given them: a lone one as a scalar."""
     return outputs[0] if getattr(outputs, "shape", None) == (1,) else outputs
+
+
+def as_matrix(head: AbstractHead, outputs: PyTree) -> Float[Array, "steps params"]:
+    """The outputs of all the steps, each as the head's `distribution` is given them."""
+    return jax.vmap(head._as_vector)(outputs)
 
 
 def name_of(part: object) -> str:

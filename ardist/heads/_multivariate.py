@@ -9,7 +9,7 @@ import numpy as np
 import numpyro.distributions as dist
 from jax.scipy.linalg import solve_triangular
 from jax.typing import ArrayLike
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, PyTree
 from numpyro.distributions import Distribution, constraints
 from numpyro.distributions.util import add_diag, vec_to_tril_matrix
 
@@ -18,9 +18,10 @@ from .._data.labelled_parameters import as_parameter
 from .._util.arrays import as_count
 from .._util.moments import Moments, StartingValues
 from .._util.parameters import Scalar
-from .._util.special import positive, student_log_density_at_mode
+from .._util.small_matrices import lower_inverse, times_series
+from .._util.special import LOG_ROOT_2PI, positive, student_log_density_at_mode
 from . import _noise
-from ._interface import AbstractHead, Greedy, Noise, Tempering, Traits, require_family
+from ._interface import AbstractHead, Greedy, Noise, Tempering, Traits, as_matrix, require_family
 from ._student import STARTING_DF, check_temperature, tempered_df_and_factor
 
 
@@ -72,6 +73,15 @@ class MultivariateGaussian(Elliptical):
     def distribution(self, outputs: Array) -> Distribution:
         loc, factor = self._loc_and_factor(outputs)
         return dist.MultivariateNormal(loc, scale_tril=factor, validate_args=False)
+
+    def total_log_prob(self, outputs: PyTree, values: Array, counted: Array) -> Array | None:
+        if self.scale_tril is None:
+            return None
+        # With time as the last axis, each operation runs along a whole series.
+        errors = jnp.where(counted, values.T - as_matrix(self, outputs).T, 0)
+        factor = jnp.asarray(self.scale_tril, errors.dtype)
+        squares = (times_series(lower_inverse(factor), errors) ** 2).sum()
+        return -0.5 * squares - counted.sum() * (jnp.log(factor.diagonal()) + LOG_ROOT_2PI).sum()
 
     def temper(self, distribution: Distribution, settings: Tempering) -> Distribution:
         require_family(self, distribution, dist.MultivariateNormal)

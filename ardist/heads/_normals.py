@@ -5,8 +5,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpyro.distributions as dist
+from jax import lax
 from jax.typing import ArrayLike
-from jaxtyping import Array
+from jaxtyping import Array, Float
 
 from .._util.arrays import as_floats
 from .._util.special import LOG_ROOT_2PI, floored
@@ -24,6 +25,14 @@ def _log_density_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
     z = (value - loc) / scale
     tangent = z * ((tangents[1] - tangents[0]) / scale) + (z**2 - 1) * (tangents[2] / scale)
     return -0.5 * z**2 - (jnp.log(scale) + LOG_ROOT_2PI), tangent
+
+
+def total_log_density(errors: Float[Array, " steps"], scale: Array, count: Array) -> Array:
+    """The log density of `count` errors with one scale. The others are 0."""
+    # The squares of the errors themselves might overflow, so they are measured in a fixed unit.
+    unit = lax.stop_gradient(scale)
+    squares = ((errors * (1 / unit)) ** 2).sum()
+    return -0.5 * squares * (unit / scale) ** 2 - count * (jnp.log(scale) + LOG_ROOT_2PI)
 
 
 class NormalByScale(dist.Normal):

@@ -38,6 +38,8 @@ class Traits:
         gaps: It takes `observed=`, flags of the shape of its rows, and reads only the values that
             they mark. Those may be any `"entries"` of a step, or only whole `"steps"`. It has
             `impute` too, unless it reads positions. A NaN in its prefix is a gap.
+        counts_gaps: Its call may be passed `most_gaps=`, a Python integer. At most so many rows
+            before the last observed one are then gaps, and no later row's outputs are read.
         checks_prefix: It cannot start from every prefix, so it has `can_start` and `why_not`. Where
             only some of the prefix exists, it is passed `prefix_length=`, in `prefill` too.
         reads_positions: It takes `positions=`, where each row is stored: the prefix counts from 0,
@@ -56,6 +58,7 @@ class Traits:
     vocab_size: int | None = None
     memory: int | None = None
     gaps: Literal["steps", "entries"] | None = None
+    counts_gaps: bool = False
     checks_prefix: bool = False
     reads_positions: bool = False
     needs_loc_scale: bool = False

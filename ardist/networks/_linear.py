@@ -18,6 +18,7 @@ from .._util.hints import Hints
 from .._util.inputs import UnreadInput
 from .._util.moments import Moments, StartingValues
 from .._util.parameters import ZERO, Scalar, is_number
+from .._util.small_matrices import times_series
 from ._interface import AbstractNetwork, Cache, Row, Traits
 from ._lags import Lagged, delay, first_lags, lagged, ring_of, ring_read, ring_write, weighted_lags
 
@@ -297,7 +298,15 @@ class VAR(Lagged):
                 "a head for vectors of that size, such as `MultivariateGaussian`."
             )
         covariates = None if covariates is None else covariates[from_row:]
-        return self._from_lags(lagged(x, self._lags(), from_row), covariates)
+        # With time as the last axis, each operation runs along a whole series.
+        lags, size = self.coef.shape[:2]
+        window = jnp.moveaxis(lagged(x, self._lags(), from_row), 0, -1)
+        steps = window.shape[-1]
+        regressors = jnp.vstack([window.reshape(lags * size, steps), jnp.ones(steps, x.dtype)])
+        weights = jnp.column_stack(
+            [*jnp.unstack(self.coef), jnp.broadcast_to(self.intercept, size)]
+        )
+        return self._with_regression(times_series(weights, regressors).T, covariates)
 
     def starting_values(self, moments: Moments, attempt: int) -> StartingValues:
         return {"coef": 0.0, "intercept": moments.level, "covariate_coef": 0.0}
@@ -311,5 +320,8 @@ class VAR(Lagged):
     def _from_lags(self, window: Array, covariates: Array | None = None, **_: Array) -> Array:
         with full_precision():
             mean = self.intercept + jnp.einsum("...kj,kij->...i", window, self.coef)
+        return self._with_regression(mean, covariates)
+
+    def _with_regression(self, mean: Array, covariates: Array | None) -> Array:
         coef = None if self.covariate_coef is None else self.covariate_coef.T
         return with_regression(self, mean, coef, covariates)

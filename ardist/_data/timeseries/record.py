@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Bool, Float, Int, Shaped
 
-from ..._util.arrays import Shape, as_count
+from ..._util.arrays import Shape, as_count, gap_bound
 from ..._util.labelled_arrays import ComparedByValue
 from ..._util.precision import LostNoise, lost_noise
 from ..labels import Names
@@ -34,6 +34,7 @@ class Facts(ComparedByValue):
         covariate_names: Those of the covariates, or None.
         is_ragged: Whether the series differ in length.
         has_gaps: Whether any step lacks a value.
+        most_gaps: A bound on such steps in any one series, or None if there are many.
         prefix_gaps: Which rows of each series' prefix lack a value, or None if none does.
         missing_covariate: A sentence on the first covariate that a gap lacks, or None.
         is_renumbered: Whether its times count rows that came with other numbers.
@@ -50,6 +51,7 @@ class Facts(ComparedByValue):
     covariate_names: tuple[Any, ...] | None
     is_ragged: bool = False
     has_gaps: bool = False
+    most_gaps: int | None = None
     prefix_gaps: Bool[np.ndarray, "series n"] | None = None
     missing_covariate: str | None = None
     is_renumbered: bool
@@ -356,12 +358,14 @@ def assembled(
         covariates = resized(covariates, max(covariates.shape[1], before + steps))
         missing = _first_missing_covariate(facts, schedule, covariates, exists)
     prefix_gaps = np.isnan(rows[:, :before]).any(tuple(range(2, rows.ndim)))
+    is_gap = np.isnan(values).any(tuple(range(2, rows.ndim))) & exists[:, before:]
     facts = replace(
         facts,
         schedule=schedule,
         time_count=len(schedule.timeline.time),
         is_ragged=not exists.all(),
-        has_gaps=bool(np.isnan(values[exists[:, before:]]).any()),
+        has_gaps=bool(is_gap.any()),
+        most_gaps=gap_bound(is_gap.sum(1).max()),
         prefix_gaps=prefix_gaps if prefix_gaps.any() else None,
         missing_covariate=missing,
     )
