@@ -44,7 +44,7 @@ def smoothed_components(
 
     return {
         f"{label(name)}_{component}": _labelled(component, draws, axes[name], options)
-        for (name, component), draws in jax.device_get(posterior.map(at_draw, key)).items()
+        for (name, component), draws in posterior.map(at_draw, key, "components").items()
     }
 
 

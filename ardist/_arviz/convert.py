@@ -43,6 +43,7 @@ def to_arviz(
     horizon: int | None = None,
     covariates: Data | dict[str, Data] | None = None,
     smooth: bool = False,
+    progress: bool = True,
     **kwargs: Any,
 ) -> Any:
     """ArviZ data for `az.loo`, `az.compare` and `az.loo_pit`.
@@ -72,6 +73,7 @@ def to_arviz(
             Otherwise it holds the network's own rows.
         smooth: Adds a filter's hidden components to `posterior`, as `<site>_<component>`, on the
             model's scale. Each step is drawn from its own marginal, so the draws are no paths.
+        progress: Shows a progress bar for any part that takes more than a few seconds.
         **kwargs: Those of `az.from_numpyro`, such as `coords`, `dims`, `prior` and `predictions`.
     """
     source_key, key = jax.random.split(jax.random.key(0) if key is None else as_key(key))
@@ -79,12 +81,12 @@ def to_arviz(
     options = Options(**kwargs)
     if isinstance(mcmc, Predictive):
         _refuse_for_a_prior(horizon=horizon, covariates=covariates, smooth=smooth or None)
-        return as_arviz(prior_groups(key, mcmc, options, **of_source))
+        return as_arviz(prior_groups(key, mcmc, options, progress, **of_source))
     if isinstance(mcmc, MCMC) and of_source:  # Its draws are wanted on other data.
-        mcmc, of_source = to_arviz(mcmc, **kwargs), {"model": mcmc.sampler.model} | of_source
-    groups = _groups(
-        key, _posterior(source_key, mcmc, of_source), options, horizon, covariates, smooth
-    )
+        of_source = {"model": mcmc.sampler.model} | of_source
+        mcmc = to_arviz(mcmc, progress=progress, **kwargs)
+    posterior = replace(_posterior(source_key, mcmc, of_source), shows_progress=progress)
+    groups = _groups(key, posterior, options, horizon, covariates, smooth)
     refuse_another_past(mcmc, groups)
     groups["sample_stats"] = _sample_stats(mcmc, options)
     if not options.log_likelihood:

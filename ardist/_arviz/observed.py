@@ -24,7 +24,7 @@ def observed_groups(
     key: PRNGKeyArray, posterior: Posterior, trace: Trace, axes: dict[str, Axes], options: Options
 ) -> dict[str, dict[str, "DataArray"]]:
     """The sites that are no series come first, so that they keep their coordinates' names."""
-    terms, draws = jax.device_get(posterior.map(terms_and_draws, key))
+    terms, draws = posterior.map(terms_and_draws, key, "terms")
     log_likelihood, predictive, data = (dict[str, "DataArray"]() for _ in range(3))
     dims = options.site_dims(trace) if options.dims is None else options.dims
     for name in (name for name in terms if name not in axes):

@@ -3,7 +3,6 @@
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-import jax
 import numpy as np
 from jaxtyping import PRNGKeyArray
 from numpyro import handlers
@@ -33,6 +32,7 @@ def prior_groups(
     key: PRNGKeyArray,
     predictive: Predictive,
     options: Options,
+    progress: bool,
     model_args: tuple[Any, ...] = (),
     model_kwargs: dict[str, Any] | None = None,
 ) -> dict[str, "Dataset"]:
@@ -41,7 +41,7 @@ def prior_groups(
     # The gaps are drawn with the rest of their series, and need no draws of their own.
     model = WholePlates(handlers.substitute(predictive.model, substitute_fn=guessed_gaps))
     arguments, shape = Arguments(tuple(model_args), model_kwargs or {}), (1, predictive.num_samples)
-    prior = Posterior(model, arguments, {}, shape, predictive.params)
+    prior = Posterior(model, arguments, {}, shape, predictive.params, shows_progress=progress)
     trace = prior.first_trace()
     axes = {name: Axes.of(site, options) for name, site in observed_series(trace).items()}
     options = with_labels_of(axes.values(), options)
@@ -56,7 +56,7 @@ def prior_groups(
 
     # The data give each site its shape, so they are read before they are taken away.
     unconditioned = replace(prior, model=handlers.uncondition(_WithShapes(model)))
-    latent, draws = jax.device_get(unconditioned.map(at_draw, key))
+    latent, draws = unconditioned.map(at_draw, key, "prior")
     groups = {"prior": options.dataset(latent, options.site_dims(trace))}
     predictive_draws, data = dict[str, "DataArray"](), dict[str, "DataArray"]()
     for name, site_axes in axes.items():

@@ -1,5 +1,6 @@
 """Censored values, which are only known to lie at or beyond a bound."""
 
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -10,7 +11,8 @@ from jaxtyping import Array
 from numpyro.distributions import Distribution
 
 from .._tails.families import MOST_SUMMED, log_tails, without_accurate_tails
-from .._util.arrays import Mask, as_floats, is_concrete
+from .._util.arrays import Mask, Shape, as_floats, is_concrete
+from .._util.compiling import quick_jit
 from ..heads._counts import NegativeBinomialCounts, PoissonCounts
 
 # Their tails are integrals, which cost too much to compute where nothing is censored. All their
@@ -31,6 +33,8 @@ _COSTLY = (
     PoissonCounts,
     NegativeBinomialCounts,
 )
+# The integrals take half the time if their number is a multiple of a CPU's vector width.
+_VECTOR_WIDTH = 16
 
 
 class Censoring(NamedTuple):
@@ -73,15 +77,27 @@ def require_tails(steps: Distribution) -> None:
         )
 
 
-def log_probs_beyond(steps: Distribution, censoring: Censoring, inside: Array) -> Array:
-    """The log probability of each censored value, and 0 elsewhere. `inside` is in the support."""
+def log_probs_beyond(steps: Distribution, censoring: Censoring, values: Array) -> Array:
+    """The log probability of each of the `values` that is censored, and 0 elsewhere."""
     side, bound = censoring
     if type(steps) not in _COSTLY or not is_concrete(side):
+        inside = steps.support.feasible_like(as_floats(values))
         tails = _log_tail(steps, jnp.where(side == 0, inside, bound), side > 0)
         return jnp.where(side == 0, 0, tails)
     at = np.nonzero(side)
-    censored = jax.tree.map(lambda parameter: jnp.broadcast_to(parameter, side.shape)[at], steps)
-    return jnp.zeros(side.shape).at[at].set(_log_tail(censored, bound[at], side[at] > 0))
+    return _log_probs_at(steps, at, bound[at], side[at] > 0, side.shape)
+
+
+@partial(quick_jit, static_argnums=(4,))
+def _log_probs_at(
+    steps: Distribution, at: tuple[Array, ...], bound: Array, is_upper: Array, shape: Shape
+) -> Array:
+    count = len(bound)
+    picks = np.resize(np.arange(count), count + -count % _VECTOR_WIDTH)
+    cells = tuple(index[picks] for index in at)
+    censored = jax.tree.map(lambda parameter: jnp.broadcast_to(parameter, shape)[cells], steps)
+    tails = _log_tail(censored, bound[picks], is_upper[picks])
+    return jnp.zeros(shape).at[at].add(tails[:count])
 
 
 def _log_tail(steps: Distribution, bound: Any, is_upper: Any) -> Array:

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, Generic, NamedTuple, Self, TypeVar
 
 import jax.numpy as jnp
@@ -16,6 +17,7 @@ from .._data.labels import Labels
 from .._data.timeseries.record import TimeSeries, unmasked
 from .._labelling.future import Lengths
 from .._util.arrays import Mask, Shape, is_concrete, per_row
+from .._util.compiling import quick_jit
 from ..distribution import (
     AutoregressiveDistribution,
     events_of,
@@ -362,9 +364,10 @@ def _is_transformed(fn: Distribution) -> bool:
     return isinstance(fn, TransformedDistribution) and unwrap(fn.base_dist)[0] is not None
 
 
+@partial(quick_jit, static_argnums=(2,))
 def take_steps(array: Any, steps: Any, step_rank: int) -> Array:
     """`array[..., steps, :]` with `step_rank` last axes, where `steps` has batch axes too."""
-    index = jnp.asarray(steps)[(..., *[None] * step_rank)]
+    index = steps[(..., *[None] * step_rank)]
     rank = max(array.ndim, index.ndim)
     array, index = (x.reshape((1,) * (rank - x.ndim) + x.shape) for x in (array, index))
     return jnp.take_along_axis(array, index, -1 - step_rank, mode="clip")
@@ -372,8 +375,12 @@ def take_steps(array: Any, steps: Any, step_rank: int) -> Array:
 
 def failed_entries(d: AutoregressiveDistribution | SingleSteps, draws: Array) -> Mask:
     """Which entries of draws of `d` stand for a failure. Among integers that is a stray -1."""
-    is_outside = ~per_row(d.support.base_constraint(draws), draws)
-    return ~jnp.isfinite(draws) | ((draws == -1) & is_outside)
+    support = d.support.base_constraint
+    numpy: Any = np if is_concrete(draws, support) else jnp  # JAX would compile each operation.
+    draws = numpy.asarray(draws)
+    with np.errstate(invalid="ignore"):
+        is_outside = ~per_row(support(draws), draws)
+    return ~numpy.isfinite(draws) | ((draws == -1) & is_outside)
 
 
 def draw_series(key: PRNGKeyArray, d: AutoregressiveDistribution) -> Draws:

@@ -19,6 +19,7 @@ from .._data.timeseries.record import TimeSeries, facts_of, unmasked
 from .._labelling.future import Lengths
 from .._labelling.reading import read_single_steps
 from .._util.arrays import Mask, Shape, as_floats, as_shape, broadcasts_to, is_concrete
+from .._util.compiling import quick_jit
 from .._util.overflow import with_finite_gradients
 from .._util.partial_steps import has_marginals, marginal_log_prob, require_marginals
 from .._util.supports import PaddedSupport
@@ -89,36 +90,17 @@ class SingleSteps(Distribution):
         x, steps, censoring = as_array("y", x), self.steps, self.censoring
         is_scored = self.exists.any(-1) if steps.event_dim else self.exists
         is_exact = is_scored if censoring is None else is_scored & (censoring.side == 0)
-        placeholder = steps.support.feasible_like(as_floats(x))
         if has_marginals(steps):
+            placeholder = steps.support.feasible_like(as_floats(x))
             x = jnp.where(self.exists, x, placeholder.astype(x.dtype))
         if self._validate_args:
             _require_support(steps, x, is_exact)
-        is_inside = steps.support(x)
-        is_used = (is_exact & is_inside)[(..., *[None] * steps.event_dim)]
-        inside = jnp.where(
-            is_used, x, placeholder.astype(x.dtype) if self.is_discrete else placeholder
-        )
-        score = partial(
-            self._log_probs_of_observed, inside.astype(int) if self.is_discrete else inside
-        )
-        # The density may overflow at the placeholder, which would make its gradient NaN.
-        is_safe = isinstance(steps, _FINITE_EVERYWHERE) or (
-            is_concrete(is_exact) and is_exact.all()
-        )
-        terms = score() if is_safe else with_finite_gradients(score)
-        terms = jnp.where(is_exact, jnp.where(is_inside, terms, -jnp.inf), 0)
+        # Outside `jit`, as in NumPyro's search for a start, each operation would be a program.
+        score = _compiled_log_probs if type(steps) in _FINITE_EVERYWHERE else _exact_log_probs
+        terms = score(steps, x, self.exists, is_exact)
         if censoring is not None:
-            terms += jnp.where(is_scored, log_probs_beyond(steps, censoring, placeholder), 0)
+            terms += jnp.where(is_scored, log_probs_beyond(steps, censoring, x), 0)
         return terms.sum(range(steps.event_dim - len(self.layout.step_shape), 0))
-
-    def _log_probs_of_observed(self, x: Array) -> Array:
-        if not self.steps.event_dim:
-            return self.steps.log_prob(x)
-        is_partial = self.exists.any(-1) != self.exists.all(-1)
-        if has_marginals(self.steps) and not (is_concrete(is_partial) and not is_partial.any()):
-            return marginal_log_prob(self.steps, x, jnp.asarray(self.exists))
-        return jnp.where(is_partial, jnp.nan, self.steps.log_prob(x))
 
     def log_prob(self, value: Data, intermediates: None = None) -> Float[Array, "*batch"]:
         return self.step_log_probs(value).sum(-1)
@@ -155,6 +137,33 @@ class SingleSteps(Distribution):
         return super().mask(mask)
 
 
+def _exact_log_probs(steps: Distribution, x: Array, exists: Mask, is_exact: Mask) -> Array:
+    """The terms of the values that are known exactly, and 0 for the others."""
+    placeholder, is_inside = steps.support.feasible_like(as_floats(x)), steps.support(x)
+    is_used = (is_exact & is_inside)[(..., *[None] * steps.event_dim)]
+    if steps.support.is_discrete:
+        inside = jnp.where(is_used, x, placeholder.astype(x.dtype)).astype(int)
+    else:
+        inside = jnp.where(is_used, x, placeholder)
+    score = partial(_log_probs_of_observed, steps, inside, exists)
+    # The density may overflow at the placeholder, which would make its gradient NaN.
+    is_safe = isinstance(steps, _FINITE_EVERYWHERE) or (is_concrete(is_exact) and is_exact.all())
+    terms = score() if is_safe else with_finite_gradients(score)
+    return jnp.where(is_exact, jnp.where(is_inside, terms, -jnp.inf), 0)
+
+
+_compiled_log_probs = quick_jit(_exact_log_probs)
+
+
+def _log_probs_of_observed(steps: Distribution, x: Array, exists: Mask) -> Array:
+    if not steps.event_dim:
+        return steps.log_prob(x)
+    is_partial = exists.any(-1) != exists.all(-1)
+    if has_marginals(steps) and not (is_concrete(is_partial) and not is_partial.any()):
+        return marginal_log_prob(steps, x, jnp.asarray(exists))
+    return jnp.where(is_partial, jnp.nan, steps.log_prob(x))
+
+
 def _require_broadcast(steps: Distribution, shape: Shape, step_rank: int) -> None:
     has_steps = steps.event_dim <= step_rank < len(shape)
     if not (has_steps and broadcasts_to(steps.shape(), shape)):
@@ -189,16 +198,17 @@ def _require_support(steps: Distribution, x: Array, is_exact: Mask) -> None:
         )
 
 
+@quick_jit
+def _finite_log(positive: Any) -> Array:
+    return jnp.log(jnp.maximum(array := as_floats(positive), jnp.finfo(array.dtype).tiny))
+
+
 def _accurate(steps: Distribution) -> Distribution:
     """NumPyro's distributions of counts lose digits in float32."""
-
-    def log(positive: Any) -> Array:
-        return jnp.log(jnp.maximum(array := as_floats(positive), jnp.finfo(array.dtype).tiny))
-
     if isinstance(steps, dist.ExpandedDistribution):
         return _accurate(steps.base_dist)
     if type(steps) is dist.Poisson:
-        return PoissonCounts(log(steps.rate))
+        return PoissonCounts(_finite_log(steps.rate))
     if isinstance(steps, dist.GammaPoisson):
-        return NegativeBinomialCounts(log(steps.mean), log(steps.concentration))
+        return NegativeBinomialCounts(_finite_log(steps.mean), _finite_log(steps.concentration))
     return steps

@@ -1,21 +1,23 @@
 """A fitted model, which runs again at each of its draws."""
 
+import math
 import operator
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
-from jaxtyping import PRNGKeyArray, PyTree
+from jaxtyping import Array, PRNGKeyArray, PyTree
 
 from .._numpyro.model_arguments import Arguments
 from .._numpyro.series_sites import Draws
 from .._numpyro.sites import Model, Trace, is_latent, traced, values_of
 from .._util.arrays import is_concrete
-from .._util.compat import trace_dependence
-from .._util.compiling import run_once
+from .._util.compat import is_eager, trace_dependence
 from .._util.float64 import widened
+from .batches import in_batches
 from .origins import Origin
 from .plans import Plan
 from .step_axes import StepAxis
@@ -52,6 +54,7 @@ class Posterior:
         refit: How to fit the model again, or None.
         origin: Where the data that the draws have seen end, or None if they have seen them all.
         divergences: Those of the refit that gave the draws.
+        shows_progress: Whether a slow `map` shows a progress bar.
     """
 
     model: Model
@@ -62,22 +65,32 @@ class Posterior:
     refit: Refit | None = None
     origin: Origin | None = None
     divergences: Any = 0
+    shows_progress: bool = False
 
-    def map(self, fn: Callable[[Trace, PRNGKeyArray], Any], key: PRNGKeyArray) -> Any:
-        """`fn(trace, key)` at each draw, one at a time so that memory stays bounded."""
-        shape = self.sample_shape
+    def map(
+        self, fn: Callable[[Trace, PRNGKeyArray], Any], key: PRNGKeyArray, what: str = "draws"
+    ) -> Any:
+        """`fn(trace, key)` at each draw, one at a time so that memory stays bounded.
+
+        `what` names the results in the progress bar. Outside `jit` they are NumPy arrays.
+        """
+        shape, count = self.sample_shape, math.prod(self.sample_shape)
+        numpy: Any = np if is_eager() else jnp
+        flat = {k: numpy.asarray(x).reshape(count, *x.shape[2:]) for k, x in self.draws.items()}
 
         def at_draw(draw_and_key: tuple[dict[str, Any], PRNGKeyArray]) -> Any:
             model_key, fn_key = jax.random.split(draw_and_key[1])
             return fn(self.trace(draw_and_key[0], model_key), fn_key)
 
-        def at_all(draws: dict[str, Any], key: PRNGKeyArray) -> Any:
-            count = shape[0] * shape[1]
-            flat = {name: v.reshape(count, *v.shape[2:]) for name, v in draws.items()}
-            results = jax.lax.map(at_draw, (flat, jax.random.split(key, count)))
-            return jax.tree.map(lambda a: a.reshape(shape + a.shape[1:]), results)
+        def at_some(draws: dict[str, Any], indices: Array, key: PRNGKeyArray) -> Any:
+            return jax.lax.map(at_draw, (draws, jax.random.split(key, count)[indices]))
 
-        return run_once(at_all, self.draws, key)
+        if is_eager():
+            title = f"to_arviz, {what}" if self.shows_progress else None
+            results = in_batches(at_some, flat, count, key, title)
+        else:
+            results = at_some(flat, jnp.arange(count), key)
+        return jax.tree.map(lambda array: array.reshape(shape + array.shape[1:]), results)
 
     def forecast(self, key: PRNGKeyArray, horizon: int, covariates: Any = None) -> Forecasts:
         """The steps after the data's end, or after the origin, at each draw."""
@@ -91,7 +104,7 @@ class Posterior:
             return Forecasts(self.map(from_origin, key), {})
         past = self.first_trace()
         plan = Plan.of(self.model, self.arguments, past, horizon, covariates).checked(past)
-        return Forecasts(self.map(plan.draw, key), plan.step_axes)
+        return Forecasts(self.map(plan.draw, key, "forecasts"), plan.step_axes)
 
     def before(self, key: PRNGKeyArray, origin: Origin) -> "Posterior":
         """The posterior given only the data before `origin`."""

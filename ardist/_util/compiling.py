@@ -54,15 +54,19 @@ def quick_jit(fn: Callable[..., Any], static_argnums: tuple[int, ...] = ()) -> C
     return call
 
 
-def run_once(fn: Callable[..., PyTree], *args: PyTree) -> PyTree:
-    """`fn(*args)` as one program, which takes the arrays that `fn` closes over as arguments.
+def as_one_program(fn: Callable[..., PyTree], *args: PyTree) -> Callable[..., PyTree]:
+    """`fn` for arguments like `args`. Its program takes the arrays that `fn` closes over too.
 
     So XLA does not fold large data, and JAX's persistent cache serves other data of their shape.
     """
     traced, shapes = jax.make_jaxpr(fn, return_shape=True)(*args)
     program = quick_jit(lambda *inputs: jax.core.eval_jaxpr(traced.jaxpr, *inputs))
-    results = program(traced.consts, *jax.tree.leaves(args))
-    return jax.tree.unflatten(jax.tree.structure(shapes), results)
+
+    def call(*args: PyTree) -> PyTree:
+        results = program(traced.consts, *jax.tree.leaves(args))
+        return jax.tree.unflatten(jax.tree.structure(shapes), results)
+
+    return call
 
 
 def with_copied_constants(fn: Callable[..., PyTree]) -> Callable[..., PyTree]:

@@ -18,6 +18,7 @@ from .._tails import integrals
 from .._tails.log_space import LogTails
 from .._tails.quantiles import Tails
 from .._util.arrays import Shape
+from .._util.compiling import quick_jit
 from .._util.special import LOG_ROOT_2PI, deviance, stirling_error
 from ._finite import inside
 from ._interface import AbstractHead, Tempering, Traits, name_of
@@ -27,6 +28,7 @@ _LARGE = 1000.0
 _LARGEST_LOG = 80.0
 
 
+@quick_jit
 def _draw_poisson(key: PRNGKeyArray, rate: Array) -> Array:
     """-1 stands for a count that is NaN, or that the integers cannot hold."""
     small_key, large_key = jax.random.split(key)
