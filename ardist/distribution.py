@@ -19,7 +19,7 @@ from ._core.batch import Events, Ranked, keys_for
 from ._core.conditionals import unstack
 from ._core.event import Event
 from ._core.failures import refuse_draws_without_noise, refuse_failed_draws, refuse_failed_scores
-from ._core.gaps import integrates_gaps, most_gaps_of, with_gaps_of, with_observed
+from ._core.gaps import integrates_gaps, with_gaps_of, with_observed
 from ._core.layout import Layout, decode_order
 from ._core.time_axis import refuse_time_as_a_batch_axis
 from ._core.tokens import StoppingSupport
@@ -262,8 +262,7 @@ class AutoregressiveDistribution(Distribution):
     def _log_prob(self, x: Array) -> Float[Array, "*batch"]:
         given, events = self._checked("value", x, is_read=False), self._events
         refuse_time_as_a_batch_axis(events, leading(*given))
-        known = {"is_clean": is_clean(x, events), "most_gaps": most_gaps_of(events)}
-        log_prob = events.map(Event.log_prob, given, **known)
+        log_prob = events.map(Event.log_prob, given, is_clean=is_clean(x, events))
         # Under `grad` a result can be concrete too, and NumPyro's search for a start retries a NaN.
         if self._validate_args and is_eager() and is_concrete(log_prob):
             refuse_failed_scores(log_prob, events)

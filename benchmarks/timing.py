@@ -8,7 +8,6 @@ from pathlib import Path
 import jax
 import numpy as np
 
-
 # A short call is repeated for so many seconds, so that it runs from warm caches.
 STRETCH = 0.05
 

@@ -82,6 +82,9 @@ HEADS = {
     "MultivariateGaussian(tril)": HeadCase(
         heads.MultivariateGaussian(2, [[1, 0], [0.5, 2]]), 2, (2,)
     ),
+    "MultivariateGaussian(wide)": HeadCase(
+        heads.MultivariateGaussian(6, np.eye(6) + np.tri(6) / 4), 6, (6,)
+    ),
     "MultivariateStudentT": HeadCase(
         heads.MultivariateStudentT(2, 6.0, standardized=True), 5, (2,)
     ),

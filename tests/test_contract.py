@@ -7,13 +7,16 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+import numpyro.distributions as dist
 import pytest
 from numpy.testing import assert_allclose
+from scipy import stats
 from scipy.special import logsumexp
 
-from ardist import networks
+from ardist import AutoregressiveDistribution, heads, networks
 from ardist._checks.consistency import _full_and_cached
-from tests.catalog import ANY_NETWORK, HEADS, NETWORKS, PAIRS, build
+from ardist.heads._adapter import as_head
+from tests.catalog import ANY_NETWORK, HEADS, NETWORKS, PAIRS, Y, build
 
 ORDER = np.array([2, 0, 3, 1])
 FIRST_PAIRS = [(name, case.heads[0]) for name, case in NETWORKS.items()]
@@ -21,6 +24,7 @@ FIRST_PAIRS = [(name, case.heads[0]) for name, case in NETWORKS.items()]
 COVERING_PAIRS = FIRST_PAIRS + [
     ("module", head) for head in ANY_NETWORK if head not in dict(FIRST_PAIRS).values()
 ]
+SUMMING = "Gaussian(scale)", "MultivariateGaussian(tril)", "MultivariateGaussian(wide)"
 UNCACHED = {"module", "Shifted"}
 QUICK = {"AR", "GARCH", "VAR", "MADE", "Markov", "Recurrent"}
 
@@ -67,6 +71,44 @@ def test_scores_follow_the_definition(network, head, key):
     assert_allclose(terms, expected, rtol=1e-4, atol=1e-5)
     assert_allclose(from_conditionals, expected, rtol=1e-4, atol=1e-5)
     assert_allclose(total, expected.sum(), rtol=1e-4)
+
+
+def sums_its_own_terms(name):
+    case = HEADS[name]
+    given = np.zeros((1, case.outputs)), np.zeros((1, *case.step_shape)), np.ones(1, bool)
+    return jax.eval_shape(lambda *a: as_head(case.head).total_log_prob(*a), *given) is not None
+
+
+def test_the_heads_with_a_shared_scale_sum_their_own_terms():
+    assert set(filter(sums_its_own_terms, HEADS)) == set(SUMMING)
+
+
+def test_a_subclass_with_another_distribution_does_not_inherit_the_sum():
+    class Laplace(heads.Gaussian):
+        def distribution(self, outputs):
+            return dist.Laplace(outputs[..., 0], self.scale)
+
+    d = AutoregressiveDistribution(networks.AR([0.0]), Laplace(2.0), 4)
+    assert d.log_prob(Y) == pytest.approx(stats.laplace.logpdf(Y, scale=2).sum())
+
+
+@pytest.mark.parametrize("head", SUMMING)
+@pytest.mark.parametrize("lengths", [None, [4, 2, 0]])
+def test_a_heads_own_sum_is_the_plain_sum(head, lengths):
+    d = build("module", head, 4, before=2, batch=(3,), lengths=lengths)
+    x = np.random.default_rng(0).normal(size=d.shape())
+    if lengths:
+        x[1, 2:], x[2] = np.nan, np.inf
+
+    @eqx.filter_jit
+    def slopes(score, parts):
+        total = lambda parts: score(d.replace(**parts), x).sum()  # noqa: E731
+        return eqx.filter_value_and_grad(total)(parts)
+
+    parts = jax.tree.map(jnp.asarray, {"head": d.head}) | {"network": d.network}
+    own, plain = (slopes(score, parts) for score in (type(d).log_prob, type(d).step_log_probs))
+    for found, expected in zip(*map(jax.tree.leaves, (own, plain)), strict=True):
+        assert_allclose(found, expected, rtol=1e-4, atol=1e-5, equal_nan=False)
 
 
 @pytest.mark.parametrize(("network", "head"), cases(p for p in PAIRS if HEADS[p[1]].classes))

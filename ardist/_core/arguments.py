@@ -35,17 +35,17 @@ def build_events(
     transform: Transform | None = None,
     stop_token: int | None = None,
     expanded: Shape = (),
-    prefix_is_whole: bool = False,
-    covariates_have_gaps: bool = False,
+    most_prefix_gaps: int | None = None,
     most_gaps: int | None = None,
+    covariates_have_gaps: bool = False,
     **given: Data | None,
 ) -> Events:
     """Checks a distribution's arguments, of which `given` holds those in `ARRAYS`.
 
     `token` is from `code_token`. `expanded` is the batch shape that `expand` asked for.
-    `prefix_is_whole` says that the prefix is known to have no gap, though it may be traced by now.
+    `most_prefix_gaps` and `most_gaps` bound the gaps of any one series in its prefix and in its
+    steps, which may be traced by now.
     `covariates_have_gaps` allows a NaN among the covariates of a step whose value is a gap.
-    `most_gaps` bounds the steps that `observed` leaves out of any series, though it may be traced.
     """
     arrays = {name: as_array(name, value) for name, value in given.items() if value is not None}
     layout = find_layout(network, head, as_shape("event_shape", event_shape), arrays, token)
@@ -72,7 +72,7 @@ def build_events(
     if events.transform is not None and events.prefix is not None:
         refuse_varying(events.transform, layout, "`prefix`")
     events = events if observed is None else with_observed(observed, events, most_gaps)
-    events = events if prefix_is_whole else with_prefix_gaps(events)
+    events = with_prefix_gaps(events, most_prefix_gaps)
     check_arguments(events)
     return events
 
@@ -89,9 +89,12 @@ def rebuild_events(old: Events, changes: dict[str, Any]) -> Events:
     current["covariates_have_gaps"] = (
         old.layout.covariates_have_gaps and "covariates" not in changes
     )
-    current["most_gaps"] = None if "observed" in changes else old.layout.most_gaps
-    has_same_prefix = not changes.keys() & {"prefix", "prefix_lengths"}
-    current["prefix_is_whole"] = has_same_prefix and not old.layout.prefix_has_gaps
+    # New lengths may take in padding, but no term depends on it. Without any, conditionals do.
+    if "observed" not in changes and changes.get("lengths", ...) is not None:
+        current["most_gaps"] = old.layout.most_gaps
+    if not changes.keys() & {"prefix", "prefix_lengths"}:
+        has_gaps = old.layout.prefix_has_gaps
+        current["most_prefix_gaps"] = old.layout.most_prefix_gaps if has_gaps else 0
     return build_events(
         events.network,
         events.head,

@@ -17,6 +17,7 @@ from .._util.arrays import (
     as_key,
     broadcast_batch_shapes,
     default_float,
+    gap_bound,
     is_concrete,
     leading,
 )
@@ -29,13 +30,14 @@ from .._util.sharding import batch_layout, with_layout
 from ..heads._adapter import as_head
 from ..heads._interface import AbstractHead, Head
 from ..networks._adapter import as_network
-from ..networks._interface import AbstractNetwork, Network
+from ..networks._interface import AbstractNetwork, Network, counts_gaps
 from .event import Event
 from .layout import Layout, before_end, decode_order
 from .tokens import restricted
 
 # An array, and how many of its trailing axes belong to one event.
 Ranked = tuple[PyTree, int]
+_SCORING = Event.log_prob, Event.step_log_probs, Event.conditionals
 
 
 def broadcast_map(fn: Callable[..., PyTree], args: Sequence[Ranked], shape: Shape = ()) -> PyTree:
@@ -153,6 +155,38 @@ class Events:
         return flags & (np.asarray(observed) if is_concrete(observed) else observed)
 
     @property
+    def most_gaps(self) -> int | None:
+        """A bound on any series' gaps, in its prefix and its steps, if the network can use one."""
+        layout = self.layout
+        has_gaps = layout.prefix_has_gaps or self.observed is not None
+        if not (has_gaps and counts_gaps(self.adapted_network)) or layout.is_restricted:
+            return None
+        in_prefix, in_steps = self._most_prefix_gaps, self.most_gaps_in_steps
+        return None if in_prefix is None or in_steps is None else in_prefix + in_steps
+
+    @property
+    def _most_prefix_gaps(self) -> int | None:
+        layout, prefix = self.layout, unpack(self.prefix)
+        if not layout.prefix_has_gaps:
+            return 0
+        if self.prefix_lengths is not None:
+            return None
+        if layout.most_prefix_gaps is not None or not is_concrete(prefix):
+            return layout.most_prefix_gaps
+        return gap_bound(np.isnan(np.asarray(prefix)).any(layout.step_axes).sum(-1).max(initial=0))
+
+    @property
+    def most_gaps_in_steps(self) -> int | None:
+        """They are counted if they are concrete. Otherwise the layout may know a bound."""
+        if self.observed is None:
+            return 0
+        if not is_concrete(exists := self.exists):
+            return self.layout.most_gaps
+        is_gap = replace(self, observed=None).counted & ~exists.all(self.layout.step_axes)
+        position_axes = tuple(range(-len(self.layout.position_shape), 0))
+        return gap_bound(np.sum(is_gap, position_axes).max(initial=0))
+
+    @property
     def step_support(self) -> Constraint:
         """On the data's scale, with any bounds laid out to broadcast against whole events."""
         own = self.layout.support
@@ -182,7 +216,8 @@ class Events:
     def map(self, fn: Callable[..., PyTree], *args: Ranked, **options: Any) -> PyTree:
         """`fn(event, *args, **options)` for each event, compiled once for each `fn` and shape."""
         arrays, ranks = [array for array, _ in args], tuple(rank for _, rank in args)
-        return _map(self, arrays, fn, ranks, tuple(options.items()))
+        most_gaps = self.most_gaps if fn in (*_SCORING, Event.can_start) else None
+        return _map(self, arrays, fn, ranks, tuple(options.items()), most_gaps)
 
 
 def _event(layout: Layout, network: Network, head: Head, **arrays: Array) -> Event:
@@ -195,13 +230,14 @@ def _event(layout: Layout, network: Network, head: Head, **arrays: Array) -> Eve
     return event.with_gaps_last()
 
 
-@partial(quick_jit, static_argnums=(2, 3, 4))
+@partial(quick_jit, static_argnums=(2, 3, 4, 5))
 def _map(
     events: Events,
     args: list[PyTree],
     fn: Callable[..., PyTree],
     ranks: tuple[int, ...],
     options: tuple[tuple[str, Any], ...],
+    most_gaps: int | None,
 ) -> PyTree:
     arguments = events.aligned().arguments
     widens = events.layout.in_float64 and default_float() == np.float32
@@ -213,12 +249,12 @@ def _map(
     def one_event(*arrays: Array) -> PyTree:
         values, own_args = jax.tree.unflatten(structure, arrays)
         event = _event(layout, **{name: packed.value for name, packed in zip(arguments, values)})
-        return fn(event, *own_args, **dict(options))
+        return fn(replace(event, most_gaps=most_gaps), *own_args, **dict(options))
 
     arrays, array_ranks = [a for a, _ in own + given], [rank for _, rank in own + given]
     shape = np.broadcast_shapes(events.shape, *(leading(*arg) for arg in given))
     may_overflow = (
-        fn in (Event.log_prob, Event.step_log_probs, Event.conditionals)
+        fn in _SCORING
         and (events.lengths is not None or events.prefix_lengths is not None)
         and not events.adapted_network.traits.stays_finite
     )

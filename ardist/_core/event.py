@@ -33,7 +33,7 @@ class Event(Series):
     network: AbstractNetwork
     head: AbstractHead
     is_clean: bool = False  # whether the observed values are known to be in the support
-    most_gaps: int | None = None  # a bound on the steps that are gaps, if one is known
+    most_gaps: int | None = None  # a bound on the rows that are gaps, but not padding
     as_ordered: "Event | None" = None  # the event before `with_gaps_last` reordered it
 
     def with_gaps_last(self) -> "Event":
@@ -175,10 +175,8 @@ class Event(Series):
         terms = jnp.where(valid, self.masked(unless_after_invalid(valid, terms)), -jnp.inf)
         return self.unless_invalid(terms)
 
-    def log_prob(
-        self, value: Array, is_clean: bool = False, most_gaps: int | None = None
-    ) -> Float[Array, ""]:
-        event = replace(self, is_clean=is_clean, most_gaps=most_gaps)
+    def log_prob(self, value: Array, is_clean: bool = False) -> Float[Array, ""]:
+        event = replace(self, is_clean=is_clean)
         x, valid = event.clean(self.read(value))
         log_det_jacobian = jnp.sum(self.log_det_jacobian(value))
         total = event.total_score(event.with_safe_padding(x)) + log_det_jacobian
@@ -192,7 +190,9 @@ class Event(Series):
     def _outputs_given(self, x: Array, valid: Array) -> PyTree:
         if self.as_ordered is not None and self.network.traits.gaps is None:
             valid &= self.counted  # The network would read a gap's placeholder as data.
-        outputs = self.outputs(self.with_safe_padding(x))
+        # The padding has conditionals too, and to the network it is more gaps.
+        event = replace(self, most_gaps=None) if self.is_padded else self
+        outputs = event.outputs(self.with_safe_padding(x))
         if self.layout.covariates_have_gaps:
             is_known = jnp.isfinite(self.steps_of(self.covariate_rows())).all(1)
             outputs = jax.tree.map(lambda a: jnp.where(per_row(is_known, a), a, jnp.nan), outputs)

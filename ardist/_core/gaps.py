@@ -9,11 +9,12 @@ import numpy as np
 from jaxtyping import Array, Bool
 
 from .._data.containers import Data, as_array, as_flags
-from .._util.arrays import Mask, gap_bound, is_concrete, is_float
+from .._util.arrays import Mask, is_concrete, is_float
 from .._util.packing import Packed, unpack
 from ..heads._interface import name_of
+from ..networks._interface import counts_gaps
 from .batch import Events
-from .layout import Layout, before_end
+from .layout import before_end
 
 
 class GapHandling(Enum):
@@ -50,7 +51,7 @@ def integrates_gaps(events: Events) -> bool:
 def with_gaps_of(value: Array | np.ndarray, events: Events, most_gaps: int | None = None) -> Events:
     """Marks each NaN of `value` as not observed, if gaps can be integrated out.
 
-    `most_gaps` is for a `value` that is traced, whose gaps cannot be counted here.
+    `most_gaps` bounds them in any one series, for when they are traced and cannot be counted.
     """
     if not integrates_gaps(events) or not is_float(value):
         return events
@@ -59,13 +60,14 @@ def with_gaps_of(value: Array | np.ndarray, events: Events, most_gaps: int | Non
     gaps, exists = np.isnan(np.asarray(value)), events.exists
     if not (gaps & exists if is_concrete(exists) else gaps).any():
         return events
-    return with_observed(~gaps, events, _gap_bound(~gaps, events.layout))
+    events = with_observed(~gaps, events, most_gaps)
+    return _with_most_gaps(events, events.most_gaps_in_steps)  # They may be traced later on.
 
 
 def with_observed(observed: Data | Mask, events: Events, most_gaps: int | None = None) -> Events:
     """Keeps only the values that `observed` marks, of those that were observed so far.
 
-    `most_gaps` bounds the steps that it leaves out of any series, before the last that it keeps.
+    `most_gaps` bounds the steps that it leaves out of any series, apart from the padding.
     """
     events = events.aligned()
     flags = _as_observed(observed, events)
@@ -74,35 +76,26 @@ def with_observed(observed: Data | Mask, events: Events, most_gaps: int | None =
         with jax.ensure_compile_time_eval():
             flags = events.observed.value & flags
     _refuse_partial_steps("observed", flags, events)
-    layout = events.layout
-    if events.adapted_network.traits.counts_gaps:
-        layout = replace(layout, most_gaps=most_gaps)
-    events = replace(events, observed=Packed.of(flags, [len(layout.event_shape)]), layout=layout)
+    events = replace(events, observed=Packed.of(flags, [len(events.layout.event_shape)]))
     _ = events.shape  # raises if the batch axes do not broadcast
-    return events
+    return _with_most_gaps(events, most_gaps)
 
 
-def most_gaps_of(events: Events) -> int | None:
-    """A bound on the steps of any series that are gaps, if it is known and the network uses it."""
-    layout = events.layout
-    counts = events.observed is not None and events.adapted_network.traits.counts_gaps
-    if not counts or layout.prefix_has_gaps or events.order is not None or not layout.steps:
-        return None
-    observed = unpack(events.observed)
-    return _gap_bound(np.asarray(observed), layout) if is_concrete(observed) else layout.most_gaps
+def _with_most_gaps(events: Events, most_gaps: int | None) -> Events:
+    """A network that has no use for the bound is not compiled again for each."""
+    if not counts_gaps(events.adapted_network):
+        return events
+    return replace(events, layout=replace(events.layout, most_gaps=most_gaps))
 
 
-def _gap_bound(observed: np.ndarray, layout: Layout) -> int | None:
-    """The gaps after a series' last value do not count, since no term depends on them."""
-    is_whole = observed.all(layout.step_axes).reshape(-1, layout.steps)
-    has_later_value = np.maximum.accumulate(is_whole[:, ::-1], 1)[:, ::-1]
-    return gap_bound((has_later_value & ~is_whole).sum(1).max(initial=0))
+def with_prefix_gaps(events: Events, most_gaps: int | None) -> Events:
+    """Marks the prefix as having gaps, if the network can take them and it holds a NaN.
 
-
-def with_prefix_gaps(events: Events) -> Events:
-    """Marks the prefix as having gaps, if the network can take them and it holds a NaN."""
+    `most_gaps` bounds those of any one series, for when they are traced and cannot be counted.
+    """
     prefix, lengths, layout = unpack(events.prefix), unpack(events.prefix_lengths), events.layout
-    if prefix is None or events.adapted_network.traits.gaps is None or not is_float(prefix):
+    takes_gaps = events.adapted_network.traits.gaps is not None
+    if prefix is None or most_gaps == 0 or not (takes_gaps and is_float(prefix)):
         return events
     if is_concrete(prefix, lengths):
         exists = before_end(layout.prefix_size, lengths)
@@ -110,7 +103,9 @@ def with_prefix_gaps(events: Events) -> Events:
         _refuse_partial_steps("prefix", gaps, events)
         if not gaps.any():
             return events
-    return replace(events, layout=replace(layout, prefix_has_gaps=True))
+    most_gaps = most_gaps if counts_gaps(events.adapted_network) else None
+    layout = replace(layout, prefix_has_gaps=True, most_prefix_gaps=most_gaps)
+    return replace(events, layout=layout)
 
 
 def _as_observed(observed: Data | Mask, events: Events) -> Bool[Array, "..."]:

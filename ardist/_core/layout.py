@@ -64,7 +64,9 @@ class Layout(ValueLayout):
     head_reads_covariates: bool = False
     network_reads_covariates: bool = True  # if there are any
     prefix_has_gaps: bool = False  # also true if the prefix is traced, and so might have some
-    most_gaps: int | None = None  # of the steps of any series, as a `TimeSeries` counted them
+    # Bounds on the gaps of any one series, as a `TimeSeries` counted them before it was traced.
+    most_prefix_gaps: int | None = None
+    most_gaps: int | None = None
     covariates_have_gaps: bool = False  # whether they may be NaN where the value is a gap
     in_float64: bool = False  # whether it is computed in float64, though its arrays are float32
 

@@ -71,9 +71,9 @@ def build(
             network, data, labels.timeline if is_moved and "prefix" in own else None
         )
         if "prefix" in own:
-            own["prefix_is_whole"] = facts_of(data).prefix_gaps is None
-            if not own["prefix_is_whole"]:
-                refuse_unseen_season(network, data)
+            own["most_prefix_gaps"] = _most_prefix_gaps(data)
+        if "prefix" in own and facts_of(data).prefix_gaps is not None:
+            refuse_unseen_season(network, data)
         own["covariates_have_gaps"] = "covariates" in own and bool(facts_of(data).missing_covariate)
         labels = labels.without(["data", "value", *own, *changes])
         labels, changes = replace(labels, from_data=frozenset(own) & set(FROM_DATA)), own | changes
@@ -105,6 +105,13 @@ def build(
         if changes.get(name) is not None:
             check_digits_of_inputs(name, as_unrounded(name, changes[name]))
     return events, with_ids_of_batches(labels, events)
+
+
+def _most_prefix_gaps(data: TimeSeries) -> int:
+    """A series that has not begun borrows another's prefix, so its own gaps do not count."""
+    if (gaps := facts_of(data).prefix_gaps) is None:
+        return 0
+    return int(gaps[schedule_of(data).lengths > 0].sum(1).max())
 
 
 def _check_digits_of_prefix(prefix: Array | np.ndarray, events: Events) -> None:

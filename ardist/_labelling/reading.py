@@ -75,8 +75,9 @@ def _read_series(
         _refuse_one_series_for_a_panel(name, events)
     array = _as_events(name, values, events)
     facts = facts_of(data)
-    # Lengths of the user's own may reach into the data's padding.
-    if facts.has_gaps or (facts.is_ragged and "lengths" in keeps):
+    if facts.is_ragged and "lengths" in keeps:  # Those may reach into the data's padding.
+        events = with_gaps_of(array, events)
+    elif facts.has_gaps:
         events = with_gaps_of(array, events, facts.most_gaps)
     return events, labels, array
 

@@ -92,7 +92,7 @@ def as_count(name: str, value: Any, minimum: int = 1) -> int:
     return count
 
 
-def gap_bound(count: int) -> int | None:
+def gap_bound(count: int | np.integer) -> int | None:
     """A series' number of gaps, rounded up so that few programs are compiled. None is many."""
     return next((bound for bound in (4, 8, 16, 32) if count <= bound), None)
 

@@ -1,7 +1,8 @@
 """The filter without a covariance matrix, for a series that is a stationary ARMA once differenced.
 
 That covers `SARIMA`, and by their reduced form the sums of trends and seasons (Harvey, 1989). A row
-then costs S and not S squared. A gap cannot be differenced, so each one becomes a regressor.
+then costs S and not S squared. A gap cannot be differenced, so each one becomes a regressor
+(Gómez, Maravall and Peña, 1999).
 """
 
 from collections import Counter
@@ -17,6 +18,7 @@ from jaxtyping import Array, Bool, Float
 from .._util import loops
 from .._util.parameters import Scalar
 from ..networks._lags import weighted_lags
+from ._least_squares import diffuse_gains, recursive_least_squares
 from ._polynomials import Polynomial, hankel, padded, shifted, times, toeplitz
 
 # A state up to this size is held as separate numbers, which stay in the processor's registers.
@@ -75,24 +77,30 @@ class Arima(NamedTuple):
         return locs + known, variances
 
     def predictions_with_gaps(
-        self, y: Float[Array, " rows"], observed: Bool[Array, " rows"], most_gaps: int
+        self, y: Float[Array, " rows"], observed: Bool[Array, " rows"], most_gaps: int, first: int
     ) -> tuple[Array, Array, Bool[Array, " _"]]:
         """`predictions` given the `observed` rows alone, and whether each row has them.
 
-        The rows after the first `most_gaps` gaps and one more have none. The series is `y` plus an
-        unknown multiple of each gap's indicator, with a flat prior (Gómez, Maravall and Peña,
-        1999). So the errors of `y` are a regression on those of the indicators.
+        None has them unless the rows before `first` fix the start, and none that follows more than
+        `most_gaps` gaps. The series is `y` plus an unknown multiple of each gap's indicator, so its
+        errors are a regression on those of the indicators.
         """
         earlier_gaps = jnp.cumsum(~observed) - ~observed * 1
         indicators = ~observed[:, None] & (earlier_gaps[:, None] == jnp.arange(most_gaps))
         columns = jnp.column_stack([y, indicators.astype(y.dtype)])
         means = padded(jnp.atleast_1d(self.mean), 1 + most_gaps)
         locs, variances = jax.vmap(self.predictions, (1, 0), (1, None))(columns, means)
-        errors, variances = _recursive_least_squares(
-            columns[self.lost :] - locs, variances, indicators[self.lost :]
+        errors, first = columns[self.lost :] - locs, max(first, self.lost)
+        # A later gap is fixed by its own row, which is the first that it enters.
+        early_gains = diffuse_gains(errors[: first - self.lost, 1:])
+        is_fixed = early_gains.any(1).sum() == (~observed[:first]).sum()
+        gains = jnp.concatenate([early_gains, columns[first:, 1:]])
+        errors, variances = recursive_least_squares(errors[:, 0], errors[:, 1:], variances, gains)
+        return (
+            y[self.lost :] - errors,
+            variances,
+            is_fixed & (earlier_gaps[self.lost :] <= most_gaps),
         )
-        is_valid = observed[: self.lost].all() & (earlier_gaps[self.lost :] <= most_gaps)
-        return y[self.lost :] - errors, variances, is_valid
 
 
 def seasonal_roots(period: int) -> Counter[Fraction]:
@@ -153,28 +161,3 @@ def _chandrasekhar(coef: Array, first: Array, has_ar: bool, y: Array) -> tuple[A
 
     weights, row = as_vector(coef), as_vector(first)
     return loops.scan(step, (row, advance(row, row[0]), as_vector(jnp.zeros_like(first))), y)[1]
-
-
-def _recursive_least_squares(
-    errors: Float[Array, "rows 1+G"],
-    variances: Float[Array, " rows"],
-    indicators: Bool[Array, "rows G"],
-) -> tuple[Float[Array, " rows"], Float[Array, " rows"]]:
-    """The first column's errors and their variances, with the gaps' coefficients integrated out.
-
-    It is the Kalman filter of those coefficients. A gap's own row is the first that its
-    coefficient enters, so all of that row's error goes to the coefficient.
-    """
-
-    def step(state: tuple[Array, Array], row: tuple[Array, ...]) -> tuple[tuple, tuple]:
-        (coef, cov), (own_error, regressors, own_variance, indicator) = state, row
-        cross = (cov * regressors).sum(1)
-        error = own_error + (coef * regressors).sum()
-        variance = own_variance + (cross * regressors).sum()
-        gain = jnp.where(indicator.any(), indicator, cross / variance)
-        cov += gain[:, None] * (variance * gain - cross) - cross[:, None] * gain
-        return (coef - gain * error, cov), (error, variance)
-
-    zeros = jnp.zeros(indicators.shape[1], errors.dtype)
-    rows = errors[:, 0], errors[:, 1:], variances, indicators
-    return loops.scan(step, (zeros, jnp.outer(zeros, zeros)), rows)[1]

@@ -2,7 +2,7 @@
 
 import abc
 import bisect
-from typing import NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -44,6 +44,8 @@ def _first(covariates: Array | None) -> Array | None:
 
 class LinearFilter(AbstractNetwork):
     """A subclass gives its matrices and its start. Scalar steps are vectors of K = 1 here."""
+
+    _counts_gaps: ClassVar[bool] = True
 
     @abc.abstractmethod
     def model(self) -> Model:
@@ -101,7 +103,6 @@ class LinearFilter(AbstractNetwork):
             skips_rows=True,
             stays_finite=True,
             gaps="entries",
-            counts_gaps=True,
             checks_prefix=True,
             needs_float64=True,  # Each variance is a small difference of larger ones.
         )
@@ -168,7 +169,7 @@ class LinearFilter(AbstractNetwork):
         if rows.observed is None or most_gaps is None:
             found = *arima.predictions(y[:, 0], arima.mean), jnp.ones(len(y) - arima.lost, bool)
         else:
-            found = arima.predictions_with_gaps(y[:, 0], rows.observed[:, 0], most_gaps)
+            found = arima.predictions_with_gaps(y[:, 0], rows.observed[:, 0], most_gaps, first)
         locs, variances, is_valid = (jnp.pad(a, (arima.lost, 0))[first:] for a in found)
         return locs[:, None], variances[:, None, None], is_valid & arima.is_valid
 
@@ -235,11 +236,16 @@ class LinearFilter(AbstractNetwork):
         error = value - self.offset(covariates) - dynamics.observe(cache.mean)
         return State(kalman.update_mean(gains.gain, cache.mean, error), cov, cache.is_valid)
 
-    def can_start(self, x: Array, before: int, **inputs: Array) -> Bool[Array, ""]:
+    def can_start(self, x: Array, before: int, **inputs: Any) -> Bool[Array, ""]:
         y, rows = self._read(x, inputs.get("covariates"), inputs.get("observed"))
         start = self.start(_first(rows.covariates))
         if start.diffuse.shape[1] == 0:
             return jnp.asarray(start.is_valid)
+        if "prefix_length" not in inputs:  # The faster route also compiles sooner.
+            rows, y = jax.tree.map(lambda a: a[: before + 1], (rows, y))
+            if by_arima := self._arima_predictions(rows, y, before, inputs.get("most_gaps")):
+                _, variances, is_valid = by_arima
+                return is_valid.all() & (variances > 0).all()
         rows, y = jax.tree.map(lambda a: a[:before], (rows, y))
         return self._after(rows, y, inputs.get("prefix_length")).is_valid
 

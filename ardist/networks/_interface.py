@@ -3,7 +3,7 @@
 import abc
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Literal, Self, TypeAlias
+from typing import Any, ClassVar, Literal, Self, TypeAlias
 
 import jax
 import numpy as np
@@ -38,8 +38,6 @@ class Traits:
         gaps: It takes `observed=`, flags of the shape of its rows, and reads only the values that
             they mark. Those may be any `"entries"` of a step, or only whole `"steps"`. It has
             `impute` too, unless it reads positions. A NaN in its prefix is a gap.
-        counts_gaps: Its call may be passed `most_gaps=`, a Python integer. At most so many rows
-            before the last observed one are then gaps, and no later row's outputs are read.
         checks_prefix: It cannot start from every prefix, so it has `can_start` and `why_not`. Where
             only some of the prefix exists, it is passed `prefix_length=`, in `prefill` too.
         reads_positions: It takes `positions=`, where each row is stored: the prefix counts from 0,
@@ -58,7 +56,6 @@ class Traits:
     vocab_size: int | None = None
     memory: int | None = None
     gaps: Literal["steps", "entries"] | None = None
-    counts_gaps: bool = False
     checks_prefix: bool = False
     reads_positions: bool = False
     needs_loc_scale: bool = False
@@ -73,6 +70,8 @@ class AbstractNetwork(Parameterized):
     with the covariates of the rows that it is given. Parameters that have batch axes or bounds
     are declared in `arg_constraints`.
     """
+
+    _counts_gaps: ClassVar[bool] = False  # It is no trait, since a wrapper forwards those.
 
     @property
     def traits(self) -> Traits:
@@ -154,6 +153,14 @@ class AbstractNetwork(Parameterized):
             f"{type(self).__name__} has no `{method}`. Add it, or take what needs it out of "
             f"{self.traits}."
         )
+
+
+def counts_gaps(network: AbstractNetwork) -> bool:
+    """Whether its call and `can_start` take `most_gaps=`, a Python integer.
+
+    No output is then used that follows more gaps than that.
+    """
+    return network._counts_gaps
 
 
 def rows_from(network: AbstractNetwork, x: Array, first: int, inputs: Inputs) -> PyTree:

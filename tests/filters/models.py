@@ -1,5 +1,6 @@
 """What the filters' tests share."""
 
+import jax
 import numpy as np
 from statsmodels.datasets import nile
 from statsmodels.tsa.statespace.tests.results.results_sarimax import air2_data
@@ -27,6 +28,12 @@ def of_series(network, y, before, **arguments):
 
 def log_prob(network, y, before, **arguments):
     return of_series(network, y, before, **arguments).log_prob(y[before:])
+
+
+def by_kalman(fn, d):
+    """`fn(d)` by the Kalman filter, which serves gaps that are traced and so cannot be counted."""
+    observed = np.ones(d.event_shape, bool) if d.observed is None else d.observed
+    return jax.jit(lambda observed: fn(d.replace(observed=observed)))(observed)
 
 
 def airline(scale=0.037, ma=-0.4, seasonal_ma=-0.56):

@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose
 
 from ardist import filters, heads, networks
 from tests.catalog import release_except
-from tests.filters.models import log_prob, of_series, with_gaps
+from tests.filters.models import by_kalman, log_prob, of_series, with_gaps
 
 WALK = np.random.default_rng(0).normal(size=40).cumsum()
 GAPPY = with_gaps(WALK, 0, 3, slice(20, 26), 39)
@@ -75,14 +75,13 @@ def test_the_gradient_is_right_at_the_edges(name):
     ],
 )
 def test_differencing_first_equals_the_plain_filter(terms, x64):
+    def slopes(d):
+        return jax.value_and_grad(lambda n: d.replace(network=n).log_prob(WALK[7:]))(d.network)
+
     @jax.jit
     def compute(network):
         d = of_series(network, WALK, 7)
-        plain = d.replace(observed=np.ones(33, bool))
-        return [
-            jax.value_and_grad(lambda n, e=e: e.replace(network=n).log_prob(WALK[7:]))(network)
-            for e in (d, plain)
-        ]
+        return slopes(d), by_kalman(slopes, d)
 
     fast, plain = (ravel_pytree(r)[0] for r in compute(filters.SARIMA(np.array(0.8), **terms)))
     assert_allclose(fast, plain, rtol=1e-8, atol=1e-9, equal_nan=False)

@@ -4,8 +4,11 @@ import gc
 
 import jax
 import numpy as np
+import numpyro.distributions as dist
 import pytest
 from numpyro.distributions.transforms import AffineTransform
+from numpyro.infer.util import log_density
+from scipy import stats
 
 import ardist
 from ardist import AutoregressiveDistribution, filters, heads, networks
@@ -64,6 +67,20 @@ def test_new_numbers_compile_nothing(job, monkeypatch):
         job(jax.random.key(seed), np.random.default_rng(seed))
         counts.append(len(PROGRAMS))
     assert counts[1] > counts[0] and PROGRAMS[counts[1] :] == []
+
+
+def test_censored_counts_are_a_few_programs_outside_jit():
+    """NumPyro searches for a start in this way. One program for each operation would be 250."""
+    y = np.arange(37) % 9
+
+    def model(rate):
+        ardist.observe("y", dist.Poisson(rate), y, upper=7)
+
+    before = len(PROGRAMS)
+    slope = jax.grad(lambda rate: log_density(model, (rate,), {}, {})[0])(4.0)
+    assert 0 < len(PROGRAMS) - before < 40
+    hazard = stats.poisson.pmf(6, 4) / stats.poisson.sf(6, 4)
+    assert slope == pytest.approx(np.where(y < 7, y / 4 - 1, hazard).sum(), rel=1e-4)
 
 
 @pytest.mark.slow
