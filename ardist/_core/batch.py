@@ -171,8 +171,10 @@ class Events:
             return 0
         if self.prefix_lengths is not None:
             return None
-        if layout.most_prefix_gaps is not None or not is_concrete(prefix):
+        if layout.most_prefix_gaps is not None:
             return layout.most_prefix_gaps
+        if not is_concrete(prefix):
+            return layout.prefix_size
         return gap_bound(np.isnan(np.asarray(prefix)).any(layout.step_axes).sum(-1).max(initial=0))
 
     @property

@@ -50,7 +50,9 @@ class Stacks(eqx.Module):
 
 class _Cache(NamedTuple):
     line: Array  # the embeddings of this line's pixels so far
-    vertical: list[Array]  # the vertical stack's input on this line, and each layer's output
+    # The vertical stack's input on this line, and each layer's output. As a list, XLA would copy
+    # them at every pixel.
+    vertical: Array
     horizontal: list[Array]  # the same for the horizontal stack, at this pixel
 
 
@@ -164,10 +166,11 @@ class PixelCNN(AbstractNetwork):
         pixels = self._embed(prefix, covariates, context).sum(2)
         if len(prefix) == 0:
             line, count = jnp.zeros_like(pixels[0]), len(self.layers) + 1
-            return _Cache(line, [line] * count, [line[0]] * count)
+            return _Cache(line, jnp.stack([line] * count), [line[0]] * count)
         i, j = divmod((len(prefix) - 1) // self._grid[2], self._grid[1])
         vertical, horizontal = self._stacks(pixels)
-        return _Cache(pixels[i], [v[i] for v in vertical], [h[i, j] for h in horizontal])
+        lines = jnp.stack([v[i] for v in vertical])
+        return _Cache(pixels[i], lines, [h[i, j] for h in horizontal])
 
     def _locate(self, t: Row) -> tuple[Any, Any]:
         _, columns, channels = self._grid
@@ -176,18 +179,18 @@ class PixelCNN(AbstractNetwork):
     def predict(self, cache: _Cache, t: Row, **inputs: Array) -> tuple[Array, _Cache]:
         column, channel = self._locate(t)
 
-        def next_line() -> list[Array]:
+        def next_line() -> Array:
             stack = [cache.line]
             for layer, above in zip(self.layers, cache.vertical):
                 stack.append(layer.down(above, stack[-1]))
-            return stack
+            return jnp.stack(stack)
 
         vertical = loops.cond((column == 0) & (channel == 0), next_line, lambda: cache.vertical)
 
         def next_pixel() -> list[Array]:
             stack = [jnp.where(column > 0, cache.line[column - 1], 0)]
-            for layer, left, v in zip(self.layers, cache.horizontal, vertical[1:]):
-                stack.append(layer.across(jnp.where(column > 0, left, 0), stack[-1], v[column]))
+            for layer, left, v in zip(self.layers, cache.horizontal, vertical[1:, column]):
+                stack.append(layer.across(jnp.where(column > 0, left, 0), stack[-1], v))
             return stack
 
         horizontal = loops.cond(channel == 0, next_pixel, lambda: cache.horizontal)
