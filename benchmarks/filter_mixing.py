@@ -34,20 +34,18 @@ def our_airline():
 
 
 def by_pymc():
-    """Its state-space SARIMA, with a wide start, under the same NumPyro NUTS."""
+    """Its state-space SARIMA under the same NumPyro NUTS. Differencing first halves its states."""
     import pymc as pm
     from pymc_extras.statespace import BayesianSARIMAX
 
-    orders = {"order": (0, 1, 1), "seasonal_order": (0, 1, 1, 12)}
-    sarima = BayesianSARIMAX(**orders, stationary_initialization=False, mode="JAX", verbose=False)
+    orders = {"order": (0, 0, 1), "seasonal_order": (0, 0, 1, 12)}
+    sarima = BayesianSARIMAX(**orders, stationary_initialization=True, mode="JAX", verbose=False)
     with pm.Model(coords=sarima.coords):
-        pm.Data("x0", np.zeros(27))
-        pm.Data("P0", 100 * np.eye(27))
         names = ["ma_params", "seasonal_ma_params", "sigma_state"]
         for name in names[:2]:
             pm.Uniform(name, -1, 1, shape=1)
         pm.HalfNormal(names[2], 0.1)
-        sarima.build_statespace_graph(AIRLINE[:, None])
+        sarima.build_statespace_graph(np.diff(AIRLINE[12:] - AIRLINE[:-12])[:, None])
         data = pm.sample(DRAWS, tune=WARMUP, chains=1, nuts_sampler="numpyro", progressbar=False)
     return [data["posterior"][name].values.ravel() for name in names]
 

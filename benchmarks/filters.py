@@ -1,8 +1,9 @@
 """A filter's log-likelihood and gradient in float64, against statsmodels, TFP and dynamax.
 
 Ours and the JAX peers run inside a compiled loop. Those peers have no diffuse start, so they get a
-wide one, and dynamax has no gaps. statsmodels runs in each of its ways that give the same
-likelihood and gradient, and the fastest one counts.
+wide one, and dynamax has no gaps. They get the airline model's series differenced, which halves its
+states. statsmodels runs in each of its ways that give the same likelihood and gradient, and the
+fastest one counts.
 """
 
 import importlib.util
@@ -30,6 +31,10 @@ def arma(p):
 
 def trend_and_season(p):
     return filters.Structural(p[0], trend=filters.Trend(*p[1:3]), season=filters.Seasonal(12, p[3]))
+
+
+def differenced_airline(p):
+    return filters.SARIMA(p[0], ma=p[1], seasonal_ma=p[2], period=12)
 
 
 def their_airline(y, **options):
@@ -82,6 +87,13 @@ WORKLOADS = {
     "airline, 144 steps": (lambda p: airline(*p), 3, AIRLINE, 13, airline_settings),
     "airline with 5 gaps": (
         lambda p: airline(*p), 3, with_gaps(AIRLINE, 30, 31, 32, 70, 100), 13, airline_settings,
+    ),
+    "local level with 50 gaps": (
+        lambda p: local_level(*p), 2, with_gaps(WALK, *range(10, 1000, 20)), 1,
+        lambda y: structural_settings(y, 2, "llevel"),
+    ),
+    "airline with 30 gaps": (
+        lambda p: airline(*p), 3, with_gaps(AIRLINE, *range(20, 140, 4)), 13, airline_settings,
     ),
     "trend and 12 seasons, 200 steps": (
         trend_and_season, 4, WALK[:200], 13,
@@ -150,10 +162,14 @@ def measure(name):
         "argument": (100, looped(ours, size, 100, data)),
         "statsmodels": (1, settings[setting]),
     }
+    if y is AIRLINE:
+        their_build, y = differenced_airline, np.diff(y[12:] - y[:-12])
+    else:
+        their_build = build
     if importlib.util.find_spec("tensorflow_probability"):
-        runs["TFP"] = 100, looped(lambda p: by_tfp(build(p), y), size, 100)
+        runs["TFP"] = 100, looped(lambda p: by_tfp(their_build(p), y), size, 100)
     if importlib.util.find_spec("dynamax") and not np.isnan(y).any():
-        runs["dynamax"] = 100, looped(lambda p: by_dynamax(build(p), y), size, 100)
+        runs["dynamax"] = 100, looped(lambda p: by_dynamax(their_build(p), y), size, 100)
     first_calls = [show(seconds(runs[form][1])) for form in ("constant", "argument")]
     times = race({peer: run for peer, (_, run) in runs.items()})
     each = {peer: times[peer] / repeats for peer, (repeats, _) in runs.items()}

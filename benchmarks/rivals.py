@@ -1,7 +1,8 @@
 """One local level under NUTS, in ardist, numpyro-forecast and dynestyx, and then a forecast.
 
 The rivals pin other versions of JAX, so run this in the environment of each. It runs those that
-are installed. Each function is all that a user writes, apart from the imports and the priors.
+are installed, each in all of its `SETTINGS`. Each function is all that a user writes, apart from
+the imports and the priors.
 """
 
 import importlib.util
@@ -40,14 +41,14 @@ def with_ardist(run):
     return ardist.to_arviz(mcmc, horizon=HORIZON).predictions["y"].values[0]
 
 
-def with_numpyro_forecast(run):
+def with_numpyro_forecast(run, centered):
     from numpyro_forecast import Horizon, forecast, innovations, predict
 
     def model(covariates, data=None):
         noise, level = priors()
         h = Horizon.from_data(covariates, data)
         first = numpyro.sample("first", dist.Normal(0, 10))
-        drift = innovations(h, "drift", dist.Normal(0, level), reparam=LocScaleReparam(0))
+        drift = innovations(h, "drift", dist.Normal(0, level), reparam=LocScaleReparam(centered))
         predict(h, dist.Normal(0, noise), first + jnp.cumsum(drift, axis=-2))
 
     covariates, y = jnp.zeros((STEPS + HORIZON, 0)), jnp.asarray(Y[:, None])
@@ -55,7 +56,7 @@ def with_numpyro_forecast(run):
     return forecast(KEY, model, mcmc.get_samples(), y, covariates)[..., 0]
 
 
-def with_dynestyx(run):
+def with_dynestyx(run, **backend):
     import dynestyx as dsx
     from dynestyx.inference.configs.filter import KFConfig
 
@@ -63,7 +64,7 @@ def with_dynestyx(run):
         noise, level = priors()
         one = jnp.eye(1)
         dynamics = dsx.LTI_discrete(one, level**2 * one, one, noise**2 * one, initial_cov=100 * one)
-        with dsx.Filter(KFConfig()):
+        with dsx.Filter(KFConfig(**backend)):
             dsx.sample("y", dynamics, **data)
 
     times = jnp.arange(STEPS + HORIZON, dtype=float)
@@ -74,7 +75,14 @@ def with_dynestyx(run):
     return found["y_predicted_observations"][:, 0, :, 0]
 
 
-def measure(job):
+SETTINGS = {
+    with_ardist: [{}],
+    with_numpyro_forecast: [{"centered": 0}, {"centered": 1}],
+    with_dynestyx: [{}, {"filter_source": "cuthbert", "associative": False}],
+}
+
+
+def measure(job, setting):
     found, spans = {}, []
     jax.monitoring.register_event_time_span_listener(lambda *span, **_: spans.append(span))
 
@@ -86,12 +94,12 @@ def measure(job):
         found.update(running=time.time() - loop[2], draws=mcmc.get_samples(True))
         return mcmc
 
-    paths = np.asarray(job(run))
+    paths = np.asarray(job(run, **setting))
     draws = [np.asarray(found["draws"][name]) for name in ("noise", "level")]
     least = min(map(effective_sample_size, draws))
     lines = [line for line in inspect.getsourcelines(job)[0][1:] if line.strip()]
     return (
-        job.__name__.removeprefix("with_"),
+        job.__name__.removeprefix("with_") + f" {setting}" * bool(setting),
         sum("import " not in line for line in lines),
         ", ".join(f"{x.mean():.3f}" for x in draws),
         f"{paths[:, -1].mean():.2f} ± {paths[:, -1].std():.2f}",
@@ -101,7 +109,7 @@ def measure(job):
 
 
 def main():
-    jobs = with_ardist, with_numpyro_forecast, with_dynestyx
-    jobs = [job for job in jobs if importlib.util.find_spec(job.__name__.removeprefix("with_"))]
+    jobs = [job for job in SETTINGS if importlib.util.find_spec(job.__name__.removeprefix("with_"))]
     header = "library", "lines", "posterior means", "last forecast", "effective draws per second"
-    table((*header, "NUTS with compiling"), map(measure, jobs))
+    rows = (measure(job, setting) for job in jobs for setting in SETTINGS[job])
+    table((*header, "NUTS with compiling"), rows)

@@ -80,15 +80,47 @@ shares = imported - start, both - compiling, compiling, total - both - (imported
 print(json.dumps([shares, sum("backend_compile" in span[0] for span in spans)]))
 """
 
+SHOPS = without_its_checks("shops.py").partition("mcmc.run(")[0] + "import arviz\n"
+RUN = "mcmc.run(jax.random.key(0), data); jax.block_until_ready(mcmc.get_samples())"
+# The code that comes before a call, and the call.
+CALLS = {
+    "`mcmc.run`": ("", RUN),
+    "the same inside one `jit`": (
+        "mcmc.progress_bar = False",
+        "jax.block_until_ready(jax.jit(lambda k: mcmc.run(k, data) or mcmc.get_samples())(key))",
+    ),
+    "`to_arviz` with a forecast": (RUN, "ardist.to_arviz(mcmc, horizon=4)"),
+}
+ONE_CALL = """
+import json, time
+key, events = jax.random.key(0), []
+{before}
+jax.monitoring.register_event_time_span_listener(lambda event, *_, **more: events.append(event))
+start = time.time()
+{call}
+print(json.dumps([time.time() - start, sum("backend_compile" in event for event in events)]))
+"""
+
+
+def last_line_of(program, given=""):
+    with tempfile.TemporaryDirectory() as folder:
+        options = {"input": given, "cwd": folder, "text": True, "stderr": subprocess.DEVNULL}
+        output = subprocess.check_output([sys.executable, "-c", program], **options)
+    return json.loads(output.splitlines()[-1])
+
 
 def measure(name):
-    with tempfile.TemporaryDirectory() as folder:
-        options = {"input": JOBS[name], "cwd": folder, "text": True, "stderr": subprocess.DEVNULL}
-        output = subprocess.check_output([sys.executable, "-c", STOPWATCH], **options)
-    shares, programs = json.loads(output.splitlines()[-1])
+    shares, programs = last_line_of(STOPWATCH, JOBS[name])
     return name, *map(show, shares), programs
+
+
+def measure_call(name):
+    before, call = CALLS[name]
+    seconds, programs = last_line_of(SHOPS + ONE_CALL.format(before=before, call=call))
+    return name, show(seconds), programs
 
 
 def main():
     header = "job", "importing", "tracing", "compiling", "running", "in all", "programs compiled"
     table(header, map(measure, JOBS))
+    table(("the panel of shops", "time", "programs compiled"), map(measure_call, CALLS))
