@@ -192,7 +192,7 @@ class Series:
     @property
     def in_series(self) -> Bool[Array, " steps"]:
         """Which steps are not padding."""
-        return jnp.asarray(before_end(self.steps, self.lengths))
+        return jnp.arange(self.steps) < self.length
 
     @property
     def exists(self) -> Bool[Array, "steps *step"]:
