@@ -7,6 +7,7 @@ integrated, on a scale on which the density is smooth.
 
 from collections.abc import Callable
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -45,11 +46,35 @@ def _gamma_peak(log_shape: Array) -> Array:
     return log_shape / 2 - LOG_ROOT_2PI - stirling_error(log_shape)
 
 
-def _gamma_fall(shape: Array, log_ratio: Array, log_value: Array) -> Array:
+def _gamma_excess(shape: Array, log_ratio: Array, log_value: Array) -> tuple[Array, Array]:
+    """The value less the mean, and whether that was computed from `log_value`."""
     is_far = log_ratio > 5
     near = shape * jnp.expm1(jnp.where(is_far, 0, log_ratio))
-    far = jnp.exp(jnp.minimum(log_value, _LARGEST_LOG + 7)) - shape
-    return deviance(shape, jnp.where(is_far, far, near), jnp.minimum(log_ratio, 1000))
+    return jnp.where(is_far, jnp.exp(log_value) - shape, near), is_far
+
+
+@jax.custom_jvp
+def _fall_within_limits(shape: Array, log_ratio: Array, log_value: Array) -> Array:
+    return deviance(shape, _gamma_excess(shape, log_ratio, log_value)[0], log_ratio)
+
+
+@_fall_within_limits.defjvp
+def _in_closed_form(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple[Array, Array]:
+    """Differentiating the deviance's series at every point of an integral takes twice as long."""
+    shape, log_ratio, _ = primals
+    excess, is_far = _gamma_excess(*primals)
+    near = jnp.where(is_far, 0, log_ratio)
+    slopes = (
+        jnp.where(is_far, -1 - log_ratio, deviance(1, jnp.expm1(near), near)),
+        jnp.where(is_far, -shape, excess),
+        jnp.where(is_far, excess + shape, 0),
+    )
+    return _fall_within_limits(*primals), sum(map(jnp.multiply, slopes, tangents))
+
+
+def _gamma_fall(shape: Array, log_ratio: Array, log_value: Array) -> Array:
+    limited = jnp.minimum(log_ratio, 1000), jnp.minimum(log_value, _LARGEST_LOG + 7)
+    return _fall_within_limits(shape, *limited)
 
 
 def gamma_log_density(log_shape: Array, log_ratio: Array, log_value: Array) -> Array:
