@@ -76,7 +76,9 @@ class Case:
 
     def labelled(self, values, ids, months):
         coords = {"shop": ids, "month": months[: values.shape[1]]}
-        return xr.DataArray(values, coords | ({"variable": ["a", "b"]} if values.ndim > 2 else {}))
+        if values.ndim > 2:
+            coords = coords | {"variable": list("abcdef")[: values.shape[2]]}
+        return xr.DataArray(values, coords)
 
     def questions(self):
         """Each is a distribution's argument for `log_prob`, of which many must be refused."""

@@ -36,7 +36,8 @@ def model(data):
         ardist.observe("demand", dist.Poisson(rate), data, upper=at_least)
 
 
-mcmc = MCMC(NUTS(model, init_strategy=init_to_median), num_warmup=500, num_samples=2000)
+kernel = NUTS(model, init_strategy=init_to_median, target_accept_prob=0.9)
+mcmc = MCMC(kernel, num_warmup=500, num_samples=2000)
 mcmc.run(jax.random.key(0), data)
 table = ardist.forecast_table(ardist.to_arviz(mcmc, horizon=4))
 print(table.to_string())
