@@ -5,7 +5,7 @@ are installed, each in all of its `SETTINGS`. Each function is all that a user w
 the imports and the priors.
 """
 
-import importlib.util
+import importlib.metadata
 import inspect
 import time
 
@@ -109,7 +109,8 @@ def measure(job, setting):
 
 
 def main():
-    jobs = [job for job in SETTINGS if importlib.util.find_spec(job.__name__.removeprefix("with_"))]
+    installed = {package.name.replace("-", "_") for package in importlib.metadata.distributions()}
+    jobs = [job for job in SETTINGS if job.__name__.removeprefix("with_") in installed]
     header = "library", "lines", "posterior means", "last forecast", "effective draws per second"
     rows = (measure(job, setting) for job in jobs for setting in SETTINGS[job])
     table((*header, "NUTS with compiling"), rows)

@@ -69,7 +69,7 @@ class Case:
             array,
             time="month",
             id="shop",
-            value=["a", "b"] if self.head.step_shape else None,
+            value=list(array["variable"].values) if self.head.step_shape else None,
             covariates=covariates.sel(driver=drivers) if self.has_covariates else None,
             condition_on=BEFORE,
         )
