@@ -65,11 +65,12 @@ def _in_closed_form(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> 
     excess, is_far = _gamma_excess(*primals)
     near = jnp.where(is_far, 0, log_ratio)
     slopes = (
-        jnp.where(is_far, -1 - log_ratio, deviance(1, jnp.expm1(near), near)),
+        jnp.where(is_far, -1 - log_ratio, deviance(jnp.ones_like(near), jnp.expm1(near), near)),
         jnp.where(is_far, -shape, excess),
         jnp.where(is_far, excess + shape, 0),
     )
-    return _fall_within_limits(*primals), sum(map(jnp.multiply, slopes, tangents))
+    by_shape, by_ratio, by_value = map(jnp.multiply, slopes, tangents)
+    return _fall_within_limits(*primals), by_shape + by_ratio + by_value
 
 
 def _gamma_fall(shape: Array, log_ratio: Array, log_value: Array) -> Array:

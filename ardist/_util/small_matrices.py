@@ -5,6 +5,7 @@ are compiled together with their neighbours.
 """
 
 import jax.numpy as jnp
+from jax import lax
 from jax.scipy.linalg import solve_triangular
 from jaxtyping import Array, Float
 
@@ -27,8 +28,9 @@ def lower_inverse(factor: Float[Array, "size size"]) -> Float[Array, "size size"
     identity = jnp.eye(len(factor), dtype=factor.dtype)
     if len(factor) > _FEW_ROWS:
         return solve_triangular(factor, identity, lower=True)
-    inverse = list[Array]()
-    for i, row in enumerate(map(jnp.unstack, jnp.unstack(factor))):
+    # The derivative of a quotient squares the divisor, which might overflow in the data's units.
+    units, inverse = lax.stop_gradient(factor.diagonal()), list[Array]()
+    for i, row in enumerate(map(jnp.unstack, jnp.unstack(factor / units[:, None]))):
         known = sum(weight * earlier for weight, earlier in zip(row, inverse))
         inverse.append((identity[i] - known) / row[i])
-    return jnp.stack(inverse)
+    return jnp.stack(inverse) / units

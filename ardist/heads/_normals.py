@@ -29,10 +29,10 @@ def _log_density_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
 
 def total_log_density(errors: Float[Array, " steps"], scale: Array, count: Array) -> Array:
     """The log density of `count` errors with one scale. The others are 0."""
-    # The squares of the errors themselves might overflow, so they are measured in a fixed unit.
+    # The squares of the errors and of the scale might overflow, so both are in a fixed unit.
     unit = lax.stop_gradient(scale)
     squares = ((errors * (1 / unit)) ** 2).sum()
-    return -0.5 * squares * (unit / scale) ** 2 - count * (jnp.log(scale) + LOG_ROOT_2PI)
+    return -0.5 * squares / (scale / unit) ** 2 - count * (jnp.log(scale) + LOG_ROOT_2PI)
 
 
 class NormalByScale(dist.Normal):

@@ -40,6 +40,20 @@ def test_units_whose_squares_are_beyond_float32_only_shift_the_density(name):
         assert_allclose(same, gradient, rtol=1e-4)
 
 
+def test_a_vars_gradient_is_the_same_in_units_whose_squares_are_beyond_float32():
+    @jax.jit
+    @jax.grad
+    def slopes(p, units):
+        factor = units[:, None] * jnp.array([[p[0], 0], [p[1], p[2]]])
+        network, head = networks.VAR(p[3] * np.eye(2)[None]), heads.MultivariateGaussian(2, factor)
+        return AutoregressiveDistribution(network, head, (9, 2)).log_prob(SERIES[:2].T * units)
+
+    point = np.array([1.5, 0.4, 0.8, 0.3])
+    expected = slopes(point, np.ones(2))
+    for units in ([1e-25, 1e-25], [1e25, 1e25], [1e-12, 1e12]):
+        assert_allclose(slopes(point, np.array(units)), expected, rtol=1e-4, equal_nan=False)
+
+
 def test_float32_weights_have_a_gradient_under_x64(x64):
     def log_prob(coef):
         d = AutoregressiveDistribution(networks.AR(coef), heads.Gaussian(2.0), 2)
