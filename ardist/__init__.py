@@ -4,19 +4,21 @@
 # leave it broken, so the top package goes first.
 from numpyro import distributions as _distributions  # noqa: F401
 
-from . import datasets, filters, heads, networks, orderings, plots, transforms
+from . import datasets, features, filters, heads, networks, orderings, plots, transforms
 from ._arviz.convert import to_arviz
 from ._arviz.forecast_table import forecast_table
 from ._data.timeseries.record import TimeSeries
 from ._evaluation.backtest import backtest
 from ._evaluation.comparison import compare_backtests
 from ._evaluation.lfo import lfo
+from ._evaluation.totals import totals
 from ._fit import fit
 from ._io.files import load, save
 from ._numpyro.gibbs import GapGibbs
 from ._numpyro.observations import observe
 from ._numpyro.reparam import InnovationReparam
 from ._posterior.forecasts import forecast
+from ._posterior.per_series.kernel import PerSeries
 from ._tabular import tabular
 from ._tfp import to_tfp
 from .distribution import AutoregressiveDistribution
@@ -25,10 +27,12 @@ __all__ = [
     "AutoregressiveDistribution",
     "GapGibbs",
     "InnovationReparam",
+    "PerSeries",
     "TimeSeries",
     "backtest",
     "compare_backtests",
     "datasets",
+    "features",
     "filters",
     "fit",
     "forecast",
@@ -44,5 +48,6 @@ __all__ = [
     "tabular",
     "to_arviz",
     "to_tfp",
+    "totals",
     "transforms",
 ]

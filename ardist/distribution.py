@@ -30,6 +30,7 @@ from ._data.frames import axis_labels, is_instance
 from ._data.labels import Labels
 from ._data.timeseries.record import TimeSeries, unmasked
 from ._labelling import construction, future, reading
+from ._labelling.dated_components import DatedComponents
 from ._sampling import ancestral, beam, imputation
 from ._util.arrays import (
     Mask,
@@ -424,7 +425,9 @@ class AutoregressiveDistribution(Distribution):
         d, x = self._read("x", x, with_gaps=True)
         shape = np.broadcast_shapes(d.batch_shape, leading(*(given := d._checked("x", x))))
         components = d._events.map(Event.smooth, given)
-        return {name: unstack(own, shape, own.support) for name, own in components.items()}
+        pairs = ((name, unstack(own, shape, own.support)) for name, own in components.items())
+        timeline = d._labels.times_of_rows(d._layout.prefix_size) or d._labels.timeline
+        return DatedComponents.of(pairs, timeline)
 
     def replace(self, **arguments: Any) -> Self:
         """A copy with other constructor arguments: how a fitted model moves to a new series.

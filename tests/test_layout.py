@@ -18,7 +18,7 @@ ROOT = Path(ardist.__file__).parent
 LAYERS = [
     {"_util"},
     {"_data", "_tails"},
-    {"networks", "heads", "orderings", "transforms", "datasets"},
+    {"networks", "heads", "orderings", "transforms", "datasets", "features"},
     {"filters"},
     {"_core"},
     {"_sampling"},
@@ -33,7 +33,17 @@ DEPTH = {name: depth for depth, layer in enumerate(LAYERS) for name in layer}
 CORE = {"_core", "_sampling", "_checks"}
 PARTS = {"networks", "heads", "filters"}
 INTERFACES = {"AbstractNetwork", "AbstractHead", "Traits"}
-PUBLIC = ["", "networks", "filters", "heads", "orderings", "transforms", "plots", "datasets"]
+PUBLIC = [
+    "",
+    "networks",
+    "filters",
+    "heads",
+    "orderings",
+    "transforms",
+    "plots",
+    "datasets",
+    "features",
+]
 FILES = {
     path.relative_to(ROOT): list(ast.walk(ast.parse(path.read_text())))
     for path in ROOT.rglob("*.py")
@@ -104,7 +114,7 @@ def test_only_the_files_of_parts_share_names():
 
 
 def test_only_one_package_reads_frames():
-    for path in (path for path in FILES if package(path) not in ("_data", "datasets")):
+    for path in (path for path in FILES if package(path) not in ("_data", "datasets", "features")):
         imported = {
             n.name for node in FILES[path] if isinstance(node, ast.Import) for n in node.names
         }

@@ -10,7 +10,6 @@ from .._data.timelines import Timeline
 from .._data.times import for_results
 from .._numpyro.series_sites import AutoregressiveSite, SeriesSite, observed_series
 from .._numpyro.sites import Trace
-from .._posterior.invalid_draws import refuse_failures
 from .._posterior.posterior import Posterior
 from .._util.arrays import is_float
 from ..distribution import events_of
@@ -26,7 +25,8 @@ def smoothed_components(
     key: PRNGKeyArray, posterior: Posterior, axes: dict[str, Axes], options: Options
 ) -> dict[str, "DataArray"]:
     """A draw of each component at each step, from its marginal given all the data."""
-    if not (names := [name for name in axes if _is_a_filter(axes[name].site)]):
+    sites = observed_series(posterior.representative.first_trace())
+    if not (names := [name for name in axes if _is_a_filter(sites[name])]):
         raise ValueError(
             f"`smooth=True` needs one of `ardist.filters` under its own head, but "
             f"{list(axes)} has none."
@@ -43,7 +43,7 @@ def smoothed_components(
         return {name: marginals[name].sample(key) for name, key in zip(marginals, keys)}
 
     return {
-        f"{label(name)}_{component}": _labelled(component, draws, axes[name], options)
+        f"{label(name)}_{component}": _labelled(posterior, component, draws, axes[name], options)
         for (name, component), draws in posterior.map(at_draw, key, "components").items()
     }
 
@@ -54,7 +54,9 @@ def _is_a_filter(site: SeriesSite) -> bool:
     return events_of(site.d).adapted_network.is_exact_under(as_head(site.d.head))
 
 
-def _labelled(component: str, draws: np.ndarray, axes: Axes, options: Options) -> "DataArray":
+def _labelled(
+    posterior: Posterior, component: str, draws: np.ndarray, axes: Axes, options: Options
+) -> "DataArray":
     require_one_time_axis("`smooth=True`", axes.site.layout)
     labels: dict[str, Any] = {dim: axes.labels[dim] for dim in (*axes.batch, axes.time)}
     is_kept = axes.in_series & axes.mask[..., None]
@@ -63,12 +65,16 @@ def _labelled(component: str, draws: np.ndarray, axes: Axes, options: Options) -
         labels[dim], is_kept = np.asarray(options.labels(dim, draws.shape[-1])), is_kept[..., None]
     steps = range(-len(labels[axes.time]), 0)  # The prefix has no labels.
     draws = draws.take(steps, 2 + len(axes.batch))
+    attributes = {"component": component, "steps": axes.time}  # for `plots.components`
+    attributes |= {} if is_float(draws) else {"regimes": "from 0"}
     failed = ~np.isfinite(draws) if is_float(draws) else draws < 0  # Regimes count from 0.
-    draws = refuse_failures(f"smoothed {component}", axes.site.name, draws, failed, counts=is_kept)
+    draws = posterior.checked(
+        f"smoothed {component}", axes.site.name, draws, failed, counts=is_kept
+    )
     if axes.timeline is not None and not axes.has_shared_times:
         labels[axes.time] = for_results(axes.timeline.time)
         draws = _on_one_calendar(draws, axes, axes.timeline)
-    return of_draws(draws, labels)
+    return of_draws(draws, labels).assign_attrs(attributes)
 
 
 def _on_one_calendar(draws: np.ndarray, axes: Axes, timeline: Timeline) -> np.ndarray:

@@ -8,6 +8,8 @@ import numpy as np
 
 from .._core.layout import ValueLayout
 from .._data.frames import only_counts
+from .._data.ids import has_columns, is_named
+from .._data.result_axes import SERIES, VARIABLE, series_dim_for, with_attributes, with_columns_of
 from .._data.timelines import Timeline
 from .._data.times import for_results
 from .._numpyro.series_sites import SeriesSite
@@ -15,7 +17,7 @@ from .groups import Options, label
 
 if TYPE_CHECKING:
     from pandas import Index
-    from xarray import DataArray
+    from xarray import DataArray, Dataset
 
 
 @dataclass(frozen=True)
@@ -52,7 +54,10 @@ class Axes:
         timeline = None if time in coords else site.labels.timeline
         if timeline is not None and timeline.is_shared:
             labels[time] = for_results(timeline.time)[timeline.index]
-        return cls(site, labels, timeline)
+        axes = cls(site, labels, timeline)
+        others = [dim for dim in dims if dim not in axes.batch[-1:]]
+        refuse_taken_names(axes.id_columns, [*taken, *others, "lead", "path"], "A result")
+        return axes
 
     @property
     def mask(self) -> np.ndarray:
@@ -75,6 +80,38 @@ class Axes:
     @property
     def batch(self) -> list[str]:
         return self.dims[: -self.site.d.event_dim]
+
+    @property
+    def ends_differ(self) -> bool:
+        """Whether the series end at different times, or if they have none, at different steps."""
+        lasts = np.broadcast_to(self.site.ends - 1, self.site.shape[: len(self.batch)])
+        if self.timeline is not None:
+            places = np.broadcast_to(self.timeline.index, (*lasts.shape, self.site.layout.steps))
+            lasts = np.take_along_axis(places, lasts[..., None], -1)
+        return bool(np.ptp(lasts))
+
+    def with_roles(self, result: Any) -> Any:
+        """A `DataArray` or a `Dataset` whose coordinates say which count series and variables."""
+        ids, variables = self.site.labels.ids, self.dims[len(self.batch) + 1 :]
+        roles = dict.fromkeys(self.batch, SERIES) | dict.fromkeys(variables[-1:], VARIABLE)
+        for dim in roles.keys() & result.coords.keys():
+            result = with_attributes(result, dim, role=roles[dim])
+        for dim in self.batch[-1:] if ids is not None and not has_columns(ids) else ():
+            if dim in result.coords:
+                column = dim if ids.name is None else str(ids.name)  # type: ignore[union-attr]
+                result = with_attributes(result, dim, column=column)
+        return result
+
+    def with_id_columns(self, result: Any) -> Any:
+        """A `DataArray` or a `Dataset` with a coordinate for each of several columns of ids."""
+        if not (self.batch and has_columns(ids := self.site.labels.ids)):
+            return result
+        return with_columns_of(result, self.batch[-1], self.labels[self.batch[-1]], ids)  # type: ignore[arg-type]
+
+    @property
+    def id_columns(self) -> list[str]:
+        ids = self.site.labels.ids
+        return list(map(str, ids.names)) if ids is not None and has_columns(ids) else []
 
     @property
     def in_series(self) -> np.ndarray:
@@ -120,6 +157,7 @@ def at_steps(
 
 def _in_order(labels: "Index", names: Any) -> "Index":
     """The user's `coords`, in the order of the data's own labels if they are those."""
+    names = for_results(names) if has_columns(names) else names
     given, own = list(map(str, labels)), list(map(str, names))
     return labels[list(map(given.index, own))] if sorted(given) == sorted(set(own)) else labels
 
@@ -130,14 +168,20 @@ def with_labels_of(axes: Iterable[Axes], options: Options) -> Options:
     return replace(options, coords=(options.coords or {}) | found)
 
 
+def with_id_columns(groups: dict[str, "Dataset"], axes: Iterable[Axes]) -> dict[str, "Dataset"]:
+    for own in axes:
+        groups = {name: own.with_id_columns(group) for name, group in groups.items()}
+    return groups
+
+
 def _name_dims(site: SeriesSite, options: Options) -> list[str]:
     name, message, positions = label(site.name), site.message, len(site.layout.position_shape)
     dims = [f"{name}_dim_{i}" for i in range(len(site.shape))]
     batch_rank = len(dims) - site.d.event_dim
     if positions == 1:
         dims[batch_rank] = "time"
-    if batch_rank and (ids := site.labels.ids) is not None and ids.name is not None:
-        dims[batch_rank - 1] = label(str(ids.name))
+    if batch_rank and (ids := site.labels.ids) is not None and is_named(ids):
+        dims[batch_rank - 1] = label(series_dim_for(ids))
     first_event_dim = len(dims) - message["fn"].event_dim
     for frame in message["cond_indep_stack"]:
         dims[first_event_dim + frame.dim] = label(frame.name)

@@ -9,6 +9,7 @@ import numpy as np
 import numpyro
 from jaxtyping import Array
 
+from .._data.result_axes import with_attributes
 from .._data.times import for_results
 from .._numpyro.sites import Trace
 from .._posterior.posterior import Posterior
@@ -168,4 +169,6 @@ def merged(given: "Dataset | None", arrays: dict[str, "DataArray"], attrs: dict)
         shared = [c for c in array.coords if c in dataset.coords]
         clashes = [c for c in shared if not array[c].variable.equals(dataset[c].variable)]
         dataset[name] = array.rename({c: f"{name}_{c}" for c in clashes})
+        for c in set(shared) - set(clashes):
+            dataset = with_attributes(dataset, str(c), **array[c].attrs)
     return dataset

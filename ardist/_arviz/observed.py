@@ -10,9 +10,7 @@ from jaxtyping import PRNGKeyArray
 from .._data.containers import as_array
 from .._numpyro.series_sites import Draws, failed_entries, series_site
 from .._numpyro.sites import Trace, is_observed
-from .._posterior.invalid_draws import refuse_failures
 from .._posterior.posterior import Posterior
-from .._posterior.soundness import series_made_of_parameters
 from .coordinates import Axes, at_steps
 from .groups import Options, label
 
@@ -30,14 +28,15 @@ def observed_groups(
     for name in (name for name in terms if name not in axes):
         arrays = {name: as_array(name, trace[name]["value"])}
         data[label(name)] = options.dataset(arrays, dims, has_draws=False)[label(name)]
-        checked = refuse_failures("log-likelihood", name, terms[name])
+        checked = posterior.checked("log-likelihood", name, terms[name])
         log_likelihood[label(name)] = _like(data[label(name)], checked)
-    not_data = series_made_of_parameters(posterior.model, posterior.arguments, trace)
+    not_data = posterior.series_made_of_parameters(trace)
     for name, site_axes in axes.items():
         site, title = site_axes.site, label(name)
-        refuse_failures("log-likelihood", name, terms[name], counts=site.is_scored)
-        refuse_failures("one-step draws", name, *draws[name], counts=site.by_entry(site.is_scored))
-        is_kept = _steps_for_loo(title, site.is_scored, terms[name])
+        is_scored = site.is_scored
+        posterior.checked("log-likelihood", name, terms[name], counts=is_scored)
+        posterior.checked("one-step draws", name, *draws[name], counts=site.by_entry(is_scored))
+        is_kept = _steps_for_loo(title, is_scored, terms[name])
         log_likelihood[title] = at_steps(title, site_axes, is_kept, terms[name], True)
         if name not in not_data:
             values = np.broadcast_to(site.value, draws[name].values.shape[2:])

@@ -21,7 +21,7 @@ from .._numpyro.sites import Role, Site, Trace, convert_data, is_latent, rewrap,
 from .._posterior.invalid_draws import refuse_failures
 from .._posterior.posterior import Posterior
 from .._posterior.replay import WholePlates
-from .coordinates import Axes, at_steps, with_labels_of
+from .coordinates import Axes, at_steps, with_id_columns, with_labels_of
 from .groups import Options, label, labelled, merged
 
 if TYPE_CHECKING:
@@ -69,7 +69,7 @@ def prior_groups(
     for group, arrays in {"prior_predictive": predictive_draws, "observed_data": data}.items():
         arrays = {name: labelled(array, options) for name, array in arrays.items()}
         groups[group] = merged(None, arrays, groups["prior"].attrs)
-    return groups
+    return with_id_columns(groups, axes.values())
 
 
 def _is_unknown(site: Site) -> bool:

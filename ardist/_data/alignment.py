@@ -12,6 +12,7 @@ from .._util.labelled_arrays import Axes
 from .calendars import Calendar
 from .containers import as_unrounded
 from .frames import axis_labels, is_frame, is_instance, only_counts, show, with_plain_dtype
+from .ids import as_plain_ids, has_columns, is_named, spelled_as
 from .labels import Labels, shortened
 from .timelines import Timeline, Uneven
 from .times import as_times, comparable, is_time, show_span, step_of_row_numbers
@@ -118,7 +119,7 @@ class Alignment:
     def _match(self, name: str, key: str, role: Role, own: "Index") -> np.ndarray | None:
         """The order that puts an axis right, or None if it is right as it is."""
         if role == "series":
-            return self.match_ids(name, key, with_plain_dtype(own))
+            return self.match_ids(name, key, as_plain_ids(own))
         if role in ("columns", "covariates", "context"):
             return self.match_names(
                 name, role, own, is_strict=key not in ("network", "head", "transform")
@@ -156,8 +157,12 @@ class Alignment:
 
     def match_ids(self, name: str, key: str, own: "Index") -> np.ndarray | None:
         known = own if self.labels.ids is None else self.labels.ids
+        if has_columns(known):
+            own = spelled_as(own, known)
+        elif has_columns(own) and len(known) == len(own):
+            known = spelled_as(known, own)
         if own.equals(known):
-            self.labels = self.labels.with_ids(own if known.name is None else known, [key])
+            self.labels = self.labels.with_ids(known if is_named(known) else own, [key])
             return None
         is_permutation = own.is_unique and len(own) == len(known) and own.isin(known).all()
         is_count = [only_counts(labels) and labels.name is None for labels in (own, known)]

@@ -87,7 +87,7 @@ class Calendar:
         if isinstance(self.first, pd.Timestamp):
             return self.step.freqstr
         if isinstance(self.first, pd.Timedelta):
-            return _as_offset(pd.Timedelta(self.step)).freqstr
+            return as_offset(pd.Timedelta(self.step)).freqstr
         return float(f"{self.step:.12g}") if self.step % 1 else int(self.step)
 
     def places(self, name: str, times: "Index") -> Int[np.ndarray, " times"]:
@@ -157,7 +157,7 @@ def is_number(freq: Any) -> bool:
     return isinstance(freq, int | float | np.integer | np.floating)
 
 
-def _as_offset(freq: Any) -> Any:
+def as_offset(freq: Any, other_choice: str = 'For these times `freq` must be "rows"') -> Any:
     """pandas takes "M", "Q" and "Y" only for periods, and wants "ME", "QE" and "YE" for dates."""
     import pandas as pd
 
@@ -168,15 +168,15 @@ def _as_offset(freq: Any) -> Any:
         step = None
     if step is None or step.n < 1:
         raise ValueError(
-            f'For these times `freq` must be "rows" or a pandas frequency that goes forward, such '
-            f'as "D" or "MS", but got {freq!r}.'
+            f'{other_choice} or a pandas frequency that goes forward, such as "D" or "MS", but '
+            f"got {freq!r}."
         )
     return step
 
 
 def periods_per_step(periods: Any, freq: Any) -> int | None:
     """How many of these periods `freq` is, or None if it is of another kind."""
-    step = _as_offset(freq)
+    step = as_offset(freq)
     return step.n if type(step) is type(periods.freq) else None
 
 
@@ -193,12 +193,12 @@ def _given(name: str, times: Any, freq: Any) -> Iterator[Calendar]:
     elif isinstance(times, pd.PeriodIndex):
         yield Calendar(times[0], periods_per_step(times, freq))
     elif times.dtype.kind == "m":
-        step = _as_offset(freq)
+        step = as_offset(freq)
         if not isinstance(step, pd.offsets.Tick | pd.offsets.Day):
             raise ValueError(f'For durations, `freq` must be one such as "7D", but got {freq!r}.')
         yield Calendar(times[0], pd.Timedelta(step.nanos))
     else:
-        yield from _given_for_dates(times, _as_offset(freq))
+        yield from _given_for_dates(times, as_offset(freq))
 
 
 def _given_for_dates(times: Any, step: Any) -> Iterator[Calendar]:
@@ -249,9 +249,9 @@ def _inferred(name: str, times: Any, pairs: Neighbours) -> Iterator[Calendar]:
         else:
             local = times.tz_localize(None)
             instants = local if times.tz is None else times.tz_convert(None)
-            yield Calendar(times[0], _as_offset(pd.Timedelta(_mode(_distances(instants, pairs)))))
+            yield Calendar(times[0], as_offset(pd.Timedelta(_mode(_distances(instants, pairs)))))
             if times.tz is not None and local.is_unique and local.is_monotonic_increasing:
-                step = _as_offset(pd.Timedelta(_mode(_distances(local, pairs))))
+                step = as_offset(pd.Timedelta(_mode(_distances(local, pairs))))
                 yield Calendar(local[0], step, times.tz)
         skips_none = (pairs[1] - pairs[0] == 1).all()
         if skips_none and len(times) > 2 and (rare := pd.infer_freq(times)):

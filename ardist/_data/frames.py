@@ -84,6 +84,8 @@ def _of_polars(column: nw.Series) -> "Series":
     elif (zone := getattr(column.dtype, "time_zone", None)) is not None:
         universal = column.dt.convert_time_zone("UTC").dt.replace_time_zone(None)
         values = pd.DatetimeIndex(universal.to_numpy(), tz="UTC").tz_convert(zone)
+    elif isinstance(column.dtype, nw.Enum):
+        values = pd.Categorical(column.to_numpy(), column.dtype.categories, ordered=True)
     else:
         values = column.to_numpy()
     return as_series(pd.Series(values, name=column.name or None, copy=False))

@@ -11,6 +11,8 @@ from jaxtyping import Float
 from .._util.labelled_arrays import ComparedByValue
 from .schema import Schema
 from .timelines import Timeline
+from .times import comparable
+from .timeseries.coding import Coding
 from .timeseries.schedules import Schedule
 
 if TYPE_CHECKING:
@@ -34,6 +36,7 @@ class Labels(ComparedByValue):
         from_data: The arguments that a `TimeSeries` gave, and that another one would replace.
         schedule: That of the `TimeSeries`.
         future_covariates: Its rows after each series' end, with NaN where it has none.
+        coding: How its classes and functions became the covariates that have those names.
     """
 
     names: dict[str, Names] = field(default_factory=dict)
@@ -46,6 +49,7 @@ class Labels(ComparedByValue):
     from_data: frozenset[str] = frozenset()
     schedule: Schedule | None = None
     future_covariates: Float[np.ndarray, "series rows C"] | None = None
+    coding: Coding | None = None
 
     def with_ids(self, ids: "Index | None", arguments: Iterable[str]) -> Self:
         """Records that these arguments are for `ids` too."""
@@ -72,6 +76,21 @@ class Labels(ComparedByValue):
             schedule=None if "data" in arguments else self.schedule,
             future_covariates=None if "data" in arguments else self.future_covariates,
         )
+
+    def times_of_rows(self, prefix_size: int) -> Timeline | None:
+        """Those of the prefix and then of the steps, if all are known. Padding repeats a time."""
+        schedule, timeline = self.schedule, self.timeline
+        if timeline is None or not prefix_size:
+            return timeline
+        if schedule is not None and schedule.prefix_size == prefix_size:
+            places = schedule.places_up_to(prefix_size + schedule.steps)
+            count = schedule.first + len(schedule.timeline.time)
+            index = schedule.unfolded(np.minimum(places, count - 1))
+            return Timeline(schedule.times_up_to(count)[:count], index, schedule.calendar)
+        if self.prefix_times is None or not (timeline.is_time and timeline.is_shared):
+            return None
+        earlier, steps = comparable("`prefix`", self.prefix_times, timeline.time[timeline.index])
+        return Timeline(earlier.append(steps), np.arange(len(earlier) + len(steps)))
 
     def without_times(self) -> Self:
         return replace(self, timeline=None, times_from=(), prefix_times=None)

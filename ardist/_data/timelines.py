@@ -9,7 +9,7 @@ from jaxtyping import Int
 from .._util.labelled_arrays import ComparedByValue
 from .calendars import Calendar, MissingWeekdays, find_calendar
 from .date_codes import decoded, refuse_other_codes
-from .times import as_times, comparable, for_results, show_time
+from .times import as_times, comparable, for_results, keeps_local_time, show_time
 
 if TYPE_CHECKING:
     from pandas import Index
@@ -76,6 +76,25 @@ class Timeline(ComparedByValue):
     def dates(self) -> np.ndarray:
         """The time of each step, as results hold it."""
         return np.asarray(for_results(self.time))[self.index]
+
+    def surroundings(self) -> dict[str, Int[np.ndarray, " _"]]:
+        """For a result's attributes: the calendar from one step before these to one step after.
+
+        So `totals` knows whether a month is whole. It is in microseconds, and is only for dates.
+        """
+        import pandas as pd
+
+        calendar, is_date = self.calendar, isinstance(self.time, pd.DatetimeIndex | pd.PeriodIndex)
+        if calendar is None or not is_date or not self.index.size:
+            return {}
+        earlier = replace(calendar, first=calendar.first - calendar.step)
+        start, stop = self.offset + self.index.min(), self.offset + self.index.max() + 3
+        steps = earlier.labels(stop)[start:]
+        if getattr(steps, "tz", None) is not None:
+            steps = (
+                steps.tz_localize(None) if keeps_local_time(self.time) else steps.tz_convert(None)
+            )
+        return {"steps": np.asarray(for_results(steps), "datetime64[us]").astype(np.int64)}
 
     def from_step(self, step: int) -> Self:
         """For shared times, without the first few."""

@@ -1,11 +1,13 @@
 """Dates, periods and numbers that label steps, in the forms in which people write them."""
 
+import datetime
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from .date_codes import decoded
 from .frames import with_plain_dtype
+from .ids import as_text, has_columns
 from .zones import on_local_clock
 
 if TYPE_CHECKING:
@@ -104,6 +106,21 @@ def _refuse_fiscal_years(name: str, texts: "Index") -> None:
         )
 
 
+def last_moment(name: str, time: Any) -> "Index":
+    """One time. A day, a month or a quarter that is spelled out lasts to its end, as in pandas."""
+    import pandas as pd
+
+    if np.ndim(time):
+        raise TypeError(f"{name} must be one time, but got {time!r:.60}.")
+    times = as_times(name, [time])
+    is_text = isinstance(time, str) and times.dtype.kind == "M" and ":" not in time
+    if is_text or type(time) is datetime.date:
+        time = pd.Period(str(time).strip())
+    elif isinstance(times, pd.PeriodIndex):
+        time = times[0]
+    return pd.DatetimeIndex([time.end_time.floor("s")]) if isinstance(time, pd.Period) else times
+
+
 def numbers_rows(labels: "Index") -> bool:
     """Whether the labels are unnamed integers, which number a frame's rows, and are never times."""
     return labels.name is None and with_plain_dtype(labels).dtype.kind in "iu"
@@ -191,7 +208,7 @@ def for_results(labels: Any) -> "Index":
     """
     import pandas as pd
 
-    index = with_plain_dtype(labels).rename(None)
+    index = as_text(labels) if has_columns(labels) else with_plain_dtype(labels).rename(None)
     if isinstance(index, pd.PeriodIndex):
         return index.to_timestamp()
     if index.inferred_type in ("date", "datetime"):

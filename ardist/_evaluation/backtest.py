@@ -1,5 +1,6 @@
 """Forecasts from rolling origins."""
 
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -11,14 +12,16 @@ from tqdm.auto import tqdm
 from .._arviz.coordinates import require_one_time_axis
 from .._numpyro.series_sites import series_site
 from .._numpyro.sites import Role, is_latent, role_of
+from .._posterior.per_series.panel_posterior import PanelPosterior
 from .._posterior.refits import refittable
 from .._posterior.soundness import refuse_series_made_of_parameters
 from .._util.arrays import as_count, as_key
 from .._util.compiling import quick_jit
+from .each_series import EachSeries
 from .leaks import refuse_leaks
 from .results import Results
 from .rolling import Rolling, View, require_one_start, warn_of_divergences
-from .views import Reach, with_cheapest_view
+from .views import CHEAPER_VIEWS, Reach, with_cheapest_view
 
 if TYPE_CHECKING:
     from xarray import Dataset
@@ -34,6 +37,7 @@ def backtest(
     stride: int = 1,
     refit_every: int = 1,
     window: int | None = None,
+    paths_per_draw: int = 1,
     site: str | None = None,
     progress: bool = True,
     **kwargs: Any,
@@ -57,6 +61,7 @@ def backtest(
         refit_every: Refits at every so many origins. In between, the draws stay and the data grow.
             A latent gap among the new rows brings a refit forward, and latent series need each.
         window: A refit sees only so many of the latest steps of each `TimeSeries`.
+        paths_per_draw: How many forecasts each posterior draw gives. They all count as `draw`.
         site: The series to forecast, if the model observes several.
         progress: Shows a progress bar.
         **kwargs: For an `SVI`: those of `to_arviz`, and `num_steps` for each refit.
@@ -65,18 +70,26 @@ def backtest(
         `observed`, `crps` and `pit` over `origin` (the steps seen) and `lead` (from 1), and then
         over any series and variables. `draws` has `draw` in front. The scores are NaN where no
         value was observed. If the data have times, `time` labels what each forecast is for.
-        `history` has the data, of which each origin saw `rows_seen`.
+        `history` has the data, of which each origin saw `rows_seen`, and `row_time` their times.
     """
     horizon, refit_every = as_count("horizon", horizon), as_count("refit_every", refit_every)
+    paths = as_count("paths_per_draw", paths_per_draw)
     require_one_start(start, min_observations)
     source_key, refit_key, draw_key, tie_key = jax.random.split(as_key(key), 4)
     posterior = refittable(source_key, mcmc, **kwargs)
-    refuse_series_made_of_parameters(posterior.model, posterior.arguments, posterior.first_trace())
-    rolling = Rolling.of(posterior, site, start, min_observations, window)
+    one = posterior.representative
+    refuse_series_made_of_parameters(one.model, one.arguments, one.first_trace())
+    kind = EachSeries if isinstance(posterior, PanelPosterior) else Rolling
+    rolling = kind.of(posterior, site, start, min_observations, window)
     reaches = _reaches(rolling, horizon, as_count("stride", stride), refit_every)
-    rolling = _checked(rolling, reaches)
+    if isinstance(rolling, EachSeries):
+        rolling.refuse_reading_the_padding()
+        view = _checked(*rolling.of_one_series(reaches), views=()).view
+        rolling = replace(rolling, view=view)
+    else:
+        rolling = _checked(rolling, reaches, views=CHEAPER_VIEWS)
 
-    forecast = quick_jit(lambda past, key: past.forecast(key, horizon).draws)
+    forecast = quick_jit(lambda past, key: past.forecast(key, horizon, paths=paths).draws)
     results, past, divergences = Results(rolling, horizon), posterior, 0
     for reach in tqdm(reaches, desc="backtest", unit="origin", disable=not progress):
         origin = rolling.shared(rolling.origin(*reach))
@@ -84,7 +97,7 @@ def backtest(
             past = posterior.before(jax.random.fold_in(refit_key, reach.origin), origin)
             divergences += int(past.divergences)
         draws = forecast(past.at(origin), jax.random.fold_in(draw_key, reach.origin))
-        results.add(reach.origin, draws[origin.site])
+        results.add(reach.origin, past, draws[origin.site])
     warn_of_divergences(divergences)
     return results.dataset(tie_key)
 
@@ -112,13 +125,13 @@ def _gains_latent_values(rolling: Rolling, refit: int, origin: int) -> bool:
     return False
 
 
-def _checked(rolling: Rolling, reaches: list[Reach]) -> Rolling:
-    """With the cheapest view that is right. It raises before any refit if there is none."""
+def _checked(rolling: Rolling, reaches: list[Reach], views: tuple[View, ...]) -> Rolling:
+    """With the first of `views` that is right, or else with slices. It raises before any refit."""
     between_refits = [reach for reach in reaches if reach.refit != reach.origin]
     if between_refits:
         _refuse_latent_steps(rolling)
     origins = [reach.origin for reach in reaches]
-    rolling = with_cheapest_view(rolling, origins, dict.fromkeys(View, reaches))
+    rolling = with_cheapest_view(rolling, origins, dict.fromkeys((*views, View.SLICED), reaches))
     if between_refits:
         rolling.require_growing_data("`refit_every`")
     refuse_leaks(rolling, origins, reaches[0].horizon)

@@ -56,7 +56,7 @@ def compare_backtests(results: Mapping[str, "Dataset"], period: int | None = Non
     if not (is_scaled := counts & (scale > 0)).any():
         raise ValueError(f"The data repeat every {season} steps, so MASE has no scale.")
     best = min(scores.values(), key=lambda own: own["crps"][counts].mean())["crps"]
-    horizon = first.sizes["lead"]
+    horizon = first.attrs.get("horizon", first.sizes["lead"])  # in steps, as the origins are
     stride = np.diff(first["origin"]).min(initial=horizon)
     rows = {
         name: {
@@ -80,7 +80,7 @@ def _require_same_origins(name: str, first: "Dataset", other: str, own: "Dataset
     """Models with different prefixes count their origins differently, so times come first."""
     key = "time" if "time" in first.coords and "time" in own.coords else "origin"
     a, b = first["observed"].values, own["observed"].values
-    if a.shape != b.shape or not np.array_equal(first[key], own[key]):
+    if a.shape != b.shape or not first[key].variable.equals(own[key].variable):
         raise ValueError(
             f"'{name}' and '{other}' were backtested on different origins or series: their scores "
             f"have the shapes {a.shape} and {b.shape}, from {first[key].values.flat[0]} and from "
@@ -104,12 +104,13 @@ def _scores(result: "Dataset") -> Scores:
 
 def _seasonal_naive(result: "Dataset", period: int) -> tuple[Scores, np.ndarray]:
     """Its scores, and the mean absolute error of its past, which is the scale of MASE."""
-    history, observed = result["history"], result["observed"].values
+    histories, observed = result["history"], result["observed"].values
+    history = histories.isel(origin=0, missing_dims="ignore")  # Totals over time have one for each.
     seen = result["rows_seen"].broadcast_like(result["observed"].isel(lead=0))
     rows = np.arange(len(history)).reshape(-1, *[1] * (history.ndim - 1))
     means, sds, scales = (np.empty(observed.shape) for _ in range(3))
     for i, end in enumerate(seen.transpose("origin", *history.dims[1:]).values):
-        past = np.where(rows < end, history.values, np.nan)
+        past = np.where(rows < end, histories.isel(origin=i, missing_dims="ignore").values, np.nan)
         with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # of empty means
             changes = past[period:] - past[:-period]
             scales[i], sd = np.nanmean(np.abs(changes), 0), np.sqrt(np.nanmean(changes**2, 0))

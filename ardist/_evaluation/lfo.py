@@ -15,6 +15,7 @@ from .._numpyro.series_sites import SeriesSite, observed_series
 from .._numpyro.sites import Trace, is_latent
 from .._posterior.invalid_draws import refuse_failures
 from .._posterior.origins import Origin
+from .._posterior.per_series.panel_posterior import PanelPosterior
 from .._posterior.posterior import Posterior
 from .._posterior.refits import refittable
 from .._sampling.imputation import drawn_given_the_past
@@ -73,6 +74,11 @@ def lfo(
     require_one_start(start, min_observations)
     source_key, key = jax.random.split(as_key(key))
     posterior = refittable(source_key, mcmc, **kwargs)
+    if isinstance(posterior, PanelPosterior):
+        raise NotImplementedError(
+            "`lfo` sums the terms of all the series, which would need the weights of all their "
+            "chains at once, so it does not take `PerSeries`. Use `backtest`."
+        )
     terms = _Terms(key, Rolling.of(posterior, site, start, min_observations, window), horizon)
     if method == "approx" and (
         len(terms.rolling.sites) > 1 or terms.rolling.view is not View.WHOLE

@@ -8,17 +8,19 @@ from jaxtyping import Int, PRNGKeyArray
 
 from .._arviz.coordinates import Axes, refuse_taken_names
 from .._arviz.groups import Options
+from .._data.result_axes import time_attributes
 from .._data.timelines import Timeline
 from .._data.times import for_results
-from .._numpyro.series_sites import AutoregressiveSite, Draws, SeriesSite, SingleStepsSite
-from .._posterior.invalid_draws import refuse_failures
+from .._numpyro.series_sites import AutoregressiveSite, Draws, SeriesSite
+from .._posterior.posterior import Posterior
 from .rolling import Rolling
 from .scores import crps, pit
 
 if TYPE_CHECKING:
     from xarray import Dataset
 
-_NAMES = "origin", "lead", "row", "time", "rows_seen", "draws", "observed", "crps", "pit", "history"
+_COORDINATES = "origin", "lead", "row", "time", "row_time", "rows_seen"
+_NAMES = *_COORDINATES, "draws", "observed", "crps", "pit", "history"
 
 
 class Results:
@@ -26,15 +28,16 @@ class Results:
 
     def __init__(self, rolling: Rolling, horizon: int) -> None:
         self.rolling, self.site, self.horizon = rolling, rolling.site, horizon
-        self.axes, self.values = Axes.of(rolling.site, Options()), _true_values(rolling.site)
+        self.axes, self.values = Axes.of(rolling.site, Options()), rolling.site.true_values
         others = [dim for dim in self.axes.dims if dim != self.axes.time]
-        refuse_taken_names(others, _NAMES, "The result of `backtest`")
+        refuse_taken_names([*others, *self.axes.id_columns], _NAMES, "The result of `backtest`")
         self.draws: dict[int, np.ndarray] = {}
 
-    def add(self, origin: int, draws: Draws) -> None:
+    def add(self, origin: int, past: Posterior, draws: Draws) -> None:
+        """`past` is the posterior that gave the `draws`."""
         has_forecast = self._has_forecast(origin)
         what = f"forecast from step {origin}"
-        values = refuse_failures(what, self.site.name, *draws, counts=has_forecast)
+        values = past.checked(what, self.site.name, *draws, counts=has_forecast)
         self.draws[origin] = np.where(has_forecast, np.concatenate(values.astype(float)), np.nan)
 
     def _steps(self, origin: int) -> Int[np.ndarray, "*batch horizon"]:
@@ -73,25 +76,20 @@ class Results:
             "observed": (dims, observed),
             "crps": (dims, crps(draws, observed)),
             "pit": (dims, pit(draws, observed, ties)),
-            "history": (["row", *others], np.moveaxis(self._with_prefix(), time_axis, 0)),
+            "history": (["row", *others], np.moveaxis(self.site.history, time_axis, 0)),
         }
         coords: dict[str, Any] = {"origin": origins, "lead": np.arange(self.horizon) + 1, **others}
         if (timeline := axes.timeline) is not None:
             places = np.array(origins)[:, None] + np.arange(self.horizon)
-            coords["time"] = _times(timeline, axes, places, steps)
+            attributes = time_attributes(timeline.time)
+            if (rows := self.site.labels.times_of_rows(self.site.prefix_size)) is not None:
+                row_dims = ["row", *axes.batch[len(axes.batch) + 1 - rows.index.ndim :]]
+                coords["row_time"] = row_dims, np.moveaxis(rows.dates, -1, 0)
+                attributes |= rows.surroundings()
+            coords["time"] = *_times(timeline, axes, places, steps), attributes
         coords["rows_seen"] = ("origin", *axes.batch), self.site.prefix_size + steps[..., 0]
-        return xr.Dataset(arrays, coords, {"season": _shortest_season(timeline)})
-
-    def _with_prefix(self) -> np.ndarray:
-        site = self.site
-        if not (size := site.prefix_size):
-            return self.values
-        axis = -site.d.event_dim
-        prefix = np.broadcast_to(site.prefix, (*site.shape[:axis], size, *site.layout.step_shape))
-        if site.prefix_lengths is not None:  # Its rows do not all lead up to the first step.
-            is_whole = np.asarray(site.prefix_lengths)[(..., *[None] * site.d.event_dim)] == size
-            prefix = np.where(is_whole, prefix, np.nan)
-        return np.concatenate([prefix, self.values], axis)
+        dataset = xr.Dataset(arrays, coords, {"season": _shortest_season(timeline)})
+        return axes.with_id_columns(axes.with_roles(dataset))
 
 
 def _shortest_season(timeline: Timeline | None) -> int:
@@ -109,16 +107,12 @@ def _times(timeline: Timeline, axes: Axes, places: np.ndarray, steps: np.ndarray
     return ("origin", "lead", *axes.batch), np.moveaxis(dates, -1, 1)
 
 
-def _true_values(site: SeriesSite) -> np.ndarray:
-    """The data, with NaN at the gaps and where the true value is censored."""
-    is_known = np.asarray(site.exists) & ~site.is_latent_entry
-    if isinstance(site, SingleStepsSite) and site.d.censoring is not None:
-        is_known = is_known & (np.asarray(site.d.censoring.side) == 0)
-    return np.broadcast_to(np.where(is_known, np.asarray(site.value, float), np.nan), site.shape)
-
-
 def _has_covariates(site: SeriesSite) -> np.ndarray:
-    if not (isinstance(site, AutoregressiveSite) and site.layout.covariates_have_gaps):
+    if isinstance(site, AutoregressiveSite):
+        covariates = site.d.covariates if site.layout.covariates_have_gaps else None
+    else:
+        covariates = getattr(site.observation.data, "covariates", None)
+    if covariates is None:
         return np.ones((), bool)
-    rows = np.asarray(site.d.covariates)[..., site.prefix_size :, :]
+    rows = np.asarray(covariates)[..., site.prefix_size :, :]
     return site.by_entry(~np.isnan(rows).any(-1))

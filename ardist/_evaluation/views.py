@@ -22,6 +22,8 @@ from .._posterior.laws import cropped
 from .._posterior.soundness import checked_continuation
 from .rolling import CANNOT_RUN, Rolling, View, first_trace
 
+CHEAPER_VIEWS = View.WHOLE, View.MASKED
+
 
 class Reach(NamedTuple):
     """A forecast of `horizon` steps from `origin`, with the draws of the origin `refit`."""
@@ -39,14 +41,14 @@ def with_cheapest_view(
     Args:
         rolling: With the view that is always right.
         origins: All those at which the model is fitted again.
-        reaches: For each view, the forecasts that it would serve.
+        reaches: For each view that may be taken, the forecasts that it would serve.
     """
     rolling.require_cut_data()
     if rolling.view is View.WHOLE:
         return rolling
     posterior, sliced = rolling.posterior, cache(rolling.sliced_trace)
     may_read_the_future = reads_values(posterior.model, posterior.arguments, rolling.whole_trace)
-    for view in (View.WHOLE, View.MASKED) if rolling.window is None else ():
+    for view in (view for view in CHEAPER_VIEWS if view in reaches and rolling.window is None):
         cheaper = replace(rolling, view=view)
         if (
             _can_be_traced(cheaper)

@@ -154,7 +154,8 @@ def _with_labels_of_weights(
 ) -> AutoregressiveDistribution:
     """`d` with those labels of the data that its weights are for: columns, and any series."""
     parts = [name for name in labels_of(read).ids_from if name in ("network", "head")]
-    labels = replace(labels_of(d), names=labels_of(read).names).with_ids(labels_of(read).ids, parts)
+    own = labels_of(read)
+    labels = replace(labels_of(d), names=own.names, coding=own.coding).with_ids(own.ids, parts)
     return with_events(d, events_of(d), labels)
 
 

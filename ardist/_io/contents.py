@@ -14,6 +14,7 @@ from .._util.functions import code_token
 from .._util.packing import Packed
 from .._util.weights import weights_of
 from ..distribution import AutoregressiveDistribution, events_of, from_events, labels_of, layout_of
+from .coding_records import foreign_features
 from .fingerprint import fingerprint
 from .label_records import decode_axes, decode_labels, encode_axes, encode_labels
 from .parts import Decoder, Stored, encode
@@ -59,7 +60,9 @@ def contents(d: AutoregressiveDistribution) -> tuple[Tensors, Header]:
     labels, label_tensors = encode_labels(labels_of(d))
     tensors |= label_tensors
     header |= {
-        "foreign": foreign + [f"`{name}` (split over processes)" for name in nonlocal_inputs],
+        "foreign": foreign
+        + foreign_features(labels_of(d).coding)
+        + [f"`{name}` (split over processes)" for name in nonlocal_inputs],
         "event_shape": d.event_shape,
         "batch_shape": d.batch_shape,
         "ranks": dict(zip(weights, events_of(d).network.ranks + events_of(d).head.ranks)),

@@ -5,12 +5,14 @@ from typing import TYPE_CHECKING, Any, get_args
 import numpy as np
 
 from .._data.calendars import Calendar
+from .._data.ids import has_columns
 from .._data.labels import Labels
 from .._data.schema import Column, Library, Schema
 from .._data.timelines import Timeline
 from .._data.timeseries.schedules import Schedule
 from .._util.labelled_arrays import Axes
 from .calendar_records import decode_step, decode_zone, encode_step, encode_zone
+from .coding_records import decode_coding, encode_coding
 
 if TYPE_CHECKING:
     from pandas import Index
@@ -21,6 +23,8 @@ _LARGEST_OFFSET = 2**26  # A forecast lists the calendar from its start.
 
 
 def encode_index(index: Any) -> dict[str, Any]:
+    if has_columns(index):
+        return {"columns": [encode_index(index.get_level_values(i)) for i in range(index.nlevels)]}
     is_time = index.dtype.kind in "mM" or index.inferred_type == "period"
     values = index.asi8.tolist() if is_time else index.tolist()
     if not is_time and index.dtype.kind not in "iuf":
@@ -36,6 +40,8 @@ def encode_index(index: Any) -> dict[str, Any]:
 def decode_index(node: dict[str, Any]) -> "Index":
     import pandas as pd
 
+    if "columns" in node:
+        return pd.MultiIndex.from_arrays(list(map(decode_index, node["columns"])))
     values, dtype, name = node["values"], node["dtype"], node["name"]
     if dtype is None:
         return pd.Index(values, name=name)
@@ -176,6 +182,8 @@ def encode_labels(labels: Labels) -> tuple[dict[str, Any], dict[str, np.ndarray]
         tensors[_LENGTHS] = np.ascontiguousarray(schedule.lengths, np.int32)
     if labels.future_covariates is not None:
         tensors[_FUTURE] = np.ascontiguousarray(labels.future_covariates)
+    if labels.coding is not None:
+        node["coding"] = encode_coding(labels.coding)
     return node, tensors
 
 
@@ -195,4 +203,6 @@ def decode_labels(node: dict[str, Any], tensors: dict[str, Any]) -> Labels:
         found["timeline"] = found["schedule"].timeline
     if _FUTURE in tensors:
         found["future_covariates"] = np.asarray(tensors[_FUTURE])
+    if "coding" in node:
+        found["coding"] = decode_coding(node["coding"])
     return Labels(from_data=frozenset(node.get("from_data", ())), **found)

@@ -154,6 +154,8 @@ def with_saved_labels(
     """`d` with the labels of `like`, and with those that the saved weights are for."""
     own, parts = labels_of(like), [name for name in saved.ids_from if name in PARTS]
     require_same_names(own.names, saved.names, path)
+    if own.coding is not None and saved.coding is not None:
+        own.coding.with_classes_of(saved.coding)  # It raises if their first classes differ.
     if parts and own.ids is not None and not own.ids.equals(saved.ids):
         raise ValueError(
             f"The {parts[0]} in {path} is for the series {show(saved.ids)}, but `like` is for "

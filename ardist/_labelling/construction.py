@@ -18,8 +18,10 @@ from .._core.validation import check_digits, check_digits_of_inputs
 from .._data.alignment import Alignment, Role, as_one_series, is_labelled
 from .._data.containers import as_array, as_unrounded
 from .._data.frames import only_counts, show
+from .._data.ids import has_columns, spelled_as
 from .._data.labelled_parameters import parameter_labels, with_parameter_labels
 from .._data.labels import Labels
+from .._data.timeseries.derived import with_classes_of
 from .._data.timeseries.record import (
     TimeSeries,
     facts_of,
@@ -61,6 +63,8 @@ def build(
             raise TypeError(f"`data` must be an `ardist.TimeSeries`, but got {data!r:.80}.")
         network = changes["network"] if old is None or "network" in changes else old.network.value
         data = unmasked(data)
+        if labels.coding is not None and not {"network", "covariates"} & {*changes, *keeps}:
+            data = with_classes_of(data, labels.coding)
         network = unpack(Packed.of(network))
         own = {k: x for k, x in _arguments_of(data, network).items() if k not in (*changes, *keeps)}
         sizes = old and (old.layout.prefix_size, old.shape)
@@ -81,7 +85,10 @@ def build(
         labels = labels.without(changes)
     if "network" in changes:  # New columns and a new network need not suit the old names.
         stale = {"columns" if k == "prefix" else k for k in changes}
-        labels = replace(labels, names={k: x for k, x in labels.names.items() if k not in stale})
+        names = {k: x for k, x in labels.names.items() if k not in stale}
+        labels = replace(
+            labels, names=names, coding=labels.coding if "covariates" in names else None
+        )
     if data is not None or _has_labels(changes):
         changes, labels = _aligned(old, labels, changes, data, token)
     try:
@@ -111,7 +118,8 @@ def _most_prefix_gaps(data: TimeSeries) -> int:
     """A series that has not begun borrows another's prefix, so its own gaps do not count."""
     if (gaps := facts_of(data).prefix_gaps) is None:
         return 0
-    return int(gaps[schedule_of(data).lengths > 0].sum(1).max())
+    schedule = facts_of(data).schedule
+    return int((gaps if schedule is None else gaps[schedule.lengths > 0]).sum(1).max())
 
 
 def _check_digits_of_prefix(prefix: Array | np.ndarray, events: Events) -> None:
@@ -159,7 +167,13 @@ def _arguments_of(data: TimeSeries, network: Any) -> dict[str, Any]:
     }
     if (gaps := facts_of(data).prefix_gaps) is None:
         return arguments
-    schedule = schedule_of(data)
+    if (schedule := facts_of(data).schedule) is None:
+        if as_network(network).traits.gaps is None:
+            raise TypeError(
+                "The prefix of a series has a gap, which this network cannot take in a program "
+                "that serves all the series. Start that series later, or use `ardist.filters`."
+            )
+        return arguments
     prefix, covariates = (
         None if x is None else schedule.flat(x) for x in (data.prefix, data.covariates)
     )
@@ -264,6 +278,7 @@ def _read_data_labels(
     from_data = alignment.labels.from_data
     has_future = "covariates" in from_data and schedule is not None and is_concrete(data)
     future = future_covariates_of(data) if has_future else None
+    coding = facts.coding if "covariates" in from_data else alignment.labels.coding
     for role, names in facts.names.items():
         if role == "covariates" and role not in from_data:
             continue
@@ -274,8 +289,11 @@ def _read_data_labels(
             changes[name] = changes[name][..., order]
         if name == "covariates" and future is not None:
             future = future[..., order]
-    labels = replace(alignment.labels, schedule=schedule, future_covariates=future)
-    if (ids := labels.ids) is not None and (data.ids is None or not data.ids.equals(ids)):
+    labels = replace(alignment.labels, schedule=schedule, future_covariates=future, coding=coding)
+    ids = labels.ids
+    if ids is not None and has_columns(data.ids):
+        ids = spelled_as(ids, data.ids)
+    if ids is not None and (data.ids is None or not data.ids.equals(ids)):
         if not (data.ids is None and facts.batch_shape) and not (
             only_counts(ids) and ids.name is None
         ):

@@ -15,7 +15,7 @@ from .._data.frames import axis_labels
 from .._data.labels import Labels
 from .._data.timelines import Timeline
 from .._data.times import is_time, show_time
-from .._data.timeseries.sources import covariate_table
+from .._data.timeseries.future_rows import dated_scenario, future_rows, undated_scenario
 from .._util.arrays import Shape, is_concrete
 
 Lengths = Int[Array | np.ndarray, "*batch"] | None
@@ -72,28 +72,13 @@ def read_future(
     covariates: Any, horizon: int, past_covariates: Any, lengths: Lengths, labels: Labels
 ) -> tuple[Array | np.ndarray | None, Labels]:
     """A forecast's covariates as an array with all its digits, and the forecast's labels."""
-    future, schedule = future_of(lengths, labels, horizon), labels.schedule
+    future = future_of(lengths, labels, horizon)
     ids_from = [k for k in labels.ids_from if k not in ("data", "value", "lengths", "observed")]
     # The values become the prefix.
     new = Labels(names=labels.names).with_ids(labels.ids, [*ids_from, "prefix"])
     alignment = Alignment(new if future is None else new.with_times(future, ["prefix"]), 0, "any")
-    if schedule is not None and _ends_with_its_data(lengths, labels):
-        table = covariate_table(
-            covariates, schedule.times.name, getattr(schedule.ids, "name", None)
-        )
-        if table is not None:
-            covariates = schedule.require_future(schedule.future_rows_of(table, horizon), horizon)
-            names = tuple(table.columns or ())
-            order = (
-                alignment.match_names("covariates", "covariates", names, True) if names else None
-            )
-            covariates = covariates if order is None else covariates[..., order]
-        elif (
-            covariates is None
-            and "covariates" in labels.from_data
-            and labels.future_covariates is not None
-        ):
-            covariates = schedule.require_future(labels.future_covariates, horizon)
+    if _ends_with_its_data(lengths, labels):
+        covariates = _rows_after_the_data(covariates, horizon, labels)
     is_dated = future is not None and future.is_time
     if not is_dated and lengths is not None and is_concrete(lengths):
         _refuse_one_future_for_ragged_ends(covariates, lengths)
@@ -103,6 +88,37 @@ def read_future(
     expected = None if past_covariates is None else (horizon, past_covariates.shape[-1])
     _check_future_covariates(rows, expected)
     return rows, alignment.labels
+
+
+def _rows_after_the_data(covariates: Any, horizon: int, labels: Labels) -> Any:
+    """The future rows of a `TimeSeries`, or a scenario of them. Other `covariates` stay."""
+    schedule, coding, names = labels.schedule, labels.coding, labels.names.get("covariates", ())
+    assert schedule is not None
+    if covariates is None:
+        rows = labels.future_covariates if "covariates" in labels.from_data else None
+    else:
+        rows = scenario_rows(covariates, horizon, labels)
+    return covariates if rows is None else future_rows(schedule, coding, names, rows, horizon)
+
+
+def is_dated_scenario(covariates: Any, labels: Labels) -> bool:
+    assert labels.schedule is not None
+    return dated_scenario(labels.schedule, labels.coding, covariates, 0) is not None
+
+
+def scenario_rows(covariates: Any, horizon: int, labels: Labels) -> np.ndarray | None:
+    """A scenario for a `TimeSeries`, with NaN for what it lacks. None if it is rows as they are."""
+    schedule, coding = labels.schedule, labels.coding
+    assert schedule is not None
+    found = dated_scenario(schedule, coding, covariates, horizon)
+    if found is None and coding is not None and is_concrete(covariates):
+        found = undated_scenario(schedule, coding, covariates, horizon)
+    if found is None:
+        return None
+    rows, names = found
+    alignment = Alignment(Labels(names=labels.names), 0, "any")
+    order = alignment.match_names("covariates", "covariates", names, True) if names else None
+    return rows if order is None else rows[..., order]
 
 
 def refuse_empty_series(lengths: Lengths, labels: Labels) -> None:

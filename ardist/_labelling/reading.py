@@ -1,5 +1,6 @@
 """Turns the labelled values that a method is given into arrays, in the distribution's order."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -91,7 +92,7 @@ def check_digits_of_series(
     holds_counts = layout.is_discrete or (layout.has_masses and not facts_of(data).has_fractions)
     if may_be_rounded and not holds_counts:
         refuse_lost_noise(f"`{name}`", facts_of(data).lost_noise)
-    if is_concrete(data):
+    if is_concrete(data) and facts_of(data).schedule is not None:
         values, rows = schedule_of(data).unfolded(rows_of(data)), prefix_size_of(data) + len(data)
         inputs = data.covariates if covariates is None else covariates
         check_digits(name, values, np.array(True), layout, rows, inputs)
@@ -144,7 +145,7 @@ def read_single_steps(
 def labels_of_series(data: TimeSeries) -> Labels:
     facts = facts_of(data)
     labels = Labels(names=facts.names, schedule=facts.schedule, from_data=frozenset({"lengths"}))
-    labels = labels.with_ids(data.ids, ["data"])
+    labels = replace(labels, coding=facts.coding).with_ids(data.ids, ["data"])
     if facts.schedule is None:
         return labels
     return labels.with_times(facts.schedule.timeline, ["data"])

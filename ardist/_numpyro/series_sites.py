@@ -162,6 +162,27 @@ class SeriesSite(ABC, Generic[D]):
         is_kept = np.reshape(self.mask, np.shape(self.mask) + (1,) * len(positions))
         return has_values & is_kept & np.ones(self.d.batch_shape + positions, bool)
 
+    @property
+    def true_values(self) -> np.ndarray:
+        """The data, with NaN at the gaps and where the true value is censored."""
+        is_known = np.asarray(self.exists) & ~self.is_latent_entry
+        if isinstance(self.d, SingleSteps) and self.d.censoring is not None:
+            is_known = is_known & (np.asarray(self.d.censoring.side) == 0)
+        values = np.where(is_known, np.asarray(self.value, float), np.nan)
+        return np.broadcast_to(values, self.shape)
+
+    @property
+    def history(self) -> np.ndarray:
+        """The prefix, and then the `true_values`."""
+        if not (size := self.prefix_size):
+            return self.true_values
+        axis: int = -self.d.event_dim
+        prefix = np.broadcast_to(self.prefix, (*self.shape[:axis], size, *self.layout.step_shape))
+        if self.prefix_lengths is not None:  # Its rows do not all lead up to the first step.
+            is_whole = np.asarray(self.prefix_lengths)[(..., *[None] * self.d.event_dim)] == size
+            prefix = np.where(is_whole, prefix, np.nan)
+        return np.concatenate([prefix, self.true_values], axis)
+
     def is_before(self, ends: Ends) -> Mask:
         """Which positions come before `ends`, `(..., *positions)`."""
         steps = np.arange(self.layout.steps).reshape(self.layout.position_shape)

@@ -14,6 +14,8 @@ from numpyro.infer.util import potential_energy
 from .._numpyro.model_arguments import Arguments
 from .._numpyro.sites import is_held_fixed, is_latent, values_of
 from .._util.compat import has_proxy, has_run, is_known_to_move, model_arguments
+from .per_series.kernel import PerSeries
+from .per_series.panel_posterior import PanelPosterior
 from .posterior import Posterior
 from .replay import FIXED_BOUNDS, FixedKey, WholePlates, log_densities, moving_bounds
 
@@ -29,12 +31,23 @@ def posterior_of_mcmc(mcmc: Any) -> Posterior:
     if getattr(mcmc.sampler, "model", None) is None:
         raise ValueError("This `MCMC` has no model to replay. Build its kernel from a model.")
     model, draws = WholePlates(mcmc.sampler.model), mcmc.get_samples(True)
-    shape = np.shape(next(iter(draws.values())))[:2]
-    posterior = Posterior(model, Arguments(*model_arguments(mcmc)), draws, shape)
+    shape, arguments = np.shape(next(iter(draws.values())))[:2], Arguments(*model_arguments(mcmc))
+    if isinstance(mcmc.sampler, PerSeries):
+        return _of_each_series(mcmc, PanelPosterior(model, arguments, jax.device_get(draws), shape))
+    posterior = Posterior(model, arguments, draws, shape)
     posterior = replace(posterior, model=FixedKey(model), fixed=_held_fixed(mcmc, posterior))
     if isinstance(mcmc.sampler, HMCECS):
         posterior = _without_subsamples(mcmc.sampler, posterior)
     _refuse_stale_bounds(mcmc.sampler, posterior)
+    return posterior
+
+
+def _of_each_series(mcmc: MCMC, posterior: PanelPosterior) -> PanelPosterior:
+    """A `param` may differ by series, so each replay takes its value from the model again."""
+    posterior.warn_of_failed_chains()
+    _held_fixed(mcmc, posterior.representative)
+    posterior = replace(posterior, model=FixedKey(posterior.model))
+    _refuse_stale_bounds(mcmc.sampler.kernel, posterior.representative)
     return posterior
 
 

@@ -4,6 +4,7 @@ import math
 import operator
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -18,9 +19,11 @@ from .._util.arrays import is_concrete
 from .._util.compat import is_eager, trace_dependence
 from .._util.float64 import widened
 from .batches import in_batches
+from .invalid_draws import refuse_failures
 from .origins import Origin
 from .plans import Plan
-from .step_axes import StepAxis
+from .soundness import series_made_of_parameters
+from .step_axes import StepAxis, step_axes_of
 
 
 class Fit(NamedTuple):
@@ -74,16 +77,26 @@ class Posterior:
 
         `what` names the results in the progress bar. Outside `jit` they are NumPy arrays.
         """
+        return self.over_draws(partial(self.at_draw, fn), key, what)
+
+    def at_draw(
+        self, fn: Callable[[Trace, PRNGKeyArray], Any], draw: dict[str, Any], key: PRNGKeyArray
+    ) -> Any:
+        model_key, fn_key = jax.random.split(key)
+        return fn(self.trace(draw, model_key), fn_key)
+
+    def over_draws(
+        self, fn: Callable[[dict[str, Any], PRNGKeyArray], Any], key: PRNGKeyArray, what: str
+    ) -> Any:
+        """`map`, for a function of the draw itself."""
         shape, count = self.sample_shape, math.prod(self.sample_shape)
         numpy: Any = np if is_eager() else jnp
         flat = {k: numpy.asarray(x).reshape(count, *x.shape[2:]) for k, x in self.draws.items()}
 
-        def at_draw(draw_and_key: tuple[dict[str, Any], PRNGKeyArray]) -> Any:
-            model_key, fn_key = jax.random.split(draw_and_key[1])
-            return fn(self.trace(draw_and_key[0], model_key), fn_key)
-
         def at_some(draws: dict[str, Any], indices: Array, key: PRNGKeyArray) -> Any:
-            return jax.lax.map(at_draw, (draws, jax.random.split(key, count)[indices]))
+            return jax.lax.map(
+                lambda pair: fn(*pair), (draws, jax.random.split(key, count)[indices])
+            )
 
         if is_eager():
             title = f"to_arviz, {what}" if self.shows_progress else None
@@ -92,19 +105,40 @@ class Posterior:
             results = at_some(flat, jnp.arange(count), key)
         return jax.tree.map(lambda array: array.reshape(shape + array.shape[1:]), results)
 
-    def forecast(self, key: PRNGKeyArray, horizon: int, covariates: Any = None) -> Forecasts:
-        """The steps after the data's end, or after the origin, at each draw."""
-        if (origin := self.origin) is not None:
+    def forecast(
+        self, key: PRNGKeyArray, horizon: int, covariates: Any = None, paths: int = 1
+    ) -> Forecasts:
+        """The steps after the data's end, or after the origin: `paths` in a row for each draw."""
+        if self.origin is not None:
+            draw, step_axes = partial(self.from_origin, horizon), {}
+        else:
+            past = self.first_trace()
+            plan = Plan.of(self.model, self.arguments, past, horizon, covariates).checked(past)
+            draw, step_axes = partial(plan.draw), plan.step_axes
+        draws = self.map(partial(several_paths, draw, paths), key, "forecasts")
+        return Forecasts(with_paths_as_draws(draws, 2), step_axes)
 
-            def from_origin(past: Trace, key: PRNGKeyArray) -> dict[str, Draws]:
-                return {
-                    origin.site: origin.forecast(key, self.model, self.arguments, past, horizon)
-                }
+    def from_origin(self, horizon: int, past: Trace, key: PRNGKeyArray) -> dict[str, Draws]:
+        assert self.origin is not None
+        draws = self.origin.forecast(key, self.model, self.arguments, past, horizon)
+        return {self.origin.site: draws}
 
-            return Forecasts(self.map(from_origin, key), {})
-        past = self.first_trace()
-        plan = Plan.of(self.model, self.arguments, past, horizon, covariates).checked(past)
-        return Forecasts(self.map(plan.draw, key, "forecasts"), plan.step_axes)
+    def checked(
+        self, what: str, name: str, values: Any, failed: Any = None, *, counts: Any = True
+    ) -> np.ndarray:
+        """A result of `map` or `forecast` on the host. It raises for a failure that `counts`."""
+        return refuse_failures(what, name, values, failed, counts=counts)
+
+    @property
+    def representative(self) -> "Posterior":
+        """The posterior on whose arguments the model runs as it is, for the checks that run it."""
+        return self
+
+    def series_made_of_parameters(self, trace: Trace) -> list[str]:
+        return series_made_of_parameters(self.model, self.arguments, trace)
+
+    def step_axes(self, trace: Trace) -> dict[str, StepAxis]:
+        return step_axes_of(self.model, self.arguments, trace)
 
     def before(self, key: PRNGKeyArray, origin: Origin) -> "Posterior":
         """The posterior given only the data before `origin`."""
@@ -164,6 +198,25 @@ class Posterior:
         (untraced, shape), (draws, fixed, origin, divergences) = static, leaves
         model, arguments, refit = untraced.objects
         return cls(model, arguments, draws, shape, fixed, refit, origin, divergences)
+
+
+def several_paths(
+    draw: Callable[[Trace, PRNGKeyArray], PyTree], count: int, past: Trace, key: PRNGKeyArray
+) -> PyTree:
+    """Under `vmap`, the paths share the work on the past."""
+    if count == 1:
+        return jax.tree.map(lambda array: array[None], draw(past, key))
+    return jax.vmap(partial(draw, past))(jax.random.split(key, count))
+
+
+def with_paths_as_draws(draws: PyTree, axis: int) -> PyTree:
+    """Merges the `axis` of paths into that of draws."""
+
+    def merged(array: Any) -> Any:
+        array = array.transpose(0, 1, axis, *(k for k in range(2, array.ndim) if k != axis))
+        return array.reshape(len(array), -1, *array.shape[3:])
+
+    return jax.tree.map(merged, draws)
 
 
 class _Untraced:

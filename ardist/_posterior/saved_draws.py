@@ -9,14 +9,20 @@ import numpy as np
 from jaxtyping import Array, PyTree
 from numpyro.primitives import Messenger
 
+from .._data.frames import show
+from .._data.times import for_results
+from .._data.timeseries.members import alone
 from .._numpyro.model_arguments import Arguments
 from .._numpyro.sites import Model, Site, Trace, is_held_fixed, is_latent, values_of
 from .._util.arrays import with_new_containers
+from .per_series.panel_posterior import PanelPosterior
 from .posterior import Posterior
 from .replay import FixedKey, WholePlates, log_densities
 
 if TYPE_CHECKING:
     from xarray import DataArray, Dataset
+
+PER_SERIES = "per_series"  # the attribute of a `posterior` that names its dim of separate chains
 
 
 def group_of(data: Any, name: str) -> "Dataset | None":
@@ -92,6 +98,27 @@ def _first_draw(site: Site, draws: np.ndarray | None) -> Array:
     return jnp.asarray(draws[0, 0])
 
 
+def _of_each_series(saved: "Dataset", posterior: PanelPosterior) -> PanelPosterior:
+    dim, panel = saved.attrs[PER_SERIES], posterior.panel
+    ids = saved.indexes[dim] if panel.ids is None else for_results(panel.ids)
+    if len(panel.lengths) != saved.sizes[dim] or not np.array_equal(ids, saved.indexes[dim]):
+        raise ValueError(
+            f"The fit is for the {saved.sizes[dim]:,} series {show(saved.indexes[dim])}, but the "
+            f"data have {len(panel.lengths):,}, {show(ids)}. Pass the same series, or fit again."
+        )
+    arrays = {
+        str(k): x.transpose("chain", "draw", dim, ...).values
+        for k, x in saved.items()
+        if dim in x.dims
+    }
+    series = replace(posterior, draws=arrays).longest
+    reader = _Reader(posterior.model, saved.isel({dim: series}), None)
+    Posterior(reader, posterior.arguments.with_series([alone(panel, series)]), {}, ()).first_trace()
+    draws = {name: arrays[str(_find(saved, name).name)] for name in reader.draws}  # type: ignore[union-attr]
+    (posterior := replace(posterior, draws=draws)).warn_of_failed_chains()
+    return posterior
+
+
 def posterior_of_arviz(
     data: Any,
     model: Model | None = None,
@@ -105,8 +132,11 @@ def posterior_of_arviz(
     if model is None:
         raise TypeError("ArviZ data hold no model. Pass it as `model=`, with its `model_args=`.")
     model, shape = FixedKey(WholePlates(model)), (saved.sizes["chain"], saved.sizes["draw"])
+    arguments = Arguments(tuple(model_args), model_kwargs or {})
+    if PER_SERIES in saved.attrs:
+        return _of_each_series(saved, PanelPosterior(model, arguments, {}, shape))
     reader = _Reader(model, saved, group_of(data, "constant_data"))
-    posterior = Posterior(reader, Arguments(tuple(model_args), model_kwargs or {}), {}, shape)
+    posterior = Posterior(reader, arguments, {}, shape)
     trace = posterior.first_trace()
     posterior = replace(posterior, model=model, draws=reader.draws, fixed=reader.fixed)
     known = reader.draws.keys() | reader.fixed.keys()

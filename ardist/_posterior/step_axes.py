@@ -44,7 +44,7 @@ class StepAxis(NamedTuple):
 
     def future(self, value: Array, horizon: int) -> Array:
         """The entries of an extended value that come after each series' end, or the calendar's."""
-        ends = np.asarray(self.data.lengths - len(self.data) if self.is_by_series else 0)
+        ends = self.data.lengths - len(self.data) if self.is_by_series else np.zeros((), int)
         steps = value.shape[self.axis] - horizon + ends[..., None] + np.arange(horizon)
         shape = (
             (1,) * (self.axis + 1 - steps.ndim) + steps.shape + (1,) * (value.ndim - 1 - self.axis)

@@ -62,9 +62,9 @@ def model_arguments(mcmc: MCMC) -> tuple[tuple[Any, ...], dict[str, Any]]:
     return mcmc._args, mcmc._kwargs
 
 
-def max_tree_depth(mcmc: MCMC) -> int | None:
+def max_tree_depth(kernel: Any) -> int | None:
     """NUTS's limit while it samples, which may differ from the one in warm-up."""
-    depth = getattr(mcmc.sampler, "_max_tree_depth", None)
+    depth = getattr(kernel, "_max_tree_depth", None)
     return depth[-1] if isinstance(depth, tuple) else depth
 
 

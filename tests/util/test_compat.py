@@ -33,7 +33,7 @@ def test_a_run_keeps_its_arguments(key):
     mcmc.run(key, 1.0, b=2.0)
     assert compat.has_run(mcmc)
     assert compat.model_arguments(mcmc) == ((1.0,), {"b": 2.0})
-    assert compat.max_tree_depth(mcmc) == 4
+    assert compat.max_tree_depth(kernel) == 4
 
 
 def test_eager_code_is_told_from_traced_code():

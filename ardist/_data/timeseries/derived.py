@@ -11,6 +11,7 @@ from jaxtyping import Array, Float, Int
 from ..._util.arrays import is_concrete
 from ..frames import show
 from ..times import comparable
+from .coding import Coding
 from .record import TimeSeries, assembled
 from .schedules import Schedule, resized
 
@@ -71,6 +72,15 @@ def with_covariate_rows(data: TimeSeries, rows: Any) -> TimeSeries:
     return data._with(_covariate_rows=rows)
 
 
+def with_classes_of(data: TimeSeries, fitted: Coding) -> TimeSeries:
+    """With the indicators that a model was fitted to. `data` may have fewer of their classes."""
+    own = data._facts.coding
+    if own is None or (coding := own.with_classes_of(fitted)) == own:
+        return data
+    facts = replace(data._facts, coding=coding, covariate_names=tuple(coding.columns))
+    return data._with(_facts=facts, _covariate_rows=own.recoded(data._covariate_rows, coding))
+
+
 def with_stand_in_future(data: TimeSeries, horizon: int) -> TimeSeries:
     """Repeats the last covariates where a forecast lacks some, for a caller that discards it."""
     if data._covariate_rows is None or not horizon:
@@ -97,18 +107,15 @@ def with_steps_ahead(data: TimeSeries, horizon: int, begins: Any = False) -> Tim
 
 def with_future(data: TimeSeries, covariates: Float[np.ndarray, "... horizon C"]) -> TimeSeries:
     """With these `covariates` in the rows after each series' end."""
-    schedule, shape = data._schedule, (*data._facts.batch_shape, *covariates.shape[-2:])
+    shape = (*data._facts.batch_shape, *covariates.shape[-2:])
     try:
-        future = schedule.flat(np.broadcast_to(covariates, shape))
+        future = np.broadcast_to(covariates, shape)
     except ValueError:
         raise ValueError(
             f"`covariates` replaces the future rows of the `TimeSeries`, so it must broadcast to "
             f"{shape}, but has shape {covariates.shape}. Forecast one scenario at a time."
         ) from None
-    known, rows = schedule.flat(data._covariate_rows), schedule.future_rows(shape[-2])[..., None]
-    known = resized(known, max(rows.max() + 1, known.shape[1])).copy()
-    np.put_along_axis(known, rows, future, 1)
-    return data._with(_covariate_rows=schedule.unfolded(known))
+    return data._with_future(future)
 
 
 def since(data: TimeSeries, time: Any) -> TimeSeries:

@@ -7,6 +7,7 @@ from jaxtyping import Float, Int, Shaped
 
 from ..calendars import Calendar, Neighbours, find_calendar, is_number, periods_per_step
 from ..date_codes import decoded, refuse_other_codes
+from ..ids import places_in
 from ..times import comparable, show_time
 from .long_tables import Table, describe_series
 
@@ -204,7 +205,7 @@ def with_later_rows(table: Table, other: Table) -> Table:
 def _series_in(table: Table, ids: "Index | None", count: int) -> Int[np.ndarray, " series"]:
     """For each of `count` series, its place among those of `table`, or -1."""
     if table.ids is not None and ids is not None:
-        return table.ids.get_indexer(ids)
+        return places_in(table.ids, ids)
     if table.num_series not in (1, count):
         raise ValueError(
             f"`covariates` has {table.num_series} series, but the values have {count}, and only "

@@ -1,14 +1,18 @@
 """Any container of series as a long table, with one row for each series and time."""
 
 import math
+from collections.abc import Mapping
+from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Int, Shaped
 
 from ..._util.arrays import Shape
+from ..classes import Coded, read_column
 from ..containers import as_numbers
 from ..frames import as_pandas, as_series, column_names, is_column, show, with_plain_dtype
+from ..ids import as_text, combined, has_columns
 from ..times import as_times, numbers_rows, show_time, step_of_row_numbers
 
 if TYPE_CHECKING:
@@ -16,6 +20,7 @@ if TYPE_CHECKING:
 
 
 _MOST_COMPARED = 100
+Classes = Mapping[Any, tuple[str, ...]]  # by name, for each covariate whose numbers are codes
 
 
 class Table(NamedTuple):
@@ -28,6 +33,7 @@ class Table(NamedTuple):
     when: Int[np.ndarray, " rows"]
     values: Shaped[np.ndarray, "rows columns"]
     columns: list[Any] | None
+    classes: Classes = MappingProxyType({})
 
     @property
     def num_series(self) -> int:
@@ -80,7 +86,10 @@ def _as_ids(labels: "Index") -> "Index":
 
 def _refuse_two_spellings(ids: "Index", series: np.ndarray, when: np.ndarray) -> None:
     """Ids that look alike are different series for certain only if they have a time in common."""
-    plain = ids.str.normalize("NFKC").str.casefold().str.rstrip(".")
+    if not has_columns(ids) and ids.inferred_type != "string":
+        return
+    plain = as_text(ids) if has_columns(ids) else ids
+    plain = plain.str.normalize("NFKC").str.casefold().str.replace(r"\.+(/|$)", r"\1", regex=True)
     for later in np.flatnonzero(plain.duplicated())[:_MOST_COMPARED]:
         earlier = (plain == plain[later]).argmax()
         if not np.intersect1d(when[series == earlier], when[series == later]).size:
@@ -105,32 +114,61 @@ def require(name: str, wanted: list[Any], available: list[Any]) -> None:
             raise ValueError(f"`{name}` names {column!r}, which {found} {show(available, 12)}.")
 
 
-def of_frame(frame: Any, time: Any, id: Any, value: list | None, covariates: list) -> Table:
-    """Its columns are those of `value`, or all that remain, and then those of `covariates`."""
+def id_columns(id: Any) -> list[Any]:
+    return [] if id is None else id if isinstance(id, list) else [id]
+
+
+def _encode_ids(id: Any, columns: list[Any]) -> tuple[Int[np.ndarray, " rows"], "Index"]:
+    encoded = [_encode(column, _as_ids) for column in columns]
+    if isinstance(id, list):
+        return combined(dict(zip(id, encoded)))
+    return encoded[0][0], encoded[0][1].rename(id)
+
+
+def read_covariates(frame: Any, names: list[Any]) -> tuple[list[np.ndarray], Classes]:
+    columns = [read_column(f"The column {k!r}", frame[k]) for k in names]
+    classes = {k: own.classes for k, own in zip(names, columns) if own.classes is not None}
+    return [column.numbers for column in columns], classes
+
+
+def coded_columns(rows: np.ndarray, names: list[Any], classes: Classes) -> list[tuple[Any, Coded]]:
+    return [(k, Coded(rows[..., i], classes.get(k))) for i, k in enumerate(names)]
+
+
+def of_frame(frame: Any, time: Any, id: Any, value: list | None, covariates: list | None) -> Table:
+    """Its columns are those of `value` and then of `covariates`. None stands for all the rest."""
     import pandas as pd
 
     is_pandas, names = isinstance(frame, pd.DataFrame), column_names(frame)
     levels = [k for k in frame.index.names if k is not None and k not in names] if is_pandas else []
-    for name, key in {"time": time, "id": id}.items():
-        require(name, [] if key is None else [key], names + levels)
-    value = [k for k in names if k not in (time, id, *covariates)] if value is None else value
+    require("time", [] if time is None else [time], names + levels)
+    require("id", id_names := id_columns(id), names + levels)
+    if id is not None and len({time, *id_names}) != max(len(id_names), 1) + 1:
+        raise ValueError(f"`id` must name columns, each once and none as `time`, but got {id}.")
+    rest = [k for k in names if k not in (time, *id_names, *(value or ()), *(covariates or ()))]
+    value, covariates = (rest if own is None else own for own in (value, covariates))
     require("value", value, names)
     require("covariates", covariates, [k for k in names if k not in value])
-    frame = as_pandas(frame, [time, id, *value, *covariates])
+    frame = as_pandas(frame, [time, *id_names, *value, *covariates])
 
     def keys(name: Any) -> Any:
         return frame[name] if name in names else frame.index.get_level_values(name)
 
-    index = frame.index.droplevel(id) if id in levels and frame.index.nlevels > 1 else frame.index
+    id_levels = [k for k in id_names if k in levels]
+    is_all_ids = len(id_levels) == frame.index.nlevels
+    index = frame.index if is_all_ids else frame.index.droplevel(id_levels)
     has_no_times = index.nlevels > 1 or (id is not None and numbers_rows(index))
-    if time is None and (has_no_times or levels == [id] == index.names):
+    if time is None and (has_no_times or is_all_ids):
         raise ValueError(f"A panel needs both `time=` and `id=`, from {show(names + levels, 12)}.")
     if time is None and numbers_rows(index) and step_of_row_numbers(index) is None:
         index = pd.RangeIndex(len(index))
     title = "The index" if time is None else f"The column {time!r}"
     when, times = _encode_times(title, index if time is None else keys(time))
-    series, ids = (np.zeros(len(frame), int), None) if id is None else _encode(keys(id), _as_ids)
-    columns = [as_numbers(f"The column {k!r}", frame[k]) for k in (*value, *covariates)]
+    series, ids = np.zeros(len(frame), int), None
+    if id is not None:
+        series, ids = _encode_ids(id, list(map(keys, id_names)))
+    columns, classes = read_covariates(frame, covariates)
+    columns = [as_numbers(f"The column {k!r}", frame[k]) for k in value] + columns
     values = np.stack(columns, 1) if columns else np.zeros((len(frame), 0))
     if (is_unplaced := (when < 0) | (series < 0)).any():
         if (is_lost := is_unplaced & ~np.isnan(values).all(1)).any():
@@ -142,10 +180,9 @@ def of_frame(frame: Any, time: Any, id: Any, value: list | None, covariates: lis
         series, when, values = (x[~is_unplaced] for x in (series, when, values))
     if not len(values):
         raise ValueError("The frame has no rows with values.")
-    if ids is not None and ids.inferred_type == "string":
+    if ids is not None:
         _refuse_two_spellings(ids, series, when)
     batch = () if ids is None else (len(ids),)
-    ids = None if ids is None else ids.rename(id)
     return Table(
         ids,
         batch,
@@ -154,6 +191,7 @@ def of_frame(frame: Any, time: Any, id: Any, value: list | None, covariates: lis
         when,
         values,
         value + covariates,
+        classes,
     )
 
 
@@ -171,7 +209,10 @@ def of_array(
     )
     when, times = _encode_times("`time`", time)
     series = np.arange(math.prod(batch))
-    if ids is not None:
+    if has_columns(ids):
+        columns_of_ids = _as_labels("id", ids, batch).to_frame(index=False)
+        series, ids = _encode_ids(list(ids.names), [x for _, x in columns_of_ids.items()])
+    elif ids is not None:
         given = with_plain_dtype(_as_labels("id", ids, batch))
         series, ids = _encode(given, _as_ids)
         ids = ids.rename(given.name)
@@ -191,11 +232,16 @@ def _as_labels(name: str, labels: Any, shape: Shape) -> Any:
         )
     if is_column(labels):
         return as_series(labels)
-    return pd.Index(labels) if isinstance(labels, list | pd.Index) else np.asarray(labels)
+    if isinstance(labels, pd.Index):
+        return labels
+    return pd.Index(labels) if isinstance(labels, list) else np.asarray(labels)
 
 
-def of_data_array(array: Any, time: Any, id: Any, has_columns: bool) -> Table:
+def of_data_array(array: Any, time: Any, id: Any, has_variables: bool) -> Table:
     """Unless they are named, time is the dim of dates or else the last, and ids are the next."""
+    if isinstance(id, list):
+        require("id", id, list(array.dims))
+        array, id = array.stack({str(id): id}), str(id)
     dims = list(array.dims)
     for name, dim in {"time": time, "id": id}.items():
         require(name, [] if dim is None else [dim], dims)
@@ -207,7 +253,7 @@ def of_data_array(array: Any, time: Any, id: Any, has_columns: bool) -> Table:
         ]
         time = (dated or ["time"] * ("time" in dims) or [k for k in dims[::-1] if k != id])[0]
     others = [dim for dim in dims if dim not in (time, id)]
-    if id is None and len(others) > has_columns:
+    if id is None and len(others) > has_variables:
         id = others.pop(0)
     if len(others) > 1:
         raise ValueError(f"A DataArray may have dims of time, ids and variables, but has {dims}.")

@@ -14,6 +14,8 @@ from ..._util.precision import LostNoise, lost_noise
 from ..labels import Names
 from ..times import as_times, show_time
 from . import sources
+from .coding import Coding
+from .future_rows import future_rows
 from .schedules import Schedule, resized
 
 if TYPE_CHECKING:
@@ -29,9 +31,11 @@ class Facts(ComparedByValue):
         ids: The series' names, or None.
         batch_shape: That of the series.
         time_count: The length of `time`.
+        shared_time: The `time` of an undated series, if that is the same wherever its program runs.
         seasons: The steps in each cycle of the calendar.
         columns: The names of the variables of vector steps, or None.
         covariate_names: Those of the covariates, or None.
+        coding: How classes and functions became covariates, or None if there are none.
         is_ragged: Whether the series differ in length.
         has_gaps: Whether any step lacks a value.
         most_gaps: A bound on such steps in any one series, or None if there are many.
@@ -46,9 +50,11 @@ class Facts(ComparedByValue):
     ids: "Index | None"
     batch_shape: Shape
     time_count: int = 0
+    shared_time: "Index | None" = None
     seasons: tuple[int, ...]
     columns: tuple[Any, ...] | None
     covariate_names: tuple[Any, ...] | None
+    coding: Coding | None
     is_ragged: bool = False
     has_gaps: bool = False
     most_gaps: int | None = None
@@ -79,11 +85,15 @@ class TimeSeries:
         time: The column or dim of dates, periods or numbers; by default the index. For an array,
             the labels themselves. Text must be ISO dates, and integers such as 202401 are months.
             An index of integers that has no name holds no times: the rows are taken as they stand.
-        id: The column or dim that names the series of a panel. For an array, the names themselves.
+        id: The column or dim that names the series of a panel, or a list of those. For an array,
+            the names themselves.
         value: The column of values, or a list of columns for vector steps. It may be left out if
             only one column remains.
         covariates: A list of columns; or a frame, which is joined on time and on any ids; or an
             array `(..., rows, C)`, with a row for each row of `values` and then any for the future.
+            A column of text or a categorical becomes an indicator for each class but the first. The
+            list may also hold functions of a `DatetimeIndex`, such as those of `ardist.features`,
+            which need no future rows.
         condition_on: How many of each series' first steps are its prefix.
         freq: A pandas frequency; for times that are numbers, their step; or `"rows"`: each row is a
             step, whatever its time. By default it is the most common distance between neighbouring
@@ -98,7 +108,7 @@ class TimeSeries:
         time: The times of all the scored steps, in order.
         seasons: The steps in each cycle of the calendar, shortest first: `(12,)` for months, `(7,)`
             for days and `(24, 168)` for hours. It is empty if the times do not say.
-        ids: The series' names, sorted; or None.
+        ids: The series' names, sorted; or None. For a list as `id`, they are a `MultiIndex`.
         columns: The names of the variables of vector steps, or None.
         covariate_names: Those of the covariates, or None.
     """
@@ -122,7 +132,7 @@ class TimeSeries:
         freq: Any = None,
     ) -> None:
         before = as_count("condition_on", condition_on, minimum=0)
-        table, grid, columns, known_covariates, names, is_renumbered = sources.read(
+        table, grid, columns, known_covariates, names, is_renumbered, coding = sources.read(
             values, time, id, value, covariates, freq
         )
         schedule = Schedule(
@@ -150,6 +160,7 @@ class TimeSeries:
             seasons=() if grid.calendar is None else grid.calendar.seasons(),
             columns=None if columns is None else tuple(columns),
             covariate_names=None if names is None else tuple(names),
+            coding=coding,
             is_renumbered=is_renumbered,
             has_fractions=bool((grid.values > np.floor(grid.values)).any()),
             lost_noise=lost_noise(grid.values[rows_read], inputs),
@@ -176,6 +187,8 @@ class TimeSeries:
 
     @property
     def time(self) -> "Index":
+        if self._facts.shared_time is not None:
+            return self._facts.shared_time
         if self._facts.schedule is None:
             return _OnlyLength(self._facts.time_count)  # type: ignore[return-value]
         return self._schedule.timeline.time
@@ -246,9 +259,12 @@ class TimeSeries:
     def extended(self, horizon: int) -> Self:
         """The data with `horizon` more steps after each series' end, all of them gaps."""
         horizon = as_count("horizon", horizon, minimum=0)
-        if (future := self._future_covariates) is not None:
-            self._schedule.require_future(future, horizon)
-        return self._with_rows(self._schedule.extended(horizon), self._rows)
+        data = self
+        if (known := self._future_covariates) is not None:
+            facts, schedule = self._facts, self._schedule
+            names = facts.names.get("covariates", ())
+            data = self._with_future(future_rows(schedule, facts.coding, names, known, horizon))
+        return data._with_rows(self._schedule.extended(horizon), self._rows)
 
     @property
     def _schedule(self) -> Schedule:
@@ -279,6 +295,14 @@ class TimeSeries:
         ends = np.where(np.isfinite(known).any(-1), np.arange(known.shape[1]) + 1, 0).max(1)
         rows = self._schedule.future_rows((ends - self._prefix_size - self._schedule.lengths).max())
         return np.take_along_axis(resized(known, rows.max(initial=0) + 1), rows[..., None], 1)
+
+    def _with_future(self, covariates: Float[np.ndarray, "*batch horizon C"]) -> Self:
+        schedule = self._schedule
+        rows = schedule.future_rows(covariates.shape[-2])[..., None]
+        known = schedule.flat(self._covariate_rows)
+        known = resized(known, max(rows.max(initial=0) + 1, known.shape[1])).copy()
+        np.put_along_axis(known, rows, schedule.flat(covariates), 1)
+        return self._with(_covariate_rows=schedule.unfolded(known))
 
     def _with_rows(self, schedule: Schedule, rows: np.ndarray) -> Any:
         known = self._covariate_rows

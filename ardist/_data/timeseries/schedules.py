@@ -5,15 +5,14 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
-from jaxtyping import Float, Int
+from jaxtyping import Int
 
 from ..._util.arrays import Shape, is_concrete
 from ..._util.labelled_arrays import ComparedByValue
 from ..calendars import Calendar
 from ..timelines import Timeline
 from ..times import as_times, comparable, show_time
-from .grids import look_up
-from .long_tables import Table, describe_series
+from .long_tables import describe_series
 
 if TYPE_CHECKING:
     from pandas import Index
@@ -120,34 +119,17 @@ class Schedule(ComparedByValue):
     def future_rows(self, horizon: int) -> Int[np.ndarray, "series horizon"]:
         return self.prefix_size + self.lengths[:, None] + np.arange(horizon)
 
-    def _future_places(self, horizon: int) -> tuple["Index", Int[np.ndarray, "series horizon"]]:
+    def future_places(self, horizon: int) -> tuple["Index", Int[np.ndarray, "series horizon"]]:
         rows = self.future_rows(horizon)
         places = np.take_along_axis(self.places_up_to(rows.max(initial=0) + 1), rows, 1)
         return self.times_up_to(places.max(initial=0) + 1), places
 
     def future(self, horizon: int) -> Timeline | None:
         """The steps after each series' end, or None if their times are not known."""
-        times, places = self._future_places(horizon)
+        times, places = self.future_places(horizon)
         if times.hasnans and times[places.ravel()].hasnans:
             return None
         return Timeline(times, self.unfolded(places), self.calendar)
-
-    def future_rows_of(self, table: Table, horizon: int) -> Float[np.ndarray, "series horizon C"]:
-        """The rows of `table` after each series' end, with NaN where it has none."""
-        return look_up(table, self.ids, *self._future_places(horizon))
-
-    def require_future(self, covariates: np.ndarray, horizon: int) -> Float[np.ndarray, "... C"]:
-        """`horizon` of the rows that follow each series' end. It raises if one is missing."""
-        rows = resized(covariates, horizon)
-        if (missing := np.argwhere(~np.isfinite(rows).all(-1))).size:
-            series, lead = missing[0].tolist()
-            raise ValueError(
-                f"A forecast of {horizon} steps needs covariates for "
-                f"{self.describe(series, self.future_rows(horizon)[series, lead])}, but they are "
-                "missing. Add rows that hold only covariates for those times, or shorten the "
-                "horizon."
-            )
-        return self.unfolded(rows)
 
 
 def resized(rows: np.ndarray, count: int) -> np.ndarray:

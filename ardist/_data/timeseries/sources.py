@@ -7,10 +7,12 @@ from jaxtyping import Float
 
 from ..containers import as_numbers
 from ..frames import as_pandas, column_names, is_frame, is_instance, only_counts, show
-from ..times import comparable, is_time, numbers_rows, step_of_row_numbers
+from ..ids import id_argument
+from ..times import comparable, is_time, numbers_rows, show_time, step_of_row_numbers
 from . import long_tables
+from .coding import Coding, coded
 from .grids import Grid, arrange, is_by_rows, look_up, with_later_rows
-from .long_tables import Table
+from .long_tables import Classes, Table, coded_columns, describe_series, id_columns
 
 NAME_THE_INDEX = (
     "An index of integers that has no name only numbers the rows. If it holds times, name it, as "
@@ -26,9 +28,61 @@ class Source(NamedTuple):
     covariates: Float[np.ndarray, "series rows C"] | None
     covariate_names: list[Any] | None
     is_renumbered: bool  # whether the rows had numbers that were out of order, or skipped some
+    coding: Coding | None = None
 
 
 def read(values: Any, time: Any, id: Any, value: Any, covariates: Any, freq: Any) -> Source:
+    id = list(id) if is_frame(values) and _is_list(id) else id
+    listed = [covariates] if isinstance(covariates, str) or callable(covariates) else covariates
+    if not (isinstance(listed, list | tuple) and any(map(callable, listed))):
+        listed, features = None, []
+    else:
+        covariates, features = (
+            [x for x in listed if not callable(x)],
+            list(filter(callable, listed)),
+        )
+        if len(covariates) == 1 and not np.isscalar(covariates[0]):
+            covariates = covariates[0]
+        elif not all(map(np.isscalar, covariates)):
+            raise TypeError(
+                "Beside its functions, `covariates` may list names of columns, or else one frame "
+                "or array. Join the others into one frame."
+            )
+    source, classes = _read(values, time, id, value, covariates, freq)
+    return _with_coding(source, classes, listed) if classes or features else source
+
+
+def _with_coding(source: Source, classes: Classes, listed: Any) -> Source:
+    """With indicators in place of the codes of classes, and the columns of each function."""
+    grid, table, rows = source.grid, source.table, source.covariates
+    width = grid.values.shape[1] if rows is None else rows.shape[1]
+    given = []
+    if rows is not None:
+        given = coded_columns(rows, source.covariate_names or list(range(rows.shape[2])), classes)
+    in_order: list[Any] = []
+    for entry in listed or [given]:
+        if callable(entry):
+            in_order.append(entry)
+        else:
+            in_order += [pair for pair in given if not np.isscalar(entry) or pair[0] == entry]
+
+    def describe(series: int, row: int) -> str:
+        name, place = (
+            describe_series(table.ids, table.batch_shape, series),
+            grid.places[series, row],
+        )
+        return f"{name} at {show_time(grid.times[place])}" if place < len(grid.times) else name
+
+    has_value = ~np.isnan(grid.values).all(-1)
+    has_value = np.pad(has_value, [(0, 0), (0, width - has_value.shape[1])])
+    rows, coding = coded(in_order, grid.times, grid.places[:, :width], has_value, describe)
+    return source._replace(covariates=rows, covariate_names=coding.columns, coding=coding)
+
+
+def _read(
+    values: Any, time: Any, id: Any, value: Any, covariates: Any, freq: Any
+) -> tuple[Source, Classes]:
+    """A covariate of classes is still one column of codes."""
     covariates = [covariates] if isinstance(covariates, str) else covariates
     is_names = isinstance(covariates, list | tuple) and all(map(np.isscalar, covariates))
     names, covariates = (list(covariates), None) if is_names else ([], covariates)
@@ -40,7 +94,7 @@ def read(values: Any, time: Any, id: Any, value: Any, covariates: Any, freq: Any
         is_renumbered = (step := step_of_row_numbers(numbers)) is None
         freq = freq or step or 1  # With their step given, the numbers are never taken for dates.
     columns = (table.columns or [])[:size] if is_vector else None
-    id = getattr(table.ids, "name", None) if id is None else id
+    id = id_argument(table.ids)
     joined = None if covariates is None else covariate_table(covariates, table.times.name, id)
     if joined is not None:
         if is_renumbered:
@@ -49,7 +103,7 @@ def read(values: Any, time: Any, id: Any, value: Any, covariates: Any, freq: Any
         _refuse_shorter_periods(grid, joined)
         grid = _extended(grid, _steps_ahead(grid, joined))
         rows = look_up(joined, table.ids, grid.times, grid.places)
-        return Source(table, grid, columns, rows, joined.columns, False)
+        return Source(table, grid, columns, rows, joined.columns, False), joined.classes
     ahead = None
     if covariates is not None:
         _require_same_row_numbers(values, covariates)
@@ -59,7 +113,7 @@ def read(values: Any, time: Any, id: Any, value: Any, covariates: Any, freq: Any
     grid = grid._replace(values=grid.values[..., :size])
     if found is not None and ahead is not None and ahead.shape[1]:
         grid, found = _with_rows_ahead(grid, found, ahead)
-    return Source(table, grid, columns, found, names or None, is_renumbered)
+    return Source(table, grid, columns, found, names or None, is_renumbered), table.classes
 
 
 def _values_table(values: Any, time: Any, id: Any, value: Any, names: list) -> tuple[Table, bool]:
@@ -68,10 +122,9 @@ def _values_table(values: Any, time: Any, id: Any, value: Any, names: list) -> t
     if is_instance(values, "pandas", "Series"):
         values, chosen = values.to_frame("value" if values.name is None else values.name), None
     if is_frame(values):
-        if _is_list(id):
-            raise TypeError(f"`id` must be one column, but got {id}. Join those into one.")
-        rest = [k for k in column_names(values) if k not in (time, id, *names)]
-        if chosen is None and len(rest) != 1 and {time, id} - {None} <= _keys(values):
+        keys = {time, *id_columns(id)} - {None}
+        rest = [k for k in column_names(values) if k not in (*keys, *names)]
+        if chosen is None and len(rest) != 1 and keys <= _keys(values):
             raise ValueError(
                 f"`value` must say which of the columns {show(rest, 12)} holds the values. Name "
                 "the column of dates in `time=`. If each column is a series, `melt` the frame."
@@ -84,7 +137,7 @@ def _values_table(values: Any, time: Any, id: Any, value: Any, names: list) -> t
     if names:
         raise TypeError(f"`covariates` names the columns {names}, but `values` is no frame.")
     if is_instance(values, "xarray", "DataArray"):
-        table = long_tables.of_data_array(values, time, id, has_columns=value is not None)
+        table = long_tables.of_data_array(values, time, id, has_variables=value is not None)
         if chosen is not None and table.columns is not None and value not in values.dims:
             long_tables.require("value", chosen, table.columns)
             picks = list(map(table.columns.index, chosen))
@@ -162,23 +215,30 @@ def covariate_table(covariates: Any, time: Any, id: Any) -> Table | None:
     if is_instance(covariates, "pandas", "Series"):
         covariates = covariates.to_frame()
     if is_instance(covariates, "xarray", "DataArray"):
-        time, id = (key if key in covariates.dims else None for key in (time, id))
+        time, id = (_among(key, set(covariates.dims)) for key in (time, id))
         is_dated = time in covariates.indexes or any(
             index.dtype.kind not in "iuf" and is_time(index)
             for index in covariates.indexes.values()
         )
         return (
-            long_tables.of_data_array(covariates, time, id, has_columns=True) if is_dated else None
+            long_tables.of_data_array(covariates, time, id, has_variables=True)
+            if is_dated
+            else None
         )
     if not is_frame(covariates):
         return None
-    time, id = (
-        key if np.isscalar(key) and key in _keys(covariates) else None for key in (time, id)
-    )
+    time, id = (_among(key, _keys(covariates)) for key in (time, id))
     is_pandas = is_instance(covariates, "pandas", "DataFrame")
     if time is None and not (is_pandas and (id is not None or is_time(covariates.index))):
         return None
-    return long_tables.of_frame(covariates, time, id, None, [])
+    return long_tables.of_frame(covariates, time, id, [], None)
+
+
+def _among(key: Any, available: set[Any]) -> Any:
+    """Covariates may have only some of the columns of ids, as the weather of a region does."""
+    if isinstance(key, list):
+        return [k for k in key if np.isscalar(k) and k in available] or None
+    return key if np.isscalar(key) and key in available else None
 
 
 def _by_position(table: Table, covariates: Any) -> tuple[Table, np.ndarray, list[Any]]:
@@ -192,6 +252,9 @@ def _by_position(table: Table, covariates: Any) -> tuple[Table, np.ndarray, list
             f"or index {table.times.name or 'of times'!r}, or pass `.to_numpy()` to go by row."
         )
     names = column_names(covariates) if is_frame(covariates) else []
+    if names:
+        columns, classes = long_tables.read_covariates(as_pandas(covariates), names)
+        covariates, table = np.stack(columns, 1), table._replace(classes=classes)
     array, rows = as_numbers("`covariates`", covariates).astype(float), len(table.values)
     steps = len(table.times)
     is_rectangular = (
