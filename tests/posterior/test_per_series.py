@@ -269,5 +269,5 @@ def test_a_backtest_refuses_a_scale_from_the_whole_frame():
 @pytest.mark.slow
 def test_a_start_from_zeros_is_checked_for_every_series():
     mcmc = run(of_logs, read(FRAME.drop(6), covariates=None, freq="rows"), draws=2)
-    with pytest.raises(ValueError, match="AR starts from values of 0, but the series 'c' starts"):
+    with pytest.raises(ValueError, match="AR starts from values of 0, but the series 'b' starts"):
         ardist.to_arviz(mcmc)
