@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
+import pandas as pd
 from numpyro.contrib.module import random_eqx_module
 from numpyro.infer import MCMC, NUTS, init_to_median
 
@@ -126,6 +127,26 @@ def series_in_gap_gibbs(size):
     return lambda: (mcmc.run(KEY), mcmc.get_samples())
 
 
+def series_under_PerSeries(size):
+    """From a long frame to a table of forecasts, with 100 draws for each series."""
+    import arviz  # noqa: F401
+
+    y = np.random.default_rng(0).normal(size=(size, 60)).cumsum(1)
+    frame = pd.DataFrame(y).stack().rename_axis(["id", "step"]).reset_index(name="y")
+
+    def model(data):
+        f = filters.Trend(numpyro.sample("scale", dist.HalfNormal()))
+        ardist.observe("y", AutoregressiveDistribution(f, data=data), data)
+
+    def run():
+        kernel = ardist.PerSeries(NUTS(model))
+        mcmc = MCMC(kernel, num_warmup=100, num_samples=100, progress_bar=False)
+        mcmc.run(KEY, ardist.TimeSeries(frame, time="step", id="id", value="y", condition_on=1))
+        return ardist.forecast_table(ardist.to_arviz(mcmc, horizon=12, progress=False))
+
+    return run
+
+
 def table_job(rows, columns, draws=2):
     x = np.random.default_rng(0).normal(size=(rows, columns))
     x[np.random.default_rng(1).random(x.shape) < 0.2] = np.nan
@@ -185,6 +206,7 @@ SIZES = {
     draws_of_a_filter: 1000,
     origins_of_a_backtest: 20,
     series_in_gap_gibbs: 20,
+    series_under_PerSeries: 1000,
     rows_of_AnyOrder: 5000,
     columns_of_AnyOrder: 30,
     draws_of_AnyOrder: 20,

@@ -13,6 +13,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import ardist
 from ardist import AutoregressiveDistribution, TimeSeries, heads, networks
+from tests.catalog import FIXTURES
 from tests.conjugate import at_point
 
 DAYS = pd.date_range("2024-01-01", "2024-02-26", name="day")
@@ -273,3 +274,15 @@ def test_a_backtest_is_summed_over_time(backtest, over):
     scale = abs(total["2024-01-08":"2024-01-28"].resample("W").sum().diff()).mean()
     assert_allclose(ardist.compare_backtests({"a": first}).loc["naive", "mase"], error / scale)
     assert np.isfinite(ardist.compare_backtests({"a": result, "b": result})).all(axis=None)
+
+
+def test_a_fit_that_release_0_3_saved_keeps_its_labels_and_has_totals():
+    saved = az.from_netcdf(FIXTURES / "format_3/more/fit.nc")
+    paths, table = saved["predictions"]["y"].values, ardist.forecast_table(saved)
+    hours = list(pd.date_range("2024-03-31 03:00", periods=2, freq="h", tz="Europe/Berlin"))
+    assert table["shop"].tolist() == ["north", "north", "south", "south"]
+    assert table["hour"].tolist() == 2 * hours
+    assert_allclose(table["mean"], paths.mean((0, 1)).ravel())
+    total = ardist.forecast_table(ardist.totals(saved))
+    assert total["hour"].tolist() == hours
+    assert_allclose(total["q0.5"], np.median(paths.sum(2), (0, 1)))
