@@ -38,6 +38,7 @@ nav:
       - Examples: examples.md
   - Jobs:
       - Forecast a series: forecasts.md
+      - Many series and their totals: totals.md
       - Compare models: arviz.md
       - Gaps and censored values: gaps.md
       - Model a table: density.md

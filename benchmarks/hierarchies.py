@@ -116,7 +116,7 @@ def scores(quantiles, values):
 
 def rows(frame, levels):
     origins = np.sort(frame["ds"].unique())[-TESTED : 1 - HORIZON : STRIDE]
-    options = {"init_strategy": init_to_median, "max_tree_depth": 7}
+    options = {"init_strategy": init_to_median, "target_accept_prob": 0.95, "max_tree_depth": 8}
     methods = {
         "MinT": mint(frame, levels, origins),
         "independent": ours(frame, levels, origins, ardist.PerSeries(NUTS(independent, **options))),

@@ -1,9 +1,9 @@
-"""The transformer's draws in one sampling loop, and in a loop per core."""
+"""A transformer's draws and a panel's chains: on one device, and on a device for each core."""
 
 import jax
 from jax.sharding import NamedSharding, PartitionSpec
 
-from benchmarks.timing import race, show, table
+from benchmarks.timing import race, seconds, show, table
 
 CORES = 2
 
@@ -35,3 +35,11 @@ def main():
         (f"JAX {jax.__version__}", "`log_prob`", "`sample`", "passes"),
         ((name, show(a), show(b), f"{b / a:.2f}") for name, (a, b) in pairs.items()),
     )
+    table(("devices", "10,000 series under `PerSeries`"), map(chains_on, (1, CORES)))
+
+
+def chains_on(devices):
+    from benchmarks.memory import series_under_PerSeries
+
+    with jax.set_mesh(jax.make_mesh((devices,), ("series",))):
+        return devices, show(seconds(series_under_PerSeries(10_000)))

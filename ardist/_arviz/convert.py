@@ -64,10 +64,11 @@ def to_arviz(
     out still feeds the later terms.
 
     Args:
-        mcmc: An `MCMC` that has run. Or an `SVI`, with the keywords `svi_result` and, as needed,
-            `model_args`, `model_kwargs` and `num_samples` (1,000 by default). Or ArviZ data of an
-            earlier fit, with `model` and its arguments, whose data may have grown since. Or a
-            `Predictive` with those arguments, for the prior and its predictions.
+        mcmc: An `MCMC` that has run. Under `PerSeries`, every site gains a dim of series. Or an
+            `SVI`, with the keywords `svi_result` and, as needed, `model_args`, `model_kwargs` and
+            `num_samples` (1,000 by default). Or ArviZ data of an earlier fit, with `model` and its
+            arguments, whose data may have grown since. Or a `Predictive` with those arguments, for
+            the prior and its predictions.
         key: Seeds the draws. Without it the seed is fixed.
         horizon: Adds the group `predictions`: each series' next steps, under its site's name. Its
             `time` continues `coords["time"]`, or else the data's own. If the series end at

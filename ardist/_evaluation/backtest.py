@@ -52,7 +52,7 @@ def backtest(
     Args:
         key: Seeds the refits, which use the settings of `mcmc`. They are compiled once, unless the
             model needs a `TimeSeries`' values in NumPy.
-        mcmc: An `MCMC` that has run on all the data, or an `SVI`.
+        mcmc: An `MCMC` that has run on all the data, with or without `PerSeries`, or an `SVI`.
         start: The first time that is forecast.
         min_observations: In place of `start`: how many steps the first fit sees, gaps too, not
             counting the prefix. In a panel with late starts, it counts the times of `data.time`.

@@ -20,6 +20,7 @@ def run_leak_test(inference, **of_svi):
         posterior = posterior_of_mcmc(inference)
     else:
         posterior = posterior_of_svi(jax.random.key(0), inference, num_samples=2, **of_svi)
+    posterior = posterior.representative
     for name, site in series_sites(posterior.first_trace()).items():
         count = OriginCalendar.of(site).count
         if not site.is_observed or count <= 2 * HORIZON:

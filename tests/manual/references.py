@@ -63,6 +63,20 @@ def forecasts(fits, variables):
     assert_allclose(variables["again"].predictions["price"].median(), 100 * np.exp(0.1), rtol=0.005)
 
 
+def totals(fits, variables):
+    counts = variables["frame"].pivot(index=variables["ids"], columns="t", values="count")
+    changes = np.diff(np.log(counts.sort_index()))
+    variances, quarters = changes.var(1, ddof=1), changes.shape[1]
+    growth = changes.sum(1) / (quarters + variances / 0.02**2)
+    assert_matches(fits[0], "growth", growth / 0.02)
+    # The sum of independent log-normal steps, beside a total whose series share their shocks.
+    apart, together = (ardist.totals(variables[name])[..., 0] for name in ("fit", "shared"))
+    last = counts.sort_index().iloc[:, -1]
+    assert_allclose(apart.mean(), last @ np.exp(growth + variances / 2), rtol=0.002)
+    assert_allclose(apart.std(), np.sqrt(last**2 @ variances), rtol=0.1)
+    assert together.std() > 1.3 * apart.std()
+
+
 def filters(fits, variables):
     # The true noise and seasonal drift are 0, at the edge of the prior, so they are only small.
     noise, level, season = fits[0].draws["scales"][0].T
@@ -154,5 +168,6 @@ REFERENCES = {
     "index.md": index,
     "numpyro.md": numpyro,
     "time-series.md": time_series,
+    "totals.md": totals,
     "training.md": training,
 }

@@ -271,3 +271,32 @@ def test_a_start_from_zeros_is_checked_for_every_series():
     mcmc = run(of_logs, read(FRAME.drop(6), covariates=None, freq="rows"), draws=2)
     with pytest.raises(ValueError, match="AR starts from values of 0, but the series 'b' starts"):
         ardist.to_arviz(mcmc)
+
+
+@pytest.mark.slow
+def test_a_compiled_chain_fits_other_data_by_their_own_values():
+    mcmc, doubled = run(with_a_filter, read(), jit_model_args=True), FRAME.assign(y=2 * FRAME["y"])
+    mcmc.run(KEY, read(doubled))
+    mean, sd, _ = exact(doubled)
+    assert_allclose((mcmc.get_samples()["slope"].mean(0) - mean) / sd, 0, atol=0.2)
+
+
+@pytest.mark.slow
+def test_components_and_calendar_features_keep_each_series_own_dates():
+    def model(data):
+        effects = numpyro.sample("effects", dist.Normal(np.arange(1, 7), 1e-3).to_event())
+        f = filters.Structural(1e-2, level=filters.Trend(1e-2), covariate_coef=effects)
+        ardist.observe("y", AutoregressiveDistribution(f, data=data), data)
+
+    levels = pd.Series({"a": 10.0, "b": 20.0, "c": 30.0})
+    y = FRAME["shop"].map(levels) + FRAME["day"].dt.day_of_week
+    frame = FRAME.assign(y=y.where(FRAME["y"].notna()), region="north")
+    options = {"value": "y", "covariates": [ardist.features.weekday()], "condition_on": 1}
+    data = TimeSeries(frame, time="day", id=["region", "shop"], **options)
+    fit = ardist.to_arviz(run(model, data, draws=40), until="2024-01-21", smooth=True)
+    table = ardist.forecast_table(fit)
+    expected = table["shop"].map(levels) + table["day"].dt.day_of_week
+    assert_allclose(table["mean"], expected, atol=0.05)
+    level = fit["posterior"]["y_level"].mean(["chain", "draw"]).to_pandas().T
+    spans = (WIDE.ffill().shift().notna() & WIDE.bfill().notna()).loc[level.index]
+    assert_allclose(level, spans.where(spans).astype(float) * levels, atol=0.05)

@@ -3,9 +3,10 @@
 from collections.abc import Callable
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, PartitionSpec, auto_axes
-from jaxtyping import PyTree
+from jaxtyping import Array, PyTree
 
 
 def over_series(fn: Callable[..., PyTree], *stacked: PyTree) -> PyTree:
@@ -13,16 +14,24 @@ def over_series(fn: Callable[..., PyTree], *stacked: PyTree) -> PyTree:
 
     A device takes its series in turn. Under `vmap`, each would wait for the deepest tree of all.
     """
+    count, program = len(jax.tree.leaves(stacked)[0]), jax.jit(fn)
 
-    def in_turn(*stacked: PyTree) -> PyTree:
-        return jax.lax.map(lambda own: fn(*own), stacked)
+    def of_one(place: Array, own: PyTree) -> PyTree:
+        # The branch skips the places that only fill the last device. It also keeps the series' work
+        # apart from the large arrays, which XLA would hand from thread to thread at each series.
+        shapes = jax.eval_shape(program, *own)
+        return jax.lax.cond(
+            place < count, lambda: program(*own), lambda: jax.tree.map(jnp.zeros_like, shapes)
+        )
+
+    def in_turn(places: Array, stacked: PyTree) -> PyTree:
+        return jax.lax.map(lambda pair: of_one(*pair), (places, stacked))
 
     context = jax.sharding.get_abstract_mesh()
     mesh = Mesh(np.array(jax.local_devices()), ("series",)) if context.empty else context
     if mesh.size == 1 or context.manual_axes:  # Parallel chains have taken the devices.
-        return in_turn(*stacked)
-    count, split = len(jax.tree.leaves(stacked)[0]), PartitionSpec(mesh.axis_names)
-    filled = np.arange(-(-count // mesh.size) * mesh.size).clip(max=count - 1)
+        return in_turn(jnp.arange(count), stacked)
+    places, split = np.arange(-(-count // mesh.size) * mesh.size), PartitionSpec(mesh.axis_names)
 
     def on_devices(*stacked: PyTree) -> PyTree:
         run = jax.shard_map(
@@ -32,10 +41,10 @@ def over_series(fn: Callable[..., PyTree], *stacked: PyTree) -> PyTree:
             out_specs=split,
             check_vma=False,
         )
-        if len(filled) == count:
-            return run(*stacked)
-        results = run(*jax.tree.map(lambda array: jax.numpy.asarray(array)[filled], stacked))
-        return jax.tree.map(lambda array: array[:count], results)
+        if len(places) == count:
+            return run(places, stacked)
+        filled = jax.tree.map(lambda array: jnp.asarray(array)[places % count], stacked)
+        return jax.tree.map(lambda array: array[:count], run(places, filled))
 
     if context.explicit_axes:
         return auto_axes(on_devices, out_sharding=PartitionSpec())(*stacked)
