@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, PartitionSpec, auto_axes
-from jaxtyping import Array, PyTree
+from jaxtyping import Array, ArrayLike, PyTree
 
 
 def over_series(fn: Callable[..., PyTree], *stacked: PyTree) -> PyTree:
@@ -24,7 +24,7 @@ def over_series(fn: Callable[..., PyTree], *stacked: PyTree) -> PyTree:
             place < count, lambda: program(*own), lambda: jax.tree.map(jnp.zeros_like, shapes)
         )
 
-    def in_turn(places: Array, stacked: PyTree) -> PyTree:
+    def in_turn(places: ArrayLike, stacked: PyTree) -> PyTree:
         return jax.lax.map(lambda pair: of_one(*pair), (places, stacked))
 
     context = jax.sharding.get_abstract_mesh()
