@@ -77,7 +77,7 @@ class fourier:
 
     Args:
         period: A duration, such as `"365.25D"` or `"24h"`.
-        order: How many harmonics there are. It must be under half the steps in a period.
+        order: How many harmonics there are. Keep it under half the steps in a period.
     """
 
     period: str
@@ -183,6 +183,8 @@ def _named_days(dates: Any) -> tuple[tuple[str, str], ...]:
         with warnings.catch_warnings(action="ignore"):  # of years that nobody has asked for
             for year in _YEARS:
                 dates.get(datetime.date(year, 1, 1))
+    if is_instance(dates, "pandas", "Series") and dates.dtype.kind == "b":
+        dates = dates.index[dates.fillna(False)]
     is_named = isinstance(dates, Mapping) or (
         is_instance(dates, "pandas", "Series") and dates.index.dtype.kind not in "iu"
     )

@@ -68,8 +68,9 @@ def _of_arrow(column: Any) -> "Series":
 
     if pa.types.is_dictionary(column.type) and column.type.ordered:
         return column.to_pandas()
-    if pa.types.is_dictionary(column.type):  # It is only a way to store the values.
-        column = column.cast(column.type.value_type)
+    if pa.types.is_dictionary(column.type):  # Its order is only that of its storage.
+        values = _of_arrow(column.cast(value_type := column.type.value_type))
+        return values.astype("category") if pa.types.is_integer(value_type) else values
     if pa.types.is_float16(column.type):
         column = column.cast(pa.float32())
     return column.to_pandas(integer_object_nulls=True, date_as_object=False)

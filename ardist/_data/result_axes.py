@@ -3,6 +3,7 @@
 Each coordinate says so in its attributes, which selections, arithmetic and netCDF all keep.
 """
 
+import json
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Self
 
@@ -111,6 +112,7 @@ class ResultAxes:
         for name in sorted(attributes, key=lambda name: name.startswith(own_prefix)):
             if attributes[name].get("role") in (SERIES, ID) and "column" in attributes[name]:
                 ids[attributes[name]["column"]] = name
+        of_series = [k for k, own in attributes.items() if own.get("role") in (SERIES, ID)]
         times = [k for k, own in attributes.items() if own.get("role") == TIME or k == "time"]
         time = max(
             times, key=lambda k: (k in dims, k.startswith(own_prefix), -len(k)), default=None
@@ -118,11 +120,18 @@ class ResultAxes:
         return cls(
             array,
             [dim for dim in dims if dim in OF_DRAWS and "role" not in attributes.get(dim, {})],
-            [dim for dim in dims if attributes.get(dim, {}).get("role") == SERIES],
+            [dim for dim in dims if any(array[k].dims == (dim,) for k in of_series)],
             ids,
             time,
             time if time in dims else "lead" if "lead" in dims else None,
         )
+
+    @property
+    def unknown_dims(self) -> list[str]:
+        """Those without a role, as when another array's coordinate has replaced the result's."""
+        dims = [dim for dim in map(str, self.array.dims) if dim != self.steps]
+        others = [dim for dim in dims if dim not in (*self.draws, *self.series)]
+        return [dim for dim in others if self.array[dim].attrs.get("role") != VARIABLE]
 
     def pooled(self) -> "DataArray":
         """The array with all its draws along the first dim, `draw`, which has no labels."""
@@ -141,6 +150,30 @@ class ResultAxes:
     def local_times(self, labels: Any) -> Any:
         """Values of the coordinate of times, in the zone that the data had."""
         return local_times(labels, self.array[self.time].attrs)
+
+
+def members_of(axes: ResultAxes) -> str:
+    """As JSON: the ids of the series that a total sums, after those of any total before it."""
+    earlier = json.loads(axes.array.attrs.get("members", "[]"))
+    names = axes.ids or dict(zip([""], axes.series[-1:]))  # Without ids, the labels count.
+    own = {k: np.ravel(axes.array[name]).astype(str).tolist() for k, name in names.items()}
+    return json.dumps([*earlier, own])
+
+
+def is_member(array: "DataArray", ids: "Index") -> np.ndarray:
+    """Which of these series went into `array`, if `totals` made it. Otherwise all are taken."""
+    columns = {
+        "" if name is None else str(name): np.asarray(for_results(ids.get_level_values(level)))
+        for level, name in enumerate(ids.names)
+    }
+    found = np.ones(len(ids), bool)
+    for own in json.loads(array.attrs.get("members", "[]")):
+        if len(columns) == len(own) == 1:  # One column of ids may have the name of a plate.
+            own = dict(zip(columns, own.values()))
+        if own and own.keys() <= columns.keys():
+            summed = set(zip(*np.broadcast_arrays(*own.values())))
+            found &= [row in summed for row in zip(*(columns[k].astype(str) for k in own))]
+    return found
 
 
 def has_draws(value: Any) -> bool:

@@ -7,8 +7,10 @@ import numpy as np
 
 from .._data.blocks import whole_blocks
 from .._data.calendars import Calendar, as_offset
+from .._data.frames import show
 from .._data.result_axes import ResultAxes, time_attributes
 from .._data.times import for_results
+from .results import require_origins_and_leads
 from .scores import crps, pit
 from .sums import Groups, no_whole_block, require_dates
 
@@ -19,6 +21,7 @@ if TYPE_CHECKING:
 def backtest_totals(result: "Dataset", by: str | Sequence[str], over: Any) -> "Dataset":
     import xarray as xr
 
+    require_origins_and_leads(result)
     axes = ResultAxes.of(result["draws"])
     groups = Groups.of(axes, by)
     history, seen = _on_one_calendar(result, axes, groups)
@@ -85,6 +88,11 @@ def _over_time(sums: "Dataset", over: Any) -> "Dataset":
     if "origin" in sums["history"].dims:
         raise ValueError("This backtest is summed over time already. Sum the original one.")
     horizon, seen = sums.sizes["lead"], sums["rows_seen"].values
+    if not np.array_equal(sums["lead"], np.arange(horizon) + 1):
+        raise ValueError(
+            f"`over={over!r}` needs every lead from 1 on, but the backtest has "
+            f"{show(sums['lead'].values)}. Select from the totals, after they are summed."
+        )
     if isinstance(over, int):
         cuts = [_Cuts(n, np.arange(n % over, n + horizon + 1, over), None) for n in seen]
         season = int(sums.attrs.get("season", 1))

@@ -10,6 +10,7 @@ from scipy import stats
 
 from .._data.frames import as_table, is_instance
 from .._util.arrays import as_count
+from .results import require_origins_and_leads
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -41,6 +42,8 @@ def compare_backtests(results: Mapping[str, "Dataset"], period: int | None = Non
         raise TypeError(
             f"`results` must map names to results of `backtest`, but got {results!r:.80}."
         )
+    for result in results.values():
+        require_origins_and_leads(result)
     (name, first), *others = results.items()
     for other, own in others:
         _require_same_origins(name, first, other, own)
@@ -56,7 +59,7 @@ def compare_backtests(results: Mapping[str, "Dataset"], period: int | None = Non
     if not (is_scaled := counts & (scale > 0)).any():
         raise ValueError(f"The data repeat every {season} steps, so MASE has no scale.")
     best = min(scores.values(), key=lambda own: own["crps"][counts].mean())["crps"]
-    horizon = first.attrs.get("horizon", first.sizes["lead"])  # in steps, as the origins are
+    horizon = first.attrs.get("horizon", int(first["lead"].max()))  # in steps, as the origins are
     stride = np.diff(first["origin"]).min(initial=horizon)
     rows = {
         name: {
@@ -114,11 +117,11 @@ def _seasonal_naive(result: "Dataset", period: int) -> tuple[Scores, np.ndarray]
         with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # of empty means
             changes = past[period:] - past[:-period]
             scales[i], sd = np.nanmean(np.abs(changes), 0), np.sqrt(np.nanmean(changes**2, 0))
-        for lead in range(observed.shape[1]):
+        for j, lead in enumerate(result["lead"].values - 1):
             is_same_season = ((end + lead - rows) % period == 0) & ~np.isnan(past)
             last = np.where(is_same_season, rows, -1).max(0)
-            means[i, lead] = np.where(last < 0, np.nan, np.take_along_axis(past, last[None], 0)[0])
-            sds[i, lead] = sd * np.sqrt((end + lead - last) / period)
+            means[i, j] = np.where(last < 0, np.nan, np.take_along_axis(past, last[None], 0)[0])
+            sds[i, j] = sd * np.sqrt((end + lead - last) / period)
     errors, normal = np.abs(observed - means), stats.norm
     z = errors / np.maximum(sds, 1e-30 * errors + 1e-300)
     crps = errors * (2 * normal.cdf(z) - 1) + sds * (2 * normal.pdf(z) - np.pi**-0.5)

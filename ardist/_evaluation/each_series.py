@@ -46,8 +46,9 @@ class EachSeries(Rolling):
     def refuse_reading_the_padding(self) -> None:
         (first,) = self.slices(self.first, self.first)
         arguments = self.posterior.arguments.with_series([first])
-        stacked = members(first, self.steps, self.posterior.panel)
-        refuse_reading_the_padding(self.posterior.model, arguments, stacked)
+        refuse_reading_the_padding(
+            self.posterior.model, arguments, self.steps, self.posterior.panel
+        )
 
     def of_one_series(self, reaches: list[Reach]) -> tuple[Rolling, list[Reach]]:
         """The backtest of the series that has most of these forecasts, on which the checks run."""

@@ -116,3 +116,12 @@ def _has_covariates(site: SeriesSite) -> np.ndarray:
         return np.ones((), bool)
     rows = np.asarray(covariates)[..., site.prefix_size :, :]
     return site.by_entry(~np.isnan(rows).any(-1))
+
+
+def require_origins_and_leads(result: "Dataset") -> None:
+    """Selecting one origin or one lead by its label drops that dim."""
+    if lost := [dim for dim in ("origin", "lead") if dim not in result["observed"].dims]:
+        raise ValueError(
+            f"A backtest needs the dim '{lost[0]}', but has only {result['observed'].dims}. Select "
+            f"with a list, as in `result.isel({lost[0]}=[0])`."
+        )

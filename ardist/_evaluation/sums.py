@@ -42,6 +42,12 @@ class Groups:
                 f"`by` names {unknown[0]!r}, but the columns of ids are {list(axes.ids)}. To sum "
                 "by another column, list it in the `id=` of the `TimeSeries`."
             )
+        if unknown := [dim for dim in axes.unknown_dims if dim != "origin"]:
+            raise ValueError(
+                f"`totals` cannot tell whether the dim {unknown[0]!r} counts series, since its "
+                "coordinate is not the forecast's own. Put the forecast first in any arithmetic, "
+                f"as in `forecast * price`, or use `.sum({unknown[0]!r}, skipna=False)`."
+            )
         shape = [axes.array.sizes[dim] for dim in axes.series]
         if not names:
             return cls(axes.series, np.zeros(int(np.prod(shape)), int), {})

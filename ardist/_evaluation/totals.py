@@ -7,8 +7,9 @@ import numpy as np
 
 from .._arviz.forecast_table import predictions_in
 from .._data.blocks import whole_blocks
+from .._data.calendars import as_offset
 from .._data.frames import is_instance, with_plain_dtype
-from .._data.result_axes import ResultAxes, time_attributes
+from .._data.result_axes import ResultAxes, members_of, time_attributes
 from .._data.times import for_results
 from .._util.arrays import as_count
 from .backtest_totals import backtest_totals
@@ -37,19 +38,22 @@ def totals(result: Any, by: str | Sequence[str] = (), over: int | str | None = N
     """
     if is_number_of_steps(over):
         over = as_count("over", over)
+    elif not (over is None or isinstance(over, str)):
+        over = as_offset(over, "`over` must be a number of steps").freqstr
     if is_instance(result, "xarray", "Dataset") and "history" in result:
         return backtest_totals(result, by, over)
     axes = ResultAxes.of(predictions_in(result, None))
+    if "origin" in axes.array.dims:
+        raise TypeError("These are the draws of a backtest. Pass `totals` the whole backtest.")
     groups = Groups.of(axes, by)
     if axes.time is None and "lead" in axes.array.coords and groups.has_sums:
         groups.refuse_other_dates(axes.array["lead"].attrs.get("ends_differ"))
-    array = groups.summed(axes.array, axes.time)
+    array = groups.summed(axes.array, axes.time).assign_attrs(members=members_of(axes))
     if over is None:
         return array.assign_attrs({k: x for k, x in axes.array.attrs.items() if k == "over"})
     if "over" in axes.array.attrs:
         raise ValueError("This forecast is summed over time already. Sum the original one.")
-    name = over if isinstance(over, int | str) else over.freqstr
-    return _over_time(ResultAxes.of(array), over).assign_attrs(over=name)
+    return _over_time(ResultAxes.of(array), over).assign_attrs(over=over)
 
 
 def _over_time(axes: ResultAxes, over: int | str) -> "DataArray":

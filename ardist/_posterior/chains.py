@@ -44,7 +44,7 @@ def posterior_of_mcmc(mcmc: Any) -> Posterior:
 
 def _of_each_series(mcmc: MCMC, posterior: PanelPosterior) -> PanelPosterior:
     """A `param` may differ by series, so each replay takes its value from the model again."""
-    posterior.warn_of_failed_chains()
+    posterior = posterior.without_failed_chains()
     _held_fixed(mcmc, posterior.representative)
     posterior = replace(posterior, model=FixedKey(posterior.model))
     _refuse_stale_bounds(mcmc.sampler.kernel, posterior.representative)

@@ -115,8 +115,7 @@ def _of_each_series(saved: "Dataset", posterior: PanelPosterior) -> PanelPosteri
     reader = _Reader(posterior.model, saved.isel({dim: series}), None)
     Posterior(reader, posterior.arguments.with_series([alone(panel, series)]), {}, ()).first_trace()
     draws = {name: arrays[str(_find(saved, name).name)] for name in reader.draws}  # type: ignore[union-attr]
-    (posterior := replace(posterior, draws=draws)).warn_of_failed_chains()
-    return posterior
+    return replace(posterior, draws=draws).without_failed_chains()
 
 
 def posterior_of_arviz(

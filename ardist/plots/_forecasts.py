@@ -14,6 +14,7 @@ from .._data.result_axes import (
     VARIABLE,
     ResultAxes,
     has_draws,
+    is_member,
     local_times,
     time_attributes,
 )
@@ -39,7 +40,8 @@ def forecast(observed: Data, draws: Data, *, time: Any = None, ax: "Axes | None"
             the axis.
         draws: `(draws, horizon)` paths that follow them. Or one series of `to_arviz`'s
             `predictions` or of `totals`. That picks its id and its variable from a `TimeSeries`,
-            whose series and steps are summed as its own were.
+            whose series and steps are summed as `totals` summed its own. Any other array that
+            names no series is taken for the grand total.
         time: `(steps + horizon,)` labels of the horizontal axis, such as dates.
         ax: Where to draw.
     """
@@ -145,8 +147,11 @@ def _on_its_times(data: TimeSeries, past: _Past, axes: ResultAxes) -> _Past:
 
 
 def _chosen_series(data: TimeSeries, axes: ResultAxes) -> np.ndarray:
-    """Those that have the ids by which the draws were selected. Without any, they are a total."""
-    ids, is_chosen = data.ids, np.ones(len(schedule_of(data).lengths), bool)
+    """Those that `totals` summed, and that have the ids by which the draws were selected."""
+    import pandas as pd
+
+    ids, count = data.ids, len(schedule_of(data).lengths)
+    is_chosen = is_member(axes.array, pd.RangeIndex(count) if ids is None else ids)
     scalars = {k: own for k, own in axes.array.coords.items() if not own.ndim}
     if ids is None:
         places = [own.item() for own in scalars.values() if own.attrs.get("role") == SERIES]

@@ -232,3 +232,19 @@ def test_bad_covariates_are_named(covariates, frame, message):
 def test_bad_features_are_named(feature, arguments, message):
     with pytest.raises((ValueError, TypeError), match=message):
         feature(*arguments)
+
+
+def test_a_categorical_of_integers_stays_one_in_arrow():
+    frame = FRAME.assign(tier=pd.Categorical(np.resize([3, 1, 2], 24)))
+    data = read(["tier"], pa.Table.from_pandas(frame))
+    assert list(data.covariate_names) == ["tier_2", "tier_3"]
+    assert_array_equal(data.covariates[:3], [[0, 1], [0, 0], [1, 0]])
+
+
+def test_a_flag_for_each_day_marks_its_events():
+    assert features.events(pd.Series(DAYS.day % 10 == 0, DAYS)) == features.events(DAYS[[9, 19]])
+
+
+def test_a_feature_must_be_called():
+    with pytest.raises(TypeError, match=r"Call it, as in `features.weekday\(\)`"):
+        read([features.weekday])

@@ -9,6 +9,7 @@ import numpyro.distributions as dist
 import pandas as pd
 import pytest
 import scoringrules
+import xarray as xr
 from numpy.testing import assert_allclose, assert_array_equal
 
 import ardist
@@ -286,3 +287,46 @@ def test_a_fit_that_release_0_3_saved_keeps_its_labels_and_has_totals():
     total = ardist.forecast_table(ardist.totals(saved))
     assert total["hour"].tolist() == hours
     assert_allclose(total["q0.5"], np.median(paths.sum(2), (0, 1)))
+
+
+def test_series_are_summed_whatever_became_of_their_labels(fit):
+    future = fit["predictions"]["y"]
+    price = xr.DataArray([1, 2, 3], {"series": future["series"].values})
+    expected = np.einsum("...st,s->...t", future, price)
+    revenue = ardist.totals(price * future).transpose(..., "time")
+    assert_allclose(revenue, expected, atol=1e-4)
+    regions = future.groupby("region").sum(skipna=False)
+    assert_allclose(ardist.totals(regions), ardist.totals(future), atol=1e-4)
+    with pytest.raises(ValueError, match="cannot tell whether the dim 'series' counts series"):
+        ardist.totals(future.drop_vars(["series", "region", "shop"]))
+
+
+def test_a_duration_stands_for_its_frequency(fit):
+    week = ardist.totals(fit, over=pd.Timedelta(days=7))
+    assert_allclose(week, ardist.totals(fit, over=7))
+
+
+def test_a_plot_of_a_total_shows_the_past_of_its_own_series(fit):
+    future = fit["predictions"]["y"]
+    for chosen, columns in [
+        (future.isel(series=[0, 2]), [0, 2]),
+        (ardist.totals(future.isel(series=[1, 2]), "region").sel(region=["n"]), [1]),
+    ]:
+        past, _ = ardist.plots.forecast(read(BY_SIZE), ardist.totals(chosen)).lines
+        expected = BY_SIZE.iloc[1:, columns].sum(axis=1, skipna=False)
+        assert_allclose(past.get_ydata(), expected[: len(past.get_ydata())], atol=1e-5)
+    plt.close("all")
+
+
+def test_selected_leads_keep_their_place_in_the_season(backtest):
+    def naive(leads):
+        table = ardist.compare_backtests({"walk": backtest.sel(lead=leads)})
+        return table["crps"]["seasonal naive"]
+
+    assert_allclose(naive([1, 2, 3]), (2 * naive([1, 2]) + naive([3])) / 3)
+    with pytest.raises(ValueError, match="needs every lead from 1 on"):
+        ardist.totals(backtest.sel(lead=slice(3, None)), over="W")
+    with pytest.raises(ValueError, match="needs the dim 'origin'"):
+        ardist.totals(backtest.isel(origin=0))
+    with pytest.raises(TypeError, match="the whole backtest"):
+        ardist.totals(backtest["draws"])

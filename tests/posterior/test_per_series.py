@@ -228,6 +228,11 @@ def with_scale(of_data):
     return model
 
 
+def with_a_sum(data):
+    with_a_filter(data)
+    numpyro.deterministic("effect", data.covariates.sum())
+
+
 @pytest.mark.slow(after=3)
 @pytest.mark.parametrize(
     ("model", "arguments", "message"),
@@ -242,6 +247,12 @@ def with_scale(of_data):
             "jnp.nanmean",
         ),
         (with_scale(lambda data: data.covariates.mean()), [read()], "padded"),
+        (
+            with_scale(lambda data: data.covariates.mean()),
+            [read(FRAME.assign(price=FRAME["price"].where(FRAME["shop"] == "b", 1.0)))],
+            "padded",
+        ),
+        (with_a_sum, [read()], "The value of 'effect' changes if its series is padded"),
         (with_scale(lambda data: np.nanstd(data.values)), [read()], "is traced"),
         (with_scale(lambda data: data.time.day.to_numpy()), [read()], "`ardist.features`"),
         (of_logs, [read(covariates=None)], "gaps, which cannot be latent"),
@@ -300,3 +311,20 @@ def test_components_and_calendar_features_keep_each_series_own_dates():
     level = fit["posterior"]["y_level"].mean(["chain", "draw"]).to_pandas().T
     spans = (WIDE.ffill().shift().notna() & WIDE.bfill().notna()).loc[level.index]
     assert_allclose(level, spans.where(spans).astype(float) * levels, atol=0.05)
+
+
+@pytest.mark.slow
+def test_a_chain_without_a_gradient_has_no_draws():
+    with pytest.warns(UserWarning, match=r"\['a'\], could not start.*`jnp.nan_to_num`"):
+        mcmc = run(with_single_steps, read(FRAME.drop(6)), draws=10)
+    assert_array_equal(np.isnan(mcmc.get_samples()["slope"]).all(0), [True, False, False])
+
+
+@pytest.mark.slow
+def test_the_draws_of_a_chain_that_never_moved_are_not_exported():
+    kernel = NUTS(with_single_steps, step_size=0.1, adapt_step_size=False)
+    mcmc = MCMC(PerSeries(kernel), num_warmup=0, num_samples=60, progress_bar=False)
+    mcmc.run(KEY, read(FRAME.assign(price=FRAME["price"].mask(FRAME["shop"] == "b", 1e7))))
+    with pytest.warns(UserWarning, match=r"\['b'\], failed"):
+        slopes = ardist.to_arviz(mcmc)["posterior"]["slope"]
+    assert_array_equal(slopes.isnull().all(["chain", "draw"]), [False, True, False])

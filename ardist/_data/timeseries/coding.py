@@ -64,8 +64,8 @@ class Covariate(NamedTuple):
     def unseen(self, label: str, where: str) -> ValueError:
         return ValueError(
             f"The covariate {self.name!r} is {label!r} {where}, but the past had only "
-            f"{show(self.classes, 12)}, so its effect is unknown. Give it the name of one of "
-            "those, or fit to data that have it."
+            f"{show(self.classes, 12)}, so its effect is unknown. Fit to data that have it, or "
+            "merge it with one of those. Events share one effect if their `dates` are a list."
         )
 
 
@@ -162,6 +162,8 @@ def evaluated(feature: Feature, times: "Index") -> dict[Any, Coded]:
     import pandas as pd
 
     name = getattr(feature, "__name__", type(feature).__name__)
+    if isinstance(feature, type):
+        raise TypeError(f"The covariate `{name}` is a class. Call it, as in `features.weekday()`.")
     dates = times.to_timestamp() if isinstance(times, pd.PeriodIndex) else times
     if not isinstance(dates, pd.DatetimeIndex):
         raise TypeError(

@@ -108,10 +108,10 @@ class PerSeries(MCMCKernel):
                 f"was {type(error).__name__}: {error}"
             ) from error
         if not isinstance(panel, Member):
-            refuse_reading_the_padding(self.model, arguments, members(panel))
+            refuse_reading_the_padding(self.model, arguments, len(panel))
         if not isinstance(state.potential_energy, jax.core.Tracer):
-            energies = np.reshape(state.potential_energy, (-1, len(schedule_of(panel).lengths)))
-            self._report_failures(arguments, ~np.isfinite(energies).all(0))
+            by_chain = np.reshape(_has_started(state.chains), (-1, len(schedule_of(panel).lengths)))
+            self._report_failures(arguments, ~by_chain.all(0))
         return state
 
     def sample(
@@ -163,11 +163,13 @@ class PerSeries(MCMCKernel):
         if not has_failed.any():
             return
         panel, first = panel_in(arguments), int(has_failed.argmax())
-        cause = "No starting point had a finite density."
+        cause = "No starting point had a finite density and gradient."
         try:
             self._run_alone(arguments, first)
         except (ValueError, RuntimeError, NotImplementedError) as error:
             cause = f"For {schedule_of(panel).describe(first)}: {error}"
+        if facts_of(panel).missing_covariate:
+            cause += " Covariates are NaN at a gap, so single steps need `jnp.nan_to_num` on them."
         if has_failed.all():
             raise ValueError(f"No chain could start. {cause}")
         warnings.warn(
@@ -177,8 +179,16 @@ class PerSeries(MCMCKernel):
         )
 
 
+def _has_started(chains: HMCState) -> Array:
+    """A chain whose density or gradient is not finite at its start stays there."""
+    has_started = jnp.isfinite(chains.potential_energy)
+    for gradient in jax.tree.leaves(chains.z_grad):
+        has_started &= jnp.isfinite(gradient).all(range(has_started.ndim, gradient.ndim))
+    return has_started
+
+
 def _draw_and_state(kernel: HMC, chain: HMCState, arguments: Arguments) -> tuple[dict, HMCState]:
-    has_started = jnp.isfinite(chain.potential_energy)
+    has_started = _has_started(chain)
 
     def marked(value: Array) -> Array:
         is_real = jnp.issubdtype(jnp.result_type(value), jnp.floating)

@@ -4,79 +4,98 @@ from functools import partial
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Array
 from numpyro import handlers
 from numpyro.infer import init_to_uniform
 
-from ..._data.timeseries.members import Member, alone
-from ..._data.timeseries.record import schedule_of
+from ..._data.timeseries.members import Member, members
+from ..._data.timeseries.record import TimeSeries, schedule_of
+from ..._numpyro.continuation import single_entries
 from ..._numpyro.model_arguments import Arguments
+from ..._numpyro.series_sites import series_site
 from ..._numpyro.sites import Model, Site, Trace, is_latent, traced
 from ..._util.arrays import is_concrete
-from ..laws import cropped, differ, laws
+from ..._util.compiling import quick_jit
+from ..laws import cropped
 
-_ATTEMPTS, _TOLERANCE = 3, 1e-3  # in nats: other shapes round otherwise
+Numbers = dict[tuple[str, str], Array]  # by their kind, and the name of their site
+_TOLERANCE = 1e-3  # Other shapes round otherwise.
+_ADVICE = (
+    "`PerSeries` pads each series with NaN, and repeats its last covariates. Use `jnp.nanmean` "
+    "and the like on `data.values`, `data.lengths` in place of `len(data)` as a number, and fixed "
+    "numbers to scale the covariates."
+)
 
 
-def refuse_reading_the_padding(model: Model, arguments: Arguments, stacked: Member) -> None:
-    """`stacked` holds the members of the panel among the `arguments`.
+def refuse_reading_the_padding(
+    model: Model, arguments: Arguments, steps: int, whole: TimeSeries | None = None
+) -> None:
+    """Runs the model on every series with as little padding as can be, and with much more.
 
-    Every series runs the same code, so it compares the shortest one that the model takes.
+    The longest series has none in the first run, so a model that only notices padding shows too.
+
+    Args:
+        model: It is written for one series.
+        arguments: They hold the panel.
+        steps: The length to which the series will be padded.
+        whole: The panel from which this one was cut, if it was.
     """
-    panel, steps = jax.device_get(arguments.series[0]), stacked.time_index.shape[1]
-    lengths = schedule_of(panel).lengths
-    if not is_concrete(panel):
+    panel = jax.device_get(arguments.series[0])
+    if not is_concrete(panel) or (schedule_of(panel).lengths == steps).all():
         return
-    candidates = np.flatnonzero((lengths > 0) & (lengths < steps))
-    distinct = np.unique(lengths[candidates], return_index=True)[1]
-    with jax.core.eval_context():
-        for series in candidates[distinct][:_ATTEMPTS].tolist():
-            own = arguments.with_series([alone(panel, series)])
-            try:
-                by_itself = _trace(model, own, {})
-                expected = laws(by_itself, by_itself, by_itself, {})
-            except (ValueError, NotImplementedError):  # Its chain fails, and is named for that.
-                continue
-            if all(np.isfinite(law.past).all() for law in _of_samples(expected, by_itself)):
-                member = jax.tree.map(lambda array, series=series: array[series], stacked)
-                return _compare(model, arguments.with_series([member]), by_itself, expected)
+
+    def of_one(pair: tuple[Member, Member]) -> tuple[Numbers, Numbers]:
+        longer = _trace(model, arguments.with_series([pair[1]]), Trace())
+        shorter = _trace(model, arguments.with_series([pair[0]]), longer)
+        return _numbers(shorter), _numbers(longer)
+
+    pairs = members(panel, 0, whole), members(panel, 2 * len(panel), whole)
+    try:
+        with jax.core.eval_context():
+            expected, found = jax.device_get(quick_jit(partial(jax.lax.map, of_one))(pairs))
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"The model fails on a padded series: {error} {_ADVICE}") from error
+    for (kind, name), numbers in expected.items():
+        if _changes(numbers, found.get((kind, name)), kind == "density"):
+            raise ValueError(f"The {kind} of '{name}' changes if its series is padded. {_ADVICE}")
 
 
-def _of_samples(by_site: dict[str, Any], trace: Trace) -> list[Any]:
-    return [law for name, law in by_site.items() if trace[name]["type"] == "sample"]
-
-
-def _trace(model: Model, arguments: Arguments, shorter: Trace) -> Trace:
-    """At a point near NumPyro's own start, which begins with the values of `shorter`."""
+def _trace(model: Model, arguments: Arguments, longer: Trace) -> Trace:
+    """At a point near NumPyro's own start, or else at the first entries of that of `longer`."""
 
     def value(site: Site) -> Any:
         if not is_latent(site):
             return None
-        start = np.array(partial(init_to_uniform, radius=0.5)(site))
-        if (
-            site["name"] in shorter
-            and np.ndim(known := shorter[site["name"]]["value"]) == start.ndim
-        ):
-            start[tuple(map(slice, np.shape(known)))] = cropped(known, start.shape)
-        return jax.device_put(start)
+        start = init_to_uniform(site, radius=0.5)
+        if site["name"] not in longer:
+            return start
+        return longer[site["name"]]["value"][tuple(map(slice, jnp.shape(start)))]
 
     with handlers.block():
         seeded = handlers.substitute(handlers.seed(model, 0), substitute_fn=value)
         return traced(seeded, arguments, {}, jax.random.key(0))
 
 
-def _compare(model: Model, padded: Arguments, by_itself: Trace, expected: dict[str, Any]) -> None:
-    advice = (
-        "`PerSeries` pads each series with NaN, and repeats its last covariates. Use `jnp.nanmean` "
-        "and the like on `data.values`, `data.lengths` in place of `len(data)` as a number, and "
-        "fixed numbers to scale the covariates."
-    )
-    try:
-        trace = _trace(model, padded, by_itself)
-        found = laws(trace, trace, by_itself, {})
-    except ValueError as error:
-        raise ValueError(f"The model fails on a padded series: {error} {advice}") from error
-    for name, law in expected.items():
-        is_sample = by_itself[name]["type"] == "sample"
-        if is_sample and (name not in found or differ(law.past, found[name].past, _TOLERANCE)):
-            raise ValueError(f"The density of '{name}' changes if its series is padded. {advice}")
+def _numbers(trace: Trace) -> Numbers:
+    """The log density of each step or entry of a sample, and the value of a deterministic site."""
+    numbers = {}
+    for name, site in trace.items():
+        if site["type"] == "deterministic" and hasattr(site["value"], "shape"):
+            numbers["value", name] = jnp.asarray(site["value"], float)
+        elif site["type"] == "sample" and (series := series_site(site)) is not None:
+            numbers["density", name] = series.terms()
+        elif site["type"] == "sample":
+            numbers["density", name] = single_entries(site["fn"]).log_prob(site["value"])
+    return numbers
+
+
+def _changes(expected: np.ndarray, found: np.ndarray | None, is_density: bool) -> bool:
+    """The first axis counts series. Densities are in nats, and values in each series' units."""
+    if found is None or (found := cropped(found, expected.shape)).shape != expected.shape:
+        return True
+    entries = tuple(range(1, expected.ndim))
+    size = np.abs(expected).max(entries, keepdims=True, initial=0, where=np.isfinite(expected))
+    least = _TOLERANCE * (1 if is_density else size)
+    return not np.isclose(found, expected, _TOLERANCE, least, equal_nan=True).all()

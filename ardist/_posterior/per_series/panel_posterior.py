@@ -58,16 +58,24 @@ class PanelPosterior(Posterior):
     def has_failed(self) -> Bool[np.ndarray, " series"]:
         return failed_series(self.draws)
 
-    def warn_of_failed_chains(self) -> None:
+    def without_failed_chains(self) -> "PanelPosterior":
+        """It names them, and their draws become NaN."""
         if self.has_failed.all():
             raise ValueError("No series has a chain that moved. Run a longer warm-up.")
-        if self.has_failed.any():
-            warnings.warn(
-                f"The chains of {named(self.panel, self.has_failed)} failed: they had no start, or "
-                "never moved. Their forecasts are NaN, and they have no terms. Fit one of them by "
-                "itself to see why.",
-                stacklevel=5,
-            )
+        if not self.has_failed.any():
+            return self
+        warnings.warn(
+            f"The chains of {named(self.panel, self.has_failed)} failed: they had no start, or "
+            "never moved. Their draws and forecasts are NaN, and they have no terms. Fit one of "
+            "them by itself to see why.",
+            stacklevel=5,
+        )
+
+        def marked(draws: np.ndarray) -> np.ndarray:
+            has_failed = self.has_failed.reshape(-1, *[1] * (draws.ndim - 3))
+            return np.where(has_failed, np.nan, draws) if is_float(draws) else draws
+
+        return replace(self, draws={name: marked(x) for name, x in self.draws.items()})
 
     @cached_property
     def representative(self) -> Posterior:
