@@ -3,7 +3,7 @@
 import jax
 from jax.sharding import NamedSharding, PartitionSpec
 
-from benchmarks.timing import race, seconds, show, table
+from benchmarks.timing import race, show, table
 
 CORES = 2
 
@@ -35,11 +35,17 @@ def main():
         (f"JAX {jax.__version__}", "`log_prob`", "`sample`", "passes"),
         ((name, show(a), show(b), f"{b / a:.2f}") for name, (a, b) in pairs.items()),
     )
-    table(("devices", "10,000 series under `PerSeries`"), map(chains_on, (1, CORES)))
+    times = race({devices: chains_on(devices) for devices in (1, CORES)}, rounds=3)
+    table(("devices", "10,000 series under `PerSeries`"), ((n, show(t)) for n, t in times.items()))
 
 
 def chains_on(devices):
     from benchmarks.memory import series_under_PerSeries
 
-    with jax.set_mesh(jax.make_mesh((devices,), ("series",))):
-        return devices, show(seconds(series_under_PerSeries(10_000)))
+    mesh, job = jax.make_mesh((devices,), ("series",)), series_under_PerSeries(10_000)
+
+    def run():
+        with jax.set_mesh(mesh):
+            return job()
+
+    return run
