@@ -160,13 +160,16 @@ def members_of(axes: ResultAxes) -> str:
     return json.dumps([*earlier, own])
 
 
-def is_member(array: "DataArray", ids: "Index") -> np.ndarray:
-    """Which of these series went into `array`, if `totals` made it. Otherwise all are taken."""
+def is_member(array: "DataArray", ids: "Index | None", count: int) -> np.ndarray:
+    """Which of `count` series went into `array`, if `totals` made it. Otherwise all are taken."""
+    import pandas as pd
+
+    ids = pd.RangeIndex(count) if ids is None else ids
     columns = {
         "" if name is None else str(name): np.asarray(for_results(ids.get_level_values(level)))
         for level, name in enumerate(ids.names)
     }
-    found = np.ones(len(ids), bool)
+    found = np.ones(count, bool)
     for own in json.loads(array.attrs.get("members", "[]")):
         if len(columns) == len(own) == 1:  # One column of ids may have the name of a plate.
             own = dict(zip(columns, own.values()))

@@ -148,10 +148,8 @@ def _on_its_times(data: TimeSeries, past: _Past, axes: ResultAxes) -> _Past:
 
 def _chosen_series(data: TimeSeries, axes: ResultAxes) -> np.ndarray:
     """Those that `totals` summed, and that have the ids by which the draws were selected."""
-    import pandas as pd
-
-    ids, count = data.ids, len(schedule_of(data).lengths)
-    is_chosen = is_member(axes.array, pd.RangeIndex(count) if ids is None else ids)
+    ids = data.ids
+    is_chosen = is_member(axes.array, ids, len(schedule_of(data).lengths))
     scalars = {k: own for k, own in axes.array.coords.items() if not own.ndim}
     if ids is None:
         places = [own.item() for own in scalars.values() if own.attrs.get("role") == SERIES]
