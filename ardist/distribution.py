@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import inspect
+from collections.abc import Sequence
 from typing import Any, NoReturn, Self, TypeVar
 
 import jax
@@ -97,12 +98,14 @@ class AutoregressiveDistribution(Distribution):
         observed: `(..., *event_shape)` or `(..., *positions)` booleans: only these values exist,
             and the others are integrated out. Only for a filter under its own head, or for a
             network such as `AnyOrder`, which then takes these positions first.
+        scored: `(..., *positions)` booleans: only these steps have a term. The others, such as
+            forced trials or prompts, are still read by later steps, and `sample` draws them.
         transform: An elementwise NumPyro `Transform` from the model's scale to the data's. Its
             parameters broadcast against `(..., *event_shape)`. All values that go in or come out
             are on the data's scale, and each term has its Jacobian.
-        stop_token: For a finite head: after this value, every step repeats it with probability 1.
-            So a sequence that is padded with it scores as the shorter one. That holds after a
-            prefix that ends in it too.
+        stop_token: For a finite head, a value or a list of them. After one, every step repeats it
+            with probability 1, so a sequence that is padded with it scores as the shorter one. The
+            prefix is a prompt, and stops nothing. The forecast of a stopped sequence stays stopped.
         validate_args: If false, bad values and failed results are treated as they are under `jit`,
             with no error or warning.
     """
@@ -113,7 +116,7 @@ class AutoregressiveDistribution(Distribution):
     network, head = _argument("network"), _argument("head")
     prefix, covariates, context = map(_argument, ("prefix", "covariates", "context"))
     lengths, prefix_lengths = _argument("lengths"), _argument("prefix_lengths")
-    observed, transform = _argument("observed"), _argument("transform")
+    observed, scored, transform = map(_argument, ("observed", "scored", "transform"))
 
     def __init__(
         self,
@@ -129,8 +132,9 @@ class AutoregressiveDistribution(Distribution):
         lengths: Data | None = None,
         prefix_lengths: Data | None = None,
         observed: Data | None = None,
+        scored: Data | None = None,
         transform: Transform | None = None,
-        stop_token: int | None = None,
+        stop_token: int | Sequence[int] | None = None,
         validate_args: bool | None = None,
     ) -> None:
         if head is None and (head := getattr(network, "head", None)) is None:
@@ -140,7 +144,8 @@ class AutoregressiveDistribution(Distribution):
             )
         if event_shape is None and data is None:
             raise TypeError("Pass `event_shape`, such as the number of steps, or else `data=`.")
-        given = dict(zip(ARRAYS, (prefix, covariates, context, lengths, prefix_lengths, observed)))
+        arrays = prefix, covariates, context, lengths, prefix_lengths, observed, scored
+        given = dict(zip(ARRAYS, arrays))
         others = {"event_shape": event_shape, "data": data, "order": order, "transform": transform}
         others["stop_token"] = stop_token
         arguments = {name: x for name, x in (given | others).items() if x is not None}
@@ -206,8 +211,14 @@ class AutoregressiveDistribution(Distribution):
         return None if code is None else decode_order(code.value)
 
     @property
-    def stop_token(self) -> int | None:
+    def stop_token(self) -> int | tuple[int, ...] | None:
         return self._layout.stop_token
+
+    @property
+    def classes(self) -> dict[Any, tuple[Any, ...]]:
+        """For each class column of a table, its labels in the order of their codes and `probs`."""
+        columns = () if self._labels.schema is None else self._labels.schema.columns
+        return {column.name: column.classes for column in columns if column.kind == "class"}
 
     @property
     def batch_shape(self) -> Shape:
@@ -240,11 +251,14 @@ class AutoregressiveDistribution(Distribution):
     def support(self) -> constraints.Constraint:
         ndim = len(self._layout.position_shape)
         step, exists = self._events.step_support, self._events.exists
-        if self.lengths is None and self.observed is None:
+        if self.lengths is None and self.observed is None and self.scored is None:
             whole = independent_support(step, ndim, has_array_bounds(step))
         else:
             whole = PaddedSupport(step, jnp.asarray(exists), ndim)
-        return whole if self.stop_token is None else StoppingSupport(whole, self._layout, exists)
+        if self.stop_token is None:
+            return whole
+        stopped_with = unpack(self._events.aligned().stopped_with)
+        return StoppingSupport(whole, self._layout, exists, stopped_with)
 
     def _checked(self, name: str, x: Array, is_read: bool = True) -> Ranked:
         """Refuses a NaN in `x`, and if later steps read it, a value outside the support."""
@@ -292,15 +306,11 @@ class AutoregressiveDistribution(Distribution):
         return unstack(stacked, shape + d._layout.position_shape, d._events.step_support)
 
     def residuals(self, key: PRNGKeyArray, x: Data) -> Float[Array, "..."]:
-        """Quantile residuals, `(..., *positions)`: under the model, independent standard normals.
+        """Quantile residuals, `(..., *event_shape)`: under the model, independent standard normals.
 
-        They are NaN where no value counts. `key` randomises those of discrete values.
+        They are NaN where no value counts. `key` randomises those of discrete values. A vector
+        step must have independent entries, as under `heads.Joint`.
         """
-        if self.step_shape:
-            raise NotImplementedError(
-                f"`residuals` needs scalar steps, but these have shape {self.step_shape}. Use "
-                "`conditionals`, or `plots.calibration`."
-            )
         d, x = self._read("x", x, with_gaps=True)
         given = d._checked("x", x)
         keys = keys_for(key, np.broadcast_shapes(d.batch_shape, leading(*given)))
@@ -403,7 +413,7 @@ class AutoregressiveDistribution(Distribution):
         shapes = {"the distribution": d.batch_shape, "x": leading(*given)}
         broadcast_batch_shapes(shapes | {"covariates": leading(rows, 2)})
         arguments = events.map(Event.continued, given, (rows, 2))
-        arguments |= {"order": None, "lengths": None, "observed": None}
+        arguments |= {"order": None, "lengths": None, "observed": None, "scored": None}
         arguments["event_shape"] = (horizon, *d.step_shape)
         arguments["covariates_have_gaps"] = events.layout.covariates_have_gaps
         # The values that join the prefix must be read as they were when they were steps.

@@ -21,7 +21,7 @@ USUAL = [
 ]
 OTHERS = ["filter_mixing", "jobs", "forecasts", "split", "density", "gpt2", "calibration"]
 OTHERS += ["reading", "latent", "rivals", "mixed", "tables", "imputation", "panel"]
-OTHERS += ["hierarchies"]
+OTHERS += ["hierarchies", "bandit", "least_squares"]
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("names", nargs="*", help=f"of {USUAL + OTHERS}")
 parser.add_argument("--data", default="", help="the folder of the public data sets")

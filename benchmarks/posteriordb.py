@@ -82,12 +82,12 @@ STAN = {
 }
 
 
-def run_ours(model, data):
+def run_ours(model, data, num_draws=DRAWS):
     def chain(key):
         mcmc = MCMC(
             NUTS(model, init_strategy=init_to_uniform(radius=RADIUS)),
             num_warmup=WARMUP,
-            num_samples=DRAWS,
+            num_samples=num_draws,
             progress_bar=False,
         )
         mcmc.run(key, **data)
@@ -102,17 +102,17 @@ def run_ours(model, data):
     return draws, running, compiling
 
 
-def run_stan(program, data):
+def run_stan(program, data, num_draws=DRAWS):
     import cmdstanpy
 
     logging.getLogger("cmdstanpy").disabled = True
     with tempfile.TemporaryDirectory() as folder:
         path, models = Path(folder, "model.stan"), []
-        path.write_text("data { int T; vector[T] y; real sigma1; }\n" + program)
+        path.write_text(program)
         compiling = seconds(lambda: models.append(cmdstanpy.CmdStanModel(stan_file=path)))
-        sizes = {"chains": CHAINS, "iter_warmup": WARMUP, "iter_sampling": DRAWS}
+        sizes = {"chains": CHAINS, "iter_warmup": WARMUP, "iter_sampling": num_draws}
         fit = models[0].sample(
-            {"sigma1": 1} | data,
+            data,
             **sizes,
             parallel_chains=1,
             seed=1,
@@ -139,7 +139,8 @@ def measure(name, case):
     row = name, f"{shift:.3f}", f"{stretch:.1%}", f"{ours:,.0f}", show(compiling)
     if not (find_spec("cmdstanpy") and "CMDSTAN" in os.environ):
         return *row, "not run", "", ""
-    draws, running, compiling = run_stan(STAN[name], data)
+    program = "data { int T; vector[T] y; real sigma1; }\n" + STAN[name]
+    draws, running, compiling = run_stan(program, {"sigma1": 1} | data)
     theirs = speed(draws, running)
     return *row, f"{theirs:,.0f}", show(compiling), f"{ours / theirs:.1f}"
 

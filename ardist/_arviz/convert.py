@@ -27,7 +27,7 @@ from .components import smoothed_components
 from .coordinates import Axes, of_draws, refuse_taken_names, with_id_columns, with_labels_of
 from .earlier_fits import refuse_another_past
 from .groups import Options, as_arviz, given_groups, label, labelled, merged, sample_stats
-from .observed import observed_groups, terms_and_draws
+from .observed import density_groups, terms_and_draws
 from .predictions import Request, axes_of, labels_by_step, predictions
 from .priors import prior_groups, prior_predictions
 
@@ -54,11 +54,13 @@ def to_arviz(
 
     For each observed autoregressive site, `log_likelihood`, `observed_data` and
     `posterior_predictive` hold one entry per scored step, and none for the prefix, padding or
-    gaps. The predictive draws are one step ahead, given the observed past. Dims are named after
-    the plates, then `"time"`, unless `dims=` or the site's `infer={"event_dims": ...}` name them.
-    The data's own ids, times and names of columns label them. In a ragged panel the scored steps
-    share the dim `<site>_step`, and those dims are coordinates. On ArviZ 1.x, which forbids it, a
-    `/` in a name becomes a dot.
+    gaps. The predictive draws are one step ahead, given the observed past, and a head without a
+    sampler has none. `log_prior` holds each latent site's log density, for `az.psense`.
+
+    Dims are named after the plates, then `"time"`, unless `dims=` or the site's
+    `infer={"event_dims": ...}` name them. The data's own ids, times and names of columns label
+    them. In a ragged panel the scored steps share the dim `<site>_step`, and those dims are
+    coordinates. On ArviZ 1.x, which forbids it, a `/` in a name becomes a dot.
 
     LOO on one-step terms compares fits. It is not a test of forecasting, because the value left
     out still feeds the later terms.
@@ -206,7 +208,8 @@ def _groups(
     if smooth:
         smooth_key = jax.random.fold_in(key, 2)
         ours["posterior"] = smoothed_components(smooth_key, posterior, axes, options)
-    for group, arrays in (ours | observed_groups(key, posterior, trace, axes, options)).items():
+    ours |= density_groups(key, posterior, trace, axes, options, groups["posterior"])
+    for group, arrays in ours.items():
         arrays = {name: labelled(array, options) for name, array in arrays.items()}
         groups[group] = merged(groups.get(group), arrays, groups["posterior"].attrs)
     first = next(iter(axes.values()))

@@ -11,6 +11,7 @@ from jaxtyping import PRNGKeyArray
 from numpyro.distributions import Distribution
 
 from .._core.batch import Events
+from .._core.event import Event
 from .._util.arrays import as_key, is_concrete
 from .._util.compat import is_eager
 from ..networks._adapter import as_network
@@ -25,6 +26,7 @@ from .statistics import FALSE_ALARM_RATE, check_normalization, check_sampling
 
 NAMES = ("causality", "normalization", "chain_rule", "sampling", "incremental")
 MAX_MEMBERS = 8
+_NO_SAMPLER = skip("it needs draws, and the head has no sampler")
 
 
 def run_checks(
@@ -46,12 +48,14 @@ def run_checks(
             warnings.filterwarnings("ignore", "Out-of-support")
             # Enumeration scores outcomes that some positions cannot take.
             d = as_distribution(member).replace(validate_args=False)
-            found = _check_one(subject := Subject(member, d, rng), len(chosen))
+            examples = None if member.layout.has_sampler else member.map(Event.filler)[None]
+            found = _check_one(subject := Subject(member, d, rng, examples), len(chosen))
             is_usable = not found["chain_rule"].skipped
-            if as_network(d.network).traits.reads_positions and is_usable:
+            if as_network(d.network).traits.reads_positions and is_usable and examples is None:
                 found["orders"] = check_orders(subject, as_distribution)
             if (
                 given.transform is not None
+                and examples is None
                 and (fault := transform_fault(given, subject)) is not None
             ):
                 found["normalization"] = fault
@@ -73,7 +77,11 @@ def _check_one(subject: Subject, members: int) -> dict[str, Result]:
         return dict.fromkeys(NAMES, skip("the network is random")) | {"causality": random}
     results = dict.fromkeys(NAMES, skip("at temperature 0 a continuous head has no density"))
     results |= {"causality": check_causality(subject), "incremental": check_incremental(subject)}
-    if subject.events.layout.has_density:
+    if not subject.events.layout.has_sampler:
+        results["chain_rule"], results["sampling"] = check_chain_rule(subject), _NO_SAMPLER
+        is_small = subject.enumeration is not None
+        results["normalization"] = check_normalization(subject, None) if is_small else _NO_SAMPLER
+    elif subject.events.layout.has_density:
         integrals = integrate(subject)
         results["normalization"] = check_normalization(subject, integrals)
         results["chain_rule"] = check_chain_rule(subject)

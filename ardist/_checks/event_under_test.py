@@ -32,7 +32,7 @@ def unpadded(events: Events) -> Events:
     covariates = events.covariates
     if events.lengths is not None:
         covariates = jax.tree.map(partial(jnp.nan_to_num, posinf=0, neginf=0), covariates)
-    return replace(events, observed=None, lengths=None, covariates=covariates)
+    return replace(events, observed=None, lengths=None, scored=None, covariates=covariates)
 
 
 @dataclass(frozen=True)

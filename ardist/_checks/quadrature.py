@@ -56,7 +56,7 @@ def integrate(subject: Subject) -> Integrals | None:
         found = [rules[kind](density, draws, rng) for kind in np.unique(kinds).tolist()]
         chosen = (np.where(per_row(kinds, a), b, a) for a, b in zip(found[0], found[-1]))
         return Integrals("quadrature", steps, *chosen)
-    if layout.is_discrete:
+    if layout.has_masses:
         return None
     fresh = subject.keys(CONDITIONALS)
     results = subject.run(_importance, x, steps, draws, fresh)

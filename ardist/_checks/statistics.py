@@ -27,7 +27,7 @@ def check_normalization(subject: Subject, integrals: Integrals | None) -> Result
         message = f"the mass is {mass:.7f}, by enumeration of {joint.size} outcomes"
         return Result(bool(abs(mass - 1) <= tolerance), message)
     if integrals is None:
-        return skip("one step has too many values to sum")
+        return skip("one step has too many values to sum, or entries of both kinds")
     mass, error = integrals.mass, integrals.error
     if integrals.method != "summation":
         tolerance = max(tolerance, 2e-3)
@@ -95,7 +95,7 @@ def _ranks(event: Event, x: Array, keys: PRNGKeyArray, eps: float) -> tuple[Arra
         # A conditional hardly wider than the rounding of its own values cannot be tested.
         wide = jnp.all(jnp.ptp(replicates, 0) > 1024 * eps * jnp.abs(replicates).max(0))
         below, level = (columns < columns[0]).sum(0), (columns == columns[0]).sum(0)
-        return below, level, wide | has_mass(distribution.support, value)
+        return below, level, wide | jnp.any(has_mass(distribution.support, value))
 
     return *event.each_step(rank, event.outputs(x), x, keys), jnp.isfinite(event.terms(x))
 

@@ -1,5 +1,6 @@
 """Builds `Events` from the arguments of a distribution, and checks their shapes."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -8,7 +9,7 @@ import numpy as np
 from jaxtyping import Array
 from numpyro.distributions.transforms import Transform
 
-from .._data.containers import Data, as_array, as_permutation
+from .._data.containers import Data, as_array, as_flags, as_permutation
 from .._util.arrays import Shape, as_shape, is_concrete, is_float
 from .._util.packing import Packed, unpack
 from ..heads._interface import AbstractHead, name_of
@@ -22,7 +23,9 @@ from .tokens import with_restrictions
 from .transform_shapes import pack_transform, refuse_varying
 from .validation import check_arguments
 
-ARRAYS = ("prefix", "covariates", "context", "lengths", "prefix_lengths", "observed")
+ARRAYS = ("prefix", "covariates", "context", "lengths", "prefix_lengths", "observed", "scored")
+# A forecast has one more, which says with which token its past has stopped. No user passes it.
+ALL_ARRAYS = (*ARRAYS, "stopped_with")
 
 
 def build_events(
@@ -33,14 +36,14 @@ def build_events(
     token: object | None,
     order: Data | None = None,
     transform: Transform | None = None,
-    stop_token: int | None = None,
+    stop_token: int | Sequence[int] | None = None,
     expanded: Shape = (),
     most_prefix_gaps: int | None = None,
     most_gaps: int | None = None,
     covariates_have_gaps: bool = False,
     **given: Data | None,
 ) -> Events:
-    """Checks a distribution's arguments, of which `given` holds those in `ARRAYS`.
+    """Checks a distribution's arguments, of which `given` holds those in `ALL_ARRAYS`.
 
     `token` is from `code_token`. `expanded` is the batch shape that `expand` asked for.
     `most_prefix_gaps` and `most_gaps` bound the gaps of any one series in its prefix and in its
@@ -57,6 +60,8 @@ def build_events(
     for name, limit in {"lengths": layout.steps, "prefix_lengths": layout.prefix_size}.items():
         if name in arrays:
             arrays[name] = _as_lengths(name, arrays[name], limit)
+    if "scored" in arrays:
+        arrays["scored"] = _as_scored(arrays["scored"], layout)
     observed, ranks = arrays.pop("observed", None), array_ranks(layout)
     packed: dict[str, Any] = {name: Packed.of(x, [ranks[name]]) for name, x in arrays.items()}
     if order is not None:
@@ -83,7 +88,7 @@ def rebuild_events(old: Events, changes: dict[str, Any]) -> Events:
     # Packing the arguments again would forget which axes `vmap` had stacked on them. So those
     # become ordinary batch axes first.
     events = replace(old, **parts).aligned()
-    current = {name: unpack(getattr(events, name)) for name in (*ARRAYS, "transform")}
+    current = {name: unpack(getattr(events, name)) for name in (*ALL_ARRAYS, "transform")}
     current["order"] = None if events.order is None else decode_order(events.order.value)
     current["event_shape"], current["stop_token"] = old.layout.event_shape, old.layout.stop_token
     current["covariates_have_gaps"] = (
@@ -92,6 +97,8 @@ def rebuild_events(old: Events, changes: dict[str, Any]) -> Events:
     # New lengths may take in padding, but no term depends on it. Without any, conditionals do.
     if "observed" not in changes and changes.get("lengths", ...) is not None:
         current["most_gaps"] = old.layout.most_gaps
+    if changes.keys() & {"prefix", "prefix_lengths", "stop_token"}:
+        current["stopped_with"] = None  # A new prefix is a prompt.
     if not changes.keys() & {"prefix", "prefix_lengths"}:
         has_gaps = old.layout.prefix_has_gaps
         current["most_prefix_gaps"] = old.layout.most_prefix_gaps if has_gaps else 0
@@ -105,9 +112,14 @@ def rebuild_events(old: Events, changes: dict[str, Any]) -> Events:
 
 
 def array_ranks(layout: Layout) -> dict[str, int]:
-    """For each of `ARRAYS`, how many trailing axes belong to one event."""
-    ranks = 1 + len(layout.step_shape), 2, 1, 0, 0, len(layout.event_shape)
-    return dict(zip(ARRAYS, ranks))
+    """For each of `ALL_ARRAYS`, how many trailing axes belong to one event."""
+    return dict.fromkeys(ALL_ARRAYS, 0) | {
+        "prefix": 1 + len(layout.step_shape),
+        "covariates": 2,
+        "context": 1,
+        "observed": len(layout.event_shape),
+        "scored": len(layout.position_shape),
+    }
 
 
 def find_layout(
@@ -145,6 +157,17 @@ def _check_head(head: AbstractHead, network: AbstractNetwork, layout: Layout) ->
             f"The head is for {head.traits.num_positions} positions, but `event_shape` "
             f"{layout.event_shape} has {layout.steps}."
         )
+
+
+def _as_scored(scored: Array, layout: Layout) -> Array:
+    flags, shape = as_flags("scored", scored), layout.position_shape
+    if flags.shape[-len(shape) :] != shape:
+        hint = " The prefix is not part of it." * bool(layout.prefix_size)
+        raise ValueError(
+            f"`scored` must end in the positions' shape {shape}, with a flag for each step, but "
+            f"has shape {flags.shape}.{hint}"
+        )
+    return flags
 
 
 def _as_lengths(name: str, lengths: Array, limit: int) -> Array:

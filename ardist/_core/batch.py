@@ -82,6 +82,8 @@ class Events:
     lengths: Packed | None = None
     prefix_lengths: Packed | None = None
     observed: Packed | None = None
+    scored: Packed | None = None
+    stopped_with: Packed | None = None
     transform: Packed | None = None
     marker: Packed
     layout: Layout = field(metadata={"static": True})
@@ -139,6 +141,19 @@ class Events:
     @property
     def counted(self) -> Mask:
         """Which positions have a term, `(..., *positions)`."""
+        return self.has_value & self.asks_for_terms
+
+    @property
+    def asks_for_terms(self) -> Mask:
+        """`scored=`, which broadcasts against `(..., *positions)`. It is concrete if it can be."""
+        if self.scored is None:
+            return np.ones((), bool)
+        flags = self.aligned().arguments["scored"].value
+        return np.asarray(flags) if is_concrete(flags) else flags
+
+    @property
+    def has_value(self) -> Mask:
+        """Which positions have an entry that exists, `(..., *positions)`."""
         return self.exists.any(self.layout.step_axes)  # type: ignore[return-value]
 
     @property
@@ -184,7 +199,7 @@ class Events:
             return 0
         if not is_concrete(exists := self.exists):
             return self.layout.most_gaps
-        is_gap = replace(self, observed=None).counted & ~exists.all(self.layout.step_axes)
+        is_gap = replace(self, observed=None).has_value & ~exists.all(self.layout.step_axes)
         position_axes = tuple(range(-len(self.layout.position_shape), 0))
         return gap_bound(np.sum(is_gap, position_axes).max(initial=0))
 
@@ -228,7 +243,7 @@ def _event(layout: Layout, network: Network, head: Head, **arrays: Array) -> Eve
     event = Event(layout=layout, network=as_network(network), head=as_head(head), **arrays)  # type: ignore[arg-type]
     event = replace(event, network=event.network.with_prefix(layout.prefix_size))
     if layout.is_restricted:
-        return replace(event, **restricted(layout, event.network, event.head, event.first_row))
+        return replace(event, **restricted(event, event.network, event.head))
     return event.with_gaps_last()
 
 

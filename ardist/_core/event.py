@@ -16,7 +16,7 @@ from ..heads._adapter import with_covariates
 from ..heads._interface import AbstractHead, Position, squeeze_single_output
 from ..networks._interface import AbstractNetwork, Inputs, rows_from
 from .layout import Series
-from .tokens import after_stop
+from .tokens import after_stop, last_stop
 
 
 def unless_after_invalid(valid: Bool[Array, " steps"], rows: Array) -> Array:
@@ -40,7 +40,7 @@ class Event(Series):
         """Moves missing steps last, which marginalises them, if the network allows any order."""
         if self.observed is None or not self.network.traits.reads_positions:
             return self
-        order = moved_first(self.to_stored(self.counted).ravel(), self.order)
+        order = moved_first(self.to_stored(self.has_value).ravel(), self.order)
         return replace(self, order=order, as_ordered=self)
 
     def conditions(self) -> list[Bool[Array, ""]]:
@@ -139,8 +139,12 @@ class Event(Series):
     def by_step(
         self, score: Callable[..., Array], x: Array, *args: Array
     ) -> Float[Array, " steps"]:
-        """`score(conditional, value, *args)` at each step of a clean `x`; 0 in gaps and padding."""
-        return self.masked(self.each_step(score, self.unpadded(self.outputs(x)), x, *args))
+        """`score(conditional, value, *args)` at each step of a clean `x`; 0 where none counts."""
+        return self.masked(self.each_step(score, *self._outputs_and_values(x), *args))
+
+    def _outputs_and_values(self, x: Array) -> tuple[PyTree, Array]:
+        outputs = self.for_scoring(self.outputs(x))
+        return outputs, x if self.scored is None else self.for_scoring(x)
 
     def scores(self, x: Array) -> Float[Array, " steps"]:
         """The conditional log probability of each step of an `x` that came from `clean`."""
@@ -157,7 +161,7 @@ class Event(Series):
         """The sum of the `scores`."""
         if self._has_partial_steps:
             return self.scores(x).sum()
-        outputs = self.unpadded(self.outputs(x))
+        outputs, x = self._outputs_and_values(x)
         if (total := self.head.total_log_prob(outputs, x, self.counted)) is not None:
             return total
         return self.masked(self.each_step(self.score, outputs, x)).sum()
@@ -189,7 +193,7 @@ class Event(Series):
 
     def _outputs_given(self, x: Array, valid: Array) -> PyTree:
         if self.as_ordered is not None and self.network.traits.gaps is None:
-            valid &= self.counted  # The network would read a gap's placeholder as data.
+            valid &= self.has_value  # The network would read a gap's placeholder as data.
         # The padding has conditionals too, and to the network it is more gaps.
         event = replace(self, most_gaps=None) if self.is_padded else self
         outputs = event.outputs(self.with_safe_padding(x))
@@ -205,16 +209,17 @@ class Event(Series):
             return jax.tree.map(self.to_stored, self.each_step(lambda d: d, outputs))
         return jax.tree.map(self.to_stored, self.each_step(Rescaled, outputs, self.transforms()))
 
-    def residuals(self, value: Array, key: PRNGKeyArray) -> Float[Array, "*positions"]:
+    def residuals(self, value: Array, key: PRNGKeyArray) -> Float[Array, "*event"]:
         x, valid = self.clean(self.read(value))
-        uniforms = jax.random.uniform(key, (self.steps,), minval=jnp.finfo(float).eps)
+        uniforms = jax.random.uniform(key, x.shape, minval=jnp.finfo(float).eps)
         resid = self.each_step(self.head.residual, self._outputs_given(x, valid), x, uniforms)
         if self.transform is not None:  # A decreasing transform swaps the tails.
             resid *= jnp.sign(
                 jax.jvp(lambda x: self.to_steps(self.written(x)), (x,), (x * 0 + 1,))[1]
             )
-        resid = self.to_stored(jnp.where(self.counted & valid, resid, jnp.nan))
-        return jnp.where(after_stop(value, self.layout), jnp.nan, resid)
+        counts = self.exists & per_row(self.counted & valid, resid)
+        resid = self.to_stored(jnp.where(counts, resid, jnp.nan))
+        return jnp.where(after_stop(value, self.layout, self.stopped_with), jnp.nan, resid)
 
     def given_all_observations(self, fn: Callable[..., PyTree], value: Array) -> PyTree:
         """`fn(rows, **inputs)`, for a `fn` such as a smoother that reads all observed values."""
@@ -232,7 +237,10 @@ class Event(Series):
     def continued(self, value: Array, covariates: Array | None) -> dict[str, Array]:
         """The arguments (prefix and so on) of the event that continues the series `value`."""
         event = self.as_ordered or self
-        return event.after(value, event.clean(event.read(value))[1], covariates)
+        arguments = event.after(value, event.clean(event.read(value))[1], covariates)
+        if self.layout.stop_tokens:
+            arguments["stopped_with"] = last_stop(self, self.to_steps(value))
+        return arguments
 
     def supports(self) -> Constraint:
         """One step's support, with bounds that broadcast against a whole event."""

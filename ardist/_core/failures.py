@@ -48,14 +48,14 @@ def _cause(events: Events) -> str:
 def refuse_failed_draws(draws: Array, events: Events) -> None:
     """Raises on a concrete draw that is NaN, infinite or -1, outside the padding."""
     whole = replace(events, observed=None)
-    if not (is_concrete(draws) and draws.size and is_concrete(counted := whole.counted)):
+    if not (is_concrete(draws) and draws.size and is_concrete(has_value := whole.has_value)):
         return
     layout, values = events.layout, np.asarray(draws)
     failed = ~np.isfinite(values).all(layout.step_axes)
     if layout.has_masses and (marked := (values == -1).any(layout.step_axes)).any():
         inside = in_support(draws, whole)
         failed |= marked & (False if inside is None else ~inside)
-    if (failed := failed & counted).any():
+    if (failed := failed & has_value).any():
         index = tuple(np.argwhere(failed)[0].tolist())
         share = failed.reshape(-1, layout.steps).any(1).mean()
         raise ValueError(

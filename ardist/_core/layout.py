@@ -58,8 +58,9 @@ class Layout(ValueLayout):
     support_moves: bool  # whether it depends on the outputs; `support` is then an outer bound
     has_density: bool
     has_rsample: bool
+    has_sampler: bool
     uses_position: bool
-    stop_token: int | None = None
+    stop_token: int | tuple[int, ...] | None = None  # as it was given
     is_constrained: bool = False  # whether the head holds an automaton
     head_reads_covariates: bool = False
     network_reads_covariates: bool = True  # if there are any
@@ -78,6 +79,18 @@ class Layout(ValueLayout):
 
         rows = jax.tree.map(lambda row: row.update(dtype=widen(row.dtype)), self.outputs.tree)
         return replace(self, dtype=widen(self.dtype), outputs=Skeleton(rows), in_float64=True)
+
+    @property
+    def stop_tokens(self) -> tuple[int, ...]:
+        given = self.stop_token
+        return () if given is None else given if isinstance(given, tuple) else (given,)
+
+    def require_sampler(self) -> None:
+        if not self.has_sampler:
+            raise NotImplementedError(
+                "This call needs draws, but the head's distribution has no `sample` method. Add "
+                "one. Without it, the model can still be scored, fitted and compared."
+            )
 
     @property
     def is_restricted(self) -> bool:
@@ -137,6 +150,8 @@ class Series:
     lengths: Int[Array, ""] | None = None
     prefix_lengths: Int[Array, ""] | None = None
     observed: Bool[Array, "*event"] | None = None
+    scored: Bool[Array, "*positions"] | None = None
+    stopped_with: Int[Array, ""] | None = None  # the token that ended it before step 0, or -1
     transform: Transform | None = None  # whose parameters each have all the axes of an event
 
     @property
@@ -202,13 +217,16 @@ class Series:
         return seen & per_row(self.in_series, seen)
 
     @property
-    def counted(self) -> Bool[Array, " steps"]:
-        """Which steps have a term."""
+    def has_value(self) -> Bool[Array, " steps"]:
+        """Which steps have an entry that exists."""
         return self.in_series if self.observed is None else self.exists.any(self.layout.step_axes)
 
     @property
-    def count(self) -> Int[Array, ""] | int:
-        return self.length if self.observed is None else self.counted.sum()
+    def counted(self) -> Bool[Array, " steps"]:
+        """Which steps have a term."""
+        if self.scored is None:
+            return self.has_value
+        return self.has_value & self.to_steps(self.scored)
 
     def to_steps(self, value: Shaped[Array, "..."]) -> Shaped[Array, "steps ..."]:
         x = value.reshape(self.steps, *value.shape[len(self.layout.position_shape) :])
@@ -239,7 +257,7 @@ class Series:
         if self.transform is None:
             return 0.0
         by_entry = self.to_steps(invert(self.transform, value)[1])
-        return jnp.where(self.exists, by_entry, 0).sum(self.layout.step_axes)
+        return self.masked(jnp.where(self.exists, by_entry, 0).sum(self.layout.step_axes))
 
     def transforms(self) -> Transform:
         """The transform of each step, with its parameters stacked along a first axis."""
@@ -282,13 +300,23 @@ class Series:
             return by_step
         return jax.tree.map(lambda a: jnp.where(per_row(self.in_series, a), a, a[:1]), by_step)
 
+    def for_scoring(self, by_step: PyTree) -> PyTree:
+        """`unpadded`, in which a step that counts stands in for those that are not scored too."""
+        if self.steps == 0 or (self.lengths is None and self.scored is None):
+            return by_step
+        is_kept = self.in_series if self.scored is None else self.counted
+        first = 0 if self.scored is None else is_kept.argmax()
+
+        def replaced(rows: Array) -> Array:
+            return jnp.where(per_row(is_kept, rows), rows, jax.lax.stop_gradient(rows)[first])
+
+        return jax.tree.map(replaced, by_step)
+
     def masked(self, terms: Float[Array, " steps"]) -> Float[Array, " steps"]:
-        """Sets the terms of the padding and of the gaps to 0."""
-        return (
-            terms
-            if self.lengths is None and self.observed is None
-            else jnp.where(self.counted, terms, 0.0)
-        )
+        """Sets the terms of the steps that do not count to 0."""
+        if self.lengths is None and self.observed is None and self.scored is None:
+            return terms
+        return jnp.where(self.counted, terms, 0.0)
 
     def observed_rows(self) -> Bool[Array, "rows *step"]:
         flags = self.rows(self._prefix_observed, self.exists)

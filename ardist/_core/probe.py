@@ -20,7 +20,7 @@ from .._util.arrays import Shape, default_float
 from .._util.compat import active_handlers, trace_dependence
 from .._util.inputs import UnreadInput, require_takers
 from .._util.packing import Packed, Skeleton
-from .._util.supports import OneOf, has_any_mass, integers
+from .._util.supports import has_any_mass, integers, members_of
 from ..heads._adapter import as_head, reads_covariates, with_covariates
 from ..heads._interface import AbstractHead, Greedy, Position, name_of, squeeze_single_output
 from ..networks._adapter import as_network
@@ -184,6 +184,10 @@ def _network_outputs(
     return jax.tree.map(lambda leaf: ShapeDtypeStruct(leaf.shape[1:], leaf.dtype), outputs)
 
 
+def _dtype_of_support(step: Distribution) -> np.dtype:
+    return jnp.result_type(int) if step.support.is_discrete else default_float()
+
+
 def _describe_head(
     head: AbstractHead, outputs: PyTree, shapes: Shapes
 ) -> tuple[dict[str, Any], Shape]:
@@ -195,8 +199,13 @@ def _describe_head(
         seen.append(own(squeeze_single_output(row), position))
         return seen[-1]
 
-    def draw(*args: PyTree) -> Array:
-        return build(*args).sample(jax.random.key(0))
+    def draw(*args: PyTree) -> tuple[Array | None, Array | None]:
+        """Without a sampler, a density shows what the head reads."""
+        step = build(*args)
+        try:
+            return step.sample(jax.random.key(0)), None
+        except NotImplementedError:
+            return None, step.log_prob(jnp.zeros(step.shape(), _dtype_of_support(step)))
 
     def bounds(*args: PyTree) -> list[Array]:
         return jax.tree.leaves(build(*args).support)
@@ -205,7 +214,7 @@ def _describe_head(
     given = given and given.update(shape=given.shape[-1:])
     args = outputs, ShapeDtypeStruct((), jnp.result_type(int)), given
     try:
-        value, (_, uses_position, _) = trace_dependence(draw, *args)
+        (value, _), (_, uses_position, _) = trace_dependence(draw, *args)
     except (TypeError, ValueError, IndexError, KeyError) as error:
         sizes = jax.tree.map(lambda leaf: str(leaf.shape), outputs)
         kind = TypeError if isinstance(error, TypeError) else ValueError
@@ -217,21 +226,22 @@ def _describe_head(
     step, moves = seen[-1], any(jax.tree.leaves((by_outputs, by_covariates)))
     support = step.support
     is_discrete = support.is_discrete
-    members = support.members if isinstance(support, OneOf) else [support]
+    members = members_of(support)
     if moves:
         support = integers if is_discrete else constraints.real
         support = constraints.independent(support, step.event_dim) if step.event_dim else support
     holds_arrays = any(map(eqx.is_array, jax.tree.leaves(support)))
     return {
         "step_shape": step.event_shape,
-        "dtype": value.dtype,
+        "dtype": _dtype_of_support(step) if value is None else value.dtype,
+        "has_sampler": value is not None,
         "noise": head.noise(step),
         "has_density": not isinstance(step, Greedy),
         "support": None if holds_arrays else Skeleton(support),
         "support_moves": moves,
         "is_discrete": is_discrete,
         "has_masses": any(map(has_any_mass, members)),
-        "has_rsample": step.has_rsample and not is_discrete,
+        "has_rsample": step.has_rsample and not is_discrete and value is not None,
         "uses_position": uses_position,
         "head_reads_covariates": given is not None,
         "network_reads_covariates": shapes.network_reads_covariates,

@@ -23,7 +23,7 @@ from .batch import Events
 from .first_steps import check_start, refuse_jump_from_zero
 from .gaps import gap_handling
 from .layout import Layout, ValueLayout, before_end, decode_order
-from .tokens import after_stop
+from .tokens import earlier_stop
 from .transform_shapes import FOR_MIXED_COLUMNS, outside_range
 from .values import in_support
 
@@ -108,18 +108,33 @@ def check_values(
         allows_nan: Whether the caller deals with any NaN itself.
         column_names: Those of a table's positions.
     """
-    if not is_concrete(value, exists := events.exists, is_read):
+    if not is_concrete(value, exists := events.exists, is_read, events.scored):
         return
-    values = np.asarray(value)
+    values, is_unscored = np.asarray(value), ~events.asks_for_terms
+    if events.scored is not None and not allows_nan:
+        refuse_unscored_gaps(name, (np.isnan(values) & exists).any(events.layout.step_axes), events)
     if is_float(values) and not allows_nan and (count := (np.isnan(values) & exists).sum()):
         raise ValueError(
             f"`{name}` holds {count} NaN. {gap_handling(events).value} For padding at the end, "
             "pass `lengths=`."
         )
-    must_be_valid = exists.any(events.layout.step_axes) & np.asarray(is_read)
+    must_be_valid = exists.any(events.layout.step_axes) & (
+        np.asarray(is_read) | is_unscored * (not allows_nan)
+    )
     if must_be_valid.any() and (inside := in_support(value, events)) is not None:
-        _refuse_values_after_stop(name, values, must_be_valid, events.layout)
+        _refuse_values_after_stop(name, values, must_be_valid, events)
         _refuse_values_outside(name, values, must_be_valid & ~inside, events, column_names)
+
+
+def refuse_unscored_gaps(name: str, is_gap: Mask, events: Events) -> None:
+    """The model says nothing of a step that it does not score, so its value must be known."""
+    if is_concrete(events.scored) and (found := np.argwhere(is_gap & ~events.asks_for_terms)).size:
+        raise ValueError(
+            f"`{name}` lacks the value at {tuple(found[0].tolist())}, where `scored` is false. "
+            "Later steps still read it. Fill in any value that the head allows, and let a "
+            "covariate tell the network to skip it. Or score that step, and leave it as a gap for "
+            "`ardist.observe`."
+        )
 
 
 def check_first_values(name: str, value: Array, events: Events) -> None:
@@ -243,15 +258,17 @@ def _check_vocabulary(prefix: np.ndarray, layout: Layout, size: int) -> None:
 
 
 def _refuse_values_after_stop(
-    name: str, values: np.ndarray, must_be_valid: Mask, layout: Layout
+    name: str, values: np.ndarray, must_be_valid: Mask, events: Events
 ) -> None:
-    if (stop := layout.stop_token) is None:
+    if not events.layout.stop_tokens or not is_concrete(events.stopped_with):
         return
-    if (is_stray := after_stop(values, layout) & (values != stop) & must_be_valid).any():
+    stops = earlier_stop(values, events.layout, unpack(events.aligned().stopped_with))
+    if (is_stray := (stops >= 0) & (values != stops) & must_be_valid).any():
         index = tuple(np.argwhere(is_stray)[0].tolist())
+        value, stop = (np.broadcast_to(x, is_stray.shape)[index] for x in (values, stops))
         raise ValueError(
-            f"`{name}` holds {np.broadcast_to(values, is_stray.shape)[index]} at {index}, after "
-            f"the stop token, which is outside the support. Pad each sequence with {stop}."
+            f"`{name}` holds {value} at {index}, after the stop token, which is outside the "
+            f"support. Pad that sequence with {stop}."
         )
 
 
@@ -265,8 +282,10 @@ def _refuse_values_outside(
     support = "" if layout.support is None else f" {layout.support.tree}"
     support += " under the `transform`" * (events.transform is not None)
     where = f", in the column {names[index[-1]]!r}" if names and not layout.step_shape else ""
+    fix = "Correct it, use a head that allows it, or mark padding with `lengths=`."
+    if not np.broadcast_to(events.asks_for_terms, is_wrong.shape)[index]:
+        fix = "That step is not scored, but later steps read it. Fill in a value that is inside."
     raise ValueError(
         f"`{name}` holds {value} at {index}{where}, which is outside the head's "
-        f"support{support}. Correct it, use a head that allows it, or mark padding with "
-        "`lengths=`."
+        f"support{support}. {fix}"
     )

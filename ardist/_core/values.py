@@ -53,7 +53,7 @@ def is_clean(value: Array, events: Events) -> bool:
         return False
     if inside.all() and events.observed is None:
         return True
-    if not is_concrete(counted := events.counted):
+    if not is_concrete(has_value := events.has_value):
         return False
-    has_steps = events.lengths is None or counted.reshape(-1, events.layout.steps).any(1).all()
-    return bool(has_steps and (inside | ~counted).all())
+    has_steps = events.lengths is None or has_value.reshape(-1, events.layout.steps).any(1).all()
+    return bool(has_steps and (inside | ~has_value).all())

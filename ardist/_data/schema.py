@@ -23,7 +23,7 @@ class Column(NamedTuple):
     name: Any
     kind: Kind
     dtype: str  # pandas' name, or for another library, narwhals'
-    classes: tuple[Any, ...] = ()  # the labels seen, in the order of their codes
+    classes: tuple[Any, ...] = ()  # the labels, in the order of their codes
     categories: tuple[Any, ...] | None = None  # all those of a categorical dtype
     is_ordered: bool = False
 
@@ -51,8 +51,8 @@ class Column(NamedTuple):
         if unseen := [label for label in labels if label_key(label) not in known]:
             raise ValueError(
                 f"The column {self.name!r} holds {show(unseen)}, but the model knows only the "
-                f"labels {show(self.classes)}. Make those cells missing, or give `tabular` rows "
-                "that have every label."
+                f"labels {show(self.classes)}. Make those cells missing, or give `tabular` a "
+                "categorical column that declares every label."
             )
         return np.array([*(known[label_key(label)] for label in labels), np.nan])[index]
 
@@ -210,12 +210,14 @@ def _column(frame: Any, name: Any, cells: "Series", kind: Kind | None) -> Column
     is_class = label in ("category", "Enum", "Categorical") or label.startswith("dictionary<")
     if (kind := kind or default_kind(name, known, is_class)) != "class":
         return Column(name, kind, "float64" if is_class else label)
-    seen = known.unique().tolist()
-    if len(seen) > MOST_CLASSES:
+    if categories is None:
+        seen = known.unique().tolist()
+        classes = sorted(seen, key=lambda own: (isinstance(key := label_key(own), str), key))
+    else:  # Blank text is a gap, even if it is declared.
+        classes = [own for own in categories if not isinstance(own, str) or own.strip()]
+    if len(classes) > MOST_CLASSES:
         raise ValueError(
-            f"The column {name!r} has {len(seen):,} classes, and the limit is {MOST_CLASSES:,}. "
-            "Merge the rare ones, or drop it."
+            f"The column {name!r} has {len(classes):,} classes, and the limit is "
+            f"{MOST_CLASSES:,}. Merge the rare ones, remove any unused categories, or drop it."
         )
-    places = {label: i for i, label in enumerate(categories or ())}
-    seen.sort(key=lambda own: (places.get(own, 0), isinstance(key := label_key(own), str), key))
-    return Column(name, kind, label, tuple(seen), categories, is_ordered)
+    return Column(name, kind, label, tuple(classes), categories, is_ordered)

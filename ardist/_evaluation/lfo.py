@@ -10,6 +10,7 @@ from jaxtyping import Array, Int, PRNGKeyArray
 from numpyro.infer import MCMC, SVI
 from tqdm.auto import tqdm
 
+from .._arviz.ties import without_ties
 from .._data.times import for_results
 from .._numpyro.series_sites import SeriesSite, observed_series
 from .._numpyro.sites import Trace, is_latent
@@ -191,7 +192,10 @@ class _Terms:
         terms = np.where(is_ruled_out & np.isnan(terms), -np.inf, terms)
         refuse_failures("log-likelihood", self.site.name, terms, ~(terms < np.inf))
         draws = {f"latent_{i}": np.asarray(x) for i, x in enumerate(posterior.draws.values())}
-        groups = {"posterior": draws or {"terms": terms}, "log_likelihood": {"terms": terms}}
+        groups = {
+            "posterior": draws or {"terms": terms},
+            "log_likelihood": {"terms": without_ties(terms)},
+        }
         return az.from_dict(groups, coords={"time": self.times}, dims={"terms": ["time"]})
 
     def given_all(self) -> Any:

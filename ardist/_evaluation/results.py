@@ -28,7 +28,8 @@ class Results:
 
     def __init__(self, rolling: Rolling, horizon: int) -> None:
         self.rolling, self.site, self.horizon = rolling, rolling.site, horizon
-        self.axes, self.values = Axes.of(rolling.site, Options()), rolling.site.true_values
+        self.axes, is_wanted = Axes.of(self.site, Options()), np.asarray(self.site.asks_for_terms)
+        self.values = np.where(self.site.by_entry(is_wanted), self.site.true_values, np.nan)
         others = [dim for dim in self.axes.dims if dim != self.axes.time]
         refuse_taken_names([*others, *self.axes.id_columns], _NAMES, "The result of `backtest`")
         self.draws: dict[int, np.ndarray] = {}

@@ -16,7 +16,7 @@ from .._data.containers import Data, as_array, as_unrounded
 from .._data.labels import Labels, require_same_names
 from .._data.timeseries.record import TimeSeries
 from .._labelling.reading import read_flags
-from .._util.arrays import as_count, as_key
+from .._util.arrays import as_count, as_key, is_concrete
 from ..distribution import (
     AutoregressiveDistribution,
     checked_data,
@@ -187,6 +187,8 @@ def _dataset(name: str, d: AutoregressiveDistribution, data: Data, allows_gaps: 
         checked_data(whole.d, name, whole.values)
     if math.prod(whole.shape) * whole.steps == 0:
         raise ValueError(f"`{name}` is empty: it has shape {whole.values.shape}.")
+    if is_concrete(whole.d.scored) and not events_of(whole.d).asks_for_terms.any():
+        raise ValueError(f"`scored` is false at every step of `{name}`, so there is no likelihood.")
     return whole
 
 
@@ -216,7 +218,8 @@ def _validation_set(d: AutoregressiveDistribution, validation: Any, window: int 
         d = _with_labels_of_weights(d_validation.replace(network=d.network, head=d.head), d)
     elif d.observed is not None or any(any(argument.batch_shapes) for argument in inputs):
         raise ValueError(
-            "`d` has a prefix, covariates, context, lengths or gaps for each training series, "
-            "which do not belong to `validation`. Pass `validation=(d.replace(...), data)`."
+            "`d` has a prefix, covariates, context, lengths, gaps or `scored` for each training "
+            "series, which do not belong to `validation`. Pass "
+            "`validation=(d.replace(...), data)`."
         )
     return _without_labels(_dataset("validation", d, validation, allows_gaps=window is not None))

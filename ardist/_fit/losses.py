@@ -35,9 +35,11 @@ def _scheduled_log_prob(
     d: AutoregressiveDistribution, values: Array, probability: Array | float, key: PRNGKeyArray
 ) -> Array:
     """The network reads its own one-step draws in place of a random share of the values."""
+    layout_of(d).require_sampler()
     draw_key, coin_key = jax.random.split(key)
     own = jax.lax.stop_gradient(d.conditionals(values).sample(draw_key))
     coins = jax.random.bernoulli(coin_key, probability, leading(own, len(d.step_shape)))
+    coins &= events_of(d).asks_for_terms  # A step that is not scored is not the model's to draw.
     conditionals = d.conditionals(jnp.where(per_row(coins, own), own, values))
     counted = jnp.broadcast_to(d.counted, coins.shape)
     # A draw is in the support, unlike padding.

@@ -64,6 +64,8 @@ def refuse_raw_scales(data: Dataset) -> None:
     """A neural network starts from weights that suit values of about 1, and moves them slowly."""
     d, network = data.d, events_of(data.d).adapted_network
     for name in ("covariates", "context"):
+        if name == "context" and reads(d, "encoded"):  # A table standardises its own.
+            continue
         if (inputs := getattr(d, name)) is not None and inputs.size and is_concrete(inputs):
             sizes = _typical_sizes(np.asarray(inputs).reshape(-1, inputs.shape[-1]))
             if sizes.max() > _LARGEST_SIZE:
@@ -125,11 +127,11 @@ def _warn_of_raw_integers(d: AutoregressiveDistribution, values: np.ndarray) -> 
 
 def refuse_unseen_positions(data: Dataset) -> None:
     """A network with weights for each position learns none for one that is never observed."""
-    d = data.d
-    if not events_of(d).adapted_network.traits.reads_positions or not is_concrete(d.counted):
+    d, has_value = data.d, events_of(data.d).has_value
+    if not events_of(d).adapted_network.traits.reads_positions or not is_concrete(has_value):
         return
-    counted = np.broadcast_to(d.counted, d.batch_shape + layout_of(d).position_shape)
-    unseen = np.flatnonzero(~counted.reshape(-1, data.steps).any(0))
+    has_value = np.broadcast_to(has_value, d.batch_shape + layout_of(d).position_shape)
+    unseen = np.flatnonzero(~has_value.reshape(-1, data.steps).any(0))
     if unseen.size:
         raise ValueError(
             f"No row of `data` has a value at position {_listed([str(i) for i in unseen])}, so "

@@ -76,9 +76,9 @@ def window_prefix_size(data: Dataset, window: int) -> int:
     whole, memory = layout_of(d).prefix_size + data.steps - 1, events_of(d).memory
     if memory is None:  # If it forgets by degrees, its backpropagation is truncated.
         memory = window if forgets(d) else whole
-    if reads(d, "rescaled") and is_concrete(data.values, d.counted):
+    if reads(d, "rescaled") and is_concrete(data.values, has_value := events_of(d).has_value):
         # Through a run of zeros it keeps the scale of the values before them.
-        is_zero = (np.asarray(data.values) == 0) & np.asarray(d.counted)
+        is_zero = (np.asarray(data.values) == 0) & np.asarray(has_value)
         steps = np.arange(data.steps)
         memory += int((steps - np.maximum.accumulate(np.where(is_zero, -1, steps), -1)).max())
     return min(memory, whole)

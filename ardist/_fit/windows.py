@@ -7,10 +7,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Int, PRNGKeyArray
 
+from .._core.tokens import earlier_stop
 from .._util.arrays import as_count, is_concrete, leading, per_row
-from .._util.packing import map_ranked
+from .._util.packing import map_ranked, unpack
 from .._util.weights import hints_in
-from ..distribution import AutoregressiveDistribution, layout_of
+from ..distribution import AutoregressiveDistribution, events_of, layout_of, with_arguments
 from .losses import Batch, Dataset
 from .policy import steps_to_restart, window_prefix_size
 
@@ -71,6 +72,14 @@ class Windows(Dataset):
             seen = take(d.observed, rank, jnp.maximum(steps, 0))
             values = jnp.where(seen, values, jnp.nan)
             arguments["observed"] = seen[:, self.prefix_size :]
+        if d.scored is not None:
+            arguments["scored"] = take(d.scored, 1, jnp.maximum(steps[:, self.prefix_size :], 0))
+        if d.stop_token is not None:  # What the window has as its prefix is no prompt.
+            stopped_with = unpack(events_of(d).stopped_with)
+            stops = earlier_stop(self.values, layout_of(d), stopped_with)
+            arguments["stopped_with"] = take(
+                jnp.asarray(stops), 1, steps[:, self.prefix_size, None]
+            )[:, 0]
         if room:
             earlier = take(d.prefix, rank, jnp.minimum(known + steps, room - 1))
             values = jnp.where(per_row(steps < 0, values), earlier, values)
@@ -84,7 +93,9 @@ class Windows(Dataset):
         weights = (
             None if self.event_weights is None else self.event_weights.ravel()[self.series[rows]]
         )
-        return Batch(d.replace(**arguments), values[:, self.prefix_size :], counts, None, weights)
+        return Batch(
+            with_arguments(d, **arguments), values[:, self.prefix_size :], counts, None, weights
+        )
 
 
 def cut_into_windows(whole: Dataset, window: int, is_training: bool) -> Windows:

@@ -7,11 +7,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .._core.arguments import ARRAYS, build_events
+from .._core.arguments import ALL_ARRAYS, build_events
 from .._data.labelled_parameters import parameter_labels, with_parameter_labels
 from .._util.arrays import default_float, to_device
 from .._util.functions import code_token
-from .._util.packing import Packed
+from .._util.packing import Packed, unpack
 from .._util.weights import weights_of
 from ..distribution import AutoregressiveDistribution, events_of, from_events, labels_of, layout_of
 from .coding_records import foreign_features
@@ -21,7 +21,7 @@ from .parts import Decoder, Stored, encode
 
 Tensors = dict[str, np.ndarray]
 Header = dict[str, Any]
-PARTS, INPUTS = ("network", "head"), ("order", *ARRAYS)
+PARTS, INPUTS = ("network", "head"), ("order", *ALL_ARRAYS)
 # Limits on the sizes that a file may declare, unless it holds that many array entries.
 _LARGEST_SETTING, LARGEST_EVENTS = 2**20, 2**26
 
@@ -54,7 +54,8 @@ def contents(d: AutoregressiveDistribution) -> tuple[Tensors, Header]:
             "closes over: use an Equinox module or `jax.tree_util.Partial`."
         )
     header["transform"], parameters = encode_transform(d, foreign)
-    inputs = {name: x for name in INPUTS if (x := getattr(d, name)) is not None}
+    arrays = {name: unpack(getattr(events_of(d), name)) for name in INPUTS} | {"order": d.order}
+    inputs = {name: x for name, x in arrays.items() if x is not None}
     nonlocal_inputs = [name for name, x in inputs.items() if not _is_local(x)]
     tensors |= parameters | {k: as_tensor(x) for k, x in inputs.items() if k not in nonlocal_inputs}
     labels, label_tensors = encode_labels(labels_of(d))
@@ -86,12 +87,16 @@ def _is_local(array: Any) -> bool:
 
 def restore(tensors: Tensors, header: Header) -> AutoregressiveDistribution:
     """Rebuilds a distribution from the file alone, which needs all its parts to be built in."""
-    arrays = as_arrays(tensors, header)
-    largest = max(_LARGEST_SETTING, sum(tensor.size for tensor in tensors.values()))
-    decode = Decoder(arrays, header["ranks"], largest)
+    decode = decoder_of(tensors, header)
+    arrays = dict(decode.tensors)
     labels = decode_axes(header["labels"].get("weights", {}))
     parts = with_parameter_labels(labels, **{name: decode(header[name]) for name in PARTS})
     return assemble([parts[name] for name in PARTS], decode(header["transform"]), arrays, header)
+
+
+def decoder_of(tensors: Tensors, header: Header) -> Decoder:
+    largest = max(_LARGEST_SETTING, sum(tensor.size for tensor in tensors.values()))
+    return Decoder(as_arrays(tensors, header), header["ranks"], largest)
 
 
 def as_arrays(tensors: Tensors, header: Header) -> dict[str, jax.Array]:

@@ -82,6 +82,8 @@ def load(
         return _load_alone(path, tensors, header)
     like = like if entries["ardist_format"] >= 3 else migrations.with_old_defaults(like)
     with _reported_as_fault_of(path):
+        if entries["ardist_format"] == 3:
+            like = matching.as_table_of_format_3(like, tensors, header)
         differences = matching.compare_parts(like, tensors, entries["settings"])
         if header is not None:
             differences |= matching.compare_arguments(like, tensors, header)
@@ -125,6 +127,8 @@ def _read(path: str | os.PathLike[str]) -> tuple[Tensors, Header]:
             entries["model"] = migrations.from_format_2(json.loads(metadata["model"]), tensors)
         elif version == "3":
             entries["model"] = migrations.from_format_3(json.loads(metadata["model"]))
+            entries["settings"] = migrations.without_scales_of_columns(entries["settings"])
+            tensors = migrations.with_stopped_prefix(entries["model"], tensors)
         elif version != "1":
             labels = json.loads(tensors.pop(_LABELS).tobytes())
             entries["model"] = json.loads(metadata["model"]) | {"labels": labels}

@@ -14,7 +14,17 @@ from .._util.arrays import is_float, like_array
 from .._util.parameters import is_number
 from .._util.weights import weights_of, with_weights
 from ..distribution import AutoregressiveDistribution, events_of, labels_of, with_events
-from .contents import PARTS, Header, Tensors, as_arrays, assemble, encode_transform, is_key
+from ..networks._encoded import Encoded
+from .contents import (
+    PARTS,
+    Header,
+    Tensors,
+    as_arrays,
+    assemble,
+    decoder_of,
+    encode_transform,
+    is_key,
+)
 from .fingerprint import fingerprint
 from .parts import PUBLIC, constant_name
 
@@ -75,6 +85,18 @@ def _describe(value: Any) -> str:
     return f"{kind} of shape {np.shape(value)}"
 
 
+def as_table_of_format_3(
+    like: AutoregressiveDistribution, tensors: Tensors, header: Any
+) -> AutoregressiveDistribution:
+    """`tabular` now builds other columns. So a table keeps only the inner network of `like`."""
+    if not isinstance(like.network, Encoded) or header["network"].get("class") != "tabular.network":
+        return like
+    decode = decoder_of(tensors, header)
+    embedding, scales = (decode(header["network"]["arguments"][k]) for k in ("embedding", "scales"))
+    network = Encoded(like.network.network, embedding, scales)
+    return like.replace(network=network, head=decode(header["head"]))
+
+
 def compare_parts(
     like: AutoregressiveDistribution, tensors: Tensors, settings: dict[str, str]
 ) -> Differences:
@@ -94,7 +116,7 @@ def compare_arguments(
     shape = tuple(header["event_shape"])
     if len(shape) == like.event_dim and shape[1:] != like.event_shape[1:]:
         found["event_shape"] = shape, like.event_shape
-    if header.get("stop_token") != like.stop_token:
+    if set(np.ravel(header.get("stop_token"))) != set(np.ravel(like.stop_token)):  # type: ignore[arg-type]
         found["stop_token"] = header.get("stop_token"), like.stop_token
     before, now = (_order_or_default(order) for order in (tensors.get("order"), like.order))
     are_for_two_lengths = np.ndim(before) and np.ndim(now) and len(before.T) != len(now.T)

@@ -2,6 +2,7 @@
 
 Format 1 has only the weights. Format 2 lists each class's fields, where format 3 has its arguments.
 Format 3 says only whether its times have a calendar, where format 4 holds the calendar.
+Format 4 also bounds a table's real columns, and says whether a sequence has stopped.
 """
 
 import math
@@ -12,6 +13,8 @@ from contextlib import suppress
 from datetime import timedelta, timezone
 from types import MappingProxyType
 from typing import Any
+
+import numpy as np
 
 from .._data.calendars import find_calendar
 from .._data.zones import key_in_path
@@ -30,6 +33,7 @@ _RENAMED = MappingProxyType(
 _ROLES = MappingProxyType({"prefix": "columns", "data": "columns"})
 _NEURAL = ("AnyOrder", "CausalConv", "GRU", "MADE", "PixelCNN", "Transformer")
 _LAYERS = ("Dense", "Encoder", "LayerNorm")
+_FIRST_REAL_KIND = 2
 _UNBIASED = (".context", ".covariates", ".link")
 _DEFAULTS = MappingProxyType(
     {"intercept": 0.0, "mean": 0.0, "state_intercept": 0.0, "damping": 1.0}
@@ -45,7 +49,38 @@ def from_format_3(header: Header) -> Header:
     labels = _with_zone_names(header["labels"])
     if "time" in labels:
         labels["time"]["calendar"] = _calendar_of(labels)
+    if "schema" in labels:
+        header = header | {part: _without_real_bounds(header[part]) for part in PARTS}
     return header | {"labels": labels}
+
+
+def _without_real_bounds(node: Any) -> Any:
+    """Format 3 holds a range for each column of a table, and applies it only to integers."""
+    if isinstance(node, list):
+        return list(map(_without_real_bounds, node))
+    if not isinstance(node, dict):
+        return node
+    if node.get("class") in ("tabular.network", "tabular.head"):
+        for row in (row["tuple"] for row in node["arguments"]["scales"]["tuple"]):
+            if row[0] >= _FIRST_REAL_KIND:
+                row[1:3] = -math.inf if row[0] == _FIRST_REAL_KIND else 0.0, math.inf
+    return {key: _without_real_bounds(child) for key, child in node.items()}
+
+
+def without_scales_of_columns(settings: dict[str, str]) -> dict[str, str]:
+    """Those of a table have changed with its bounds, and so cannot be compared as text."""
+    return {k: x for k, x in settings.items() if k not in ("network.scales", "head.scales")}
+
+
+def with_stopped_prefix(header: Header, tensors: Tensors) -> Tensors:
+    """In format 3, a prefix that ends in the stop token has stopped its sequence."""
+    stop, prefix = header.get("stop_token"), tensors.get("prefix")
+    if stop is None or prefix is None or not prefix.shape[-1]:
+        return tensors
+    ends = tensors.get("prefix_lengths", np.array(prefix.shape[-1]))
+    is_last = np.arange(1, prefix.shape[-1] + 1) == ends[..., None]
+    has_stopped = (is_last & (prefix == stop)).any(-1)
+    return tensors | {"stopped_with": np.where(has_stopped, stop, -1).astype(np.int32)}
 
 
 def _calendar_of(labels: dict[str, Any]) -> dict[str, Any] | None:

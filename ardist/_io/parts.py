@@ -121,7 +121,7 @@ def _arguments(part: Any, name: str) -> dict[str, tuple[Any, str]]:
         elif key == "order":  # A `Table` has one even if it was given none.
             is_given = part.required_order(0, 0) is not None
             found[key] = (part.order if is_given else None), name
-        elif parameter.kind is not parameter.VAR_POSITIONAL:
+        elif parameter.kind is not parameter.VAR_POSITIONAL or isinstance(part, heads.Joint):
             found[key] = getattr(part, key), f"{name}.{key}"
     return {key: pair for key, pair in found.items() if not isinstance(pair[0], Default)}
 
@@ -213,6 +213,8 @@ class Decoder:
             if rank is not None and array.size and (rank == 0 or kind in _WITHOUT_BATCH_AXES):
                 first = jax.device_get(array)[(0,) * (array.ndim - rank)]
                 members[key] = first if rank else first.item()
+        if kind is heads.Joint:
+            return kind(*arguments["heads"])
         part = copy.copy(kind(**arguments | members))
         for key in members:
             object.__setattr__(part, key, arguments[key])

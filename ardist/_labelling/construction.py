@@ -257,6 +257,7 @@ def _aligned(
         "context": ["series", "context"],
         "prefix": ["series", "prefix", *steps[len(steps) - len(layout.step_shape) :]],
         "observed": flag_roles(changes.get("observed"), layout),
+        "scored": value_roles(layout, with_steps=False),
         "order": ["series", None],
     }
     for name in (name for name in (*ARRAYS, "order") if name in changes):
@@ -309,7 +310,7 @@ def _read_data_labels(
     # An argument that was given beside the data has no times, but is for the same ones.
     beside = [
         k
-        for k in ("prefix", "covariates", "observed")
+        for k in ("prefix", "covariates", "observed", "scored")
         if k not in from_data and changes.get(k) is not None
     ]
     alignment.labels = alignment.labels.with_times(schedule.timeline, beside)

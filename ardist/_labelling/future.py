@@ -73,7 +73,8 @@ def read_future(
 ) -> tuple[Array | np.ndarray | None, Labels]:
     """A forecast's covariates as an array with all its digits, and the forecast's labels."""
     future = future_of(lengths, labels, horizon)
-    ids_from = [k for k in labels.ids_from if k not in ("data", "value", "lengths", "observed")]
+    of_the_past = "data", "value", "lengths", "observed", "scored"
+    ids_from = [k for k in labels.ids_from if k not in of_the_past]
     # The values become the prefix.
     new = Labels(names=labels.names).with_ids(labels.ids, [*ids_from, "prefix"])
     alignment = Alignment(new if future is None else new.with_times(future, ["prefix"]), 0, "any")

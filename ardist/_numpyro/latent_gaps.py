@@ -13,23 +13,30 @@ from jaxtyping import Array, PRNGKeyArray
 from numpyro.distributions import biject_to, constraints, transforms
 
 from .._core.gaps import integrates_gaps
+from .._core.validation import refuse_unscored_gaps
 from .._data.containers import Data, as_array
 from .._sampling.imputation import draws_of_latent_entries
-from .._util.arrays import Shape, is_concrete
+from .._util.arrays import Shape, is_concrete, is_float
+from .._util.columns import Scale
 from .._util.compat import (
     has_array_bounds,
     has_unconstrained_form,
     independent_support,
 )
-from .._util.supports import integers
-from ..distribution import AutoregressiveDistribution, checked_data, events_of, layout_of
+from .._util.supports import ByEntry, OneOf, has_any_mass, integers, members_of, of_member
+from ..distribution import AutoregressiveDistribution, checked_data, events_of, labels_of, layout_of
 from .censoring import Censoring
 from .sites import Site
 
 
-def gaps_of(d: AutoregressiveDistribution, y: Array, censoring: Censoring | None) -> "Gaps | None":
-    """The distribution of the latent entries of `y`: censored ones, and gaps that `d` needs."""
-    if integrates_gaps(events_of(d)) and censoring is None:
+def gaps_of(
+    d: AutoregressiveDistribution, y: Array, censoring: Censoring | None, are_latent: bool
+) -> "Gaps | None":
+    """The distribution of the latent entries of `y`: censored ones, and gaps that are not left out.
+
+    `are_latent` asks for those that `d` could integrate out too.
+    """
+    if integrates_gaps(events_of(d)) and censoring is None and not are_latent:
         return None
     if not is_concrete(y, exists := events_of(d).exists, censoring):
         raise TypeError(
@@ -43,15 +50,59 @@ def gaps_of(d: AutoregressiveDistribution, y: Array, censoring: Censoring | None
         values = np.where(censoring.side == 0, values, censoring.bound)
     elif not gaps.any():
         return None
-    guess = interpolated(
-        np.where(exists, values, np.nan), layout_of(d).steps, d.step_shape, d.is_discrete
-    )
+    side = np.zeros(gaps.shape, int) if censoring is None else censoring.side
+    is_latent, known = gaps | (side != 0), np.where(exists, values, np.nan)
+    refuse_unscored_gaps("y", is_latent.any(layout_of(d).step_axes), events_of(d))
+    is_discrete = _are_discrete(d, is_latent)
+    if labels_of(d).schema is None:
+        guess = interpolated(known, layout_of(d).steps, d.step_shape, is_discrete)
+    else:
+        guess = _typical_cells(known, events_of(d).adapted_head)
     guess = np.where(gaps | (~exists & d.is_discrete), guess, values)
     if d.is_discrete:  # A fraction is refused here, before it is rounded below.
         checked_data(d, "y", as_array("y", guess))
-    kind = DiscreteGaps if d.is_discrete else Gaps
-    side = np.zeros(gaps.shape, int) if censoring is None else censoring.side
-    return kind(d, guess.astype(d.dtype), gaps | (side != 0), side)
+    return (DiscreteGaps if is_discrete else Gaps)(d, guess.astype(d.dtype), is_latent, side)
+
+
+def _are_discrete(d: AutoregressiveDistribution, is_latent: np.ndarray) -> bool:
+    """Whether the latent entries are. It raises unless they are of one kind, and can be sampled."""
+    layout, schema = layout_of(d), labels_of(d).schema
+    if d.is_discrete or not layout.has_masses:
+        return d.is_discrete
+    if schema is not None:
+        names, kinds = schema.names, [column.kind for column in schema.columns]
+        is_whole = np.isin(kinds, ["class", "integer"])
+        has_masses = is_whole | np.isin(kinds, ["nonnegative"])
+    elif isinstance(support := d.support.base_constraint, ByEntry):
+        names = labels_of(d).names.get("columns") or tuple(map(str, support.index))
+        is_whole = np.array([member.is_discrete for member in support.members])
+        has_masses = np.array(list(map(has_any_mass, support.members)))
+    else:
+        raise NotImplementedError(
+            "`observe` cannot make a gap latent under a head that gives some values a mass and "
+            "others a density. Use `d.impute`, or for a table, `ardist.tabular`."
+        )
+    has_gaps = is_latent.reshape(-1, len(names)).any(0)
+    if is_whole[has_gaps].all() or not has_masses[has_gaps].any():
+        return bool(is_whole[has_gaps].all())
+    fix = " For a table, `kinds=` can make a column of numbers 'real'." * (schema is not None)
+    raise NotImplementedError(
+        f"The gaps in the columns {np.array(names)[has_gaps & has_masses].tolist()} cannot be "
+        "latent: the gaps of one site must be all real, with no mass at 0, or else all classes and "
+        f"integers.{fix} Or fill some of them first, with `d.impute`."
+    )
+
+
+def _typical_cells(values: np.ndarray, head: Any) -> np.ndarray:
+    """For each column of a table, its middle value. Its neighbours in the row say nothing of it."""
+    typical = []
+    for column, scale in zip(values.reshape(-1, values.shape[-1]).T, head.scales):
+        known = np.sort(column[np.isfinite(column)])
+        with jax.ensure_compile_time_eval():
+            typical.append(
+                known[len(known) // 2] if known.size else Scale(*scale).value(jnp.zeros(()))
+            )
+    return np.array(typical)
 
 
 def guessed_gaps(site: Site) -> np.ndarray | None:
@@ -137,6 +188,9 @@ def _support_of_gaps(
     d: AutoregressiveDistribution, guess: np.ndarray, gaps: np.ndarray, side: np.ndarray
 ) -> _CentredConstraint:
     base = d.support.base_constraint
+    if isinstance(base, OneOf):  # No gap is in a column with masses.
+        members = [constraints.real if has_any_mass(own) else own for own in base.members]
+        base = OneOf(base.index, members)
     if base.event_dim or not has_unconstrained_form(base):
         raise NotImplementedError(
             f"`observe` needs a support that bounds each number alone, but the head's is {base}. "
@@ -144,11 +198,14 @@ def _support_of_gaps(
         )
     base = jax.tree.map(lambda bound: jnp.broadcast_to(bound, gaps.shape)[gaps], base)
     centre = jnp.nan_to_num(biject_to(base).inv(guess[gaps]), posinf=0, neginf=0)
-    spread = 1.0
-    if base == constraints.real:
+    spread: Any = 1.0
+    if constraints.real in members_of(base) and labels_of(d).schema is None:
+        is_plain = of_member(base, lambda member: member is constraints.real)
         changes = np.diff(guess.reshape(-1, layout_of(d).steps, math.prod(d.step_shape)), axis=1)
         sds = np.ma.masked_invalid(changes).std((0, 1)).filled(0).reshape(d.step_shape)
-        spread = np.broadcast_to(np.where(sds > 0, sds, 1), gaps.shape)[gaps]
+        spread = jnp.where(
+            is_plain, np.broadcast_to(np.where(sds > 0, sds, 1), gaps.shape)[gaps], 1
+        )
     rises = jnp.sign(jax.jvp(biject_to(base), (centre,), (jnp.ones_like(centre),))[1])
     return _CentredConstraint(base, _Free(centre, jnp.asarray(spread), side[gaps] * rises))
 
@@ -214,7 +271,7 @@ class Gaps(dist.Distribution):
     def sample(self, key: PRNGKeyArray, sample_shape: Shape = ()) -> Array:
         """NaN (for integers, -1) in a series whose data are too unlikely to impute its gaps."""
         draws, is_reliable = self._imputed(key, sample_shape)
-        return jnp.where(is_reliable, draws, -1 if self.series.is_discrete else jnp.nan)
+        return jnp.where(is_reliable, draws, jnp.nan if is_float(draws) else -1)
 
     def start(self, key: PRNGKeyArray, sample_shape: Shape = ()) -> Array:
         """Values from which a chain can start, whatever the parameters."""

@@ -1,7 +1,7 @@
 """The site of an observed series, with its gaps and its censored values."""
 
 import math
-from typing import Any
+from typing import Any, Literal
 
 import jax.numpy as jnp
 import numpy as np
@@ -18,7 +18,13 @@ from .._data.timeseries.record import Facts, TimeSeries, facts_of, unmasked
 from .._labelling.reading import read_like_values
 from .._util.arrays import broadcasts_to, is_concrete
 from .._util.compat import active_handlers
-from ..distribution import AutoregressiveDistribution, events_of, layout_of, read_unrounded
+from ..distribution import (
+    AutoregressiveDistribution,
+    events_of,
+    layout_of,
+    read_unrounded,
+    with_arguments,
+)
 from ..filters._linear import LinearFilter
 from .censoring import Censoring, require_tails
 from .continuation import Continuation
@@ -44,6 +50,7 @@ def observe(
     *,
     lower: Data | None = None,
     upper: Data | None = None,
+    gaps: Literal["auto", "latent"] = "auto",
 ) -> Shaped[Array, "..."]:
     """Like `numpyro.sample(name, d, obs=y)`, but each NaN in `y` is a gap.
 
@@ -60,9 +67,12 @@ def observe(
         lower: A value at or below this is only known to be so. It broadcasts against the values,
             and NaN is no bound. Under an autoregressive `d` the true value is latent, like a gap.
         upper: The same, for values at or above it.
+        gaps: `"latent"` makes them latent even where `d` could integrate them out, so that the rest
+            of the model can read them.
 
     Returns:
-        The values of `y`, with any latent ones filled.
+        The values of `y`, with any latent ones filled, and NaN at the other gaps. A table's columns
+        are in the order of the frame that `tabular` was given, with codes for its classes.
     """
     if not isinstance(d, Distribution) or (
         unwrap(d)[0] is not None and not isinstance(d, AutoregressiveDistribution)
@@ -71,10 +81,18 @@ def observe(
             "`d` must be an AutoregressiveDistribution, or a NumPyro distribution of single "
             f"steps, but got {d!r:.80}."
         )
+    if gaps not in ("auto", "latent"):
+        raise ValueError(f"`gaps` must be 'auto' or 'latent', but got {gaps!r}.")
+    if (are_latent := gaps == "latent") and not isinstance(d, AutoregressiveDistribution):
+        raise TypeError(
+            "`gaps='latent'` needs an AutoregressiveDistribution, but `d` is a distribution of "
+            f"single steps, {type(d).__name__}. Sample the missing values with `numpyro.sample`."
+        )
     if y is None:
         return numpyro.sample(name, d)
     if isinstance(d, AutoregressiveDistribution):
-        d, values = read_unrounded(d, "y", y, with_gaps=True, reorders=True)
+        given, (d, values) = d, read_unrounded(d, "y", y, with_gaps=True, reorders=True)
+        d = _without_integration(d, given) if are_latent else d
     else:
         d, values = SingleSteps.of(d, y)
     observation = Observation(values, y if isinstance(y, TimeSeries) else None)
@@ -94,12 +112,24 @@ def observe(
         return _observed(name, d.replace(censoring=censoring), values, observation)
 
     facts = None if observation.data is None else facts_of(observation.data)
-    _require_covariates_at_gaps(d, facts)
+    _require_covariates_at_gaps(d, facts, are_latent)
     # A `TimeSeries` knows whether it has gaps, even if its values are traced.
     may_be_latent = facts is None or facts.has_gaps or censoring is not None
-    if may_be_latent and (prior := gaps_of(d, y, censoring)) is not None:
+    if may_be_latent and (prior := gaps_of(d, y, censoring, are_latent)) is not None:
         return _observed(name, d, _filled(name, prior), observation._replace(is_latent=prior.gaps))
     return _observed(name, d, values, observation)
+
+
+def _without_integration(
+    read: AutoregressiveDistribution, given: AutoregressiveDistribution
+) -> AutoregressiveDistribution:
+    """The distribution that has `read` its data, before their gaps were marked as not observed."""
+    if given.observed is not None:
+        raise ValueError(
+            "`gaps='latent'` cannot fill the values that the distribution's `observed=` leaves "
+            "out. Drop that argument, and put NaN at those values."
+        )
+    return read if read.observed is None else with_arguments(read, observed=None)
 
 
 def _observed(name: str, d: SeriesDistribution, y: Any, observation: Observation) -> Array:
@@ -131,10 +161,12 @@ def _as_bound(name: str, bound: Data | None, site: SeriesSite) -> Any:
     return array
 
 
-def _require_covariates_at_gaps(d: AutoregressiveDistribution, facts: Facts | None) -> None:
+def _require_covariates_at_gaps(
+    d: AutoregressiveDistribution, facts: Facts | None, are_latent: bool
+) -> None:
     """Only a linear filter whose matrices are fixed can skip a gap without its covariates."""
     network = events_of(d).adapted_network
-    is_spared = isinstance(network, LinearFilter) and not network.varies
+    is_spared = isinstance(network, LinearFilter) and not network.varies and not are_latent
     if layout_of(d).covariates_have_gaps and not (is_spared and integrates_gaps(events_of(d))):
         missing = (facts and facts.missing_covariate) or "A covariate is missing for a step"
         raise ValueError(

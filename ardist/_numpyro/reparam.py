@@ -65,6 +65,11 @@ class InnovationReparam(Reparam):
                 f"InnovationReparam needs a continuous head, but some values of '{name}' have a "
                 "mass."
             )
+        if d.scored is not None:
+            raise ValueError(
+                f"The latent series '{name}' has `scored`, so its other steps would have no "
+                "density. Leave `scored` out."
+            )
         # The padding has innovations too, and neither they nor their density read the network.
         covariates = None if d.covariates is None else jnp.nan_to_num(d.covariates)
         innovations = with_arguments(

@@ -18,6 +18,7 @@ from .._data.timeseries.record import TimeSeries, unmasked
 from .._labelling.future import Lengths
 from .._util.arrays import Mask, Shape, is_concrete, per_row
 from .._util.compiling import quick_jit
+from .._util.packing import unpack
 from ..distribution import (
     AutoregressiveDistribution,
     events_of,
@@ -149,6 +150,15 @@ class SeriesSite(ABC, Generic[D]):
         return None
 
     @property
+    def asks_for_terms(self) -> Mask:
+        """Which positions are not only read. It broadcasts against `(..., *positions)`."""
+        return self.observation.scored
+
+    @property
+    def has_sampler(self) -> bool:
+        return self.observation.has_sampler
+
+    @property
     def is_latent_entry(self) -> np.ndarray:
         """Which entries of an observed series are drawn at its site of gaps."""
         flags = self.observation.is_latent
@@ -160,6 +170,7 @@ class SeriesSite(ABC, Generic[D]):
         positions, step_axes = self.layout.position_shape, self.layout.step_axes
         has_values = np.asarray(self.exists).any(step_axes) & ~self.is_latent_entry.any(step_axes)
         is_kept = np.reshape(self.mask, np.shape(self.mask) + (1,) * len(positions))
+        has_values = has_values & np.asarray(self.asks_for_terms)
         return has_values & is_kept & np.ones(self.d.batch_shape + positions, bool)
 
     @property
@@ -225,7 +236,16 @@ class AutoregressiveSite(SeriesSite[AutoregressiveDistribution]):
         exists = events_of(self.d).exists
         if self.d.stop_token is None:
             return exists
-        return exists & ~after_stop(self.value, self.layout)
+        stopped_with = unpack(events_of(self.d).aligned().stopped_with)
+        return exists & ~after_stop(self.value, self.layout, stopped_with)
+
+    @property
+    def asks_for_terms(self) -> Mask:
+        return events_of(self.d).asks_for_terms
+
+    @property
+    def has_sampler(self) -> bool:
+        return self.layout.has_sampler
 
     @property
     def prefix(self) -> Any:
@@ -243,6 +263,7 @@ class AutoregressiveSite(SeriesSite[AutoregressiveDistribution]):
         return self.d.step_log_probs(self.value)
 
     def one_step_draws(self, key: PRNGKeyArray) -> Array:
+        self.layout.require_sampler()
         return self.d.conditionals(self.value).sample(key).astype(self.d.dtype)
 
     def up_to(self, ends: Ends) -> Self:
@@ -252,6 +273,8 @@ class AutoregressiveSite(SeriesSite[AutoregressiveDistribution]):
         d = self._unchecked()
         if d.observed is not None:
             d = with_arguments(d, observed=d.observed | self.by_entry(~self.is_before(ends)))
+        if d.scored is not None:
+            d = with_arguments(d, scored=d.scored | ~self.is_before(ends))
         if self.layout.covariates_have_gaps:
             d = with_arguments(d, covariates=jnp.nan_to_num(d.covariates))
         return replace(self, d=d)
@@ -269,10 +292,13 @@ class AutoregressiveSite(SeriesSite[AutoregressiveDistribution]):
         return replace(self, d=other.d)
 
     def moved_to(self, data: TimeSeries) -> Self:
-        """The site on `data` that go on from its own. It keeps its values of latent entries."""
+        """The site on `data` that go on from its own. It keeps its values of latent entries.
+
+        Every step then has a term, of which the caller takes those that it scores.
+        """
         # A series that has begun since then moves, which the times would refuse.
         d = with_events(self.d, events_of(self.d), self.labels.without_times())
-        d = with_arguments(d.replace(validate_args=False), data=data)
+        d = with_arguments(d.replace(validate_args=False), data=data, scored=None)
         d, values = read_data(d, "value", data)
         if (is_latent := self.observation.is_latent) is not None:
             values = values.at[is_latent.nonzero()].set(self.value[is_latent.nonzero()])

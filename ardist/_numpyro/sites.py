@@ -42,6 +42,9 @@ class Observation(NamedTuple):
     data: TimeSeries | None = None  # that held them
     is_latent: np.ndarray | None = None  # for each entry, if some are drawn at a site of gaps
     bounds: tuple[Any, Any] | None = None  # of censoring, with NaN where there is none
+    # These two describe a site that only stands in for the distributions of several series.
+    scored: Any = np.True_
+    has_sampler: bool = True
 
 
 class Role(Enum):

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from contextlib import nullcontext
-from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -24,6 +23,7 @@ Draw = Callable[[Distribution, PyTree], Array]
 
 def step_noise(event: Event, key: PRNGKeyArray) -> tuple[PyTree, Draw]:
     """Every step's randomness, and how a step turns its own into a value."""
+    event.layout.require_sampler()
     if event.layout.noise is None:
         return jax.random.split(key, event.steps), lambda d, key: d.sample(key)
     sample_noise, draw = event.layout.noise
@@ -46,7 +46,7 @@ def fill(event: Event, value: Array, kept: Array, key: PRNGKeyArray) -> Shaped[A
     def keep_or_draw(distribution: Distribution, given: tuple[Array, Array, PyTree]) -> Array:
         return jnp.where(given[0], given[1], draw(distribution, given[2]))
 
-    kept = event.to_steps(kept) & event.counted
+    kept = event.to_steps(kept) & event.has_value
     x = event.read(value).astype(event.layout.dtype)
     return restored(event, generate(event, keep_or_draw, (kept, x, noise)), value, kept)
 
@@ -90,8 +90,7 @@ def _generate_by_cache(event: Event, draw: Draw, noise: PyTree) -> Array:
         value = draw(stepper.conditional(outputs, t), noise).astype(event.layout.dtype)
         return stepper.absorb(cache, t, value), value
 
-    stop = event.layout.stop_token
-    return stepper.run(step, noise, loops.scan if stop is None else partial(_scan_until_stop, stop))
+    return stepper.run(step, noise, _scan_until_stop if event.layout.stop_tokens else loops.scan)
 
 
 @custom_vmap
@@ -103,18 +102,20 @@ def _in_any_event(flag: Array) -> Array:
 _in_any_event.def_vmap(lambda size, is_batched, flags: (_in_any_event(flags.any()), False))
 
 
-def _scan_until_stop(stop: int, step: Callable, cache: PyTree, given: PyTree) -> PyTree:
+def _scan_until_stop(step: Callable, cache: PyTree, given: PyTree) -> PyTree:
     """`lax.scan`, which ends when every sequence has stopped. The cache is that of `Tracked`."""
 
     def goes_on(state: PyTree) -> Array:
-        return (state[0] < len(given[0])) & _in_any_event(state[1][1].has_stopped == 0)
+        return (state[0] < len(given[0])) & _in_any_event(state[1][1].stop < 0)
 
     def advance(state: PyTree) -> PyTree:
         t, cache, values = state
         cache, value = step(cache, jax.tree.map(lambda rows: rows[t], given))
         return t + 1, cache, values.at[t].set(value.astype(values.dtype))
 
-    return loops.while_loop(goes_on, advance, (0, cache, jnp.full(len(given[0]), stop)))[1:]
+    start = 0, cache, jnp.zeros(len(given[0]), int)
+    end, cache, values = loops.while_loop(goes_on, advance, start)
+    return cache, jnp.where(jnp.arange(len(values)) < end, values, cache[1].stop)
 
 
 def _generate_by_fixed_point(event: Event, draw: Draw, noise: PyTree) -> Array:

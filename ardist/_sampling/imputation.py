@@ -165,7 +165,7 @@ def _flags_by_entry(observed: Data, x: Array, events: Events) -> tuple[Mask, boo
         flags.shape[-len(shape) :] == shape for shape in (layout.event_shape, layout.position_shape)
     )
     if layout.step_shape and fits_entries and (flags.ndim >= x.ndim or not fits_positions):
-        if not is_concrete(flags, exists := events.counted):
+        if not is_concrete(flags, exists := events.has_value):
             return flags, None
         is_partial = flags.any(layout.step_axes) & ~flags.all(layout.step_axes)
         return flags, bool((is_partial & exists).any())

@@ -72,6 +72,7 @@ def filter_given(
         has_partial_steps: Whether any step is partly observed, or None if that is traced.
         weighs_cuts: Whether the steps are constrained, and weighed by what that leaves.
     """
+    event.layout.require_sampler()
     stepper, unchanged, axes = Stepper(event), jnp.arange(particles), event.layout.step_axes
     seen = event.to_steps(observed) & event.exists
     is_whole, is_seen = seen.all(axes), seen.any(axes)
@@ -91,6 +92,8 @@ def filter_given(
     def advance(cache: Cache, t: Array, key: PRNGKeyArray) -> tuple[Cache, Array, Array]:
         outputs, cache = stepper.predict(cache, t)
         drawn, score = draw_and_score(step := stepper.conditional(outputs, t), t, key)
+        if event.scored is not None:
+            score = jnp.where(event.counted[t], score, 0)
         score = logsumexp(step.logits) if weighs_cuts else jnp.where(inside[t], score, -jnp.inf)
         if sides is not None:
             drawn, log_weight = _censored(key, step, drawn.astype(x.dtype), bounds[t], sides[t])

@@ -8,12 +8,12 @@ from scipy.special import logsumexp
 
 from .._data.schema import Column
 from .._util.arrays import default_float
-from .._util.columns import CLASS, INTEGER, NONNEGATIVE, POSITIVE, REAL, Scale
+from .._util.columns import CLASS, COMPONENTS, INTEGER, NONNEGATIVE, POSITIVE, REAL, Scale
 from .._util.precision import lost_noise, refuse_lost_noise
 from .._util.ties import ties
-from ..heads._cells import COMPONENTS
 
 Values = Float[np.ndarray, " rows"]
+Bounds = tuple[float, float]
 _KINDS = MappingProxyType(
     {"integer": INTEGER, "real": REAL, "positive": POSITIVE, "nonnegative": NONNEGATIVE}
 )
@@ -21,18 +21,20 @@ _MOST_ROWS, _LEAST_SD = 4000, 1e-3
 _LINEAR = 100  # At a width of so many sds, the scale is linear.
 
 
-def marginal(column: Column, cells: Values) -> tuple[tuple[float, ...], tuple[float, ...]]:
+def marginal(
+    column: Column, cells: Values, bounds: Bounds | None
+) -> tuple[tuple[float, ...], tuple[float, ...]]:
     """A row of each of the arguments of `Cells`. It does not depend on the order of the cells."""
     x = np.sort(cells[~np.isnan(cells)])
     if column.kind == "class":
-        counts = np.bincount(x.astype(int)) + 0.5
+        counts = np.bincount(x.astype(int), minlength=len(column.classes)) + 0.5
         scale = Scale(CLASS, high=len(counts) - 1, resolution=1)
         return tuple(map(float, scale)), tuple(np.log(counts / counts.sum()).tolist())
     kind = _KINDS[column.kind]
     _refuse_invalid(column, x)
+    low, high = _range(column, x, bounds)
     gate = np.log((np.sum(x == 0) + 0.5) / (np.sum(x > 0) + 0.5)) * (kind == NONNEGATIVE)
     x = x[x > 0] if kind == NONNEGATIVE else x
-    low, high = max(column.limits[0], -np.inf if x[0] < 0 else 0), column.limits[1]
     resolution = np.diff(np.unique(x)).min(initial=np.ptp(x) or abs(x[0]) or 1)
     resolution = max(0.2 if kind == INTEGER else resolution, _spacing(np.median(np.abs(x))))
     x = x[np.linspace(0, len(x) - 1, min(len(x), _MOST_ROWS)).round().astype(int)]
@@ -45,6 +47,21 @@ def marginal(column: Column, cells: Values) -> tuple[tuple[float, ...], tuple[fl
     scale = Scale(kind, low, high, centre, width, mean, sd, resolution, least)
     start = [*_mixture((u - mean) / sd, least, min(1 / sd, 1)).ravel(), 0, 0, gate]
     return tuple(map(float, scale)), tuple(map(float, start))
+
+
+def _range(column: Column, x: Values, bounds: Bounds | None) -> Bounds:
+    """The least and the largest value with any mass. By default no sign is new."""
+    low, high = bounds or (-np.inf if x[0] < 0 else 0, np.inf)
+    # A bound such as 0.1 holds for a float32 cell that was 0.1.
+    rounded = x.astype(np.float32) if column.dtype.lower().startswith("float32") else x
+    if (outside := x[(rounded < low) | (rounded > high)]).size:
+        raise ValueError(
+            f"The column {column.name!r} holds {outside[0]:g}, which is outside its `bounds` "
+            f"({low:g}, {high:g}). Correct that cell, make it missing, or widen the bounds."
+        )
+    if column.kind == "integer":
+        return max(np.ceil(low), column.limits[0]), min(np.floor(high), column.limits[1])
+    return (low if column.kind == "real" else max(low, 0)), high
 
 
 def _spacing(size: float) -> float:

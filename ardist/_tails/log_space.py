@@ -155,6 +155,18 @@ def normal(z: Array) -> LogTails:
     return symmetric(z, _normal_tail)
 
 
+def normal_between(low: Array, high: Array) -> Array:
+    """The log mass of a standard normal between two points, of which either may be infinite."""
+
+    def log_cdf(z: Array) -> Array:
+        finite = normal(jnp.where(jnp.isinf(z), 0, z)).below
+        return jnp.where(jnp.isinf(z), certain(z > 0).below, finite)
+
+    is_above = low > -high  # The mirror image has the smaller tails, which have all their digits.
+    low, high = jnp.where(is_above, -high, low), jnp.where(is_above, -low, high)
+    return log_difference(log_cdf(high), log_cdf(low))
+
+
 def normal_score(tails: LogTails) -> Array:
     """The `z` at which a standard normal has these tails."""
     log_tail = jnp.minimum(*tails)

@@ -23,7 +23,7 @@ class Tails:
     log_prob: Callable[[ArrayLike], Array]
 
     def log_tails(self, value: Array) -> LogTails:
-        raise NotImplementedError
+        raise NotImplementedError("This distribution has no `cdf`.")
 
     def cdf(self, value: ArrayLike) -> Array:
         return jnp.exp(self.log_tails(as_floats(value)).below)

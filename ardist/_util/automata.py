@@ -55,20 +55,22 @@ class Automaton(eqx.Module):
     def step(self, state: Array, value: Array) -> Int[Array, ""]:
         return jnp.where(state < 0, -1, self.transitions[state, value.astype(int)])
 
-    def live_states(self, steps: int, stop: int | None) -> Bool[Array, "steps+1 2 states+1"]:
+    def live_states(
+        self, steps: int, stops: tuple[int, ...]
+    ) -> Bool[Array, "steps+1 1+stops states+1"]:
         """Entry `[r, s, q]`: whether state `q` can accept after exactly `r` more values.
 
-        If `s` is 1, those must all be `stop`. The last state is -1.
+        If `s` is above 0, those must all be `stops[s - 1]`. The last state is -1.
         """
-        after_stop = jnp.full(len(self.counts), -1) if stop is None else self.transitions[:, stop]
-        by_others = self.counts > (self.successors == after_stop[:, None])
+        after_stop = self.transitions[:, np.array(stops, int)].T
+        by_others = self.counts > (self.successors == after_stop[..., None]).sum(0)
 
         def add_step(live: Array, _: None) -> tuple[Array, Array]:
-            by_stop = live[1, after_stop]
-            going = (live[0, self.successors] & by_others).any(1) | by_stop
-            return jnp.pad(jnp.stack([going, by_stop]), [(0, 0), (0, 1)]), live
+            by_stop = live[np.arange(1, 1 + len(stops))[:, None], after_stop]
+            going = (live[0, self.successors] & by_others).any(1) | by_stop.any(0)
+            return jnp.pad(jnp.vstack([going, by_stop]), [(0, 0), (0, 1)]), live
 
-        last = jnp.pad(jnp.stack([self.accepting] * 2), [(0, 0), (0, 1)])
+        last = jnp.pad(jnp.stack([self.accepting] * (1 + len(stops))), [(0, 0), (0, 1)])
         return loops.scan(add_step, last, length=steps + 1)[1]
 
 

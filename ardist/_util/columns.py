@@ -6,6 +6,12 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 CLASS, INTEGER, REAL, POSITIVE, NONNEGATIVE = range(5)
+# A number's outputs are the logits of so many components, their locs and their log scales. Then
+# come a shift of all the locs, a shift of all the log scales, and the logit of an exact zero.
+COMPONENTS = 8
+SHIFT, SPREAD, GATE = range(3 * COMPONENTS, 3 * COMPONENTS + 3)
+# After the network's own outputs come the logit, the loc and the log sd of the linear path.
+LINEAR_OUTPUTS = 3
 Rows = tuple[tuple[float, ...], ...]  # one for each column, as a static field and a file hold them
 
 
@@ -16,7 +22,7 @@ class Scale(NamedTuple):
     """
 
     kind: Any
-    low: Any = 0.0  # the least and the largest class or integer
+    low: Any = 0.0  # the least and the largest value, which for a real may be infinite
     high: Any = 0.0
     centre: Any = 0.0
     width: Any = 1.0
@@ -33,6 +39,17 @@ class Scale(NamedTuple):
     def is_log(self) -> Any:
         return self.kind >= POSITIVE
 
+    @property
+    def standard_bounds(self) -> tuple[Array, Array]:
+        """The bounds of `z`. An integer has none, since its end bins take the tails."""
+        is_real = self.kind >= REAL
+        has_low = is_real & (self.low > jnp.where(self.is_log, 0, -jnp.inf))
+        has_high = is_real & (self.high < jnp.inf)
+        return (
+            jnp.where(has_low, self.standard(jnp.where(has_low, self.low, 0)), -jnp.inf),
+            jnp.where(has_high, self.standard(jnp.where(has_high, self.high, 0)), jnp.inf),
+        )
+
     def standard(self, x: Array) -> Array:
         """For an amount that is not above 0, it is finite and means nothing."""
         ratio = (x - self.centre) / self.width
@@ -40,10 +57,10 @@ class Scale(NamedTuple):
         return (jnp.where(self.is_log, logs, jnp.arcsinh(ratio)) - self.mean) / self.sd
 
     def value(self, z: Array) -> Array:
-        """Undoes `standard`, and rounds an integer."""
+        """Undoes `standard`, rounds an integer, and keeps to the bounds."""
         u = jnp.clip(self.mean + self.sd * z, -60, 60)
         x = self.centre + self.width * jnp.where(self.is_log, jnp.exp(u), jnp.sinh(u))
-        return jnp.where(self.kind == INTEGER, jnp.clip(jnp.round(x), self.low, self.high), x)
+        return jnp.clip(jnp.where(self.kind == INTEGER, jnp.round(x), x), self.low, self.high)
 
     def log_derivative(self, z: Array) -> Array:
         """The log of `dz / dx`."""

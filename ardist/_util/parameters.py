@@ -19,6 +19,7 @@ from .arrays import broadcast_batch_shapes, is_concrete, to_device
 from .hints import Hints
 from .labelled_arrays import LabelledArray, ParameterLabels
 from .moments import Moments, StartingValues
+from .supports import real_or_impossible
 
 Scalar = Float[Array, "*batch"] | float
 # The name of another parameter, and a function from its value to a constraint.
@@ -136,12 +137,14 @@ class Parameterized(eqx.Module):
 
 
 def _check_values(label: str, value: np.ndarray, constraint: Constraint) -> None:
+    kind = getattr(constraint, "base_constraint", constraint)
+    must_be_finite = kind is not real_or_impossible
     with jax.ensure_compile_time_eval():
-        valid = np.all(np.asarray(constraint(value))) and np.isfinite(value).all()
-    if not valid:
-        kind = getattr(constraint, "base_constraint", constraint)
+        is_inside = np.all(np.asarray(constraint(value)))
+    if not is_inside or (must_be_finite and not np.isfinite(value).all()):
         raise ValueError(
-            f"{label} must be finite and meet the constraint '{kind}', but got {value}."
+            f"{label} must {'be finite and ' * must_be_finite}meet the constraint '{kind}', but "
+            f"got {value}."
         )
 
 

@@ -17,6 +17,17 @@ def _has_independent_entries(step: Distribution) -> bool:
     return isinstance(step, dist.Independent) and not step.base_dist.event_shape
 
 
+def entries_of(step: Distribution) -> Distribution:
+    """A step's entries as a batch of scalars, for their residuals."""
+    if step.event_shape and not _has_independent_entries(step):
+        raise NotImplementedError(
+            f"`residuals` needs scalar steps or independent entries, but these have shape "
+            f"{step.event_shape} and depend on each other. Use `conditionals`, or "
+            "`plots.calibration`."
+        )
+    return step.base_dist if step.event_shape else step
+
+
 def has_marginals(step: Distribution) -> bool:
     return isinstance(step, _ELLIPTICAL) or _has_independent_entries(step)
 

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Bool
 from numpyro.distributions import biject_to, constraints
 from numpyro.distributions.transforms import Transform
@@ -24,21 +25,46 @@ class _Integers(constraints.ParameterFreeConstraint):
 integers = _Integers()
 
 
-class _ZeroOrPositive(constraints.ParameterFreeConstraint):
-    """0 has a mass, and the rest a density. So it has no unconstrained form."""
+class _RealOrImpossible(constraints.ParameterFreeConstraint):
+    """A logit, which is -inf for a value that cannot occur."""
 
     def __call__(self, x: Array) -> Array:
-        return (x >= 0) & (x < float("inf"))
+        return x < float("inf")
+
+    def __repr__(self) -> str:
+        return "real, or -inf"
+
+
+real_or_impossible = _RealOrImpossible()
+biject_to.register(real_or_impossible, lambda _: biject_to(constraints.real))
+
+
+class ZeroOrPositive(constraints.Constraint):
+    """0 has a mass, and the amounts up to any `most` a density. So it has no unconstrained form."""
+
+    def __init__(self, most: Array | None = None) -> None:
+        self.most = most
+
+    def __call__(self, x: Array) -> Array:
+        is_amount = (x >= 0) & (x < float("inf"))
+        return is_amount if self.most is None else is_amount & (x <= self.most)
 
     def feasible_like(self, prototype: Array) -> Array:
-        return jnp.ones_like(prototype)
+        ones = jnp.ones_like(prototype)
+        return ones if self.most is None else jnp.minimum(ones, self.most)
+
+    def __repr__(self) -> str:
+        return "0 and the amounts above it"
+
+    def tree_flatten(self) -> tuple[tuple, tuple]:
+        return (self.most,), (("most",), {})
 
 
-zero_or_positive = _ZeroOrPositive()
+zero_or_positive = ZeroOrPositive()
 
 
 def has_mass_at_zero(support: constraints.Constraint) -> bool:
-    return isinstance(support, _ZeroOrPositive)
+    return isinstance(support, ZeroOrPositive)
 
 
 def has_any_mass(support: constraints.Constraint) -> bool:
@@ -83,10 +109,85 @@ class OneOf(constraints.Constraint):
         return (self.index, self.members), (("index", "members"), {})
 
 
+class ByEntry(OneOf):
+    """One member for each entry of a vector. It holds no array unless they do."""
+
+    def __init__(self, members: list[constraints.Constraint]) -> None:
+        self.members = members
+
+    @property
+    def index(self) -> Any:  # type: ignore[override]
+        return np.arange(len(self.members))
+
+    def __repr__(self) -> str:
+        return f"by entry, {self.members}"
+
+    def tree_flatten(self) -> tuple[tuple, tuple]:
+        return (self.members,), (("members",), {})
+
+
+class _OneOfTransforms(Transform):
+    """Each entry's own elementwise transform."""
+
+    def __init__(self, support: OneOf) -> None:
+        self.support = support
+
+    @property
+    def codomain(self) -> constraints.Constraint:
+        return self.support
+
+    def _own(self, fn: Callable[[Transform, Array], Array], x: Array, is_free: bool) -> Array:
+        results = []
+        for i, member in enumerate(self.support.members):
+            # A value meant for another member could put NaN in the gradient.
+            transform = biject_to(member)
+            stand_in = jnp.zeros_like(x) if is_free else transform(jnp.zeros_like(x))
+            results.append(fn(transform, jnp.where(self.support.index == i, x, stand_in)))
+        return select(self.support.index, results)
+
+    def __call__(self, u: Array) -> Array:
+        return self._own(lambda transform, u: transform(u), u, is_free=True)
+
+    def _inverse(self, x: Array) -> Array:
+        return self._own(lambda transform, x: transform.inv(x), x, is_free=False)
+
+    def log_abs_det_jacobian(self, u: Array, x: Array, intermediates: None = None) -> Array:
+        return self._own(lambda own, u: own.log_abs_det_jacobian(u, own(u)), u, is_free=True)
+
+    def tree_flatten(self) -> tuple[tuple, tuple]:
+        return (self.support,), (("support",), {})
+
+
+@biject_to.register(ByEntry)
+@biject_to.register(OneOf)
+def _by_member(support: OneOf) -> Transform:
+    if any(map(has_any_mass, support.members)):
+        raise ValueError(
+            "A latent site has a column of classes, of integers or with a mass at 0, in which no "
+            "gradient can move a value. Give `tabular` only real columns, with `kinds=` for any "
+            "that hold whole numbers, or pass the known cells to `ardist.observe`."
+        )
+    return _OneOfTransforms(support)
+
+
+@biject_to.register(ZeroOrPositive)
+def _with_a_mass_at_zero(support: ZeroOrPositive) -> Transform:
+    raise NotImplementedError(
+        "A latent value has a mass at 0 and a density above it, between which no gradient can move "
+        "it. Use a head without that mass, or `d.impute`."
+    )
+
+
+def members_of(support: constraints.Constraint) -> list[constraints.Constraint]:
+    """The plain constraints of a step's entries."""
+    base = getattr(support, "base_constraint", support)
+    return base.members if isinstance(base, OneOf) else [support]
+
+
 def of_member(support: constraints.Constraint, fn: Callable[[Any], Any]) -> Any:
     """`fn(support)`, where `fn` knows only of plain constraints."""
-    if isinstance(support, OneOf):
-        return select(support.index, [fn(member) for member in support.members])
+    if isinstance(base := getattr(support, "base_constraint", support), OneOf):
+        return select(base.index, [fn(member) for member in base.members])
     return fn(support)
 
 
@@ -120,7 +221,7 @@ class PaddedSupport(constraints.independent):  # type: ignore[valid-type, misc]
 @biject_to.register(PaddedSupport)
 def _unconstrain(support: PaddedSupport) -> Transform:
     raise ValueError(
-        "A latent series has `lengths` or `observed`, so the rest of it would have a flat, "
-        "improper density. Leave them out: that does not change the distribution of the other "
-        "steps."
+        "A latent series has `lengths`, `observed` or `scored`, so the steps without a term would "
+        "have a flat, improper density. Leave those arguments out: `sample` draws the same series "
+        "without them."
     )

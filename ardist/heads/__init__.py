@@ -5,6 +5,7 @@ from ._counts import NegativeBinomial, Poisson
 from ._discretized import Discretized
 from ._finite import Bernoulli, Categorical, DiscretizedLogisticMixture
 from ._interface import AbstractHead, Traits
+from ._joint import Joint
 from ._multivariate import MultivariateGaussian, MultivariateStudentT
 from ._per_position import PerPosition
 from ._positive import Gamma, LogNormal
@@ -22,6 +23,7 @@ __all__ = [
     "Gaussian",
     "GaussianMixture",
     "Hurdle",
+    "Joint",
     "LogNormal",
     "MultivariateGaussian",
     "MultivariateStudentT",

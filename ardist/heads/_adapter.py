@@ -18,6 +18,7 @@ from ._finite import Bit, Classes, logits_of
 from ._from_tfp import FromTFP, is_tfp
 from ._interface import AbstractHead, Head, Noise, Position, Tempering, Traits, name_of
 from ._normals import NormalByLogScale, NormalByScale
+from ._plain_families import temper_family
 
 # By exact class, because a subclass may sample in another way.
 _NOISE = MappingProxyType(
@@ -49,7 +50,7 @@ class _Adapted(AbstractHead):
         if isinstance(self.head, AbstractHead):
             return replace(self.head.traits, reads_position=self._takes_position)
         # A plain function cannot declare what its outputs mean, so its user is trusted.
-        return Traits(reads_position=self._takes_position, is_loc_scale=True)
+        return Traits(tempers=True, reads_position=self._takes_position, is_loc_scale=True)
 
     @property
     def num_params(self) -> int | None:
@@ -78,10 +79,13 @@ class _Adapted(AbstractHead):
         return found
 
     def temper(self, distribution: Distribution, settings: Tempering) -> Distribution:
-        return self.head.temper(distribution, settings)
+        if isinstance(self.head, AbstractHead):
+            return self.head.temper(distribution, settings)
+        return temper_family(distribution, settings)
 
     def check_temperature(self, temperature: Scalar) -> None:
-        self.head.check_temperature(temperature)
+        if isinstance(self.head, AbstractHead):
+            self.head.check_temperature(temperature)
 
     def noise(self, distribution: Distribution) -> Noise | None:
         if isinstance(self.head, AbstractHead) and defining_classes(self.head, "noise")[0] is type(
@@ -129,9 +133,9 @@ def with_covariates(head: AbstractHead, row: Array) -> AbstractHead:
     return jax.tree.map(given, head, is_leaf=_asks_for_covariates)
 
 
-def unless_stopped(distribution: Distribution, has_stopped: Array, stop: int) -> Distribution:
-    """A finite `distribution`, or after the end of its sequence, the stop token for certain."""
+def unless_stopped(distribution: Distribution, stop: Array) -> Distribution:
+    """A finite `distribution`, or the token `stop` for certain, unless that is -1."""
     logits = logits_of("`stop_token`", distribution)
     certain = jnp.where(jnp.arange(len(logits)) == stop, 0, -jnp.inf)
     kind = type(distribution) if isinstance(distribution, Classes) else Classes
-    return kind(jnp.where(has_stopped == 1, certain, logits))
+    return kind(jnp.where(stop >= 0, certain, logits))

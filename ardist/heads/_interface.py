@@ -13,7 +13,7 @@ from numpyro.distributions import Distribution
 from .._tails.quantiles import residual
 from .._util.arrays import Shape, as_floats
 from .._util.parameters import Parameterized, Scalar
-from .._util.partial_steps import marginal_log_prob
+from .._util.partial_steps import entries_of, marginal_log_prob
 
 Head = Callable[..., Distribution]  # an `AbstractHead`, or anything that `as_head` adapts
 Position = Int[Array, ""] | int
@@ -52,6 +52,13 @@ class Tempering(NamedTuple):
             raise NotImplementedError(
                 f"{name_of(head)} has no finite set of values to rank, so it cannot do "
                 "`top_k`, `top_p` or `min_p`. Use `temperature`, or a head such as `Discretized`."
+            )
+
+    def refuse_truncation_of_entries(self) -> None:
+        if any(cut is not None for cut in (self.top_k, self.top_p, self.min_p)):
+            raise NotImplementedError(
+                "`top_k`, `top_p` and `min_p` rank the values of one number, but each step is a "
+                "vector. Use `temperature`."
             )
 
 
@@ -97,12 +104,12 @@ class AbstractHead(Parameterized):
 
     def residual(
         self, distribution: Distribution, value: Array, uniform: Array
-    ) -> Float[Array, ""]:
-        """A scalar value's quantile residual. By default it needs only the distribution's `cdf`.
+    ) -> Float[Array, "*step"]:
+        """A value's quantile residual. By default it needs only the distribution's `cdf`.
 
         `uniform`, between 0 and 1, randomises the residual of an integer.
         """
-        return residual(distribution, value, uniform)
+        return residual(entries_of(distribution), value, uniform)
 
     def marginal_log_prob(
         self, distribution: Distribution, value: Array, observed: Bool[Array, "*step"]

@@ -63,6 +63,10 @@ class Tempered(AbstractHead):
         self.greedy = is_concrete(self.temperature) and float(self.temperature) == 0
 
     @property
+    def __name__(self) -> str:
+        return name_of(self.head)
+
+    @property
     def traits(self) -> Traits:
         return replace(as_head(self.head).traits, reads_position=True)
 

@@ -4,15 +4,18 @@ from dataclasses import replace
 from typing import Any
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PyTree
 
+from .._util import loops
 from .._util.arrays import per_row
 from .._util.columns import CLASS, REAL, Rows, Scale
 from .._util.hints import Hints
 from ._adapter import Wrapper, as_network
-from ._interface import AbstractNetwork, Cache, Network, Row, Traits, rows_from
+from ._interface import AbstractNetwork, Cache, Inputs, Network, Row, Traits, rows_from
+from ._regression import Belief, linear_component
 
 FEATURES = 12
 _LARGEST = 6.0  # A cell further out than so many sds is read as if it were there.
@@ -25,13 +28,26 @@ class Encoded(Wrapper):
         network: It reads vector steps of the size `FEATURES`.
         embedding: A row for each class of each column.
         scales: Each column's `Scale`.
+        factor: A root of the columns' correlations, for the linear path. A table of format 3 has
+            none.
+        readout: For each column, how the network's outputs and a constant adjust that path.
+        moments: Each column's mean and sd, for that path.
+        context_moments: Those of each column of the context, by which it is standardised.
     """
 
     network: Network
     embedding: Float[Array, "classes features"]
     scales: Rows = eqx.field(static=True, repr=False)
+    factor: Float[Array, "columns columns"] | None = None
+    readout: Float[Array, "columns outputs+1 3"] | None = None
+    moments: Rows | None = eqx.field(default=None, static=True, repr=False)
+    context_moments: Rows | None = eqx.field(default=None, static=True, repr=False)
 
     _hints = Hints(reads="encoded")
+
+    @property
+    def __name__(self) -> str:
+        return getattr(self.network, "__name__", type(self.network).__name__)
 
     @property
     def _inner(self) -> AbstractNetwork:
@@ -59,15 +75,74 @@ class Encoded(Wrapper):
         classes = jnp.take(self.embedding, rows, 0, mode="clip")
         return jnp.where(per_row(scale.kind == CLASS, numbers), classes, numbers)
 
-    def _read_rows(self, x: Array, inputs: dict[str, Array]) -> Array:
-        return self._features(x, inputs.get("positions", jnp.arange(len(x))))
+    def _for_inner(self, inputs: Inputs) -> Inputs:
+        if self.context_moments is None or "context" not in inputs:
+            return inputs
+        means, sds = np.array(self.context_moments).T
+        if inputs["context"].shape != means.shape:
+            raise ValueError(
+                f"The table was built with a `context` of {len(means)} column(s), but got "
+                f"{inputs['context'].shape[-1]}."
+            )
+        return inputs | {"context": (inputs["context"] - means) / sds}
+
+    def _column(self, position: Any) -> tuple[Scale, Array, Array]:
+        """Its scale, its mean and its sd."""
+        scale, moments = (jnp.asarray(np.array(x))[position] for x in (self.scales, self.moments))
+        return Scale.of(scale), moments[0], moments[1]
+
+    def _after(self, belief: Belief, position: Any, value: Array, observed: Any) -> Belief:
+        scale, mean, sd = self._column(position)
+        return belief.given(position, (value - mean) / sd, observed & (scale.kind != CLASS))
+
+    def _adjusted(self, outputs: Array, position: Any, predicted: tuple[Array, Array]) -> Array:
+        (scale, mean, sd), share = self._column(position), jnp.sqrt(predicted[1])
+        assert self.readout is not None
+        adjustments = (jnp.append(outputs, 1)[:, None] * self.readout[position]).sum(0)
+        component = linear_component(
+            adjustments, scale, mean + sd * predicted[0], sd * share, share
+        )
+        return jnp.append(outputs, component)
+
+    def _regress(self, x: Array, inputs: Inputs) -> tuple[Belief, tuple[Array, Array]]:
+        """The belief after the rows `x`, and each row's mean and variance given those before it."""
+
+        def step(belief: Belief, cell: tuple[Array, Array, Array]) -> tuple[Belief, Any]:
+            return self._after(belief, *cell), belief.at(cell[0])
+
+        assert self.factor is not None
+        cells = _positions(x, inputs), x, inputs.get("observed", jnp.ones(len(x), bool))
+        return loops.scan(step, Belief.of(self.factor), cells)
 
     def __call__(self, x: Array, *, from_row: int = 0, **inputs: Array) -> PyTree:
-        return rows_from(self._inner, self._read_rows(x, inputs), from_row, inputs)
+        positions = _positions(x, inputs)
+        outputs = rows_from(self._inner, self._features(x, positions), 0, self._for_inner(inputs))
+        if self.factor is not None:
+            outputs = jax.vmap(self._adjusted)(outputs, positions, self._regress(x, inputs)[1])
+        return outputs[from_row:]
 
     def prefill(self, prefix: Array, rows: int, **inputs: Array) -> Cache:
-        return self._inner.prefill(self._read_rows(prefix, inputs), rows, **inputs)
+        features = self._features(prefix, _positions(prefix, inputs))
+        belief = None if self.factor is None else self._regress(prefix, inputs)[0]
+        return self._inner.prefill(features, rows, **self._for_inner(inputs)), belief
+
+    def predict(self, cache: Cache, t: Row, **inputs: Array) -> tuple[PyTree, Cache]:
+        (inner, belief), position = cache, inputs.get("positions", t)
+        outputs, inner = self._inner.predict(inner, t, **self._for_inner(inputs))
+        if belief is not None:
+            outputs = self._adjusted(outputs, position, belief.at(position))
+        return outputs, (inner, belief)
 
     def absorb(self, cache: Cache, t: Row, value: Array, **inputs: Array) -> Cache:
-        features = self._features(value, inputs.get("positions", t))
-        return self._inner.absorb(cache, t, features, **inputs)
+        (inner, belief), position = cache, inputs.get("positions", t)
+        if belief is not None:
+            belief = self._after(belief, position, value, inputs.get("observed", True))
+        features = self._features(value, position)
+        return self._inner.absorb(inner, t, features, **self._for_inner(inputs)), belief
+
+    def reserve(self, cache: Cache, rows: int) -> Cache:
+        return self._inner.reserve(cache[0], rows), cache[1]
+
+
+def _positions(x: Array, inputs: Inputs) -> Array:
+    return inputs.get("positions", jnp.arange(len(x)))

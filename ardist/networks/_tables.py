@@ -14,8 +14,9 @@ from numpyro.distributions import biject_to, constraints, transforms
 
 from .._data.containers import Data, as_static_permutation
 from .._data.labelled_parameters import as_parameter
-from .._util.arrays import lookup
+from .._util.arrays import as_count, lookup
 from .._util.hints import Hints
+from .._util.supports import real_or_impossible
 from ._interface import AbstractNetwork, Row, Traits
 from ._lags import Lagged, first_lags, lagged
 from ._linear import require_scalar_steps
@@ -35,20 +36,35 @@ class Markov(Lagged):
     Maps `(rows,)` integers to `(rows, K)` logits.
 
     Args:
-        logits: `k + 1` axes of size `K`. It has no batch axes.
+        logits: `k + 1` axes of size `K`, after any batch axes.
+        lags: `k`. Without it, `logits` has no batch axes.
     """
 
     logits: Float[Array, "..."]
+    lags: int | None = eqx.field(static=True)
 
     _hints = Hints(is_neural=False)  # However large the table, its estimate is the frequencies.
 
-    def __init__(self, logits: Data) -> None:
+    def __init__(self, logits: Data, lags: int | None = None) -> None:
         self.logits = as_parameter("logits", logits)
-        if len(set(np.shape(self.logits))) != 1:
+        self.lags = None if lags is None else as_count("lags", lags, minimum=0)
+        shape, rank = np.shape(self.logits), self._order + 1
+        if len(shape) < rank or len(set(shape[-rank:])) != 1:
+            fix = " If its first axes are for series, pass `lags=`." * (lags is None)
             raise ValueError(
-                "Markov's `logits` must have one axis for each lag and one for the next value, "
-                f"all of one size, but has shape {np.shape(self.logits)}."
+                "Markov's `logits` must end in one axis for each lag and one for the next value, "
+                f"all of one size, but has shape {shape}{f' for {lags} lag(s)' * (not fix)}.{fix}"
             )
+
+    @property
+    def _order(self) -> int:
+        return np.ndim(self.logits) - 1 if self.lags is None else self.lags
+
+    @property
+    def arg_constraints(self) -> dict[str, constraints.Constraint]:
+        if self.lags is None:
+            return {}
+        return {"logits": constraints.independent(real_or_impossible, self.lags + 1)}
 
     @property
     def traits(self) -> Traits:
@@ -63,10 +79,10 @@ class Markov(Lagged):
         return self._from_lags(lagged(x, self._lags()))
 
     def _lags(self) -> Sequence[int]:
-        return first_lags(self.logits.ndim - 1)
+        return first_lags(self._order)
 
     def _from_lags(self, window: Array, **_: Array) -> Array:
-        strides = self.vocab_size ** np.arange(self.logits.ndim - 1)
+        strides = self.vocab_size ** np.arange(self._order)
         index = _flat_index(window, strides, self.vocab_size)
         return lookup(self.logits.reshape(-1, self.vocab_size), index)
 

@@ -65,6 +65,7 @@ def calibration(
         axes: Two axes to draw in.
     """
     require_distribution("d", d)
+    layout_of(d).require_sampler()
     d, x = read_data(d, "x", x, with_gaps=True, reorders=True)
     pit = np.asarray(_pit(as_key(key), d, checked_data(d, "x", x)[0]))
     counted = np.broadcast_to(d.counted[(..., *[None] * len(d.step_shape))], pit.shape)

@@ -44,6 +44,7 @@ def observations(trace: Trace) -> dict[str, dict[str, Any]]:
             found[name] = {"value": jnp.asarray(message["value"])}
             continue
         found[name] = {"exists": jnp.broadcast_to(site.exists, site.shape), "mask": site.mask}
+        found[name]["scored"] = jnp.broadcast_to(site.asks_for_terms, site.layout.position_shape)
         if isinstance(site.d, SingleSteps):
             found[name]["censoring"] = site.d.censoring
         elif _may_jump(site):
@@ -116,5 +117,6 @@ def _stand_in(site: SeriesSite, panel: TimeSeries, observed: dict[str, Any], is_
     d = SingleSteps(None, np.asarray(observed["exists"]), lengths, layout, labels)  # type: ignore[arg-type]
     d = d.replace(censoring=observed.get("censoring"))
     mask = is_kept & np.asarray(observed["mask"])
-    infer = {OBSERVATION: Observation(values, panel)}
+    scored = np.asarray(observed["scored"])
+    infer = {OBSERVATION: Observation(values, panel, scored=scored, has_sampler=site.has_sampler)}
     return site.message | {"fn": d.mask(mask), "value": values, "infer": infer, "scale": None}
