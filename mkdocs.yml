@@ -41,6 +41,7 @@ nav:
       - Many series and their totals: totals.md
       - Compare models: arviz.md
       - Gaps and censored values: gaps.md
+      - Behaviour and events: behaviour.md
       - Model a table: density.md
       - Latent series, priors and guides: numpyro.md
   - Guides:

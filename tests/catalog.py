@@ -89,6 +89,8 @@ HEADS = {
         heads.MultivariateStudentT(2, 6.0, standardized=True), 5, (2,)
     ),
     "PerPosition": HeadCase(heads.PerPosition(COLUMNS), 3),
+    "Joint": HeadCase(heads.Joint(heads.LogNormal(), heads.Categorical(3)), 5, (2,)),
+    "Joint(reals)": HeadCase(heads.Joint(heads.Gaussian(0.7), heads.LogNormal()), 3, (2,)),
     "lambda count": HeadCase(lambda out: dist.Poisson(jnp.exp(out)), 1),
     "lambda positive": HeadCase(lambda out: dist.LogNormal(out, 0.5), 1),
     "lambda moving support": HeadCase(lambda out: dist.Uniform(out - 1, out + 1), 1),
@@ -277,6 +279,9 @@ NETWORKS = {
     ),
     "DCC": NetworkCase(dcc, ("MultivariateGaussian", "MultivariateStudentT"), ("covariates",)),
     "Markov": NetworkCase(lambda *_: networks.Markov(weights(3, 3, 3)), ("Categorical",), ()),
+    "Markov(lags)": NetworkCase(
+        lambda *_: networks.Markov(weights(3, 3), lags=1), ("Categorical",), ()
+    ),
     "Table": NetworkCase(table, ("Categorical",), ()),
     "MADE": NetworkCase(neural("MADE", int, width=11, depth=2), ("Categorical", "lambda vector")),
     "CausalConv": NetworkCase(

@@ -26,6 +26,7 @@ COVERING_PAIRS = FIRST_PAIRS + [
 ]
 SUMMING = "Gaussian(scale)", "MultivariateGaussian(tril)", "MultivariateGaussian(wide)"
 UNCACHED = {"module", "Shifted"}
+SCORED = np.array([True, False, False, True])
 QUICK = {"AR", "GARCH", "VAR", "MADE", "Markov", "Recurrent"}
 
 
@@ -63,14 +64,18 @@ def test_scores_follow_the_definition(network, head, key):
     def compute(d):
         x = d.sample(key)
         scores = d.step_log_probs(x), d.conditionals(x).log_prob(x), d.log_prob(x)
+        partly = d.replace(scored=SCORED)
+        scores += partly.step_log_probs(x), partly.log_prob(x)
         return x, d.support(x), by_the_definition(d, x), scores
 
-    x, inside, expected, (terms, from_conditionals, total) = compute(d)
+    x, inside, expected, (terms, from_conditionals, total, some_terms, subtotal) = compute(d)
     assert inside and x.dtype == d.dtype and x.shape == d.event_shape
     assert np.isfinite(expected).all()
     assert_allclose(terms, expected, rtol=1e-4, atol=1e-5)
     assert_allclose(from_conditionals, expected, rtol=1e-4, atol=1e-5)
     assert_allclose(total, expected.sum(), rtol=1e-4)
+    assert_allclose(some_terms, expected * SCORED, rtol=1e-4, atol=1e-5)
+    assert_allclose(subtotal, expected @ SCORED, rtol=1e-4, atol=1e-5)
 
 
 def sums_its_own_terms(name):

@@ -1,4 +1,4 @@
-"""Laws that hold for any network, head, order, batch shape, prefix, lengths and tempering."""
+"""Laws that hold for any network and head, under any of the other arguments and any tempering."""
 
 import itertools
 from dataclasses import dataclass
@@ -61,6 +61,12 @@ def cases(draw):
         arguments["lengths"] = lengths(steps)
     if before and draw(st.booleans()):
         arguments["prefix_lengths"] = lengths(before, shortest)
+    if draw(st.booleans()):
+        flags = draw(st.lists(st.booleans(), min_size=steps, max_size=steps))
+        arguments["scored"] = np.array(flags, bool)
+    can_stop = head == "Categorical" and "order" not in arguments and network != "AnyOrder"
+    if can_stop and "scored" not in arguments and "lengths" not in arguments:
+        arguments["stop_token"] = draw(st.sampled_from([None, 1, [2, 0]]))
     if HEADS[head].classes or head == "Discretized":
         tempering["top_k"] = draw(st.sampled_from([None, 1, 2]))
         tempering["top_p"] = draw(st.sampled_from([None, 0.6]))
@@ -94,6 +100,11 @@ def close(found, expected):
 @example(Case("Structural", "Gaussian", 3, 3, (3,), {"prefix_lengths": [1, 3, 2]}, {}))
 @example(Case("SARIMA", "Gaussian", 0, 1, (1,), {}, {"temperature": 0.3}))
 @example(Case("hidden Markov", "binary regimes", 3, 2, (3,), {"lengths": [0, 3, 1]}, {}))
+@example(Case("GRU", "Joint", 3, 1, (3,), {"scored": [False, True, True]}, {"temperature": 0.3}))
+@example(Case("Markov(lags)", "Categorical", 3, 2, (3,), {"stop_token": [2, 0]}, {"top_k": 2}))
+@example(
+    Case("AR", "Bernoulli", 3, 0, (3,), {"scored": [True, False, True], "lengths": [3, 2, 0]}, {})
+)
 def test_the_laws(case):
     d = case.build()
     x = d.sample(KEY, (3,))
@@ -121,8 +132,5 @@ def test_the_laws(case):
         mass = logsumexp(
             d.log_prob(np.expand_dims(outcomes, tuple(range(1, 1 + len(case.batch))))), 0
         )
-        # Each filling of the padding counts the same series once more.
-        close(
-            mass,
-            (case.steps - np.array(case.arguments.get("lengths", case.steps))) * np.log(classes),
-        )
+        # Each filling of the steps without a term has a mass of 1.
+        close(mass, np.broadcast_to((~d.counted).sum(-1) * np.log(classes), case.batch))

@@ -13,7 +13,7 @@ from scipy import special, stats
 
 import ardist
 from ardist import AutoregressiveDistribution, heads, networks
-from tests.catalog import build, nuts, release_except
+from tests.catalog import FIXTURES, build, nuts, release_except
 
 KEY, STEPS, STOP = jax.random.key(0), 4, 2
 LOGITS = np.random.default_rng(0).normal(size=(3, 3))
@@ -192,3 +192,46 @@ def test_min_p_keeps_the_values_with_that_share_of_the_largest_mass(head, min_p,
     found = np.exp(d.tempered(min_p=min_p).log_prob(np.arange(4)[:, None]))
     assert_allclose(found, np.array(kept) / sum(kept), atol=1e-6)
     assert set(np.ravel(d.sample(KEY, (200,), min_p=min_p))) == set(np.flatnonzero(kept))
+
+
+def masses_with_two_stops(kept=None):
+    """Both 1 and 2 stop a sequence, and the prefix is a 2."""
+    possible = [x for x in ALL if not any((x[:-1] > 0) & (x[1:] != x[:-1]))]
+    starts = {tuple(x[: t + 1]) for x in possible for t in range(STEPS) if not kept or kept(x)}
+
+    def mass(x, t):
+        probs = special.softmax(LOGITS[x[t - 1] if t else 2])
+        probs *= [(*x[:t], value) in starts for value in range(3)]
+        return probs[x[t]] / probs.sum()
+
+    return np.array([(tuple(x) in starts) and np.prod([mass(x, t) for t in range(4)]) for x in ALL])
+
+
+@pytest.mark.slow(after=1)
+@pytest.mark.parametrize(("kept", "cached"), [(None, True), (None, False), (accepts, True)])
+def test_each_of_several_stop_tokens_repeats_itself_and_a_prompt_stops_nothing(kept, cached):
+    d = markov(cached, stop_token=[2, 1], prefix=[2])
+    d, expected = d.constrained(TABLE, ACCEPTING) if kept else d, masses_with_two_stops(kept)
+    assert d.stop_token == (2, 1)
+    assert_allclose(scores(d), expected, atol=1e-6)
+    assert_drawn_from(d.sample(KEY, (20_000,)), expected)
+    assert_array_equal(d.support(ALL), masses_with_two_stops() > 0)
+
+
+@pytest.mark.slow
+def test_a_forecast_stays_stopped_until_it_gets_a_new_prompt(tmp_path):
+    d = markov(stop_token=[2, 1], prefix=[2], lengths=[4, 4, 0, 1])
+    future = d.forecast([[0, 1, 1, 1], [2, 2, 2, 2], [1, 1, 1, 1], [0, 1, 1, 1]], STEPS)
+    ardist.save(tmp_path / "d", future)
+    for own in future, ardist.load(tmp_path / "d"), jax.jit(lambda d: d)(future):
+        draws = np.asarray(own.sample(KEY, (200,)))
+        assert (draws[:, 0] == 1).all() and (draws[:, 1] == 2).all()
+        assert all(len(np.unique(draws[:, series, 0])) == 3 for series in (2, 3))
+    assert (future.forecast(draws[0], 2).sample(KEY)[:2] == np.array([[1], [2]])).all()
+    prompted = future.replace(prefix=[2], prefix_lengths=None)
+    assert_allclose(np.exp(prompted.log_prob([0] * 4)), masses_with_two_stops()[0], rtol=1e-5)
+
+
+def test_a_sequence_that_had_stopped_in_an_old_file_stays_stopped():
+    d = ardist.load(FIXTURES / "format_3/more/stopped.safetensors")
+    assert_allclose(np.exp(d.log_prob([2] * 4)), [1, masses(STOP, 1)[-1]], rtol=1e-5)

@@ -139,3 +139,61 @@ def test_student_and_counts_refuse_what_has_no_form(key):
     assert d.replace(head=heads.NegativeBinomial(2.0)).sample(key, temperature=0).tolist() == [3, 3]
     with pytest.raises(NotImplementedError, match=r"Poisson .*`temperature` other than 0 and 1"):
         d.tempered(0.5)
+
+
+PLAIN = {
+    "normal": (lambda out: dist.Normal(out, 2), np.linspace(-20, 20, 4001)),
+    "Bernoulli": (lambda out: dist.Bernoulli(0.3 + 0 * out), np.arange(2)),
+    "t": (lambda out: dist.StudentT(5, out, 2), np.linspace(-60, 60, 4001)),
+    "log-normal": (lambda out: dist.LogNormal(out, 0.5), np.linspace(1e-3, 20, 4001)),
+    "classes": (lambda out: dist.Categorical(jnp.array([0.2, 0, 0.8]) + 0 * out), np.arange(3)),
+    "ordered": (lambda out: dist.OrderedLogistic(out, jnp.array([-1, 0.2])), np.arange(3)),
+}
+
+
+def at_a_half(head, step_shape=()):
+    network = networks.Window(lambda window: 0.5 + 0 * window[0], 1)
+    return AutoregressiveDistribution(network, head, (1, *step_shape))
+
+
+@pytest.mark.slow(after=2)
+@pytest.mark.parametrize("family", PLAIN)
+def test_a_plain_function_is_tempered_as_the_head_of_its_family(family):
+    head, grid = PLAIN[family]
+    d = at_a_half(head).replace(validate_args=False)
+    squared = np.exp(2 * np.asarray(d.log_prob(grid[:, None]), float))
+    expected = squared / squared.sum() / (grid[1] - grid[0])
+    assert_allclose(np.exp(d.tempered(0.5).log_prob(grid[:, None])), expected, atol=1e-4)
+    assert_allclose(d.sample(jax.random.key(0), temperature=0), grid[expected.argmax()], atol=0.02)
+
+
+@pytest.mark.slow
+def test_plain_vectors_counts_and_mixtures_are_tempered_too():
+    key, x = jax.random.key(0), np.array([[0.0, 2.0]])
+    expected = stats.norm.logpdf(x, 0.5, 0.5).sum()
+    vectors = (
+        lambda out: dist.Normal(out).to_event(1),
+        lambda out: dist.MultivariateNormal(out, jnp.eye(2)),
+    )
+    for head in vectors:
+        assert_allclose(at_a_half(head, (2,)).tempered(0.25).log_prob(x), expected, rtol=1e-5)
+        assert_allclose(at_a_half(head, (2,)).sample(key, temperature=0), 0.5)
+    assert at_a_half(lambda out: dist.Poisson(9 * out)).sample(key, temperature=0) == 4
+    assert at_a_half(lambda out: dist.NegativeBinomial2(9 * out, 2)).sample(key, temperature=0) == 2
+
+    def mixture(out):
+        weights = dist.Categorical(jnp.array([0.25, 0.75]))
+        return dist.MixtureSameFamily(weights, dist.Normal(jnp.array([-out, out])))
+
+    expected = stats.norm.pdf(1, [-0.5, 0.5], np.sqrt(0.5)) @ [0.1, 0.9]
+    assert_allclose(np.exp(at_a_half(mixture).tempered(0.5).log_prob([1])), expected, rtol=1e-5)
+
+
+def test_a_family_that_no_head_tempers_is_refused_by_its_name():
+    class Shifted(dist.Normal):
+        def log_prob(self, value):
+            return super().log_prob(value - 1)
+
+    for family in dist.Gumbel, Shifted:
+        with pytest.raises(NotImplementedError, match=f"gives a {family.__name__}, for which"):
+            at_a_half(lambda out, family=family: family(out)).tempered(0.5)

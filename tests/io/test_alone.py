@@ -93,7 +93,29 @@ SINCE_FORMAT_3 = {
 }
 SINCE_FORMAT_3 |= {name: MODELS[name] for name in ("ETS", "ETS(mul)", "DCC")}
 SINCE_FORMAT_3["vector t"] = lambda: build("DCC", "MultivariateStudentT", 4)
-MODELS |= SINCE_FORMAT_3
+
+
+def with_a_joint_head():
+    head = heads.Joint(heads.Gamma(2.0), heads.Poisson())
+    network = networks.VAR(weights(1, 2, 2))
+    return AutoregressiveDistribution(network, head, (4, 2), scored=X > 1)
+
+
+def of_a_bounded_frame():
+    frame = pd.DataFrame({"a": [0.5, 1.5, 2.5], "b": [0.1, 2.2, 2.4], "c": [0, 5, 3]})
+    options = {"bounds": {"a": (0, 3)}, "context": [[10.0], [20], [40]]}
+    return ardist.tabular(jax.random.key(0), frame, width=4, **options)
+
+
+SINCE_FORMAT_4 = {
+    "Joint": with_a_joint_head,
+    "Markov(lags)": MODELS["Markov(lags)"],
+    "Markov batch": lambda: build("Markov", "Categorical", 4, stop_token=[0]).replace(
+        network=networks.Markov(weights(2, 3, 3), lags=1)
+    ),
+    "bounded table": of_a_bounded_frame,
+}
+MODELS |= SINCE_FORMAT_3 | SINCE_FORMAT_4
 
 
 def score(d):
@@ -120,7 +142,7 @@ def test_old_and_new_files_open_alone(name, tmp_path):
         assert jax.tree.structure(loaded) == jax.tree.structure(d.replace()) or name == "vmapped"
         assert_array_equal(score(loaded), score(d), strict=True)
     old_files = list(FIXTURES.glob(f"format_*/{name}.safetensors".replace(" ", "_")))
-    assert len(old_files) >= (1 if name in SINCE_FORMAT_3 else 2)
+    assert len(old_files) >= (1 if name in SINCE_FORMAT_3 | SINCE_FORMAT_4 else 2)
     for old in old_files:
         expected = json.loads((old.parent / "scores.json").read_text())[name]
         assert np.isfinite(expected)

@@ -1,5 +1,6 @@
 import itertools
 
+import jax
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
@@ -48,3 +49,29 @@ def test_markov_indexes_the_oldest_value_first():
     table = log_softmax(logits, -1)
     expected = [table[0, 0, 2], table[0, 2, 1], table[2, 1, 0]]
     assert_allclose(d.step_log_probs([2, 1, 0]), expected, rtol=1e-6)
+
+
+def test_with_lags_a_markov_table_has_batch_axes():
+    probs = np.array([[[0.9, 0.1], [0.5, 0.5]], [[0.2, 0.8], [1, 0]]])
+    with np.errstate(divide="ignore"):
+        network = networks.Markov(np.log(probs), lags=1)
+    d = AutoregressiveDistribution(network, heads.Categorical(2), 3)
+    assert d.batch_shape == (2,)
+    assert_allclose(np.exp(d.log_prob([1, 0, 0])), [0.1 * 0.5 * 0.9, 0.8 * 0.2], rtol=1e-5)
+    assert d.replace(network=networks.Markov(np.zeros((2, 2, 2)))).batch_shape == ()
+    with pytest.raises(ValueError, match=r"shape \(5, 2, 2\). If its first axes are for series"):
+        networks.Markov(np.zeros((5, 2, 2)))
+    with pytest.raises(ValueError, match=r"shape \(2, 2\) for 2 lag"):
+        networks.Markov(np.zeros((2, 2)), lags=2)
+
+
+@pytest.mark.slow
+def test_each_series_table_is_fitted_to_its_own_frequencies():
+    x = np.random.default_rng(0).binomial(1, [[0.2], [0.5], [0.8]], (3, 80))
+    d = AutoregressiveDistribution(
+        networks.Markov(np.zeros((3, 2, 2)), 1), heads.Categorical(2), 80
+    )
+    fitted, _ = ardist.fit(jax.random.key(0), d, x, progress=False)
+    before = np.pad(x, [(0, 0), (1, 0)])[:, :-1]
+    expected = [[own[past == value].mean() for value in (0, 1)] for own, past in zip(x, before)]
+    assert_allclose(jax.nn.softmax(fitted.network.logits)[..., 1], expected, atol=1e-3)
