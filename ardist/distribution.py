@@ -100,6 +100,7 @@ class AutoregressiveDistribution(Distribution):
             network such as `AnyOrder`, which then takes these positions first.
         scored: `(..., *positions)` booleans: only these steps have a term. The others, such as
             forced trials or prompts, are still read by later steps, and `sample` draws them.
+            Beside `data=`, it may be a `TimeSeries`, which is matched by id and time.
         transform: An elementwise NumPyro `Transform` from the model's scale to the data's. Its
             parameters broadcast against `(..., *event_shape)`. All values that go in or come out
             are on the data's scale, and each term has its Jacobian.

@@ -70,9 +70,8 @@ def preference(values, covariates, context):
 
 
 def learn(values, choice, covariates, context):
-    return jnp.where(
-        jnp.arange(2) == choice, values + context[0] * (covariates[0] - values), values
-    )
+    updated = values + context[0] * (covariates[0] - values)
+    return jnp.where(jnp.arange(2) == choice, updated, values)
 
 
 def with_ardist(choices, rewards, is_free, lengths):

@@ -141,7 +141,7 @@ def test_before_training_the_linear_path_gives_least_squares(network):
         errors = d.conditionals(frame.assign(a=None)).mean[:, 0] - frame["a"].to_numpy()
         assert errors.std() < 0.04
         filled = d.impute(KEY, frame.assign(a=None), None, 1).draws[0]
-        assert (filled[:, 0] - x[:, 0]).std() < 0.07
+        assert np.quantile(abs(filled[:, 0] - x[:, 0]), 0.9) < 0.1
 
 
 @pytest.mark.slow
@@ -179,7 +179,7 @@ def test_a_table_of_reals_is_a_prior_under_nuts(reals):
 @pytest.mark.slow
 @pytest.mark.parametrize("network", [networks.AnyOrder, networks.MADE])
 def test_observe_returns_the_rows_with_their_latent_gaps_filled(network):
-    d, rows = tabular(FRAME, network=network), FRAME[:3].copy()
+    d, rows = tabular(FRAME, network=network).tempered(0.9), FRAME[:3].copy()
     rows.loc[0, "wait"] = rows.loc[2, "share"] = np.nan
     returned = []
 

@@ -101,7 +101,8 @@ def _search(network: Network, head: AbstractHead, shapes: Shapes) -> Layout:
                 return _layout(head, outputs, shapes, step_shape)
             except Exception as error:
                 failures.append((stage, error))
-    raise max(failures, key=lambda failure: failure[0])[1]
+    # The caller mends an input that is unread, so that comes before a shape that was a bad guess.
+    raise max(failures, key=lambda own: (own[0], isinstance(own[1], UnreadInput)))[1]
 
 
 class _NoSampleSites(Messenger):

@@ -283,6 +283,8 @@ def _refuse_values_outside(
     support += " under the `transform`" * (events.transform is not None)
     where = f", in the column {names[index[-1]]!r}" if names and not layout.step_shape else ""
     fix = "Correct it, use a head that allows it, or mark padding with `lengths=`."
+    if where and events.adapted_head.traits.num_positions:
+        fix = "Correct it, make it missing, or give `tabular` wider `bounds` or another kind."
     if not np.broadcast_to(events.asks_for_terms, is_wrong.shape)[index]:
         fix = "That step is not scored, but later steps read it. Fill in a value that is inside."
     raise ValueError(

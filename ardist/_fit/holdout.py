@@ -7,9 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Int
 
-from .._util.arrays import is_concrete
+from .._util.arrays import is_concrete, leading
 from .._util.packing import map_ranked
 from .._util.sharding import like_rows
+from ..distribution import layout_of
 from .losses import Dataset
 
 _FEW_ROWS, _LONG_SERIES = 10, 50
@@ -39,8 +40,14 @@ def hold_out(
     train, held_out = (
         _rows(whole, np.sort(chosen), shards) for chosen in (shuffled[count:], shuffled[:count])
     )
+    if not (_has_a_term(train) and _has_a_term(held_out)):
+        return None
     description = f"{held_out.rows:,} of {whole.rows:,} rows"
     return train, replace(held_out, scheduled_sampling=None), description
+
+
+def _has_a_term(data: Dataset) -> bool:
+    return not is_concrete(counted := data.d.counted) or bool(counted.any())
 
 
 def _shards(whole: Dataset) -> int:
@@ -73,10 +80,18 @@ def _of_each_shard(array: Array, chosen: Int[np.ndarray, " rows"], shards: int) 
 
 
 def _by_time(whole: Dataset, share: float) -> tuple[Dataset, Dataset, str] | None:
-    lengths = whole.steps if whole.d.lengths is None else whole.d.lengths
-    kept = jnp.maximum(lengths - jnp.round(share * lengths).astype(int), jnp.minimum(lengths, 1))
-    if jnp.all(kept == lengths):
+    """The share is of the steps that have a term, which need not reach the end of a series."""
+    d = whole.d
+    counted = jnp.asarray(d.counted)
+    counted = counted.reshape(*leading(counted, len(layout_of(d).position_shape)), whole.steps)
+    if d.order is not None:
+        counted = jnp.take_along_axis(*jnp.broadcast_arrays(counted, d.order), -1)
+    totals = counted.sum(-1)
+    trained = jnp.maximum(totals - jnp.round(share * totals).astype(int), jnp.minimum(totals, 1))
+    if jnp.all(trained == totals):
         return None
-    train = replace(whole, d=whole.d.replace(lengths=kept))
+    kept = (counted.cumsum(-1) <= trained[..., None]).sum(-1)
+    kept = kept if d.lengths is None else jnp.minimum(kept, d.lengths)
+    train = replace(whole, d=d.replace(lengths=kept))
     held_out = replace(whole, skipped=kept, scheduled_sampling=None)
     return train, held_out, f"the last {share:.0%} of each series"

@@ -113,10 +113,11 @@ def refuse_raw_scales(data: Dataset) -> None:
 def _warn_of_raw_integers(d: AutoregressiveDistribution, values: np.ndarray) -> None:
     """Such a model is right, but weak: it depends on the coding, and its draws may explode."""
     classes = max((hints.num_classes for hints in hints_in(d.head)), default=0)
-    is_count = np.asarray(has_mass(events_of(d).step_support, 1)).reshape(-1, 1)
+    is_count = np.asarray(has_mass(events_of(d).step_support, 1))
+    is_count = np.broadcast_to(is_count, d.shape()).reshape(*d.batch_shape, *values.shape[-2:])
     if classes > 2:
         what, fix = "classes as numbers", f"Build it with `vocab_size={classes}`."
-    elif not finite_range(d.support) and (values[..., :1] * is_count > _FEW_COUNTS).any():
+    elif not finite_range(d.support) and (values * is_count > _FEW_COUNTS).any():
         what, fix = "raw counts", _READ_LOGS
     else:
         return

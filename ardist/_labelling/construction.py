@@ -21,7 +21,7 @@ from .._data.frames import only_counts, show
 from .._data.ids import has_columns, spelled_as
 from .._data.labelled_parameters import parameter_labels, with_parameter_labels
 from .._data.labels import Labels
-from .._data.timeseries.derived import with_classes_of
+from .._data.timeseries.derived import at_steps_of, with_classes_of
 from .._data.timeseries.record import (
     TimeSeries,
     facts_of,
@@ -89,7 +89,7 @@ def build(
         labels = replace(
             labels, names=names, coding=labels.coding if "covariates" in names else None
         )
-    if data is not None or _has_labels(changes):
+    if data is not None or isinstance(changes.get("scored"), TimeSeries) or _has_labels(changes):
         changes, labels = _aligned(old, labels, changes, data, token)
     try:
         if old is not None:
@@ -251,6 +251,8 @@ def _aligned(
     alignment = Alignment(labels, layout.prefix_size, allowed_uneven(parts[0].value))
     if data is not None:
         _read_data_labels(alignment, data, changes, layout)
+    if isinstance(changes.get("scored"), TimeSeries):
+        changes["scored"] = _flags_at_steps(unmasked(changes["scored"]), alignment.labels, data)
     steps = value_roles(layout)
     roles: dict[str, list[Role]] = {
         "covariates": ["series", "rows" if "steps" in steps else None, "covariates"],
@@ -270,6 +272,24 @@ def _aligned(
     for name in (name for name in _PARTS if name in changes):
         changes[name] = _aligned_part(alignment, name, changes[name])
     return changes, alignment.finish()
+
+
+def _flags_at_steps(flags: TimeSeries, labels: Labels, data: TimeSeries | None) -> np.ndarray:
+    """`scored=` by id and time, so that it still fits when a backtest has cut the data."""
+    if labels.schedule is None or not is_concrete(flags):
+        raise TypeError(
+            "`scored` is a `TimeSeries`, so the distribution needs `data=` with ids and times to "
+            "match it to, and neither may be traced. Otherwise pass an array of booleans."
+        )
+    values = at_steps_of("`scored`", flags, labels.schedule)
+    if (wrong := values[~np.isin(values, (0, 1)) & ~np.isnan(values)]).size:
+        raise ValueError(f"`scored` must be true or false, but holds {wrong[0]:g}.")
+    if data is not None and is_concrete(data):
+        has_value = ~np.isnan(np.asarray(data.values, float)).reshape(*values.shape, -1).all(-1)
+        if (lacking := np.argwhere(labels.schedule.flat(has_value & np.isnan(values)))).size:
+            where = labels.schedule.describe(lacking[0, 0], lacking[0, 1] + prefix_size_of(data))
+            raise ValueError(f"`scored` has no flag for {where}. Say whether that step counts.")
+    return values != 0
 
 
 def _read_data_labels(

@@ -15,9 +15,11 @@ from numpyro.infer import HMC, Gibbs, HMCGibbs
 from numpyro.infer.mcmc import MCMCKernel
 from numpyro.util import is_prng_key
 
+from .._util.columns import CLASS, Rows, Scale
 from .._util.compat import depends_on
 from .._util.supports import finite_range
 from ..distribution import AutoregressiveDistribution, events_of, layout_of
+from ..heads._cells import scales_in
 from .latent_gaps import DiscreteGaps, started_gaps
 from .sites import Model, Site, Trace, series_of_gaps, unwrap
 
@@ -146,6 +148,7 @@ class _Sweep:
         self.at = self.order.argsort(1)[self.series, stored]
         # If anything else reads the gaps, such as another site, they are updated one at a time.
         self.is_only_reader = np.broadcast_shapes(d.batch_shape, self.batch) == self.batch
+        self.has_own_conditionals = self.is_only_reader and not d.step_shape
         self.is_only_reader &= not depends_on(lambda v: self._scores(v)[1], values)
         memory = events_of(d).memory
         self.colours = np.arange(len(self.at))
@@ -207,10 +210,25 @@ class _Sweep:
                 jnp.broadcast_to(b, self.prior.gaps.shape)[self.prior.gaps] for b in bounds
             )
             return jax.random.randint(key, values.shape, low, high + 1, values.dtype)
-        by_series = self.prior.guess.reshape(len(self.order), self.steps, -1).astype(float)
-        sizes = np.sqrt((np.diff(by_series, axis=1) ** 2).sum((1, 2)) / by_series[0].size)
-        jump = jax.random.normal(key, values.shape) * np.maximum(sizes[self.series], 1)
+        size_key, key = jax.random.split(key)
+        if (scales := scales_in(self.d.head)) is None:
+            sizes = self._sizes_of_changes()
+        else:  # The rest of its row may leave a cell any share of its column's spread.
+            sizes = self._spreads_of_columns(scales) ** jax.random.uniform(size_key, values.shape)
+        jump = jax.random.normal(key, values.shape) * sizes
         return values + (jnp.sign(jump) * jnp.ceil(jnp.abs(jump))).astype(values.dtype)
+
+    def _sizes_of_changes(self) -> np.ndarray:
+        """For each gap, that of its own entry from step to step, since entries differ in units."""
+        by_series = self.prior.guess.reshape(len(self.order), self.steps, -1).astype(float)
+        sizes = np.sqrt((np.diff(by_series, axis=1) ** 2).sum(1) / self.steps)
+        return np.maximum(sizes[self.series, np.flatnonzero(self.prior.gaps) % sizes.shape[1]], 1)
+
+    def _spreads_of_columns(self, scales: Rows) -> Array:
+        scale = Scale.of(jnp.array(scales))
+        of_numbers = scale.value(jnp.ones(())) - scale.value(-jnp.ones(()))
+        spreads = jnp.where(scale.kind == CLASS, scale.high, of_numbers)
+        return jnp.maximum(spreads, 2)[np.flatnonzero(self.prior.gaps) % self.steps]
 
     def _step(self, key: PRNGKeyArray, values: Array, proposed: Array, log_odds: Array) -> Array:
         """One Metropolis step for every gap, colour by colour."""
@@ -234,7 +252,7 @@ class _Sweep:
 
     def __call__(self, key: PRNGKeyArray, values: Array) -> Array:
         keys = jax.random.split(key, 4)
-        if self.is_only_reader and not self.d.step_shape:
+        if self.has_own_conditionals:
             proposed, log_prob = self._proposals(keys[0])
             values = self._step(keys[1], values, proposed, log_prob(values) - log_prob(proposed))
         return self._step(keys[3], values, self._jumps(keys[2], values), jnp.zeros(()))

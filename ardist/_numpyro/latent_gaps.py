@@ -17,14 +17,23 @@ from .._core.validation import refuse_unscored_gaps
 from .._data.containers import Data, as_array
 from .._sampling.imputation import draws_of_latent_entries
 from .._util.arrays import Shape, is_concrete, is_float
-from .._util.columns import Scale
+from .._util.columns import Rows, Scale
 from .._util.compat import (
     has_array_bounds,
     has_unconstrained_form,
     independent_support,
 )
-from .._util.supports import ByEntry, OneOf, has_any_mass, integers, members_of, of_member
+from .._util.supports import (
+    ByEntry,
+    before_transform,
+    has_any_mass,
+    integers,
+    members_of,
+    of_member,
+    without_masses,
+)
 from ..distribution import AutoregressiveDistribution, checked_data, events_of, labels_of, layout_of
+from ..heads._cells import scales_in
 from .censoring import Censoring
 from .sites import Site
 
@@ -54,10 +63,10 @@ def gaps_of(
     is_latent, known = gaps | (side != 0), np.where(exists, values, np.nan)
     refuse_unscored_gaps("y", is_latent.any(layout_of(d).step_axes), events_of(d))
     is_discrete = _are_discrete(d, is_latent)
-    if labels_of(d).schema is None:
+    if (scales := scales_in(d.head)) is None:
         guess = interpolated(known, layout_of(d).steps, d.step_shape, is_discrete)
     else:
-        guess = _typical_cells(known, events_of(d).adapted_head)
+        guess = _typical_cells(known, scales)
     guess = np.where(gaps | (~exists & d.is_discrete), guess, values)
     if d.is_discrete:  # A fraction is refused here, before it is rounded below.
         checked_data(d, "y", as_array("y", guess))
@@ -73,7 +82,7 @@ def _are_discrete(d: AutoregressiveDistribution, is_latent: np.ndarray) -> bool:
         names, kinds = schema.names, [column.kind for column in schema.columns]
         is_whole = np.isin(kinds, ["class", "integer"])
         has_masses = is_whole | np.isin(kinds, ["nonnegative"])
-    elif isinstance(support := d.support.base_constraint, ByEntry):
+    elif isinstance(support := before_transform(d.support), ByEntry):
         names = labels_of(d).names.get("columns") or tuple(map(str, support.index))
         is_whole = np.array([member.is_discrete for member in support.members])
         has_masses = np.array(list(map(has_any_mass, support.members)))
@@ -93,10 +102,10 @@ def _are_discrete(d: AutoregressiveDistribution, is_latent: np.ndarray) -> bool:
     )
 
 
-def _typical_cells(values: np.ndarray, head: Any) -> np.ndarray:
+def _typical_cells(values: np.ndarray, scales: Rows) -> np.ndarray:
     """For each column of a table, its middle value. Its neighbours in the row say nothing of it."""
     typical = []
-    for column, scale in zip(values.reshape(-1, values.shape[-1]).T, head.scales):
+    for column, scale in zip(values.reshape(-1, values.shape[-1]).T, scales):
         known = np.sort(column[np.isfinite(column)])
         with jax.ensure_compile_time_eval():
             typical.append(
@@ -187,10 +196,7 @@ def _from_unconstrained(centred: _CentredConstraint) -> transforms.Transform:
 def _support_of_gaps(
     d: AutoregressiveDistribution, guess: np.ndarray, gaps: np.ndarray, side: np.ndarray
 ) -> _CentredConstraint:
-    base = d.support.base_constraint
-    if isinstance(base, OneOf):  # No gap is in a column with masses.
-        members = [constraints.real if has_any_mass(own) else own for own in base.members]
-        base = OneOf(base.index, members)
+    base = without_masses(d.support.base_constraint)
     if base.event_dim or not has_unconstrained_form(base):
         raise NotImplementedError(
             f"`observe` needs a support that bounds each number alone, but the head's is {base}. "
@@ -199,7 +205,7 @@ def _support_of_gaps(
     base = jax.tree.map(lambda bound: jnp.broadcast_to(bound, gaps.shape)[gaps], base)
     centre = jnp.nan_to_num(biject_to(base).inv(guess[gaps]), posinf=0, neginf=0)
     spread: Any = 1.0
-    if constraints.real in members_of(base) and labels_of(d).schema is None:
+    if constraints.real in members_of(base) and scales_in(d.head) is None:
         is_plain = of_member(base, lambda member: member is constraints.real)
         changes = np.diff(guess.reshape(-1, layout_of(d).steps, math.prod(d.step_shape)), axis=1)
         sds = np.ma.masked_invalid(changes).std((0, 1)).filled(0).reshape(d.step_shape)

@@ -134,8 +134,8 @@ def _from_normal(step: Distribution, noise: Array) -> Array:
         return step.from_noise(noise)
     if step.event_shape:
         raise NotImplementedError(
-            "For vector steps, InnovationReparam needs a location-scale family, but got "
-            f"{type(step).__name__}."
+            "For vector steps, InnovationReparam needs one location-scale family for all the "
+            f"entries, such as a multivariate normal, but these have the support {step.support}."
         )
     if isinstance(step, dist.LogNormal):
         return jnp.exp(step.loc + step.scale * noise)

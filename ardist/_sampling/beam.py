@@ -50,7 +50,8 @@ def _search(event: Event, width: int, low: int, high: int, events: int) -> tuple
         scores = jnp.where(distribution.support(classes), distribution.log_prob(classes), -jnp.inf)
         # Padding scores 0 and does not branch: it continues greedily.
         padding = jnp.where(jnp.arange(len(classes)) == scores.argmax(), 0, -jnp.inf)
-        return cache, jnp.where(event.counted[t], scores, padding)
+        scores = jnp.where(event.counted[t] | (scores == -jnp.inf), scores, 0)
+        return cache, jnp.where(event.has_value[t], scores, padding)
 
     def step(carry: tuple[Cache, Array], t: Array) -> PyTree:
         caches, scores = jax.vmap(branch, (0, None))(carry[0], t)

@@ -23,7 +23,7 @@ from ..networks import AnyOrder
 from ..networks._encoded import FEATURES, Encoded
 from ..networks._interface import Network
 from ..networks._neural import normal
-from .correlations import moments_of, root_of_correlations
+from .correlations import joint_normal, moments_of
 from .marginals import Bounds, marginal
 
 
@@ -73,9 +73,10 @@ def tabular(
     out_size = head.num_params - LINEAR_OUTPUTS
     inner = network(**taken | sizes, out_size=out_size, in_size=FEATURES, key=keys[0])
     classes = max(sum(len(column.classes) for column in schema.columns), 1)
-    embedding, moments = normal(keys[1], (classes, FEATURES)), moments_of(values)
+    embedding = normal(keys[1], (classes, FEATURES))
     is_number = np.array([column.kind != "class" for column in schema.columns])
-    factor = as_array("frame", root_of_correlations(values, moments, is_number))
+    moments, root = joint_normal(values, is_number)
+    factor = as_array("frame", root)
     readout = jnp.zeros((count, out_size + 1, LINEAR_OUTPUTS))
     encoded = Encoded(inner, embedding, scales, factor, readout, moments, context_moments)
     d = AutoregressiveDistribution(encoded, head, count, context=context)

@@ -17,21 +17,24 @@ def moments_of(values: Table) -> Rows:
     return tuple(zip(means.tolist(), sds.tolist()))
 
 
-def root_of_correlations(
-    values: Table, moments: Rows, is_number: Bool[np.ndarray, " columns"]
-) -> Float[np.ndarray, "columns columns"]:
-    """A Cholesky factor, with a ridge that fades as the rows outnumber the columns of numbers.
+def joint_normal(
+    values: Table, is_number: Bool[np.ndarray, " columns"]
+) -> tuple[Rows, Float[np.ndarray, "columns columns"]]:
+    """The columns' moments, and a Cholesky factor of their correlations.
 
-    A class is correlated with nothing. Missing cells are filled by mean-field EM, since pairwise
-    correlations would contradict each other, and spoil a regression on nearly collinear columns.
+    Those have a ridge that fades as the rows outnumber the columns of numbers. A class is
+    correlated with nothing. Missing cells are filled by mean-field EM, since pairwise correlations
+    would contradict each other, and spoil a regression on nearly collinear columns.
     """
-    means, sds = np.array(moments).T
+    means, sds = np.array(moments_of(values)).T
     standard = np.where(is_number, (values - means) / sds, 0)
     is_missing, rows = np.isnan(standard), len(values)
     standard[is_missing] = 0
     ridge = max((is_number.sum() / rows) ** 3, _LEAST_RIDGE)
     variances = np.ones(len(means))  # of a missing cell, given the rest of its row
     for _ in range(_ROUNDS if is_missing.any() else 1):
+        means += sds * standard.mean(0)
+        standard -= standard.mean(0)
         extra = np.where(is_number, ridge + is_missing.mean(0) * variances, 1 + ridge)
         correlations = (standard.T @ standard / rows + np.diag(extra)) / (1 + ridge)
         precision = np.linalg.inv(correlations)
@@ -39,4 +42,4 @@ def root_of_correlations(
         for column in np.flatnonzero(is_missing.any(0)):
             own = is_missing[:, column]
             standard[own, column] -= standard[own] @ precision[column] * variances[column]
-    return np.linalg.cholesky(correlations)
+    return tuple(zip(means.tolist(), sds.tolist())), np.linalg.cholesky(correlations)

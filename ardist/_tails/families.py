@@ -45,6 +45,10 @@ def log_tails(d: Distribution, value: Any) -> LogTails:
     """For a family without a rule, they are only as accurate as its `cdf`."""
     if (rule := _rule_for(d)) is not None:
         return rule(d, as_floats(value))
+    if type(d).cdf is Distribution.cdf:
+        raise NotImplementedError(
+            f"This call needs a `cdf`, but {type(d).__name__} has none. Add that method."
+        )
     below = d.cdf(value)
     return LogTails(safe_log(below), safe_log(1 - below))
 

@@ -164,8 +164,8 @@ def _by_member(support: OneOf) -> Transform:
     if any(map(has_any_mass, support.members)):
         raise ValueError(
             "A latent site has a column of classes, of integers or with a mass at 0, in which no "
-            "gradient can move a value. Give `tabular` only real columns, with `kinds=` for any "
-            "that hold whole numbers, or pass the known cells to `ardist.observe`."
+            "gradient can move a value. Make every column real, in a table with `kinds=`. Or pass "
+            "the known values to `ardist.observe`."
         )
     return _OneOfTransforms(support)
 
@@ -197,7 +197,22 @@ def has_mass(support: constraints.Constraint, value: Any) -> Any:
     def of_plain(own: constraints.Constraint) -> Any:
         return value == 0 if has_mass_at_zero(own) else own.is_discrete
 
-    return of_member(support.base if isinstance(support, Image) else support, of_plain)
+    return of_member(before_transform(support), of_plain)
+
+
+def before_transform(support: constraints.Constraint) -> constraints.Constraint:
+    """That of single entries, on the model's scale."""
+    entry = getattr(support, "base_constraint", support)
+    return entry.base if isinstance(entry, Image) else entry
+
+
+def without_masses(entry: constraints.Constraint) -> constraints.Constraint:
+    """With the reals in place of each member that has masses, for when no value there is latent."""
+    if isinstance(entry, Image):
+        return Image(without_masses(entry.base), entry.transform)
+    if not isinstance(entry, OneOf):
+        return entry
+    return OneOf(entry.index, [constraints.real if has_any_mass(x) else x for x in entry.members])
 
 
 class PaddedSupport(constraints.independent):  # type: ignore[valid-type, misc]

@@ -1,6 +1,7 @@
 """The head of `tabular`, which gives each column the distribution that its kind requires."""
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.nn import log_softmax
@@ -20,7 +21,7 @@ from .._util.columns import (
     Scale,
 )
 from ._cell import Cell, Mixture
-from ._interface import AbstractHead, Greedy, Position, Tempering, Traits
+from ._interface import AbstractHead, Greedy, Head, Position, Tempering, Traits
 from ._logits import temper_logits
 
 _COLDEST = 1e-12  # A traced temperature may be 0, and an sd may not.
@@ -86,6 +87,12 @@ class Cells(AbstractHead):
         gate = jnp.where(has_zeros, jnp.where(has_zeros, cell.gate, 0) / temperature, -jnp.inf)
         logits = temper_logits(cell.logits, settings)
         return Cell(cell.column, logits, mixture, gate, cell.kinds, cell.is_truncated)
+
+
+def scales_in(head: Head) -> Rows | None:
+    """The scales of the columns, if `head` is a table's or wraps one."""
+    nodes = jax.tree.leaves(head, lambda node: isinstance(node, Cells))
+    return next((node.scales for node in nodes if isinstance(node, Cells)), None)
 
 
 def _mixture(scale: Scale, outputs: Array, start: Array, has_linear_path: bool) -> Mixture:

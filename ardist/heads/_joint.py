@@ -68,12 +68,27 @@ class Entries(Tails, Distribution):
     def entropy(self) -> Array:
         return self._stacked(lambda member: member.entropy())
 
+    def icdf(self, q: ArrayLike) -> Array:
+        """NaN for a discrete entry."""
+        return self._stacked(
+            lambda own, q: jnp.nan * q if own.support.is_discrete else own.icdf(q), jnp.asarray(q)
+        )
+
     def log_tails(self, value: Array) -> LogTails:
         return stacked(self._each(log_tails, value))
 
     def sample(self, key: PRNGKeyArray, sample_shape: Shape = ()) -> Array:
         keys = iter(jax.random.split(key, len(self.members)))
-        return self._stacked(lambda member: member.sample(next(keys), sample_shape))
+
+        def draw(member: Distribution) -> Array:
+            try:
+                return member.sample(next(keys), sample_shape)
+            except NotImplementedError as error:
+                raise NotImplementedError(
+                    f"This call needs draws, but {name_of(member)} has no `sample` method."
+                ) from error
+
+        return self._stacked(draw)
 
     def log_prob(self, value: ArrayLike, intermediates: None = None) -> Array:
         def of_member(member: Distribution, x: Array) -> Array:
@@ -94,6 +109,16 @@ class JointStep(dist.Independent):
     def cdf(self, value: ArrayLike) -> Array:
         return self.base_dist.cdf(value).prod(-1)
 
+    def icdf(self, q: ArrayLike) -> Array:
+        raise NotImplementedError(
+            "A vector has no quantile. For its entries', use `base_dist.icdf`."
+        )
+
+
+def _is_a_head(given: Any) -> bool:
+    """A class of distributions is a function of the outputs, but a class of heads is not."""
+    return callable(given) and not (isinstance(given, type) and issubclass(given, AbstractHead))
+
 
 class Joint(AbstractHead):
     """A vector step whose entries have these heads, and are independent given the past.
@@ -113,7 +138,7 @@ class Joint(AbstractHead):
     traits = Traits(tempers=True, reads_position=True)
 
     def __init__(self, *heads: Head) -> None:
-        if not heads or any(isinstance(head, type) or not callable(head) for head in heads):
+        if not heads or not all(map(_is_a_head, heads)):
             raise TypeError(
                 "`Joint` takes one head for each entry, as in `Joint(Gamma(), Bernoulli())`, but "
                 f"got {heads!r:.80}."

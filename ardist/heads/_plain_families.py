@@ -103,7 +103,8 @@ def temper_family(distribution: Distribution, settings: Tempering) -> Distributi
     if type(distribution) is dist.DiscreteUniform and settings.greedy:  # a count's mode already
         return dist.DiscreteUniform(distribution.low, distribution.low, validate_args=False)
     if (rule := _RULES.get(type(distribution))) is None:
-        raise _no_tempered_form(name_of(distribution))
+        is_built_in = type(distribution).__module__.startswith("ardist.")
+        raise _no_tempered_form("distribution" if is_built_in else name_of(distribution))
     head, own = rule(distribution)
     return head.temper(own, settings)
 

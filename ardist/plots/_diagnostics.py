@@ -103,25 +103,24 @@ def residuals(
 ) -> Any:
     """The quantile residuals over time, their autocorrelation, and their normal Q-Q plot.
 
-    Under the right model they are independent standard normals. The series of a panel are pooled.
+    Under the right model they are independent standard normals. The series of a panel are pooled,
+    and so are the entries of a step, which have a colour each.
 
     Args:
         key: Randomises the residuals of discrete values.
-        d: The distribution, of scalar steps.
+        d: The distribution, of scalar steps or of independent entries.
         x: `(..., *event_shape)` data. Its times label the horizontal axis.
         axes: Three axes to draw in.
     """
     require_distribution("d", d)
     d, x = read_data(d, "x", x, reorders=True)
     scores = np.asarray(d.residuals(key, x), float)
-    by_position = scores.reshape(-1, math.prod(d.event_shape)).T
+    steps, batch_shape = layout_of(d).steps, scores.shape[: -d.event_dim]
+    by_position = np.moveaxis(scores.reshape(math.prod(batch_shape), steps, -1), 1, 0)
     over_time, correlogram, quantiles = axes = new_axes(axes, 3, (12, 3.2))
-    time = (
-        np.broadcast_to(_times(d), (*scores.shape[: -d.event_dim], len(by_position)))
-        .reshape(-1, len(by_position))
-        .T
-    )
-    over_time.plot(time, by_position, ".", color="C0", markersize=3)
+    time = np.broadcast_to(_times(d), (*batch_shape, steps)).reshape(-1, steps).T
+    for entry, of_entry in enumerate(np.moveaxis(by_position, -1, 0)):
+        over_time.plot(time, of_entry, ".", color=f"C{entry}", markersize=3)
     over_time.axhspan(-1.96, 1.96, color="grey", alpha=0.3, linewidth=0)
     over_time.set(ylabel="quantile residual")
     _correlogram(correlogram, np.moveaxis(_in_order(d, scores), -2, 0))

@@ -33,8 +33,9 @@ for subject, (logit_rate, log_greed) in enumerate(true_traits):
         values[choice] += expit(logit_rate) * (reward - values[choice])
         trials.append((subject, trial, choice, reward, forced))
 frame = pd.DataFrame(trials, columns=["subject", "trial", "choice", "reward", "forced"])
-names = {"time": "trial", "id": "subject", "value": "choice"}
-data = ardist.TimeSeries(frame, **names, covariates=["reward", "forced"])
+frame["free"], names = ~frame["forced"], {"time": "trial", "id": "subject"}
+data = ardist.TimeSeries(frame, **names, value="choice", covariates=["reward"])
+is_free = ardist.TimeSeries(frame, **names, value="free")
 
 
 def preference(values, covariates, context):
@@ -43,17 +44,13 @@ def preference(values, covariates, context):
 
 
 def learn(values, choice, covariates, context):
-    return jnp.where(
-        jnp.arange(2) == choice, values + context[0] * (covariates[0] - values), values
-    )
+    updated = values + context[0] * (covariates[0] - values)
+    return jnp.where(jnp.arange(2) == choice, updated, values)
 
 
 def q_learner(traits, data):
     context = jnp.stack([jax.nn.sigmoid(traits[:, 0]), jnp.exp(traits[:, 1])], 1)
-    network, is_free = (
-        networks.Recurrent(preference, learn, jnp.zeros(2)),
-        data.covariates[..., 1] == 0,
-    )
+    network = networks.Recurrent(preference, learn, jnp.zeros(2))
     return AutoregressiveDistribution(
         network, heads.Bernoulli(), data=data, context=context, scored=is_free
     )
@@ -71,15 +68,14 @@ def learner(data):
 def coin(data):
     with numpyro.plate("subject", len(data.ids)):
         network = networks.AR([], numpyro.sample("bias", dist.Normal(0, 0.5)))
-        is_free = data.covariates[..., 1] == 0
-        d = AutoregressiveDistribution(network, heads.Bernoulli(), len(data), scored=is_free)
+        d = AutoregressiveDistribution(network, heads.Bernoulli(), data=data, scored=is_free)
         ardist.observe("choice", d, data)
 
 
 fits = {}
-for model in learner, coin:
-    mcmc = MCMC(NUTS(model), num_warmup=500, num_samples=1000)
-    mcmc.run(jax.random.key(0), data)
+for model, given in (learner, data), (coin, ardist.TimeSeries(frame, **names, value="choice")):
+    mcmc = MCMC(NUTS(model), num_warmup=500, num_samples=1500)
+    mcmc.run(jax.random.key(0), given)
     fits[model.__name__] = ardist.to_arviz(mcmc)
 comparison = az.compare(fits)
 print(comparison)
@@ -88,7 +84,7 @@ print(az.summary(fits["learner"], var_names=["means", "sds"]))
 # The references are the simulation's own likelihood and parameters.
 assert_allclose(q_learner(true_traits, data).log_prob(data).sum(), true_log_likelihood, rtol=1e-5)
 for fit in fits.values():
-    assert fit["log_likelihood"]["choice"].shape[-1] == (~frame["forced"]).sum()
+    assert fit["log_likelihood"]["choice"].shape[-1] == frame["free"].sum()
 assert comparison.index[0] == "learner"
 assert abs(comparison.loc["coin", "elpd_diff"]) > 10 * comparison.loc["coin", "dse"]
 posterior = fits["learner"]["posterior"]

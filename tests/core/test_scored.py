@@ -108,10 +108,10 @@ def series():
     return ardist.TimeSeries(frame, time="step", value="y", covariates=["free"])
 
 
-def predictive(t, first=0):
+def predictive(t):
     """The log density of step `t` of `regression`, given the scored steps before it."""
     before = np.r_[0, LONG[:-1]]
-    x, y = (own[first:t][IS_FREE[first:t]] for own in (before, LONG))
+    x, y = (own[:t][IS_FREE[:t]] for own in (before, LONG))
     precision = 1 + x @ x
     return stats.norm.logpdf(
         LONG[t], before[t] * (x @ y) / precision, np.sqrt(1 + before[t] ** 2 / precision)
@@ -175,3 +175,57 @@ def test_such_a_step_needs_a_value_and_cannot_be_latent():
         initialize_model(KEY, lambda: numpyro.sample("x", d))
     with pytest.raises(ValueError, match="`scored` is false at every step"):
         ardist.fit(KEY, d.replace(scored=[False] * 4), Y)
+
+
+def test_beam_search_branches_at_such_a_step():
+    network = networks.Markov(RNG.normal(size=(3, 3)))
+    d = AutoregressiveDistribution(network, heads.Categorical(3), 4, scored=SCORED)
+    every = d.log_prob(np.array(list(itertools.product(range(3), repeat=4))))
+    assert_allclose(d.beam_search(81)[1], np.sort(every)[::-1], rtol=1e-5)
+
+
+@pytest.mark.slow
+def test_the_steps_that_fit_holds_out_are_scored_ones():
+    scored = np.arange(24) < 16
+    fitted, losses = ardist.fit(KEY, ar1(0.0, 24, scored=scored), LONG, validation=0.25)
+    assert_allclose(min(losses["validation"]), -fitted.step_log_probs(LONG)[12:].sum(), rtol=1e-4)
+
+
+def flags_of(frame):
+    return ardist.TimeSeries(frame, time="step", id="id", value="free")
+
+
+def test_flags_may_be_a_column_of_a_long_frame():
+    frame = pd.DataFrame({"id": list("aaabb"), "step": [0, 1, 2, 1, 2], "y": LONG[:5]})
+    frame["free"] = [True, False, True, True, False]
+    data = ardist.TimeSeries(frame, time="step", id="id", value="y", condition_on=1)
+    d = ar1(0.5, None, data=data, scored=flags_of(frame[::-1]))
+    assert_array_equal(d.counted, [[False, True], [False, False]])
+    with pytest.raises(ValueError, match=r"`scored` has no flag for .*'a'.* at 2"):
+        d.replace(data=data, scored=flags_of(frame.drop(2)))
+    with pytest.raises(ValueError, match="must be true or false, but holds 2"):
+        d.replace(scored=flags_of(frame.assign(free=2)))
+    with pytest.raises(TypeError, match="the distribution needs `data=`"):
+        ar1(0.5, scored=flags_of(frame))
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not hasattr(az, "lfo_cv"), reason="It needs ArviZ 1.3.")
+@pytest.mark.parametrize("window", [None, 10])
+def test_such_a_column_follows_the_data_through_lfo_and_forecasts(window):
+    frame = pd.DataFrame({"step": range(24), "y": LONG, "free": IS_FREE})
+    data, flags = (ardist.TimeSeries(frame, time="step", value=name) for name in ("y", "free"))
+
+    def model(data):
+        d = ar1(numpyro.sample("coef", dist.Normal()), None, data=data, scored=flags)
+        ardist.observe("y", d, data)
+
+    posterior, options = exact(model, data), {"min_observations": 20, "progress": False}
+    found = ardist.lfo(KEY, posterior, method="exact", window=window, **options)
+    steps = [t for t in range(20, 24) if IS_FREE[t]]
+    assert_array_equal(found.elpd_i["time"], steps)
+    if window is None:
+        assert_allclose(found.elpd_i, list(map(predictive, steps)), atol=0.01)
+    result = ardist.backtest(KEY, posterior, horizon=1, window=window, **options)
+    assert_array_equal(np.isfinite(result["crps"].values.ravel()), IS_FREE[20:])
+    assert ardist.to_arviz(posterior, horizon=2)["predictions"]["y"].shape[-1] == 2

@@ -100,12 +100,12 @@ def test_a_missing_entry_is_imputed_or_latent():
 
 @pytest.mark.slow
 def test_a_missing_choice_is_sampled_by_gibbs():
-    y = X.copy()
+    y, units = X.copy(), dist.transforms.AffineTransform(0, np.array([1e5, 1, 1]))
     y[0, 1] = np.nan
 
     def model():
         numpyro.sample("unused", dist.Normal())
-        ardist.observe("y", trials(), y)
+        ardist.observe("y", trials(transform=units), units(y))
 
     mcmc = MCMC(ardist.GapGibbs(NUTS(model)), num_warmup=50, num_samples=3000)
     mcmc.run(KEY)
@@ -126,6 +126,33 @@ def test_fit_trains_each_heads_parameters_in_its_own_units():
 def test_it_passes_the_checks():
     report = trials(lambda outputs: jax.tree.map(jnp.tanh, outputs)).check(KEY)
     assert report.passed and not report["sampling"].skipped, report
+
+
+def test_a_transform_may_not_move_a_discrete_entry():
+    scaled = trials(transform=dist.transforms.AffineTransform(0, np.array([10.0, 1, 1])))
+    expected = trials().log_prob(X) - 3 * np.log(10)
+    assert_allclose(scaled.log_prob(X * [10, 1, 1]), expected, rtol=1e-5)
+    with pytest.raises(ValueError, match="`transform` moves position 1"):
+        trials(transform=dist.transforms.AffineTransform(0, 10.0))
+
+
+@pytest.mark.slow
+def test_a_neural_network_is_trained_under_it_and_its_residuals_are_plotted():
+    x = np.stack([RNG.normal(size=60), RNG.random(60) < 0.9], 1)
+    head = heads.Joint(heads.Gaussian(), heads.Bernoulli())
+    d = AutoregressiveDistribution(networks.GRU(3, width=4, in_size=2, key=KEY), head, x.shape)
+    fitted, _ = ardist.fit(KEY, d, x, max_epochs=60, validation=0, progress=False)
+    assert fitted.conditionals(x).mean[:, 1].mean() > 0.75
+    lines = ardist.plots.residuals(KEY, fitted, x)[0].lines
+    assert_allclose([line.get_ydata() for line in lines], fitted.residuals(KEY, x).T)
+
+
+def test_a_function_among_its_heads_may_read_covariates_that_the_network_does_not():
+    head = heads.Joint(heads.Gaussian(1.0), lambda _, covariates: dist.Poisson(covariates[0]))
+    network, rates = networks.VAR(np.zeros((1, 2, 2))), np.array([1.0, 2, 3])
+    d = AutoregressiveDistribution(network, head, (3, 2), covariates=rates[:, None])
+    expected = stats.norm.logpdf(X[:, 0]) + stats.poisson.logpmf(X[:, 2], rates)
+    assert_allclose(d.step_log_probs(X[:, [0, 2]]), expected, rtol=1e-5)
 
 
 def test_what_is_no_list_of_scalar_heads_is_refused():
@@ -202,6 +229,15 @@ def test_lfo_needs_no_sampler():
     posterior = at_point(clustered, values={"jump": 0.8}, draws=50)
     found = ardist.lfo(KEY, posterior, min_observations=9, method="exact", progress=False)
     assert_allclose(found.elpd_i, hawkes(0.8).step_log_probs(WAITS)[9:], atol=0.01)
+
+
+def test_what_such_an_entry_lacks_is_named():
+    network = networks.Window(lambda window: 1 + 0 * window[0], 1)
+    d = AutoregressiveDistribution(network, heads.Joint(Wait, heads.Poisson()), (1, 2))
+    with pytest.raises(NotImplementedError, match="Wait has no `sample`"):
+        d.conditionals([[1, 1]]).sample(KEY)
+    with pytest.raises(NotImplementedError, match="needs a `cdf`, but Wait has none"):
+        d.residuals(KEY, [[1, 1]])
 
 
 def test_a_latent_series_needs_no_sampler():

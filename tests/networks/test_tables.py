@@ -6,6 +6,7 @@ import pytest
 from numpy.testing import assert_allclose
 from scipy.special import log_softmax
 
+import ardist
 from ardist import AutoregressiveDistribution, heads, networks
 
 BITS = [
