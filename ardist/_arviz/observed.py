@@ -14,7 +14,7 @@ from .._numpyro.sites import Role, Trace, is_latent, is_observed, role_of, value
 from .._posterior.posterior import Posterior
 from .coordinates import Axes, at_steps
 from .groups import Options, label
-from .ties import without_ties
+from .tied_terms import without_ties
 
 if TYPE_CHECKING:
     from xarray import DataArray, Dataset

@@ -10,7 +10,7 @@ from jaxtyping import Array, Int, PRNGKeyArray
 from numpyro.infer import MCMC, SVI
 from tqdm.auto import tqdm
 
-from .._arviz.ties import without_ties
+from .._arviz.tied_terms import without_ties
 from .._data.times import for_results
 from .._numpyro.series_sites import SeriesSite, observed_series
 from .._numpyro.sites import Trace, is_latent

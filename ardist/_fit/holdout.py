@@ -85,7 +85,8 @@ def _by_time(whole: Dataset, share: float) -> tuple[Dataset, Dataset, str] | Non
     counted = jnp.asarray(d.counted)
     counted = counted.reshape(*leading(counted, len(layout_of(d).position_shape)), whole.steps)
     if d.order is not None:
-        counted = jnp.take_along_axis(*jnp.broadcast_arrays(counted, d.order), -1)
+        counted, order = jnp.broadcast_arrays(counted, d.order)
+        counted = jnp.take_along_axis(counted, order, -1)
     totals = counted.sum(-1)
     trained = jnp.maximum(totals - jnp.round(share * totals).astype(int), jnp.minimum(totals, 1))
     if jnp.all(trained == totals):

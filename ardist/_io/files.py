@@ -82,7 +82,7 @@ def load(
         return _load_alone(path, tensors, header)
     like = like if entries["ardist_format"] >= 3 else migrations.with_old_defaults(like)
     with _reported_as_fault_of(path):
-        if entries["ardist_format"] == 3:
+        if header is not None and "network.factor" not in tensors:
             like = matching.as_table_of_format_3(like, tensors, header)
         differences = matching.compare_parts(like, tensors, entries["settings"])
         if header is not None:

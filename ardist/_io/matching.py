@@ -88,7 +88,10 @@ def _describe(value: Any) -> str:
 def as_table_of_format_3(
     like: AutoregressiveDistribution, tensors: Tensors, header: Any
 ) -> AutoregressiveDistribution:
-    """`tabular` now builds other columns. So a table keeps only the inner network of `like`."""
+    """For a table that was first saved without a linear path, which `tabular` no longer builds.
+
+    It takes only the inner network from `like`.
+    """
     if not isinstance(like.network, Encoded) or header["network"].get("class") != "tabular.network":
         return like
     decode = decoder_of(tensors, header)

@@ -287,7 +287,9 @@ def _flags_at_steps(flags: TimeSeries, labels: Labels, data: TimeSeries | None) 
     if data is not None and is_concrete(data):
         has_value = ~np.isnan(np.asarray(data.values, float)).reshape(*values.shape, -1).all(-1)
         if (lacking := np.argwhere(labels.schedule.flat(has_value & np.isnan(values)))).size:
-            where = labels.schedule.describe(lacking[0, 0], lacking[0, 1] + prefix_size_of(data))
+            where = labels.schedule.describe(
+                lacking[0, 0], int(lacking[0, 1]) + prefix_size_of(data)
+            )
             raise ValueError(f"`scored` has no flag for {where}. Say whether that step counts.")
     return values != 0
 

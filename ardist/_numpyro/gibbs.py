@@ -212,7 +212,7 @@ class _Sweep:
             return jax.random.randint(key, values.shape, low, high + 1, values.dtype)
         size_key, key = jax.random.split(key)
         if (scales := scales_in(self.d.head)) is None:
-            sizes = self._sizes_of_changes()
+            sizes = jnp.asarray(self._sizes_of_changes())
         else:  # The rest of its row may leave a cell any share of its column's spread.
             sizes = self._spreads_of_columns(scales) ** jax.random.uniform(size_key, values.shape)
         jump = jax.random.normal(key, values.shape) * sizes

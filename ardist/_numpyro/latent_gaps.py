@@ -127,7 +127,8 @@ def started_gaps(site: Site) -> Array | None:
 
 
 def has_latent_bounds(d: AutoregressiveDistribution) -> bool:
-    return not d.is_discrete and has_array_bounds(d.support.base_constraint)
+    is_table = scales_in(d.head) is not None and d.transform is None  # whose bounds are fixed
+    return not (d.is_discrete or is_table) and has_array_bounds(d.support.base_constraint)
 
 
 def interpolated(

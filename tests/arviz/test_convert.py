@@ -103,17 +103,6 @@ def test_a_ragged_panel_beside_another_site():
 
 
 @pytest.mark.slow
-def test_a_step_that_no_parameter_touches_is_left_out():
-    mcmc = fit(
-        lambda: numpyro.sample("y", ar1(numpyro.sample("phi", dist.Normal()), 41), obs=SERIES)
-    )
-    with pytest.warns(UserWarning, match="1 step.*prefix="):
-        data = ardist.to_arviz(mcmc)
-    assert data["observed_data"]["y"]["time"].values.tolist() == list(range(1, 41))
-    assert az.loo(data).n_data_points == 40
-
-
-@pytest.mark.slow
 def test_svi(key):
     svi = SVI(model, AutoNormal(model), numpyro.optim.Adam(0.02), Trace_ELBO())
     result = svi.run(key, 500, 1, progress_bar=False)

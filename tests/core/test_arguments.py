@@ -97,7 +97,7 @@ UNSUPPORTED = {
     r"reads `position=`": lambda: build("Window", "lambda position", 4).forecast(Y, 2),
     r"Gaussian.*cannot do `top_k`": lambda: ar1(0.5).sample(KEY, top_k=2),
     r"GaussianMixture.*`top_p`": lambda: build("Window", "GaussianMixture", 4).tempered(top_p=0.5),
-    r"no `temper` method": lambda: build("Window", "lambda count", 4).tempered(0.5),
+    r"no `temper` method": lambda: build("Window", "Gamma", 4).tempered(0.5),
 }
 KINDS = {ValueError: VALUE_ERRORS, TypeError: TYPE_ERRORS, NotImplementedError: UNSUPPORTED}
 

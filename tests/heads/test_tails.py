@@ -179,7 +179,9 @@ def test_residuals_of_outliers_padding_and_vectors(key):
         d.residuals(key, [-20, 20]), stats.norm.isf(stats.t(50).sf(20)) * np.r_[-1, 1], 1e-5
     )
     with pytest.raises(NotImplementedError, match="scalar steps"):
-        build("Window", "lambda vector", 2).residuals(key, Y.reshape(2, 2))
+        build("Window", "MultivariateGaussian", 2).residuals(key, Y.reshape(2, 2))
+    d, x = build("Window", "lambda vector", 2), Y.reshape(2, 2)
+    assert_allclose(d.residuals(key, x), x - d.conditionals(x).mean, rtol=1e-5)
 
 
 @pytest.mark.slow

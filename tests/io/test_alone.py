@@ -163,6 +163,13 @@ def test_the_odd_files_of_format_2_score_as_before_and_survive_another_save(name
         assert score(loaded).shape == np.shape(RELEASED[name])
 
 
+@pytest.mark.slow
+def test_an_old_table_that_is_saved_again_still_takes_a_new_like(tmp_path):
+    old = ardist.load(FIXTURES / "format_3/tabular.safetensors")
+    ardist.save(tmp_path / "d", old)
+    assert score(ardist.load(tmp_path / "d", of_a_frame())) == score(old)
+
+
 def test_a_like_takes_the_start_that_an_old_file_had():
     like = SINCE_FORMAT_3["hold back"]()
     loaded = ardist.load(FIXTURES / "format_2/more/AR_GARCH.safetensors", like)
