@@ -72,14 +72,12 @@ class Windows(Dataset):
             seen = take(d.observed, rank, jnp.maximum(steps, 0))
             values = jnp.where(seen, values, jnp.nan)
             arguments["observed"] = seen[:, self.prefix_size :]
+        own_steps = jnp.maximum(steps[:, self.prefix_size :], 0)
         if d.scored is not None:
-            arguments["scored"] = take(d.scored, 1, jnp.maximum(steps[:, self.prefix_size :], 0))
+            arguments["scored"] = take(d.scored, 1, own_steps)
         if d.stop_token is not None:  # What the window has as its prefix is no prompt.
-            stopped_with = unpack(events_of(d).stopped_with)
-            stops = earlier_stop(self.values, layout_of(d), stopped_with)
-            arguments["stopped_with"] = take(
-                jnp.asarray(stops), 1, steps[:, self.prefix_size, None]
-            )[:, 0]
+            stops = earlier_stop(self.values, layout_of(d), unpack(events_of(d).stopped_with))
+            arguments["stopped_with"] = take(jnp.asarray(stops), 1, own_steps)[:, 0]
         if room:
             earlier = take(d.prefix, rank, jnp.minimum(known + steps, room - 1))
             values = jnp.where(per_row(steps < 0, values), earlier, values)
@@ -93,9 +91,8 @@ class Windows(Dataset):
         weights = (
             None if self.event_weights is None else self.event_weights.ravel()[self.series[rows]]
         )
-        return Batch(
-            with_arguments(d, **arguments), values[:, self.prefix_size :], counts, None, weights
-        )
+        windows = with_arguments(d, **arguments)
+        return Batch(windows, values[:, self.prefix_size :], counts, None, weights)
 
 
 def cut_into_windows(whole: Dataset, window: int, is_training: bool) -> Windows:

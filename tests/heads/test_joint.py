@@ -105,7 +105,7 @@ def test_a_missing_choice_is_sampled_by_gibbs():
 
     def model():
         numpyro.sample("unused", dist.Normal())
-        ardist.observe("y", trials(transform=units), units(y))
+        ardist.observe("y", trials(transform=units), y * units.scale)
 
     mcmc = MCMC(ardist.GapGibbs(NUTS(model)), num_warmup=50, num_samples=3000)
     mcmc.run(KEY)
