@@ -13,6 +13,7 @@ from .._util.arrays import Shape, is_concrete, is_float, leading, like_array
 from .._util.compiling import quick_jit
 from .._util.covariances import covariance
 from .._util.parameters import Default, DependentBound, Parameterized, hints_of, is_number
+from .._util.supports import real_or_impossible
 from .._util.weights import Weight, is_under, modules_of, weights_of, with_weights
 from ..distribution import AutoregressiveDistribution
 
@@ -121,10 +122,19 @@ def is_bounded(d: AutoregressiveDistribution, name: str, shape: tuple[int, ...])
     value, constraint = all_weights(d)[name]
     if constraint is constraints.lower_cholesky:  # whose diagonal comes last
         return np.broadcast_to(np.arange(shape[-1])[::-1] < np.shape(value)[-1], shape)
-    is_linear = getattr(constraint, "base_constraint", constraint) in (None, constraints.real)
+    is_linear = _is_any_logit(constraint) or _base(constraint) is constraints.real
     return np.full(
         shape, name in _dependent_bounds(d) or not (is_linear or constraint is covariance)
     )
+
+
+def _base(constraint: constraints.Constraint | None) -> constraints.Constraint | None:
+    return getattr(constraint, "base_constraint", constraint)
+
+
+def _is_any_logit(constraint: constraints.Constraint | None) -> bool:
+    """Whether the weight may be any real, or -inf for something impossible."""
+    return _base(constraint) in (None, real_or_impossible)
 
 
 def _is_finite(array: Array) -> bool:
@@ -158,7 +168,7 @@ def _constrained(d: AutoregressiveDistribution, free: dict[str, Array]) -> dict[
     weights, values = all_weights(d), {}
     for name in free:
         old, constraint = weights[name]
-        if constraint is not None:
+        if not _is_any_logit(constraint):
             values[name] = biject_to(constraint)(free[name])
         elif _is_finite(old):
             values[name] = free[name]

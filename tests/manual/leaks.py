@@ -15,7 +15,7 @@ HORIZON = 2
 
 
 def run_leak_test(inference, **of_svi):
-    """Raises as a backtest would, of any series that the model observes."""
+    """Raises as a backtest would, of any series that the model observes and can forecast."""
     if isinstance(inference, MCMC):
         posterior = posterior_of_mcmc(inference)
     else:
@@ -23,7 +23,7 @@ def run_leak_test(inference, **of_svi):
     posterior = posterior.representative
     for name, site in series_sites(posterior.first_trace()).items():
         count = OriginCalendar.of(site).count
-        if not site.is_observed or count <= 2 * HORIZON:
+        if not (site.is_observed and site.has_sampler) or count <= 2 * HORIZON:
             continue
         origins = sorted({count * 2 // 3, count - HORIZON})
         reaches = [Reach(origin, HORIZON, origin) for origin in origins]

@@ -76,3 +76,13 @@ def test_each_series_table_is_fitted_to_its_own_frequencies():
     before = np.pad(x, [(0, 0), (1, 0)])[:, :-1]
     expected = [[own[past == value].mean() for value in (0, 1)] for own, past in zip(x, before)]
     assert_allclose(jax.nn.softmax(fitted.network.logits)[..., 1], expected, atol=1e-3)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("lags", [None, 1])
+def test_an_impossible_transition_stays_so_through_a_fit(lags):
+    network = networks.Markov([[0, 0], [0, -np.inf]], lags)
+    d = AutoregressiveDistribution(network, heads.Categorical(2), 6)
+    fitted, _ = ardist.fit(jax.random.key(0), d, [0, 1, 0, 0, 0, 1], progress=False)
+    assert fitted.network.logits[1, 1] == -np.inf
+    assert_allclose(jax.nn.softmax(fitted.network.logits[0]), [0.6, 0.4], atol=1e-3)
