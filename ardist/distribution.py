@@ -44,6 +44,7 @@ from ._util.arrays import (
 )
 from ._util.automata import Automaton
 from ._util.compat import has_array_bounds, independent_support, is_eager
+from ._util.explained import ExplainedDistribution
 from ._util.functions import code_token
 from ._util.labelled_arrays import LabelledArray
 from ._util.packing import same_structure, unpack
@@ -72,7 +73,7 @@ def _no_closed_form(name: str, estimate: str) -> NotImplementedError:
     )
 
 
-class AutoregressiveDistribution(Distribution):
+class AutoregressiveDistribution(ExplainedDistribution):
     """`log p(x) = sum over steps t of log head(network(x)[t]).prob(x[t])`.
 
     A whole series or image is one event. Leading axes of the array arguments, of a statistical

@@ -157,3 +157,16 @@ def test_ragged_series_equal_the_short_series(network, head, key):
         assert_allclose(got, expected, rtol=1e-4, atol=1e-5)
     bare = ragged.replace(network=lambda x, **inputs: full.network(x, **inputs))
     assert_allclose(ragged.sample(key), bare.sample(key), rtol=1e-4, atol=1e-5, equal_nan=False)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("head", ["Poisson", "Discretized", "Hurdle(amounts)", "Joint"])
+def test_what_a_distribution_lacks_is_named(head, key):
+    d = build("module", head, 4)
+    for own in d, d.conditionals(np.ones(d.event_shape)):
+        with pytest.raises(NotImplementedError, match="entropy"):
+            own.entropy()
+        with pytest.raises(NotImplementedError, match="does not list its values"):
+            own.enumerate_support()
+    with pytest.raises(NotImplementedError, match="no closed form for its cdf"):
+        d.cdf(np.ones(d.event_shape))

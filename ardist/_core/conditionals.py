@@ -13,6 +13,7 @@ from numpyro.distributions.constraints import Constraint
 from .._data.containers import Data, as_array
 from .._util.arrays import Shape
 from .._util.compat import set_batch_shape
+from .._util.explained import ExplainedDistribution
 from .batch import Ranked, broadcast_map, keys_for
 
 
@@ -26,7 +27,7 @@ def unstack(stacked: Distribution, shape: Shape, support: Constraint) -> Distrib
     return batched
 
 
-class Stacked(Distribution):
+class Stacked(ExplainedDistribution):
     """A batch of composite distributions, whose arrays would not broadcast rightly on their own.
 
     Other attributes, such as a mixture's `component_distribution`, come from the members.

@@ -15,6 +15,7 @@ from .._tails.families import log_tails
 from .._tails.log_space import LogTails, mixed, stacked
 from .._tails.quantiles import ContinuousTails
 from .._util.arrays import Shape, matmul, per_row
+from .._util.explained import ExplainedDistribution
 from .._util.packing import Skeleton
 from .._util.supports import finite_range, integers, select
 from ..heads import AbstractHead, Gaussian, MultivariateGaussian, Traits
@@ -70,7 +71,7 @@ def member_log_probs(members: list[Distribution], value: Array) -> Float[Array, 
     return jnp.stack(found, -1)
 
 
-class Mixture(ContinuousTails, Distribution):
+class Mixture(ContinuousTails, ExplainedDistribution):
     """A mixture of any distributions. NumPyro's refuses components whose supports differ."""
 
     pytree_data_fields = ("logits", "members")

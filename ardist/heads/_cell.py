@@ -10,7 +10,7 @@ from jax.scipy.special import log_ndtr, ndtr, ndtri
 from jax.scipy.stats import norm
 from jax.typing import ArrayLike
 from jaxtyping import Array, Float, PRNGKeyArray
-from numpyro.distributions import Distribution, constraints
+from numpyro.distributions import constraints
 
 from .._tails.log_space import (
     LogTails,
@@ -27,6 +27,7 @@ from .._util import loops
 from .._util.arrays import Shape, as_floats
 from .._util.column_supports import support_of_column
 from .._util.columns import CLASS, INTEGER, NONNEGATIVE, Scale
+from .._util.explained import ExplainedDistribution
 from ._finite import Classes, inside, pick
 
 # A loc stays within so many sds of the bounds, so that enough of its mass is between them.
@@ -57,7 +58,7 @@ class Mixture(NamedTuple):
     sds: Float[Array, "*batch components"]
 
 
-class Cell(Tails, Distribution):
+class Cell(Tails, ExplainedDistribution):
     """The distribution of one cell.
 
     Args:

@@ -19,6 +19,7 @@ from .._tails.log_space import LogTails
 from .._tails.quantiles import Tails
 from .._util.arrays import Shape
 from .._util.compiling import quick_jit
+from .._util.explained import ExplainedDistribution
 from .._util.special import LOG_ROOT_2PI, deviance, stirling_error
 from ._finite import inside
 from ._interface import AbstractHead, Tempering, Traits, name_of
@@ -79,7 +80,7 @@ def _finite_mean(log_mean: Array) -> Array:
     return jnp.exp(jnp.minimum(log_mean, _LARGEST_LOG))
 
 
-class PoissonCounts(Tails, Distribution):
+class PoissonCounts(Tails, ExplainedDistribution):
     arg_constraints: ClassVar = {"log_mean": constraints.real}
     support = constraints.nonnegative_integer
 
@@ -111,7 +112,7 @@ class PoissonCounts(Tails, Distribution):
         return _draw_poisson(key, jnp.broadcast_to(self.mean, self.shape(sample_shape)))
 
 
-class NegativeBinomialCounts(Tails, Distribution):
+class NegativeBinomialCounts(Tails, ExplainedDistribution):
     arg_constraints: ClassVar = {
         "log_mean": constraints.real,
         "log_concentration": constraints.real,

@@ -15,6 +15,7 @@ from .._data.containers import Data, as_unrounded
 from .._tails.log_space import LogTails, certain, either, from_one_tail, mixed, safe_log
 from .._tails.quantiles import Tails, level_of, quantile
 from .._util.arrays import Shape, is_concrete
+from .._util.explained import ExplainedDistribution
 from .._util.hints import Hints
 from .._util.parameters import Scalar
 from ._finite import Classes, inside, pick
@@ -22,7 +23,7 @@ from ._interface import AbstractHead, Greedy, Tempering, Traits
 from ._logits import temper_logits
 
 
-class Histogram(Tails, Distribution):
+class Histogram(Tails, ExplainedDistribution):
     """Uniform within each finite bin, and exponential in each infinite one.
 
     A tail's mean is `stretch` times the width of the bin next to it. A `stretch` of 0 stands

@@ -17,6 +17,7 @@ from .._tails import closed_forms
 from .._tails.log_space import LogTails, mixed, of_classes, of_counts
 from .._tails.quantiles import Tails
 from .._util.arrays import Shape, as_count, is_concrete, matmul
+from .._util.explained import ExplainedDistribution
 from .._util.hints import Hints
 from .._util.special import positive
 from .._util.supports import finite_range
@@ -156,7 +157,7 @@ class Bernoulli(AbstractHead):
         return _noise.BERNOULLI
 
 
-class LogisticLevels(Tails, Distribution):
+class LogisticLevels(Tails, ExplainedDistribution):
     """A mixture of logistics, rounded to the nearest of the levels that span [-1, 1]."""
 
     arg_constraints: ClassVar = {

@@ -15,6 +15,7 @@ from .._tails.families import log_tails
 from .._tails.log_space import LogTails, stacked
 from .._tails.quantiles import Tails
 from .._util.arrays import Shape, as_floats
+from .._util.explained import ExplainedDistribution
 from .._util.moments import Moments
 from .._util.parameters import Scalar
 from .._util.supports import ByEntry
@@ -32,7 +33,7 @@ from ._interface import (
 from ._tempering import require_temper
 
 
-class Entries(Tails, Distribution):
+class Entries(Tails, ExplainedDistribution):
     """Scalar distributions of any families, side by side along a batch axis."""
 
     pytree_data_fields = ("members",)

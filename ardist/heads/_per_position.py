@@ -13,6 +13,7 @@ from .._tails.families import log_tails
 from .._tails.log_space import LogTails
 from .._tails.quantiles import Tails
 from .._util.arrays import Shape, as_floats
+from .._util.explained import ExplainedDistribution
 from .._util.parameters import Scalar
 from .._util.supports import OneOf, finite_range, select
 from ._adapter import as_head
@@ -20,7 +21,7 @@ from ._interface import AbstractHead, Greedy, Head, Position, Tempering, Traits
 from ._tempering import require_temper
 
 
-class Column(Tails, Distribution):
+class Column(Tails, ExplainedDistribution):
     """`members[index]`, where the index is traced."""
 
     pytree_data_fields = ("index", "members")

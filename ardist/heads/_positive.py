@@ -17,6 +17,7 @@ from .._tails import integrals
 from .._tails.log_space import LogTails, normal, of_amounts
 from .._tails.quantiles import ContinuousTails, Tails
 from .._util.arrays import Shape, as_floats
+from .._util.explained import ExplainedDistribution
 from .._util.hints import Hints
 from .._util.special import floored, positive
 from ._counts import draw_log_gamma
@@ -32,7 +33,7 @@ def _log(value: ArrayLike) -> Array:
     return jnp.log(jnp.where(jnp.asarray(value) > 0, as_floats(value), 1))
 
 
-class LogNormalAmounts(Tails, Distribution):
+class LogNormalAmounts(Tails, ExplainedDistribution):
     arg_constraints: ClassVar = {"loc": constraints.real, "log_scale": constraints.real}
     reparametrized_params: ClassVar = list(arg_constraints)
     support = constraints.positive
@@ -68,7 +69,7 @@ class LogNormalAmounts(Tails, Distribution):
         return positive(normal.sample(key, sample_shape))
 
 
-class GammaAmounts(ContinuousTails, Distribution):
+class GammaAmounts(ContinuousTails, ExplainedDistribution):
     arg_constraints: ClassVar = {
         "log_mean": constraints.real,
         "log_concentration": constraints.real,

@@ -17,6 +17,7 @@ from numpyro.distributions import Distribution, constraints
 from .._tails.log_space import LogTails, normal
 from .._tails.quantiles import Tails
 from .._util.arrays import Shape, as_count, as_floats, matmul
+from .._util.explained import ExplainedDistribution
 from .._util.parameters import Scalar
 from .._util.special import positive
 from ._interface import AbstractHead, Greedy, Noise, Tempering, Traits, require_family
@@ -61,7 +62,7 @@ class _Bin(NamedTuple):
         return near / (near + jnp.where(b > 0, root + b, 2 * self.slope * (1 - up)))
 
 
-class SplineTransformedNormal(Tails, Distribution):
+class SplineTransformedNormal(Tails, ExplainedDistribution):
     """`loc + scale * u`, where the spline of `u` is a normal of mean 0 and sd `spread`.
 
     Outside `(-bound, bound)` the spline is the identity.

@@ -17,6 +17,7 @@ from .._tails.families import log_tails
 from .._tails.log_space import LogTails, log_add, safe_log, with_extra_zeros, without_zero
 from .._tails.quantiles import Tails, level_of, quantile
 from .._util.arrays import Shape, as_floats, is_concrete
+from .._util.explained import ExplainedDistribution
 from .._util.hints import Hints
 from .._util.parameters import Scalar
 from .._util.supports import zero_or_positive
@@ -25,7 +26,7 @@ from ._interface import AbstractHead, Head, Position, Tempering, Traits, name_of
 from ._tempering import require_temper
 
 
-class ZeroInflatedCounts(Tails, Distribution):
+class ZeroInflatedCounts(Tails, ExplainedDistribution):
     """0 with the probability `gate`, and otherwise a draw of `base`."""
 
     pytree_data_fields = ("base", "log_gate", "log_rest")
@@ -89,7 +90,7 @@ class ZeroOrAmount(ZeroInflatedCounts):
         return jnp.where(q <= self.gate, 0, quantile(self, level_of(q)))
 
 
-class ZeroTruncated(Tails, Distribution):
+class ZeroTruncated(Tails, ExplainedDistribution):
     """The count distribution `base`, conditioned on being nonzero."""
 
     pytree_data_fields = ("base",)
