@@ -14,7 +14,7 @@ from numpyro.distributions import Distribution, constraints
 from .._tails.families import log_tails
 from .._tails.log_space import LogTails, stacked
 from .._tails.quantiles import Tails
-from .._util.arrays import Shape, as_floats
+from .._util.arrays import Shape
 from .._util.explained import ExplainedDistribution
 from .._util.moments import Moments
 from .._util.parameters import Scalar
@@ -30,6 +30,7 @@ from ._interface import (
     name_of,
     squeeze_single_output,
 )
+from ._per_position import member_log_prob
 from ._tempering import require_temper
 
 
@@ -92,13 +93,7 @@ class Entries(Tails, ExplainedDistribution):
         return self._stacked(draw)
 
     def log_prob(self, value: ArrayLike, intermediates: None = None) -> Array:
-        def of_member(member: Distribution, x: Array) -> Array:
-            fits = member.support(x)
-            x = jnp.where(fits, x, member.support.feasible_like(x))
-            x = x.astype(int) if member.support.is_discrete else as_floats(x)
-            return jnp.where(fits, member.log_prob(x), -jnp.inf)
-
-        return self._stacked(of_member, value)
+        return self._stacked(member_log_prob, value)
 
 
 class JointStep(dist.Independent):

@@ -21,6 +21,14 @@ from ._interface import AbstractHead, Greedy, Head, Position, Tempering, Traits
 from ._tempering import require_temper
 
 
+def member_log_prob(member: Distribution, value: Array, is_own: Array | bool = True) -> Array:
+    """-inf for a value outside its support or meant for another, with no NaN in the gradient."""
+    fits = is_own & member.support(value)
+    value = jnp.where(fits, value, member.support.feasible_like(value))
+    value = value.astype(int) if member.support.is_discrete else as_floats(value)
+    return jnp.where(fits, member.log_prob(value), -jnp.inf)
+
+
 class Column(Tails, ExplainedDistribution):
     """`members[index]`, where the index is traced."""
 
@@ -67,14 +75,10 @@ class Column(Tails, ExplainedDistribution):
         return self._own(lambda member: member.sample(key, sample_shape))
 
     def log_prob(self, value: ArrayLike, intermediates: None = None) -> Array:
-        value, log_probs = jnp.asarray(value), []
-        for i, member in enumerate(self.members):
-            # A value meant for another member could put NaN in the gradient.
-            fits = (self.index == i) & member.support(value)
-            own = jnp.where(fits, value, member.support.feasible_like(value))
-            own = own.astype(int) if member.support.is_discrete else as_floats(own)
-            log_probs.append(jnp.where(fits, member.log_prob(own), -jnp.inf))
-        return select(self.index, log_probs)
+        value, members = jnp.asarray(value), enumerate(self.members)
+        return select(
+            self.index, [member_log_prob(own, value, self.index == i) for i, own in members]
+        )
 
 
 class PerPosition(AbstractHead):
