@@ -67,7 +67,7 @@ def gaps_of(
         guess = interpolated(known, layout_of(d).steps, d.step_shape, is_discrete)
     else:
         guess = _typical_cells(known, scales)
-    guess = np.where(gaps | (~exists & d.is_discrete), guess, values)
+    guess = np.where(gaps | (~exists & is_discrete), guess, values)
     if d.is_discrete:  # A fraction is refused here, before it is rounded below.
         checked_data(d, "y", as_array("y", guess))
     return (DiscreteGaps if is_discrete else Gaps)(d, guess.astype(d.dtype), is_latent, side)

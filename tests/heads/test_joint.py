@@ -262,3 +262,18 @@ def test_a_latent_series_needs_no_sampler():
 def test_only_a_call_that_draws_raises_and_says_why(call):
     with pytest.raises(NotImplementedError, match=r"needs draws, but .* has no `sample`"):
         call(hawkes(0.8))
+
+
+@pytest.mark.slow
+def test_a_missing_choice_moves_though_the_padding_is_nan():
+    y = X.copy()
+    y[0, 1], y[2] = np.nan, np.nan
+
+    def model():
+        numpyro.sample("unused", dist.Normal())
+        ardist.observe("y", trials(lengths=2), y)
+
+    mcmc = MCMC(ardist.GapGibbs(NUTS(model)), num_warmup=50, num_samples=3000)
+    mcmc.run(KEY)
+    odds = special.expit(1) / special.expit(2)
+    assert_allclose(mcmc.get_samples()["y_missing"].mean(), odds / (1 + odds), atol=0.04)
