@@ -1,5 +1,7 @@
 """The distribution."""
 
+from __future__ import annotations
+
 import copy
 import dataclasses
 import inspect
@@ -60,7 +62,7 @@ D = TypeVar("D", bound="AutoregressiveDistribution")
 
 
 def _argument(name: str) -> Any:
-    def get(self: "AutoregressiveDistribution") -> Any:
+    def get(self: AutoregressiveDistribution) -> Any:
         return unpack(getattr(self._events, name))
 
     return property(get)

@@ -3,6 +3,8 @@
 Each maps a `DatetimeIndex` to a Series or a frame, on the dates' own local clock.
 """
 
+from __future__ import annotations
+
 import copy
 import datetime
 import warnings
@@ -41,7 +43,7 @@ _YEARS = range(1900, 2101)  # for which a calendar that fills itself on demand i
 _ORDINARY_DAY, _MOST_DAYS, _HIGHEST_ORDER = "no event", 366, 500
 
 
-def _classes(name: str, codes: Any, classes: Iterable[Any], dates: "DatetimeIndex") -> "Series":
+def _classes(name: str, codes: Any, classes: Iterable[Any], dates: DatetimeIndex) -> Series:
     import pandas as pd
 
     return pd.Series(pd.Categorical.from_codes(codes, list(classes)), dates, name=name)
@@ -51,7 +53,7 @@ def _classes(name: str, codes: Any, classes: Iterable[Any], dates: "DatetimeInde
 class weekday:
     """The day of the week, as classes from Monday on."""
 
-    def __call__(self, dates: "DatetimeIndex") -> "Series":
+    def __call__(self, dates: DatetimeIndex) -> Series:
         return _classes("weekday", dates.day_of_week, _WEEKDAYS, dates)
 
 
@@ -59,7 +61,7 @@ class weekday:
 class month:
     """The month of the year, as classes from January on."""
 
-    def __call__(self, dates: "DatetimeIndex") -> "Series":
+    def __call__(self, dates: DatetimeIndex) -> Series:
         return _classes("month", dates.month - 1, _MONTHS, dates)
 
 
@@ -67,7 +69,7 @@ class month:
 class hour:
     """The hour of the day, as classes from 0 on."""
 
-    def __call__(self, dates: "DatetimeIndex") -> "Series":
+    def __call__(self, dates: DatetimeIndex) -> Series:
         return _classes("hour", dates.hour, range(24), dates)
 
 
@@ -90,7 +92,7 @@ class fourier:
         text = period if isinstance(period, str) else duration.isoformat()
         vars(self).update(period=text, order=int(order))
 
-    def __call__(self, dates: "DatetimeIndex") -> "DataFrame":
+    def __call__(self, dates: DatetimeIndex) -> DataFrame:
         import pandas as pd
 
         local, period = dates.tz_localize(None), pd.Timedelta(self.period)
@@ -161,7 +163,7 @@ class events:
     def __repr__(self) -> str:
         return f"events({len(self.dates):,} dates, before={self.before}, after={self.after})"
 
-    def __call__(self, dates: "DatetimeIndex") -> "Series":
+    def __call__(self, dates: DatetimeIndex) -> Series:
         days = dates.tz_localize(None).to_numpy().astype("datetime64[D]")
         own = np.array([day for day, _ in self.dates], "datetime64[D]")
         names, events = np.unique([name for _, name in self.dates], return_inverse=True)

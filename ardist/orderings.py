@@ -1,5 +1,7 @@
 """Values for `order=`. In each, `order[t]` is the flat position generated at step `t`."""
 
+from __future__ import annotations
+
 from collections import deque
 from typing import Any
 

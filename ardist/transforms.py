@@ -1,5 +1,7 @@
 """Values for `transform=` that NumPyro lacks."""
 
+from __future__ import annotations
+
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike

@@ -1,5 +1,7 @@
 """A filter's hidden components at each posterior draw, with their times."""
 
+from __future__ import annotations
+
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -23,7 +25,7 @@ if TYPE_CHECKING:
 
 def smoothed_components(
     key: PRNGKeyArray, posterior: Posterior, axes: dict[str, Axes], options: Options
-) -> dict[str, "DataArray"]:
+) -> dict[str, DataArray]:
     """A draw of each component at each step, from its marginal given all the data."""
     sites = observed_series(posterior.representative.first_trace())
     if not (names := [name for name in axes if _is_a_filter(sites[name])]):
@@ -56,7 +58,7 @@ def _is_a_filter(site: SeriesSite) -> bool:
 
 def _labelled(
     posterior: Posterior, component: str, draws: np.ndarray, axes: Axes, options: Options
-) -> "DataArray":
+) -> DataArray:
     require_one_time_axis("`smooth=True`", axes.site.layout)
     labels: dict[str, Any] = {dim: axes.labels[dim] for dim in (*axes.batch, axes.time)}
     is_kept = axes.in_series & axes.mask[..., None]

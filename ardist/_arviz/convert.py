@@ -1,5 +1,7 @@
 """Conversion to ArviZ, with one log-likelihood for each scored step."""
 
+from __future__ import annotations
+
 import warnings
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
@@ -137,7 +139,7 @@ def _posterior(key: PRNGKeyArray, fit: Any, of_source: dict[str, Any]) -> Poster
     return fit if isinstance(fit, Posterior) else posterior_of_arviz(fit, **of_source)
 
 
-def _sample_stats(fit: Any, options: Options, series_dims: list[str]) -> "Dataset":
+def _sample_stats(fit: Any, options: Options, series_dims: list[str]) -> Dataset:
     if not isinstance(fit, MCMC):
         return group_of(fit, "sample_stats") or options.dataset({}, {})
     kernel = fit.sampler.kernel if series_dims else fit.sampler
@@ -177,7 +179,7 @@ def _groups(
     request: Request | None,
     smooth: bool,
     fit: Any,
-) -> dict[str, "Dataset"]:
+) -> dict[str, Dataset]:
     check_starts(trace := posterior.first_trace())
     sites = observed_series(trace)
     if clash := sorted(sites.keys() & (options.posterior_predictive or {}).keys()):
@@ -221,8 +223,8 @@ def _groups(
 
 
 def _with_times(
-    posterior: "Dataset", step_axes: dict[str, StepAxis], axes: dict[str, Axes], options: Options
-) -> "Dataset":
+    posterior: Dataset, step_axes: dict[str, StepAxis], axes: dict[str, Axes], options: Options
+) -> Dataset:
     """Gives each site that has an entry for each step its ids, and any times that they share."""
     for name, step_axis in step_axes.items():
         if label(name) not in posterior or name in axes or label(name) in (options.dims or {}):

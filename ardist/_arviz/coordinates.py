@@ -1,5 +1,7 @@
 """The names and labels of an observed series' axes."""
 
+from __future__ import annotations
+
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
@@ -25,11 +27,11 @@ class Axes:
     """The axes of an observed site: those of the batch, of the positions and of a step."""
 
     site: SeriesSite
-    labels: dict[str, "Index"]  # If the series have different times, that dim counts steps.
+    labels: dict[str, Index]  # If the series have different times, that dim counts steps.
     timeline: Timeline | None  # None if the data have no times, or `coords` gives others
 
     @classmethod
-    def of(cls, site: SeriesSite, options: Options) -> "Axes":
+    def of(cls, site: SeriesSite, options: Options) -> Axes:
         """The labels are the data's own, unless `coords` has others."""
         shape, event_dim, coords = site.shape, site.d.event_dim, options.coords or {}
         dims = _name_dims(site, options)
@@ -128,7 +130,7 @@ def refuse_taken_names(dims: Iterable[str], taken: Collection[str], user: str) -
         )
 
 
-def of_draws(draws: np.ndarray, labels: Mapping[str, Any]) -> "DataArray":
+def of_draws(draws: np.ndarray, labels: Mapping[str, Any]) -> DataArray:
     """`labels` are those of the axes after the chain and the draw."""
     import xarray as xr
 
@@ -137,7 +139,7 @@ def of_draws(draws: np.ndarray, labels: Mapping[str, Any]) -> "DataArray":
 
 def at_steps(
     name: str, axes: Axes, keep: np.ndarray, array: np.ndarray, has_draws: bool
-) -> "DataArray":
+) -> DataArray:
     """An array at the steps in `keep`. Unless those are a rectangle, they share one dim."""
     import xarray as xr
 
@@ -155,7 +157,7 @@ def at_steps(
     return flat.assign_coords({axes.time: (f"{name}_step", dates)})
 
 
-def _in_order(labels: "Index", names: Any) -> "Index":
+def _in_order(labels: Index, names: Any) -> Index:
     """The user's `coords`, in the order of the data's own labels if they are those."""
     names = for_results(names) if has_columns(names) else names
     given, own = list(map(str, labels)), list(map(str, names))
@@ -168,7 +170,7 @@ def with_labels_of(axes: Iterable[Axes], options: Options) -> Options:
     return replace(options, coords=(options.coords or {}) | found)
 
 
-def with_id_columns(groups: dict[str, "Dataset"], axes: Iterable[Axes]) -> dict[str, "Dataset"]:
+def with_id_columns(groups: dict[str, Dataset], axes: Iterable[Axes]) -> dict[str, Dataset]:
     for own in axes:
         groups = {name: own.with_id_columns(group) for name, group in groups.items()}
     return groups

@@ -1,5 +1,7 @@
 """Refuses the draws of an earlier fit if the data that they were fitted to have changed."""
 
+from __future__ import annotations
+
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -11,14 +13,14 @@ if TYPE_CHECKING:
     from xarray import DataArray, Dataset
 
 
-def _by_labels(terms: "DataArray") -> Any:
+def _by_labels(terms: DataArray) -> Any:
     """The first draw's terms, by their coordinates, whether or not the steps share one dim."""
     first = terms.isel(chain=0, draw=0, drop=True)
     keys = [k for k in first.coords if not str(k).endswith("_step")]
     return first.to_dataframe("term").reset_index().set_index(sorted(map(str, keys)))["term"]
 
 
-def refuse_another_past(earlier: Any, groups: dict[str, "Dataset"]) -> None:
+def refuse_another_past(earlier: Any, groups: dict[str, Dataset]) -> None:
     """The draws hold only if the steps that were fitted still have the same terms."""
     old, new = group_of(earlier, "posterior"), groups["posterior"]
     if old is None:  # The fit is no saved one.

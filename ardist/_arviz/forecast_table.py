@@ -1,5 +1,7 @@
 """Forecasts as a long frame."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -19,7 +21,7 @@ if TYPE_CHECKING:
 
 def forecast_table(
     data: Any, quantiles: Sequence[float] = (0.1, 0.5, 0.9), site: str | None = None
-) -> "DataFrame":
+) -> DataFrame:
     """One row for each series and time of a forecast, with its `mean` and quantiles such as `q0.1`.
 
     The columns of ids and of times have your data's names. Vector steps add the column `variable`,
@@ -52,7 +54,7 @@ def forecast_table(
     return frame_of(dict(columns))
 
 
-def predictions_in(data: Any, site: str | None) -> "DataArray":
+def predictions_in(data: Any, site: str | None) -> DataArray:
     """The forecast of one site, which by default is the only one that is observed."""
     if is_instance(data, "xarray", "DataArray") and site in (None, data.name):
         return data
@@ -72,7 +74,7 @@ def predictions_in(data: Any, site: str | None) -> "DataArray":
     return group[name]
 
 
-def _labels(axes: ResultAxes, one_draw: "DataArray") -> list[tuple[str, Any]]:
+def _labels(axes: ResultAxes, one_draw: DataArray) -> list[tuple[str, Any]]:
     """The columns that say what each row is for: the ids, and then the other dims in order."""
 
     def cells(name: str) -> Any:

@@ -1,5 +1,7 @@
 """ArviZ's groups, from a run's draws and statistics and a trace of its model."""
 
+from __future__ import annotations
+
 from dataclasses import dataclass, field
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
@@ -58,7 +60,7 @@ class Options:
     sample_dims: list[str] | None = field(default=None, repr=False)  # The run itself says these.
     num_chains: int | None = field(default=None, repr=False)
 
-    def dataset(self, arrays: Arrays, dims: Dims, has_draws: bool = True) -> "Dataset":
+    def dataset(self, arrays: Arrays, dims: Dims, has_draws: bool = True) -> Dataset:
         import arviz as az
 
         library, first = (
@@ -119,7 +121,7 @@ def _by_chain(draws: Array, shape: tuple[int, ...]) -> Array:
     return draws.reshape(*shape, *draws.shape[1:]) if len(draws) == np.prod(shape) else draws[None]
 
 
-def given_groups(options: Options, trace: Trace, posterior: Posterior) -> dict[str, "Dataset"]:
+def given_groups(options: Options, trace: Trace, posterior: Posterior) -> dict[str, Dataset]:
     """The groups of the posterior's draws, and of the arrays that the user passed."""
     inferred, draws, shape = options.site_dims(trace), posterior.draws, posterior.sample_shape
     dims, future_dims = (inferred if d is None else d for d in (options.dims, options.pred_dims))
@@ -143,7 +145,7 @@ def given_groups(options: Options, trace: Trace, posterior: Posterior) -> dict[s
     return groups
 
 
-def as_arviz(groups: dict[str, "Dataset"]) -> Any:
+def as_arviz(groups: dict[str, Dataset]) -> Any:
     """An `InferenceData` on ArviZ 0.x, and a `DataTree` on 1.x."""
     import arviz as az
     import xarray as xr
@@ -153,12 +155,12 @@ def as_arviz(groups: dict[str, "Dataset"]) -> Any:
     return xr.DataTree.from_dict(groups)
 
 
-def labelled(array: "DataArray", options: Options) -> "DataArray":
+def labelled(array: DataArray, options: Options) -> DataArray:
     bare = {str(dim): size for dim, size in array.sizes.items() if dim not in array.coords}
     return array.assign_coords({dim: np.asarray(options.labels(dim, n)) for dim, n in bare.items()})
 
 
-def merged(given: "Dataset | None", arrays: dict[str, "DataArray"], attrs: dict) -> "Dataset":
+def merged(given: Dataset | None, arrays: dict[str, DataArray], attrs: dict) -> Dataset:
     """A coordinate that two arrays fill differently gets the later one's name: xarray would pad."""
     import xarray as xr
 

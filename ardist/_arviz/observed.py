@@ -1,5 +1,7 @@
 """The groups from the model's densities: the data, their terms and draws, and the log prior."""
 
+from __future__ import annotations
+
 import warnings
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -26,8 +28,8 @@ def density_groups(
     trace: Trace,
     axes: dict[str, Axes],
     options: Options,
-    posterior_group: "Dataset",
-) -> dict[str, dict[str, "DataArray"]]:
+    posterior_group: Dataset,
+) -> dict[str, dict[str, DataArray]]:
     """The sites that are no series come first, so that they keep their coordinates' names."""
     at_draw = partial(_densities, _sites_with_a_prior(posterior, trace))
     terms, draws, log_priors = posterior.map(at_draw, key, "terms")
@@ -115,7 +117,7 @@ def _is_one_point(posterior: Posterior) -> bool:
     return np.prod(posterior.sample_shape) > 1 and all((x == x[:1, :1]).all() for x in draws)  # type: ignore[return-value]
 
 
-def _like(values: "DataArray", terms: np.ndarray) -> "DataArray":
+def _like(values: DataArray, terms: np.ndarray) -> DataArray:
     """A site's log densities, with the dims that ArviZ gave its values."""
     import xarray as xr
 

@@ -1,5 +1,7 @@
 """The group `predictions`: forecasts with their times."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
@@ -44,7 +46,7 @@ def predictions(
     axes: dict[str, Axes],
     options: Options,
     request: Request,
-) -> dict[str, "DataArray"]:
+) -> dict[str, DataArray]:
     """The forecast of each observed series in `axes`, and of each site with an entry by step."""
     horizon, until, covariates, paths = request
     futures: dict[str, Future] = {k: partial(_future, own, options) for k, own in axes.items()}
@@ -88,7 +90,7 @@ def _future_of_steps(step_axis: StepAxis, horizon: int) -> Timeline | None:
 
 def _on_calendar(
     draws: np.ndarray, labels: dict[str, Any], axes: Axes, future: Future, until: Any, is_data: bool
-) -> "DataArray":
+) -> DataArray:
     """Forecasts from each series' end, dated. If the site `is_data`, earlier steps are known."""
     axis = 2 + list(labels).index(axes.time)
     if until is None:
@@ -109,7 +111,7 @@ def _last_values(axes: Axes, leads: np.ndarray) -> np.ndarray:
     return np.where(site.by_entry(rows >= 0), values, np.nan)
 
 
-def _with_paths(array: "DataArray", paths: int) -> "DataArray":
+def _with_paths(array: DataArray, paths: int) -> DataArray:
     """The paths of each draw, which followed each other, as a dim."""
     import xarray as xr
 
@@ -121,7 +123,7 @@ def _with_paths(array: "DataArray", paths: int) -> "DataArray":
     return xr.DataArray(values, array.coords, dims, attrs=array.attrs)
 
 
-def draws_of(d: AutoregressiveDistribution) -> "DataArray":
+def draws_of(d: AutoregressiveDistribution) -> DataArray:
     """1,000 draws of a forecast that `d.forecast` made, a few at a time to bound the memory."""
     require_one_time_axis("`forecast_table`", layout_of(d))
     draws = np.concatenate(
@@ -173,7 +175,7 @@ def _require_the_same_times(covariates: Any, future: Timeline | None) -> None:
 
 def _dated(
     draws: np.ndarray, labels: dict[str, Any], axes: Axes, future: Timeline | None
-) -> "DataArray":
+) -> DataArray:
     """If the series' futures differ, or have no times, the dim of time becomes `lead`."""
     time, axis = axes.time, list(labels).index(axes.time)
     if future is not None and future.is_shared:

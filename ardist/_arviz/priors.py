@@ -1,5 +1,7 @@
 """Prior predictive checks, with the labels of the data."""
 
+from __future__ import annotations
+
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -35,7 +37,7 @@ def prior_groups(
     progress: bool,
     model_args: tuple[Any, ...] = (),
     model_kwargs: dict[str, Any] | None = None,
-) -> dict[str, "Dataset"]:
+) -> dict[str, Dataset]:
     if predictive.posterior_samples or predictive.guide is not None:
         raise ValueError("A `Predictive` stands for the prior here, so give it only `num_samples`.")
     # The gaps are drawn with the rest of their series, and need no draws of their own.
@@ -88,7 +90,7 @@ class _WithShapes(handlers.Messenger):
             msg["fn"] = rewrap(msg["fn"], site.d.expand(site.shape[: -site.d.event_dim]))
 
 
-def prior_predictions(axes: Axes, draws: Any) -> "DataArray":
+def prior_predictions(axes: Axes, draws: Any) -> DataArray:
     """The user's own draws of an observed series, as the steps of `observed_data`."""
     draws, site = np.asarray(draws), axes.site
     draws = draws if draws.ndim == len(axes.dims) + 2 else draws[None]

@@ -1,5 +1,7 @@
 """Terms that are the same in many draws, on which ArviZ's Pareto smoothing raises an error."""
 
+from __future__ import annotations
+
 import numpy as np
 from jaxtyping import Float
 

@@ -1,5 +1,7 @@
 """Forecasts of series that end apart, to one date and on one axis of times."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -33,7 +35,7 @@ class Reach(NamedTuple):
     leads: Int[np.ndarray, "*batch steps"]
 
     @classmethod
-    def of(cls, future: Future, until: Any) -> "Reach":
+    def of(cls, future: Future, until: Any) -> Reach:
         end, horizon = last_moment("`until`", until), 1
         while True:
             timeline = future(horizon)

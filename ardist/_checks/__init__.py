@@ -1,5 +1,7 @@
 """The checks that `AutoregressiveDistribution.check` runs."""
 
+from __future__ import annotations
+
 import math
 import warnings
 from collections.abc import Callable

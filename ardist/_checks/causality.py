@@ -1,5 +1,7 @@
 """Checks that each step ignores its own value and the later ones."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
 
 import jax

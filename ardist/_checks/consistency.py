@@ -1,5 +1,7 @@
 """Checks that the parallel pass, the step-by-step pass and the cache agree."""
 
+from __future__ import annotations
+
 import jax
 import jax.numpy as jnp
 import numpy as np

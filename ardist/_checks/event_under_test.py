@@ -1,5 +1,7 @@
 """The one event under test, and what the checks share about it."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace

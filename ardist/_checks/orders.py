@@ -1,5 +1,7 @@
 """Checks a network that allows any order in random ones, and measures how far they disagree."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from dataclasses import replace
 

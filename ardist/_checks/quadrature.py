@@ -1,5 +1,7 @@
 """Integrates a few conditionals numerically, and compares each with its own draws."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Callable
 from dataclasses import dataclass

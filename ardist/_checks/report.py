@@ -1,5 +1,7 @@
 """The results of the checks."""
 
+from __future__ import annotations
+
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from textwrap import fill

@@ -1,5 +1,7 @@
 """Checks the inverse and the Jacobian of `transform=`. The other checks run without it."""
 
+from __future__ import annotations
+
 from dataclasses import replace
 
 import jax

@@ -1,5 +1,7 @@
 """Checks that the total mass is 1, and that the draws follow the density."""
 
+from __future__ import annotations
+
 import jax
 import jax.numpy as jnp
 import numpy as np

@@ -1,5 +1,7 @@
 """Builds `Events` from the arguments of a distribution, and checks their shapes."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any

@@ -1,5 +1,7 @@
 """Batches of events: the only place that knows of batch axes."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, fields, replace
 from functools import partial

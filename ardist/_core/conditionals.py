@@ -1,5 +1,7 @@
 """Makes a proper batched distribution of one that `vmap` has stacked."""
 
+from __future__ import annotations
+
 import copy
 from collections.abc import Callable
 from typing import Any

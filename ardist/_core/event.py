@@ -1,5 +1,7 @@
 """The density of one unbatched series, as a product of one-step conditionals."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
@@ -34,9 +36,9 @@ class Event(Series):
     head: AbstractHead
     is_clean: bool = False  # whether the observed values are known to be in the support
     most_gaps: int | None = None  # a bound on the rows that are gaps, but not padding
-    as_ordered: "Event | None" = None  # the event before `with_gaps_last` reordered it
+    as_ordered: Event | None = None  # the event before `with_gaps_last` reordered it
 
-    def with_gaps_last(self) -> "Event":
+    def with_gaps_last(self) -> Event:
         """Moves missing steps last, which marginalises them, if the network allows any order."""
         if self.observed is None or not self.network.traits.reads_positions:
             return self

@@ -1,5 +1,7 @@
 """Raises in place of a concrete result that stands for a failure."""
 
+from __future__ import annotations
+
 import math
 from dataclasses import replace
 

@@ -1,5 +1,7 @@
 """Checks that a network can start from its prefix, and that a start from zeros does no harm."""
 
+from __future__ import annotations
+
 from dataclasses import replace
 
 import jax

@@ -1,5 +1,7 @@
 """Decides what becomes of a gap: it is integrated out, made latent, or refused."""
 
+from __future__ import annotations
+
 from dataclasses import replace
 from enum import Enum
 

@@ -6,6 +6,8 @@ Arrays named `value` are as the user has them: in stored position, and on the da
 named `x` are in the order of generation, and on the model's scale.
 """
 
+from __future__ import annotations
+
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -71,7 +73,7 @@ class Layout(ValueLayout):
     covariates_have_gaps: bool = False  # whether they may be NaN where the value is a gap
     in_float64: bool = False  # whether it is computed in float64, though its arrays are float32
 
-    def widened(self) -> "Layout":
+    def widened(self) -> Layout:
         """The layout with float64 in place of float32."""
 
         def widen(dtype: np.dtype) -> np.dtype:

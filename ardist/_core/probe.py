@@ -1,5 +1,7 @@
 """Finds an event's layout by tracing its network and head, and checks that they fit."""
 
+from __future__ import annotations
+
 import math
 import threading
 from dataclasses import dataclass, replace

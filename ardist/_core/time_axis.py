@@ -1,5 +1,7 @@
 """Refuses a plate or a mask over steps. In NumPyro they act on whole events, which are series."""
 
+from __future__ import annotations
+
 import numpy as np
 
 from .._util.arrays import Shape

@@ -3,6 +3,8 @@
 The network is wrapped to give each row's state beside its outputs, and the head to read that.
 """
 
+from __future__ import annotations
+
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple

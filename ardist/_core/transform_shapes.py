@@ -1,5 +1,7 @@
 """The shapes of `transform=`, and the values that it can give."""
 
+from __future__ import annotations
+
 import jax
 import numpy as np
 from jaxtyping import Array

@@ -4,6 +4,8 @@ Only concrete values can be checked. Each public function asks that once, and it
 arrays. What is traced is left to `Event`, which gives NaN or -inf for it.
 """
 
+from __future__ import annotations
+
 import math
 from typing import Any
 

@@ -1,5 +1,7 @@
 """The shape of the values that a distribution's methods are given, and their support."""
 
+from __future__ import annotations
+
 import jax
 import numpy as np
 from jaxtyping import Array

@@ -1,5 +1,7 @@
 """Matches labelled arrays to each other: by the ids of series, by times, and by columns' names."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -116,7 +118,7 @@ class Alignment:
             self.labels = replace(self.labels, prefix_times=members[0].prefix_times)
         return as_unrounded(name, arrays)
 
-    def _match(self, name: str, key: str, role: Role, own: "Index") -> np.ndarray | None:
+    def _match(self, name: str, key: str, role: Role, own: Index) -> np.ndarray | None:
         """The order that puts an axis right, or None if it is right as it is."""
         if role == "series":
             return self.match_ids(name, key, as_plain_ids(own))
@@ -155,7 +157,7 @@ class Alignment:
             f"{list(known)} once, in any order. {_BY_POSITION}"
         )
 
-    def match_ids(self, name: str, key: str, own: "Index") -> np.ndarray | None:
+    def match_ids(self, name: str, key: str, own: Index) -> np.ndarray | None:
         known = own if self.labels.ids is None else self.labels.ids
         if has_columns(known):
             own = spelled_as(own, known)
@@ -225,7 +227,7 @@ def _are_all_equal(indexes: list[Any]) -> bool:
     return all(index is not None and index.equals(indexes[0]) for index in indexes)
 
 
-def _joined(before: "Index", times: "Index", like: Any) -> "Index":
+def _joined(before: Index, times: Index, like: Any) -> Index:
     """Both, with the `freq` of `like` if that fits: it may know of holidays."""
     import pandas as pd
 
@@ -236,7 +238,7 @@ def _joined(before: "Index", times: "Index", like: Any) -> "Index":
     return both
 
 
-def _row_numbers(labels: "Index") -> Timeline:
+def _row_numbers(labels: Index) -> Timeline:
     """They label results, and go on in a forecast if they are evenly spaced."""
     step = step_of_row_numbers(labels) if len(labels) > 1 else None
     calendar = None if step is None else Calendar(labels[0], step)

@@ -1,5 +1,7 @@
 """Cells as an array of a given Arrow type, for the frames that `to_frame` makes."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from typing import Any
 

@@ -1,5 +1,7 @@
 """Groups the steps of a calendar into blocks, such as months, and says which blocks are whole."""
 
+from __future__ import annotations
+
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -14,11 +16,11 @@ if TYPE_CHECKING:
 class Blocks(NamedTuple):
     """Block `i` has the label `labels[i]`, and the steps from `bounds[i]` to `bounds[i + 1]`."""
 
-    labels: "DatetimeIndex"
+    labels: DatetimeIndex
     bounds: Int[np.ndarray, " blocks+1"]
 
 
-def whole_blocks(steps: "DatetimeIndex", freq: Any, before: Any, after: Any) -> Blocks:
+def whole_blocks(steps: DatetimeIndex, freq: Any, before: Any, after: Any) -> Blocks:
     """The blocks of `DataFrame.resample` that hold no step but those among `steps`.
 
     `before` and `after` are the steps on either side of those. A block without steps is left out.

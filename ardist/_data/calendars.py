@@ -1,5 +1,7 @@
 """Evenly spaced times: finding their spacing, and continuing them."""
 
+from __future__ import annotations
+
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -34,7 +36,7 @@ class Calendar:
     zone: Any = None  # if the steps follow the local clock, of which `first` is a reading
     day: int | None = None  # of the month, or the last day of a month that is too short
 
-    def labels(self, count: int) -> "Index":
+    def labels(self, count: int) -> Index:
         import pandas as pd
 
         if isinstance(self.first, pd.Timestamp):
@@ -44,7 +46,7 @@ class Calendar:
             return pd.PeriodIndex.from_ordinals(ordinals, freq=self.first.freq)
         return pd.Index(self.first + self.step * np.arange(count))
 
-    def _dates(self, **end: Any) -> "Index":
+    def _dates(self, **end: Any) -> Index:
         import pandas as pd
 
         dates = pd.date_range(self.first, freq=self.step, **end)
@@ -52,7 +54,7 @@ class Calendar:
             dates += pd.to_timedelta(np.minimum(self.day, dates.days_in_month) - 1, "D")
         return dates if self.zone is None else localize(dates, self.zone)
 
-    def steps_to(self, times: "Index") -> np.ndarray:
+    def steps_to(self, times: Index) -> np.ndarray:
         """How many steps each time is after the first; for uneven ones such as months, roughly."""
         import pandas as pd
 
@@ -90,7 +92,7 @@ class Calendar:
             return as_offset(pd.Timedelta(self.step)).freqstr
         return float(f"{self.step:.12g}") if self.step % 1 else int(self.step)
 
-    def places(self, name: str, times: "Index") -> Int[np.ndarray, " times"]:
+    def places(self, name: str, times: Index) -> Int[np.ndarray, " times"]:
         """The step of each of the sorted `times`, or -1 for one that falls between two steps."""
         steps = self.steps_to(times)
         _refuse_sparse(name, times, steps)
@@ -102,7 +104,7 @@ class Calendar:
         return np.where(np.abs(steps - steps.round()) <= tolerance, steps.round(), -1).astype(int)
 
 
-def _refuse_sparse(name: str, times: "Index", steps: np.ndarray) -> None:
+def _refuse_sparse(name: str, times: Index, steps: np.ndarray) -> None:
     if steps[-1] > max(_ALWAYS_ALLOWED, _STEPS_PER_TIME * len(times)):
         jump = np.diff(steps).argmax()
         stray, other = (jump, jump + 1) if 2 * (jump + 1) < len(times) else (jump + 1, jump)
@@ -121,7 +123,7 @@ def _mode(values: Any) -> Any:
 
 
 def find_calendar(
-    name: str, times: "Index", freq: Any = None, neighbours: Neighbours | None = None
+    name: str, times: Index, freq: Any = None, neighbours: Neighbours | None = None
 ) -> tuple[Calendar | None, Int[np.ndarray, " times"]]:
     """The calendar of sorted, distinct times, and their places in it.
 

@@ -1,5 +1,7 @@
 """Reads a covariate as numbers, or as classes with a code for each."""
 
+from __future__ import annotations
+
 from typing import Any, NamedTuple
 
 import numpy as np

@@ -1,5 +1,7 @@
 """From the containers that users hold their data in to arrays, with NaN at every gap."""
 
+from __future__ import annotations
+
 import numbers
 import sys
 from collections.abc import Sequence

@@ -1,5 +1,7 @@
 """Numbers that spell dates, such as 202403: those that ardist reads, and those that it refuses."""
 
+from __future__ import annotations
+
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -50,7 +52,7 @@ def _spells(numbers: np.ndarray, code: _Code) -> bool:
     return not numbers.any()
 
 
-def decoded(times: "Index") -> "Index":
+def decoded(times: Index) -> Index:
     """Integers such as 202312 as months, and such as 20231231 as days. Other times are kept."""
     import pandas as pd
 
@@ -62,7 +64,7 @@ def decoded(times: "Index") -> "Index":
     return times
 
 
-def refuse_other_codes(name: str, times: "Index") -> None:
+def refuse_other_codes(name: str, times: Index) -> None:
     """As plain numbers they would have gaps between the years, or go on to a week 54."""
     if times.dtype.kind not in "iuf" or len(times) < 2:
         return

@@ -1,5 +1,7 @@
 """Frames of any library as pandas frames, and the labels of any container's axes."""
 
+from __future__ import annotations
+
 import sys
 from typing import TYPE_CHECKING, Any
 
@@ -26,7 +28,7 @@ def is_column(value: object) -> bool:
     return nw.dependencies.is_into_series(value) or is_instance(value, "pyarrow", "Array")
 
 
-def as_pandas(frame: Any, columns: list[Any] | None = None) -> "DataFrame":
+def as_pandas(frame: Any, columns: list[Any] | None = None) -> DataFrame:
     """`frame`, of which only `columns` are needed, if they are given."""
     import pandas as pd
 
@@ -47,7 +49,7 @@ def _needs_conversion(dtype: Any) -> bool:
     return dtype == np.float16 or str(dtype).startswith(("dictionary<", "halffloat"))
 
 
-def as_series(column: Any) -> "Series":
+def as_series(column: Any) -> Series:
     """A column of any library, with its zone, its nulls and all the digits of its integers."""
     import pandas as pd
 
@@ -63,7 +65,7 @@ def as_series(column: Any) -> "Series":
     return _of_arrow(column)
 
 
-def _of_arrow(column: Any) -> "Series":
+def _of_arrow(column: Any) -> Series:
     import pyarrow as pa
 
     if pa.types.is_dictionary(column.type) and column.type.ordered:
@@ -76,7 +78,7 @@ def _of_arrow(column: Any) -> "Series":
     return column.to_pandas(integer_object_nulls=True, date_as_object=False)
 
 
-def _of_polars(column: nw.Series) -> "Series":
+def _of_polars(column: nw.Series) -> Series:
     """Not by `to_pandas`, for which polars needs pyarrow."""
     import pandas as pd
 
@@ -104,7 +106,7 @@ def with_column(frame: Any, name: str, values: Any) -> Any:
     return own.with_columns(column).to_native()
 
 
-def axis_labels(value: Any) -> list["Index | None"]:
+def axis_labels(value: Any) -> list[Index | None]:
     """For each axis, its labels or None. The list is empty for a container that has no labels."""
     if isinstance(value, LabelledArray):
         return list(value.axes)
@@ -119,12 +121,12 @@ def axis_labels(value: Any) -> list["Index | None"]:
     return [None, pd.Index(column_names(value))]
 
 
-def only_counts(labels: "Index") -> bool:
+def only_counts(labels: Index) -> bool:
     """Whether the labels are 0, 1, 2 and so on, which a frame has when it was given none."""
     return labels.dtype.kind in "iu" and np.array_equal(labels, np.arange(len(labels)))
 
 
-def with_plain_dtype(labels: Any) -> "Index":
+def with_plain_dtype(labels: Any) -> Index:
     """An index without categorical, nullable or Arrow dtypes, or several levels."""
     import pandas as pd
 
@@ -141,13 +143,13 @@ def show(labels: Any, count: int = 6) -> str:
     return str(items) if len(labels) <= count else f"{str(items)[:-1]}, ...]"
 
 
-def as_table(rows: dict[str, dict[str, float]]) -> "DataFrame":
+def as_table(rows: dict[str, dict[str, float]]) -> DataFrame:
     import pandas as pd
 
     return pd.DataFrame.from_dict(rows, orient="index")
 
 
-def frame_of(columns: dict[Any, Any]) -> "DataFrame":
+def frame_of(columns: dict[Any, Any]) -> DataFrame:
     import pandas as pd
 
     return pd.DataFrame(columns)

@@ -1,5 +1,7 @@
 """The ids of series: one column of labels, or several as the named levels of a `MultiIndex`."""
 
+from __future__ import annotations
+
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -15,20 +17,20 @@ def has_columns(ids: Any) -> bool:
     return is_instance(ids, "pandas", "MultiIndex") and None not in ids.names
 
 
-def is_named(ids: "Index") -> bool:
+def is_named(ids: Index) -> bool:
     return None not in ids.names
 
 
-def id_argument(ids: "Index | None") -> Any:
+def id_argument(ids: Index | None) -> Any:
     """The `id=` that reads these ids from a frame."""
     return None if ids is None else list(ids.names) if has_columns(ids) else ids.name
 
 
-def as_plain_ids(labels: Any) -> "Index":
+def as_plain_ids(labels: Any) -> Index:
     return labels if has_columns(labels) else with_plain_dtype(labels)
 
 
-def as_text(ids: "Index") -> "Index":
+def as_text(ids: Index) -> Index:
     """One label for each series, such as `north/7`, since netCDF cannot hold a `MultiIndex`."""
     import pandas as pd
 
@@ -37,8 +39,8 @@ def as_text(ids: "Index") -> "Index":
 
 
 def combined(
-    columns: dict[Any, tuple[Int[np.ndarray, " rows"], "Index"]],
-) -> tuple[Int[np.ndarray, " rows"], "Index"]:
+    columns: dict[Any, tuple[Int[np.ndarray, " rows"], Index]],
+) -> tuple[Int[np.ndarray, " rows"], Index]:
     """Each row's series and the sorted ids, from each column's codes and sorted labels.
 
     A row with a code of -1 has no series, and gets -1.
@@ -55,12 +57,12 @@ def combined(
     return series, pd.MultiIndex.from_arrays(labels, names=list(columns))
 
 
-def grouped(columns: dict[str, "Index"]) -> tuple[Int[np.ndarray, " rows"], "Index"]:
+def grouped(columns: dict[str, Index]) -> tuple[Int[np.ndarray, " rows"], Index]:
     """`combined`, for columns of labels."""
     return combined({name: labels.factorize(sort=True) for name, labels in columns.items()})
 
 
-def places_in(own: "Index", wanted: "Index") -> Int[np.ndarray, " wanted"]:
+def places_in(own: Index, wanted: Index) -> Int[np.ndarray, " wanted"]:
     """The place of each of `wanted` among `own`, or -1. `own` may have only some of the columns."""
     if has_columns(wanted) and set(own.names) <= set(wanted.names):
         import pandas as pd
@@ -70,7 +72,7 @@ def places_in(own: "Index", wanted: "Index") -> Int[np.ndarray, " wanted"]:
     return own.get_indexer(wanted)
 
 
-def spelled_as(labels: "Index", ids: Any) -> "Index":
+def spelled_as(labels: Index, ids: Any) -> Index:
     """`labels` in the form of `ids`, if they are those as text, or have reordered columns."""
     if has_columns(labels):
         return labels.reorder_levels(ids.names) if set(labels.names) == set(ids.names) else labels  # type: ignore[attr-defined]

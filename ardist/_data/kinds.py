@@ -1,5 +1,7 @@
 """What kind of values a table's column holds."""
 
+from __future__ import annotations
+
 import numbers
 import re
 from typing import TYPE_CHECKING, Any, Literal
@@ -24,7 +26,7 @@ _WRITTEN_DATE = (
 )
 
 
-def with_gaps(cells: "Series") -> "Series":
+def with_gaps(cells: Series) -> Series:
     """Blank text is a missing cell too."""
     if cells.dtype.kind in "biufmM":
         return cells
@@ -37,7 +39,7 @@ def label_key(label: Any) -> Any:
     return label if isinstance(label, numbers.Real | np.bool_) else str(label)
 
 
-def numbers_of(name: Any, cells: "Series") -> Float[np.ndarray, " rows"]:
+def numbers_of(name: Any, cells: Series) -> Float[np.ndarray, " rows"]:
     values, is_known = np.full(len(cells), np.nan), cells.notna().to_numpy()
     values[is_known] = as_numbers(f"The column {name!r}", cells[is_known].to_numpy())
     if np.isinf(values).any():
@@ -45,7 +47,7 @@ def numbers_of(name: Any, cells: "Series") -> Float[np.ndarray, " rows"]:
     return values
 
 
-def default_kind(name: Any, known: "Series", is_categorical: bool) -> Kind:
+def default_kind(name: Any, known: Series, is_categorical: bool) -> Kind:
     """From the cells that are not missing. It raises for dates, ids and free text."""
     import pandas as pd
 
@@ -78,7 +80,7 @@ def default_kind(name: Any, known: "Series", is_categorical: bool) -> Kind:
     return "nonnegative" if has_many_zeros else "real"
 
 
-def _refuse_numbers_with_text(name: Any, known: "Series") -> None:
+def _refuse_numbers_with_text(name: Any, known: Series) -> None:
     """A marker such as "?" makes a file's reader take the whole column for text."""
     import pandas as pd
 

@@ -1,5 +1,7 @@
 """Reads the parameters of networks, heads and transforms, and their labels."""
 
+from __future__ import annotations
+
 from typing import Any
 
 import numpy as np

@@ -1,5 +1,7 @@
 """The labels of a distribution's arguments, which travel beside its arrays."""
 
+from __future__ import annotations
+
 import zlib
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field, replace
@@ -40,18 +42,18 @@ class Labels(ComparedByValue):
     """
 
     names: dict[str, Names] = field(default_factory=dict)
-    ids: "Index | None" = None
+    ids: Index | None = None
     ids_from: Names = ()
     timeline: Timeline | None = None
     times_from: Names = ()
-    prefix_times: "Index | None" = None
+    prefix_times: Index | None = None
     schema: Schema | None = None
     from_data: frozenset[str] = frozenset()
     schedule: Schedule | None = None
     future_covariates: Float[np.ndarray, "series rows C"] | None = None
     coding: Coding | None = None
 
-    def with_ids(self, ids: "Index | None", arguments: Iterable[str]) -> Self:
+    def with_ids(self, ids: Index | None, arguments: Iterable[str]) -> Self:
         """Records that these arguments are for `ids` too."""
         if ids is None or not (arguments := tuple(arguments)):
             return self

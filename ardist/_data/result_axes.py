@@ -3,6 +3,8 @@
 Each coordinate says so in its attributes, which selections, arithmetic and netCDF all keep.
 """
 
+from __future__ import annotations
+
 import json
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Self
@@ -23,7 +25,7 @@ OF_DRAWS = "chain", "draw", "path", "sample"  # The last is ArviZ's name for sta
 SERIES, ID, TIME, VARIABLE = "series", "id", "time", "variable"
 
 
-def time_attributes(times: "Index") -> dict[str, Any]:
+def time_attributes(times: Index) -> dict[str, Any]:
     attributes = {"role": TIME, "column": "time" if times.name is None else str(times.name)}
     if (zone := getattr(times, "tz", None)) is not None:
         attributes["local_zone" if keeps_local_time(times) else "zone"] = zone_name(zone) or str(
@@ -45,14 +47,14 @@ def with_attributes(result: Any, name: str, **attributes: Any) -> Any:
     return result.assign_coords({name: result[name].assign_attrs(attributes).variable})
 
 
-def series_dim_for(ids: "Index") -> str:
+def series_dim_for(ids: Index) -> str:
     """The name of the dim of these series, unless a plate gives it one."""
     if not has_columns(ids):
         return "series" if ids.name is None else str(ids.name)
     return "series_id" if "series" in ids.names else "series"
 
 
-def with_columns_of(result: Any, dim: str, labels: "Index", ids: "Index") -> Any:
+def with_columns_of(result: Any, dim: str, labels: Index, ids: Index) -> Any:
     """With each column of `ids` as a coordinate, beside any that has their `labels`.
 
     A column is left out if the result has its name already, as for a plate over regions.
@@ -71,7 +73,7 @@ def with_columns_of(result: Any, dim: str, labels: "Index", ids: "Index") -> Any
     return result
 
 
-def labelled_by(groups: "Index") -> dict[str, tuple]:
+def labelled_by(groups: Index) -> dict[str, tuple]:
     """The coordinates of series that have these ids. The first is that of their dim."""
     if groups.nlevels == 1:
         name, labels = str(groups.names[0]), for_results(groups.get_level_values(0))
@@ -96,7 +98,7 @@ class ResultAxes:
         steps: The dim that counts steps, or None.
     """
 
-    array: "DataArray"
+    array: DataArray
     draws: list[str]
     series: list[str]
     ids: dict[str, str]
@@ -104,7 +106,7 @@ class ResultAxes:
     steps: str | None
 
     @classmethod
-    def of(cls, array: "DataArray") -> Self:
+    def of(cls, array: DataArray) -> Self:
         array, dims = _with_roles(array), list(map(str, array.dims))
         attributes = {str(k): own.attrs for k, own in array.coords.items()}
         ids, own_prefix = {}, f"{array.name}_"
@@ -133,7 +135,7 @@ class ResultAxes:
         others = [dim for dim in dims if dim not in (*self.draws, *self.series)]
         return [dim for dim in others if self.array[dim].attrs.get("role") != VARIABLE]
 
-    def pooled(self) -> "DataArray":
+    def pooled(self) -> DataArray:
         """The array with all its draws along the first dim, `draw`, which has no labels."""
         import xarray as xr
 
@@ -160,7 +162,7 @@ def members_of(axes: ResultAxes) -> str:
     return json.dumps([*earlier, own])
 
 
-def is_member(array: "DataArray", ids: "Index | None", count: int) -> np.ndarray:
+def is_member(array: DataArray, ids: Index | None, count: int) -> np.ndarray:
     """Which of `count` series went into `array`, if `totals` made it. Otherwise all are taken."""
     import pandas as pd
 
@@ -183,7 +185,7 @@ def has_draws(value: Any) -> bool:
     return is_instance(value, "xarray", "DataArray") and bool(set(OF_DRAWS) & set(value.dims))
 
 
-def _with_roles(array: "DataArray") -> "DataArray":
+def _with_roles(array: DataArray) -> DataArray:
     """The fits that release 0.3.0 saved say these things in the attributes of each array."""
     if "time_dim" not in (saved := array.attrs):
         return array

@@ -1,5 +1,7 @@
 """Changes the numbers in a user's container, and keeps its kind and its labels."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from functools import partial
 from typing import Any

@@ -1,5 +1,7 @@
 """A table's columns, with their dtypes and class labels: from frames to numbers, and back."""
 
+from __future__ import annotations
+
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Self, get_args
 
@@ -42,7 +44,7 @@ class Column(NamedTuple):
         is_whole = self.dtype.lower().startswith(("int", "uint", "bool"))
         return self.kind in ("class", "integer") or not is_whole
 
-    def encode(self, cells: "Series") -> Float[np.ndarray, " rows"]:
+    def encode(self, cells: Series) -> Float[np.ndarray, " rows"]:
         cells = with_gaps(cells)
         if self.kind != "class":
             return numbers_of(self.name, cells)
@@ -77,7 +79,7 @@ class Column(NamedTuple):
         cells[~np.isnan(values)] = np.array(self.classes, object)[known] if self.classes else known
         return cells
 
-    def as_pandas(self, cells: np.ndarray) -> "Series":
+    def as_pandas(self, cells: np.ndarray) -> Series:
         import pandas as pd
 
         own = pd.Series(cells, dtype=object)
@@ -131,7 +133,7 @@ class Schema:
     def names(self) -> tuple[str, ...]:
         return tuple(str(column.name) for column in self.columns)
 
-    def in_order(self, name: str, frame: Any) -> "DataFrame":
+    def in_order(self, name: str, frame: Any) -> DataFrame:
         """A pandas frame of these columns, which are numbered from 0."""
         if is_instance(frame, "pandas", "Series"):
             frame = frame.to_frame().T.infer_objects()
@@ -196,7 +198,7 @@ def _narwhals_dtype(column: Column) -> Any:
     return None if column.kind == "class" else nw.Float64
 
 
-def _column(frame: Any, name: Any, cells: "Series", kind: Kind | None) -> Column:
+def _column(frame: Any, name: Any, cells: Series, kind: Kind | None) -> Column:
     if not (known := cells.dropna()).size:
         raise ValueError(f"The column {name!r} has no value in any row. Drop it.")
     if is_instance(frame, "pandas", "DataFrame"):

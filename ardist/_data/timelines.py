@@ -1,5 +1,7 @@
 """The time of each step of each series."""
 
+from __future__ import annotations
+
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Literal, Self
 
@@ -22,7 +24,7 @@ Uneven = Literal["none", "weekdays", "any"]
 class Timeline(ComparedByValue):
     """Step `t` of a series is at `time[index[..., t]]`. If all agree, `index` has one axis."""
 
-    time: "Index"
+    time: Index
     index: Int[np.ndarray, "*batch steps"]
     calendar: Calendar | None = None  # None if the times cannot be continued
     offset: int = 0  # the place of `time[0]` in the calendar
@@ -111,7 +113,7 @@ class Timeline(ComparedByValue):
         first = self.index[..., :1] if self.index.size else 0
         return replace(self, time=time, index=first + lengths[..., None] + np.arange(horizon))
 
-    def first_difference(self, name: str, other: "Timeline") -> tuple[str, str] | None:
+    def first_difference(self, name: str, other: Timeline) -> tuple[str, str] | None:
         """The two times of the first step at which they differ, of the steps that both have."""
         own, theirs = comparable(name, self.time, other.time)
         steps = min(self.index.shape[-1], other.index.shape[-1])

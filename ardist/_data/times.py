@@ -1,5 +1,7 @@
 """Dates, periods and numbers that label steps, in the forms in which people write them."""
 
+from __future__ import annotations
+
 import datetime
 from typing import TYPE_CHECKING, Any
 
@@ -18,7 +20,7 @@ _OFFSET = r"^(.*[T ]\d[\d:.]*)\s*(?:Z|[+-]\d\d(?::?\d\d)?)$"
 _QUARTER = r"^(\d{4})[- ]?[Qq]([1-4])$"
 
 
-def as_times(name: str, labels: Any) -> "Index":
+def as_times(name: str, labels: Any) -> Index:
     """Dates, periods, durations or numbers, none of which is missing. `name` is for errors.
 
     Numbers stay numbers, since only their use tells whether they spell dates.
@@ -46,7 +48,7 @@ def as_times(name: str, labels: Any) -> "Index":
     return index
 
 
-def _of_objects(name: str, dates: "Index") -> "Index":
+def _of_objects(name: str, dates: Index) -> Index:
     """Python's own dates, each of which may have its own offset from UTC."""
     import pandas as pd
 
@@ -58,7 +60,7 @@ def _of_objects(name: str, dates: "Index") -> "Index":
     return on_local_clock(name, local, pd.to_datetime(dates, utc=True))
 
 
-def _require_all_offsets(name: str, labels: "Index", has_offset: np.ndarray) -> None:
+def _require_all_offsets(name: str, labels: Index, has_offset: np.ndarray) -> None:
     if not has_offset.all():
         raise ValueError(
             f"{name} holds {labels[has_offset][0]}, with an offset from UTC, and "
@@ -66,7 +68,7 @@ def _require_all_offsets(name: str, labels: "Index", has_offset: np.ndarray) -> 
         )
 
 
-def _parse(name: str, texts: "Index") -> "Index":
+def _parse(name: str, texts: Index) -> Index:
     import pandas as pd
 
     if texts.str.fullmatch(r"\d{5,18}").all():
@@ -82,7 +84,7 @@ def _parse(name: str, texts: "Index") -> "Index":
     return on_local_clock(name, local, _parse_iso(name, texts, utc=True))
 
 
-def _parse_iso(name: str, texts: "Index", utc: bool = False) -> Any:
+def _parse_iso(name: str, texts: Index, utc: bool = False) -> Any:
     import pandas as pd
 
     dates = pd.to_datetime(texts, format="ISO8601", errors="coerce", utc=utc)
@@ -95,7 +97,7 @@ def _parse_iso(name: str, texts: "Index", utc: bool = False) -> Any:
     return dates
 
 
-def _refuse_fiscal_years(name: str, texts: "Index") -> None:
+def _refuse_fiscal_years(name: str, texts: Index) -> None:
     """Up to 2011-12, they are also months that are 13 apart."""
     if len(texts) < 2 or not texts.str.fullmatch(r"\d{4}[-/]\d\d").all():
         return
@@ -106,7 +108,7 @@ def _refuse_fiscal_years(name: str, texts: "Index") -> None:
         )
 
 
-def last_moment(name: str, time: Any) -> "Index":
+def last_moment(name: str, time: Any) -> Index:
     """One time. A day, a month or a quarter that is spelled out lasts to its end, as in pandas."""
     import pandas as pd
 
@@ -121,18 +123,18 @@ def last_moment(name: str, time: Any) -> "Index":
     return pd.DatetimeIndex([time.end_time.floor("s")]) if isinstance(time, pd.Period) else times
 
 
-def numbers_rows(labels: "Index") -> bool:
+def numbers_rows(labels: Index) -> bool:
     """Whether the labels are unnamed integers, which number a frame's rows, and are never times."""
     return labels.name is None and with_plain_dtype(labels).dtype.kind in "iu"
 
 
-def step_of_row_numbers(numbers: "Index") -> int | None:
+def step_of_row_numbers(numbers: Index) -> int | None:
     """Their step, if they rise evenly. Only then can they label a series' steps."""
     steps = np.unique(np.diff(numbers.to_numpy(np.int64))) if not numbers.hasnans else [0]
     return None if len(steps) > 1 or min(steps, default=1) < 1 else int(min(steps, default=1))
 
 
-def is_time(labels: "Index") -> bool:
+def is_time(labels: Index) -> bool:
     """Whether the labels of an axis are times."""
     labels = with_plain_dtype(labels)
     if labels.inferred_type == "string":
@@ -141,13 +143,13 @@ def is_time(labels: "Index") -> bool:
     return is_date or (labels.dtype.kind in "iufmM" and not numbers_rows(labels))
 
 
-def _kind(times: "Index") -> str:
+def _kind(times: Index) -> str:
     if times.dtype.kind in "iuf":
         return "number"
     return "duration" if times.dtype.kind == "m" else "date"
 
 
-def comparable(name: str, first: "Index", second: "Index") -> tuple["Index", "Index"]:
+def comparable(name: str, first: Index, second: Index) -> tuple[Index, Index]:
     """Both as one kind of time: dates as periods if either is, and with zones only if both have."""
     import pandas as pd
 
@@ -175,7 +177,7 @@ def comparable(name: str, first: "Index", second: "Index") -> tuple["Index", "In
     return pair[0], pair[1]
 
 
-def _rounded(numbers: "Index") -> "Index":
+def _rounded(numbers: Index) -> Index:
     """To 12 digits, since a calendar's 12 * 0.1 is not the user's 1.2."""
     import pandas as pd
 
@@ -183,7 +185,7 @@ def _rounded(numbers: "Index") -> "Index":
     return pd.Index(np.ldexp(fractions.round(12), exponents), name=numbers.name)
 
 
-def _as_longer_periods(name: str, first: Any, second: Any) -> tuple["Index", "Index"]:
+def _as_longer_periods(name: str, first: Any, second: Any) -> tuple[Index, Index]:
     """A month has one quarter, but a quarter has no one month."""
     if first.freqstr != second.freqstr and first.freqstr[0] == second.freqstr[0] == "Q":
         raise ValueError(
@@ -200,7 +202,7 @@ def _as_longer_periods(name: str, first: Any, second: Any) -> tuple["Index", "In
     )
 
 
-def for_results(labels: Any) -> "Index":
+def for_results(labels: Any) -> Index:
     """Labels that netCDF can hold, which has no periods, time zones or tuples.
 
     A period becomes its first moment. Dates a day or more apart keep their local time, and closer
@@ -227,5 +229,5 @@ def show_time(time: Any) -> str:
     return str(time).removesuffix(" 00:00:00")
 
 
-def show_span(times: "Index") -> str:
+def show_span(times: Index) -> str:
     return f"{show_time(times.min())} to {show_time(times.max())}"

@@ -1,5 +1,7 @@
 """Time zones: their names, and the local clock of times that have only an offset from UTC."""
 
+from __future__ import annotations
+
 import re
 from datetime import timezone, tzinfo
 from typing import TYPE_CHECKING, Any
@@ -10,13 +12,13 @@ if TYPE_CHECKING:
     from pandas import DatetimeIndex
 
 
-def localize(dates: Any, zone: Any) -> "DatetimeIndex":
+def localize(dates: Any, zone: Any) -> DatetimeIndex:
     """Where clocks change, a time that is skipped moves forward, and one that repeats is first."""
     is_summer = np.ones(len(dates), bool)
     return dates.tz_localize(zone, ambiguous=is_summer, nonexistent="shift_forward")
 
 
-def on_local_clock(name: str, local: "DatetimeIndex", instants: "DatetimeIndex") -> "DatetimeIndex":
+def on_local_clock(name: str, local: DatetimeIndex, instants: DatetimeIndex) -> DatetimeIndex:
     """Times that each came with an offset from UTC, as their clock read and as instants.
 
     Several offsets name no zone. Days and longer steps need none, and so they get none.

@@ -1,5 +1,7 @@
 """Forecasts from rolling origins."""
 
+from __future__ import annotations
+
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -41,7 +43,7 @@ def backtest(
     site: str | None = None,
     progress: bool = True,
     **kwargs: Any,
-) -> "Dataset":
+) -> Dataset:
     """Forecasts from a rolling origin, each from a posterior that saw only the steps before it.
 
     Every observed series is cut at the origin, by date if it has dates. The model gets

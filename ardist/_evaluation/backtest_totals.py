@@ -1,5 +1,7 @@
 """A backtest of totals, from that of their parts."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -18,7 +20,7 @@ if TYPE_CHECKING:
     from xarray import DataArray, Dataset
 
 
-def backtest_totals(result: "Dataset", by: str | Sequence[str], over: Any) -> "Dataset":
+def backtest_totals(result: Dataset, by: str | Sequence[str], over: Any) -> Dataset:
     import xarray as xr
 
     require_origins_and_leads(result)
@@ -47,8 +49,8 @@ def backtest_totals(result: "Dataset", by: str | Sequence[str], over: Any) -> "D
 
 
 def _on_one_calendar(
-    result: "Dataset", axes: ResultAxes, groups: Groups
-) -> tuple["DataArray", dict[str, Any]]:
+    result: Dataset, axes: ResultAxes, groups: Groups
+) -> tuple[DataArray, dict[str, Any]]:
     """The history with a row for each time, and the coordinates that count those rows."""
     history = result["history"].reset_coords(drop=True)
     if "row_time" not in result.coords or result["row_time"].dims == ("row",):
@@ -81,7 +83,7 @@ class _Cuts(NamedTuple):
     labels: Any
 
 
-def _over_time(sums: "Dataset", over: Any) -> "Dataset":
+def _over_time(sums: Dataset, over: Any) -> Dataset:
     """Each origin has its own blocks, so the history gains the dim `origin`."""
     import xarray as xr
 
@@ -129,7 +131,7 @@ def _over_time(sums: "Dataset", over: Any) -> "Dataset":
     return xr.Dataset(arrays, coords, {"season": season, "horizon": horizon})
 
 
-def _calendar_cuts(sums: "Dataset", over: Any) -> tuple[list[_Cuts], int]:
+def _calendar_cuts(sums: Dataset, over: Any) -> tuple[list[_Cuts], int]:
     """The blocks are the same for each origin. It returns how many are in a season too."""
     attributes = sums["time"].attrs if "time" in sums.coords else {}
     require_dates(over, attributes)

@@ -1,5 +1,7 @@
 """All that a refit and its forecast rest on, for the leak test to compare."""
 
+from __future__ import annotations
+
 from collections.abc import Iterator
 from typing import Any
 

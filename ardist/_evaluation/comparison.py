@@ -1,5 +1,7 @@
 """Ranks backtests, beside the seasonal naive forecast (Hyndman and Athanasopoulos, 2021)."""
 
+from __future__ import annotations
+
 import math
 import warnings
 from collections.abc import Mapping
@@ -20,7 +22,7 @@ _MASSES = 0.8, 0.95
 Scores = dict[str, np.ndarray]  # each by origin and lead, and then by series and variable
 
 
-def compare_backtests(results: Mapping[str, "Dataset"], period: int | None = None) -> "DataFrame":
+def compare_backtests(results: Mapping[str, Dataset], period: int | None = None) -> DataFrame:
     """One row for each model and one for the seasonal naive forecast, with the lowest CRPS first.
 
     The naive forecast is normal round the value one period before, with the variance of such
@@ -74,12 +76,12 @@ def compare_backtests(results: Mapping[str, "Dataset"], period: int | None = Non
     return as_table(rows).sort_values("crps", kind="stable")
 
 
-def _own_season(result: "Dataset") -> int:
+def _own_season(result: Dataset) -> int:
     season = int(result.attrs.get("season", 1))
     return season if result["rows_seen"].isel(origin=0).max() > season else 1
 
 
-def _require_same_origins(name: str, first: "Dataset", other: str, own: "Dataset") -> None:
+def _require_same_origins(name: str, first: Dataset, other: str, own: Dataset) -> None:
     """Models with different prefixes count their origins differently, so times come first."""
     key = "time" if "time" in first.coords and "time" in own.coords else "origin"
     a, b = first["observed"].values, own["observed"].values
@@ -96,7 +98,7 @@ def _require_same_origins(name: str, first: "Dataset", other: str, own: "Dataset
         )
 
 
-def _scores(result: "Dataset") -> Scores:
+def _scores(result: Dataset) -> Scores:
     draws, observed = result["draws"].values, result["observed"].values
     found = {"crps": result["crps"].values, "error": np.abs(np.median(draws, 0) - observed)}
     for mass in _MASSES:
@@ -105,7 +107,7 @@ def _scores(result: "Dataset") -> Scores:
     return found
 
 
-def _seasonal_naive(result: "Dataset", period: int) -> tuple[Scores, np.ndarray]:
+def _seasonal_naive(result: Dataset, period: int) -> tuple[Scores, np.ndarray]:
     """Its scores, and the mean absolute error of its past, which is the scale of MASE."""
     histories, observed = result["history"], result["observed"].values
     history = histories.isel(origin=0, missing_dims="ignore")  # Totals over time have one for each.

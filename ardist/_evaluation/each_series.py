@@ -1,5 +1,7 @@
 """The origins of a backtest under `PerSeries`, whose refits all share one program."""
 
+from __future__ import annotations
+
 from dataclasses import dataclass, replace
 from functools import cached_property
 

@@ -5,6 +5,8 @@ still sees every other array whole, and may take a scale, a prior or a lag from 
 model runs with other values after each origin, and all that a forecast rests on must stay.
 """
 
+from __future__ import annotations
+
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial

@@ -1,5 +1,7 @@
 """Leave-future-out cross-validation, through `az.lfo_cv`."""
 
+from __future__ import annotations
+
 from dataclasses import replace
 from typing import Any
 

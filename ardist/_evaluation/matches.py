@@ -1,5 +1,7 @@
 """Finds the cells of an array that hold the steps of a series, by their values."""
 
+from __future__ import annotations
+
 from collections.abc import Iterator
 from typing import NamedTuple
 

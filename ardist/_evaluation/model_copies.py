@@ -3,6 +3,8 @@
 Only what leads to a changed array is copied, and nothing of the user's is assigned to.
 """
 
+from __future__ import annotations
+
 import copy
 import dataclasses
 import dis
@@ -54,11 +56,11 @@ class _Node:
     value: Any
     where: str
     attributes: frozenset[str]
-    parent: "_Node | None" = None
-    members: list[tuple["_Node", Put]] = dataclasses.field(default_factory=list)
-    holders: list["_Node"] = dataclasses.field(default_factory=list)
+    parent: _Node | None = None
+    members: list[tuple[_Node, Put]] = dataclasses.field(default_factory=list)
+    holders: list[_Node] = dataclasses.field(default_factory=list)
 
-    def lineage(self) -> Iterator["_Node"]:
+    def lineage(self) -> Iterator[_Node]:
         """Itself, and the nodes through which it was first reached."""
         node: _Node | None = self
         while node is not None:

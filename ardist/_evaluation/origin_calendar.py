@@ -1,5 +1,7 @@
 """Forecast origins, and which steps of each observed series come before each origin."""
 
+from __future__ import annotations
+
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,7 +24,7 @@ class OriginCalendar:
     timeline: Timeline | None  # the reference site's times, if it has any
 
     @classmethod
-    def of(cls, site: SeriesSite) -> "OriginCalendar":
+    def of(cls, site: SeriesSite) -> OriginCalendar:
         timeline = _timeline(site)
         return cls(site.layout.steps if timeline is None else len(timeline.time), timeline)
 

@@ -1,5 +1,7 @@
 """A backtest's forecasts, beside what then happened."""
 
+from __future__ import annotations
+
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -62,7 +64,7 @@ class Results:
     def _observed(self, origin: int) -> np.ndarray:
         return np.where(self._has_forecast(origin), self._take(self.values, origin), np.nan)
 
-    def dataset(self, key: PRNGKeyArray) -> "Dataset":
+    def dataset(self, key: PRNGKeyArray) -> Dataset:
         """`key` breaks the ties of `pit`."""
         import xarray as xr
 
@@ -119,7 +121,7 @@ def _has_covariates(site: SeriesSite) -> np.ndarray:
     return site.by_entry(~np.isnan(rows).any(-1))
 
 
-def require_origins_and_leads(result: "Dataset") -> None:
+def require_origins_and_leads(result: Dataset) -> None:
     """Selecting one origin or one lead by its label drops that dim."""
     if lost := [dim for dim in ("origin", "lead") if dim not in result["observed"].dims]:
         raise ValueError(

@@ -1,5 +1,7 @@
 """A fitted model's data as they stood at each origin."""
 
+from __future__ import annotations
+
 import copy
 import warnings
 from dataclasses import dataclass, replace

@@ -1,5 +1,7 @@
 """Proper scores and calibration of draws against what was observed."""
 
+from __future__ import annotations
+
 import numpy as np
 from jaxtyping import Float
 

@@ -1,5 +1,7 @@
 """Finds the cells from which a model computes a series, by changing them and running it."""
 
+from __future__ import annotations
+
 import bisect
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial

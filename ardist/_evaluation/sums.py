@@ -1,5 +1,7 @@
 """Sums of labelled arrays over groups of series and over blocks of steps. A NaN is not skipped."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Self
@@ -63,7 +65,7 @@ class Groups:
     def has_sums(self) -> bool:
         return len(self.members) > self.members.max() + 1
 
-    def summed(self, array: "DataArray", time: str | None = None) -> "DataArray":
+    def summed(self, array: DataArray, time: str | None = None) -> DataArray:
         """The groups stand where the series stood. The series in each must agree on `time`."""
         import xarray as xr
 
@@ -89,10 +91,10 @@ class Groups:
             kept[time].attrs = array[time].attrs
         return xr.DataArray(arranged(sums, others), kept | self.coords, name=array.name)
 
-    def _like(self, array: "DataArray") -> "DataArray":
+    def _like(self, array: DataArray) -> DataArray:
         return array.isel({dim: 0 for dim in array.dims if dim not in self.dims}, drop=True)
 
-    def _by_series(self, array: "DataArray") -> np.ndarray:
+    def _by_series(self, array: DataArray) -> np.ndarray:
         values = array.transpose(..., *self.dims).to_numpy()
         return values.reshape(*values.shape[: values.ndim - len(self.dims)], -1)
 
@@ -100,7 +102,7 @@ class Groups:
         order = np.argsort(self.members, kind="stable")
         return np.split(order, np.flatnonzero(np.diff(self.members[order])) + 1)
 
-    def _shared(self, times: "DataArray") -> np.ndarray:
+    def _shared(self, times: DataArray) -> np.ndarray:
         by_series = self._by_series(times)
         by_group = by_series[..., [own[0] for own in self._each()]]
         if (differs := by_series != by_group[..., self.members]).any():
@@ -123,7 +125,7 @@ def _wide(dtype: np.dtype) -> type:
     return np.float64 if dtype.kind == "f" else np.int64
 
 
-def summed_blocks(array: "DataArray", dim: str, bounds: Int[np.ndarray, " _"]) -> "DataArray":
+def summed_blocks(array: DataArray, dim: str, bounds: Int[np.ndarray, " _"]) -> DataArray:
     """The sums between neighbouring `bounds`. Each has the coordinates of its first step."""
     values = array.isel({dim: slice(bounds[-1])}).to_numpy()
     sums = np.add.reduceat(values, bounds[:-1], array.dims.index(dim), _wide(values.dtype))

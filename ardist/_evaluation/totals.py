@@ -1,5 +1,7 @@
 """Sums of forecasts over series and over steps, path by path."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -56,7 +58,7 @@ def totals(result: Any, by: str | Sequence[str] = (), over: int | str | None = N
     return _over_time(ResultAxes.of(array), over).assign_attrs(over=over)
 
 
-def _over_time(axes: ResultAxes, over: int | str) -> "DataArray":
+def _over_time(axes: ResultAxes, over: int | str) -> DataArray:
     array, dim = axes.array, axes.steps
     if dim is None:
         raise ValueError(f"`over` sums steps, but the forecast has only the dims {array.dims}.")

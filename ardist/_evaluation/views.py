@@ -4,6 +4,8 @@ Slices are always right, but their shapes differ by origin, so each refit would 
 cheaper view is taken only if it gives the same posterior and the same forecasts.
 """
 
+from __future__ import annotations
+
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cache, partial

@@ -1,5 +1,7 @@
 """Maximum likelihood by teacher forcing."""
 
+from __future__ import annotations
+
 import math
 import numbers
 import sys

@@ -1,5 +1,7 @@
 """The maximum-likelihood estimate of a statistical model."""
 
+from __future__ import annotations
+
 import copy
 import math
 from collections.abc import Mapping

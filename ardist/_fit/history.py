@@ -1,5 +1,7 @@
 """The losses of a fit so far, and its best weights."""
 
+from __future__ import annotations
+
 import math
 import warnings
 from collections.abc import Callable

@@ -1,5 +1,7 @@
 """Splits the data into training and validation sets."""
 
+from __future__ import annotations
+
 from dataclasses import replace
 
 import jax

@@ -5,6 +5,8 @@ constant covariate against the intercept. The minimiser leaves it anywhere on th
 forecast under other covariates would read it. A move may cost only what rounding explains.
 """
 
+from __future__ import annotations
+
 from dataclasses import dataclass
 from typing import Self
 

@@ -1,5 +1,7 @@
 """What `fit` minimises: the loss of some data, in mini-batches."""
 
+from __future__ import annotations
+
 import math
 from dataclasses import dataclass, field
 from typing import NamedTuple

@@ -1,5 +1,7 @@
 """What `fit` tells its user: what it trains, and what in the data would mislead it."""
 
+from __future__ import annotations
+
 import math
 import warnings
 from typing import Any

@@ -4,6 +4,8 @@ L-BFGS runs in coordinates in which the Hessian is the identity, so that a step 
 error. The Hessian is measured again every few steps. All of it is NumPy, in float64.
 """
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial

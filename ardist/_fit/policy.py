@@ -1,5 +1,7 @@
 """How `fit` treats a model, given what its parts declare."""
 
+from __future__ import annotations
+
 from dataclasses import replace
 from enum import Enum, auto
 from typing import Any, Literal

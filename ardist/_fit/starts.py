@@ -1,5 +1,7 @@
 """Collects the starting values that the networks and heads declare, in the units of the data."""
 
+from __future__ import annotations
+
 from jaxtyping import PyTree
 
 from .._util.moments import Moments, StartingValues

@@ -1,5 +1,7 @@
 """What `fit` has been asked to do, and the steps that `estimate` and `train` share."""
 
+from __future__ import annotations
+
 import sys
 import warnings
 from dataclasses import dataclass, replace

@@ -1,5 +1,7 @@
 """The training loop, with early stopping and a learning rate that halves on plateaus."""
 
+from __future__ import annotations
+
 import math
 from functools import partial
 from typing import NamedTuple
@@ -35,7 +37,7 @@ class TrainingSchedule(NamedTuple):
     decay: float
 
     @classmethod
-    def of(cls, weights: Weights, data: Dataset, is_neural: bool) -> "TrainingSchedule":
+    def of(cls, weights: Weights, data: Dataset, is_neural: bool) -> TrainingSchedule:
         """The rate falls with the network's size. The decay, like a prior, fades as data grow."""
         size, values = sum(a.size for a in weights.values()), math.prod(data.shape) * data.steps
         return cls(0.01 * min(1, math.sqrt(1e5 / size)), is_neural * min(0.3, 2000 / values))

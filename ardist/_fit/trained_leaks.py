@@ -1,5 +1,7 @@
 """`fit` never returns a network that leaks, though training can make one of a causal network."""
 
+from __future__ import annotations
+
 import math
 from functools import partial
 from typing import Any

@@ -1,5 +1,7 @@
 """The weights that `fit` trains, in unconstrained form."""
 
+from __future__ import annotations
+
 from collections.abc import Collection, Sequence
 from typing import Any
 

@@ -1,5 +1,7 @@
 """Long or ragged series, cut into windows."""
 
+from __future__ import annotations
+
 from dataclasses import dataclass, field, fields
 
 import jax

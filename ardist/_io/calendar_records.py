@@ -1,5 +1,7 @@
 """The time zone and the step of a calendar as JSON, and back."""
 
+from __future__ import annotations
+
 import datetime as dt
 from typing import Any
 

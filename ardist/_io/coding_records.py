@@ -1,5 +1,7 @@
 """The classes and the calendar features of a distribution's covariates as JSON, and back."""
 
+from __future__ import annotations
+
 from dataclasses import asdict
 from typing import Any
 

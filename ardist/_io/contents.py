@@ -1,5 +1,7 @@
 """Converts a distribution to the tensors and the header of a saved file, and back."""
 
+from __future__ import annotations
+
 import math
 from typing import Any
 

@@ -1,5 +1,7 @@
 """Saves and loads a distribution. docs/files.md describes the formats."""
 
+from __future__ import annotations
+
 import hashlib
 import json
 import os

@@ -1,5 +1,7 @@
 """The terms of a test event, by which `load` notices that a user's functions have changed."""
 
+from __future__ import annotations
+
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array

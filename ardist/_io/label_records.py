@@ -1,5 +1,7 @@
 """A distribution's labels as JSON and tensors, and back."""
 
+from __future__ import annotations
+
 from typing import TYPE_CHECKING, Any, get_args
 
 import numpy as np
@@ -37,7 +39,7 @@ def encode_index(index: Any) -> dict[str, Any]:
     return node | {"freq": encode_step(index.freq)} if has_freq else node
 
 
-def decode_index(node: dict[str, Any]) -> "Index":
+def decode_index(node: dict[str, Any]) -> Index:
     import pandas as pd
 
     if "columns" in node:
@@ -140,7 +142,7 @@ def _encode_schedule(schedule: Schedule) -> dict[str, Any]:
 
 
 def _decode_schedule(
-    labels: dict[str, Any], tensors: dict[str, Any], timeline: Timeline, ids: "Index | None"
+    labels: dict[str, Any], tensors: dict[str, Any], timeline: Timeline, ids: Index | None
 ) -> Schedule:
     node, places, lengths = labels["schedule"], tensors[_PLACES], tensors[_LENGTHS]
     earlier, later = decode_index(node["earlier"]), decode_index(node["later"])

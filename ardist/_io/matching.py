@@ -1,5 +1,7 @@
 """Compares a file with the distribution `like`, and puts the saved arrays into it."""
 
+from __future__ import annotations
+
 import dataclasses
 from typing import Any
 

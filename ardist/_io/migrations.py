@@ -5,6 +5,8 @@ Format 3 says only whether its times have a calendar, where format 4 holds the c
 Format 4 also bounds a table's real columns, and says whether a sequence has stopped.
 """
 
+from __future__ import annotations
+
 import math
 import re
 import zlib

@@ -1,5 +1,7 @@
 """Networks, heads and transforms as JSON: a class from a closed list, and its arguments."""
 
+from __future__ import annotations
+
 import copy
 import dataclasses
 import inspect

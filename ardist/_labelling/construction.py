@@ -1,5 +1,7 @@
 """Turns labelled arguments into the bare arrays of the core, and their `Labels`."""
 
+from __future__ import annotations
+
 from collections.abc import Collection
 from dataclasses import replace
 from functools import partial

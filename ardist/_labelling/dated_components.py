@@ -1,5 +1,7 @@
 """What `smooth` returns: a dict of distributions that knows the times of their rows."""
 
+from __future__ import annotations
+
 from collections.abc import Iterable
 from typing import Self
 

@@ -1,5 +1,7 @@
 """The times and the covariates of the steps that a forecast is for."""
 
+from __future__ import annotations
+
 from dataclasses import replace
 from typing import Any
 

@@ -1,5 +1,7 @@
 """Turns the labelled values that a method is given into arrays, in the distribution's order."""
 
+from __future__ import annotations
+
 from dataclasses import replace
 from typing import Any
 

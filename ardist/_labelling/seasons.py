@@ -1,5 +1,7 @@
 """What a model with a period needs of the data's times."""
 
+from __future__ import annotations
+
 import math
 from fractions import Fraction
 from typing import Any

@@ -1,5 +1,7 @@
 """Censored values, which are only known to lie at or beyond a bound."""
 
+from __future__ import annotations
+
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -44,9 +46,7 @@ class Censoring(NamedTuple):
     bound: Any  # that bound, or NaN
 
     @classmethod
-    def of(
-        cls, y: Array, low: Any, high: Any, exists: Mask, is_discrete: bool
-    ) -> "Censoring | None":
+    def of(cls, y: Array, low: Any, high: Any, exists: Mask, is_discrete: bool) -> Censoring | None:
         """The bounds are NaN where there is none. The result is None if no value is censored."""
         is_known = is_concrete(y, low, high, exists)
         numpy: Any = np if is_known else jnp

@@ -1,5 +1,7 @@
 """Runs a model on longer data, in which every site keeps its past and draws its future."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 

@@ -1,5 +1,7 @@
 """An MCMC kernel for gaps in discrete data."""
 
+from __future__ import annotations
+
 import copy
 import math
 from collections.abc import Callable
@@ -91,7 +93,7 @@ class _GapUpdates(MCMCKernel):
     def refresh(self, state: _State, model_args: tuple, model_kwargs: dict) -> _State:
         return state
 
-    def _sweeps(self, values: dict[str, Array], args: tuple, kwargs: dict) -> dict[str, "_Sweep"]:
+    def _sweeps(self, values: dict[str, Array], args: tuple, kwargs: dict) -> dict[str, _Sweep]:
         def sweep(name: str) -> _Sweep:
             def run(own: Array) -> Trace:
                 model = handlers.substitute(handlers.seed(self.model, 0), values | {name: own})

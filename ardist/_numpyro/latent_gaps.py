@@ -1,5 +1,7 @@
 """Missing values as latent variables."""
 
+from __future__ import annotations
+
 import copy
 import math
 from typing import Any
@@ -40,7 +42,7 @@ from .sites import Site
 
 def gaps_of(
     d: AutoregressiveDistribution, y: Array, censoring: Censoring | None, are_latent: bool
-) -> "Gaps | None":
+) -> Gaps | None:
     """The distribution of the latent entries of `y`: censored ones, and gaps that are not left out.
 
     `are_latent` asks for those that `d` could integrate out too.
@@ -176,7 +178,7 @@ class _CentredConstraint(constraints.Constraint):
     NumPyro starts every latent within 2 of 0 in that form, whatever the units of the data.
     """
 
-    def __init__(self, base: constraints.Constraint, free: "_Free") -> None:
+    def __init__(self, base: constraints.Constraint, free: _Free) -> None:
         self.base, self.free = base, free
 
     def __call__(self, x: Array) -> Array:
@@ -248,7 +250,7 @@ class Gaps(dist.Distribution):
     def respects_bounds(self, values: Array) -> Array:
         return self.side[self.gaps] * (values - self.guess[self.gaps]) >= 0
 
-    def scored_before(self, cutoff: Array) -> "Gaps":
+    def scored_before(self, cutoff: Array) -> Gaps:
         """If the series is scored only before `cutoff`, later gaps need a density of their own."""
         gaps = copy.copy(self)
         gaps.cutoff = cutoff
@@ -315,10 +317,10 @@ class DiscreteGaps(Gaps):
         # Any other kernel or guide asks this of a discrete site, and could not say what to do.
         raise self._needs_its_kernel()
 
-    def mask(self, mask: Data) -> "DiscreteGaps":
+    def mask(self, mask: Data) -> DiscreteGaps:
         return self  # Its density is flat already, and NumPyro's wrapper would ask the above.
 
-    def scored_before(self, cutoff: Array) -> "Gaps":
+    def scored_before(self, cutoff: Array) -> Gaps:
         return self  # A later gap needs no density: nothing reads it, and NUTS does not move it.
 
     def sample(self, key: PRNGKeyArray | None, sample_shape: Shape = ()) -> Array:

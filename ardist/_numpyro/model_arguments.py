@@ -1,5 +1,7 @@
 """A model's arguments, and each `TimeSeries` among them."""
 
+from __future__ import annotations
+
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
@@ -20,7 +22,7 @@ class Arguments(NamedTuple):
     def series(self) -> list[TimeSeries]:
         return list(filter(_is_series, jax.tree.leaves(self, _is_series)))
 
-    def with_series(self, series: Iterable[Any]) -> "Arguments":
+    def with_series(self, series: Iterable[Any]) -> Arguments:
         """The same arguments, with these in the places of `self.series`."""
         remaining = iter(series)
         return jax.tree.map(

@@ -1,5 +1,7 @@
 """The site of an observed series, with its gaps and its censored values."""
 
+from __future__ import annotations
+
 import math
 from typing import Any, Literal
 

@@ -1,5 +1,7 @@
 """Non-centred latent series."""
 
+from __future__ import annotations
+
 import copy
 from itertools import dropwhile
 

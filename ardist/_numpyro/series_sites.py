@@ -1,5 +1,7 @@
 """The record of a site that holds a series, whether its steps are autoregressive or single."""
 
+from __future__ import annotations
+
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
 from functools import partial

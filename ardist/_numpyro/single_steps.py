@@ -1,5 +1,7 @@
 """A series whose steps are independent, given the latent values that their parameters hold."""
 
+from __future__ import annotations
+
 import copy
 from functools import partial
 from typing import Any, Self

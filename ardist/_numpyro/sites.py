@@ -1,5 +1,7 @@
 """NumPyro's messages, and the distributions of series inside them."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Callable
 from enum import Enum, auto

@@ -1,5 +1,7 @@
 """Runs one program on a few draws at a time, so that a long run can show its progress."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
 
 import jax

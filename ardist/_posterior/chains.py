@@ -1,5 +1,7 @@
 """The posterior of an `MCMC` that has run."""
 
+from __future__ import annotations
+
 from dataclasses import replace
 from operator import itemgetter
 from typing import Any

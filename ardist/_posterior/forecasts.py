@@ -1,5 +1,7 @@
 """The handler that continues a model's observed series."""
 
+from __future__ import annotations
+
 from functools import partial
 from typing import Any
 

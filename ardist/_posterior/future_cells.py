@@ -5,6 +5,8 @@ too, and is harmless while they are NaN. Unlike a lag, a summary changes the pas
 and it stays the same if the same values come at other steps.
 """
 
+from __future__ import annotations
+
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import jax.numpy as jnp

@@ -1,5 +1,7 @@
 """The posterior that a fitted guide stands for."""
 
+from __future__ import annotations
+
 from dataclasses import replace
 from typing import Any
 

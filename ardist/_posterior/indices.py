@@ -1,5 +1,7 @@
 """Refuses a forecast that indexes an array past its end. JAX would take the last entry."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from typing import Any
 

@@ -1,5 +1,7 @@
 """Raises for the NaN, inf or -1 that a failure leaves in a result computed under `jit`."""
 
+from __future__ import annotations
+
 import numpy as np
 from jaxtyping import Array
 

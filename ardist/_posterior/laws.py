@@ -1,5 +1,7 @@
 """What a model says of its past and of its next steps, as numbers that two runs can compare."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 

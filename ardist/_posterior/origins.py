@@ -3,6 +3,8 @@
 An origin is a pytree. Origins of one structure share the programs of their refits and forecasts.
 """
 
+from __future__ import annotations
+
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace

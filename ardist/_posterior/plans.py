@@ -1,5 +1,7 @@
 """The two routes to a forecast: continue each distribution, or run the model on longer data."""
 
+from __future__ import annotations
+
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -55,7 +57,7 @@ class Plan:
     @classmethod
     def of(
         cls, model: Model, arguments: Arguments, past: Trace, horizon: int, covariates: Any
-    ) -> "Plan":
+    ) -> Plan:
         """`past` is a trace of the model on its arguments. A plan must be `checked` before use."""
         series, observed = arguments.series, observed_series(past)
         refuse_series_made_of_parameters(model, arguments, past)
@@ -70,7 +72,7 @@ class Plan:
         longer = arguments.with_series(scenario.extended(series, horizon))
         return cls(model, arguments, horizon, scenario, longer)
 
-    def checked(self, past: Trace) -> "Plan":
+    def checked(self, past: Trace) -> Plan:
         """Raises if the forecast would be wrong, and finds what grows. `past` must be concrete."""
         plan = self if self.longer is None else self._with_longer_run(self.longer, past)
         for name, site in observed_series(past).items():
@@ -85,7 +87,7 @@ class Plan:
         sites = observed_series(past).values()
         return self.longer is not None or any(map(has_parts_of_the_users, sites))
 
-    def _with_longer_run(self, longer: Arguments, past: Trace) -> "Plan":
+    def _with_longer_run(self, longer: Arguments, past: Trace) -> Plan:
         series, observed = self.arguments.series, observed_series(past)
         for site in observed.values():
             if isinstance(site, AutoregressiveSite):

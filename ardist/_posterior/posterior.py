@@ -1,5 +1,7 @@
 """A fitted model, which runs again at each of its draws."""
 
+from __future__ import annotations
+
 import math
 import operator
 from collections.abc import Callable
@@ -130,7 +132,7 @@ class Posterior:
         return refuse_failures(what, name, values, failed, counts=counts)
 
     @property
-    def representative(self) -> "Posterior":
+    def representative(self) -> Posterior:
         """The posterior on whose arguments the model runs as it is, for the checks that run it."""
         return self
 
@@ -140,14 +142,14 @@ class Posterior:
     def step_axes(self, trace: Trace) -> dict[str, StepAxis]:
         return step_axes_of(self.model, self.arguments, trace)
 
-    def before(self, key: PRNGKeyArray, origin: Origin) -> "Posterior":
+    def before(self, key: PRNGKeyArray, origin: Origin) -> Posterior:
         """The posterior given only the data before `origin`."""
         assert self.refit is not None
         fit = self.refit(key, replace(self, draws={}, origin=origin.for_refit()))
         shape = next((np.shape(x)[:2] for x in fit.draws.values()), self.sample_shape)
         return replace(self, **fit._asdict(), sample_shape=shape, origin=origin)
 
-    def at(self, origin: Origin) -> "Posterior":
+    def at(self, origin: Origin) -> Posterior:
         """The same draws, at another origin."""
         return replace(self, origin=origin)
 
@@ -194,7 +196,7 @@ class Posterior:
         return (self.draws, self.fixed, self.origin, self.divergences), static
 
     @classmethod
-    def tree_unflatten(cls, static: tuple, leaves: tuple) -> "Posterior":
+    def tree_unflatten(cls, static: tuple, leaves: tuple) -> Posterior:
         (untraced, shape), (draws, fixed, origin, divergences) = static, leaves
         model, arguments, refit = untraced.objects
         return cls(model, arguments, draws, shape, fixed, refit, origin, divergences)

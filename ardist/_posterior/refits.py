@@ -1,5 +1,7 @@
 """Fits a model again with the settings of an `MCMC` or of an `SVI`, compiled once."""
 
+from __future__ import annotations
+
 import copy
 from dataclasses import replace
 from typing import Any

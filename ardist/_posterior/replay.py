@@ -1,5 +1,7 @@
 """The conditions under which a fit ran its model, which a replay must keep."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
 
 import jax

@@ -1,5 +1,7 @@
 """The posterior of an earlier fit, from its ArviZ data, on data that may have grown since."""
 
+from __future__ import annotations
+
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -25,7 +27,7 @@ if TYPE_CHECKING:
 PER_SERIES = "per_series"  # the attribute of a `posterior` that names its dim of separate chains
 
 
-def group_of(data: Any, name: str) -> "Dataset | None":
+def group_of(data: Any, name: str) -> Dataset | None:
     """From a `DataTree` of ArviZ 1.x, or an `InferenceData` of 0.x."""
     group = getattr(data, name, None)
     return group.to_dataset() if hasattr(group, "children") else group  # type: ignore[union-attr]
@@ -45,7 +47,7 @@ def _by_leaf(name: str, value: PyTree) -> dict[str, Any]:
     }
 
 
-def _find(group: "Dataset | None", name: str) -> "DataArray | None":
+def _find(group: Dataset | None, name: str) -> DataArray | None:
     """ArviZ 1.x forbids slashes in names, and 0.x does not."""
     names = [] if group is None else [k for k in (name, name.replace("/", ".")) if k in group]
     return group[names[0]] if names else None  # type: ignore[index]
@@ -54,7 +56,7 @@ def _find(group: "Dataset | None", name: str) -> "DataArray | None":
 class _Reader(Messenger):
     """Gives each site its first saved draw, and notes all that was saved under the site's name."""
 
-    def __init__(self, model: Model, posterior: "Dataset", constants: "Dataset | None") -> None:
+    def __init__(self, model: Model, posterior: Dataset, constants: Dataset | None) -> None:
         super().__init__(model)
         self.posterior, self.constants = posterior, constants
         self.draws, self.fixed = dict[str, np.ndarray](), dict[str, PyTree]()
@@ -98,7 +100,7 @@ def _first_draw(site: Site, draws: np.ndarray | None) -> Array:
     return jnp.asarray(draws[0, 0])
 
 
-def _of_each_series(saved: "Dataset", posterior: PanelPosterior) -> PanelPosterior:
+def _of_each_series(saved: Dataset, posterior: PanelPosterior) -> PanelPosterior:
     dim, panel = saved.attrs[PER_SERIES], posterior.panel
     ids = saved.indexes[dim] if panel.ids is None else for_results(panel.ids)
     if len(panel.lengths) != saved.sizes[dim] or not np.array_equal(ids, saved.indexes[dim]):

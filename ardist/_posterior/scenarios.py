@@ -1,5 +1,7 @@
 """Decides what the `covariates` of a forecast replace: a `TimeSeries`' rows, or a network's."""
 
+from __future__ import annotations
+
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,7 +22,7 @@ class Scenario(NamedTuple):
     @classmethod
     def of(
         cls, covariates: Any, series: list[TimeSeries], sites: dict[str, SeriesSite]
-    ) -> "Scenario":
+    ) -> Scenario:
         scenario = cls({}, {})
         takers = [i for i, data in enumerate(series) if data.covariates is not None]
         if covariates is None:

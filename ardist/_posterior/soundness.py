@@ -1,5 +1,7 @@
 """Refuses a forecast that would be wrong, by what the model does on longer data."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any

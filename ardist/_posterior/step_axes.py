@@ -1,5 +1,7 @@
 """Finds the axis of time in the value of a latent or deterministic site."""
 
+from __future__ import annotations
+
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -25,9 +27,7 @@ class StepAxis(NamedTuple):
     is_by_series: bool  # whether the data's batch axes come before it, and it counts their steps
 
     @classmethod
-    def of(
-        cls, old: Shape, new: Shape, series: list[TimeSeries], horizon: int
-    ) -> "StepAxis | None":
+    def of(cls, old: Shape, new: Shape, series: list[TimeSeries], horizon: int) -> StepAxis | None:
         """`old` and `new` are the value's shapes before and after `series` gain `horizon` steps."""
         grown = [axis for axis, (a, b) in enumerate(zip(old, new)) if a != b]
         if len(old) != len(new) or len(grown) != 1 or new[axis := grown[0]] - old[axis] != horizon:

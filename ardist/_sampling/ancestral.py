@@ -1,5 +1,7 @@
 """Ancestral sampling: through the network's cache if it has one, else by fixed-point iteration."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from contextlib import nullcontext
 

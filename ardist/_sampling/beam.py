@@ -1,5 +1,7 @@
 """Beam search for the likeliest events."""
 
+from __future__ import annotations
+
 import jax
 import jax.numpy as jnp
 import numpy as np

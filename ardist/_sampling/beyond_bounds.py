@@ -1,5 +1,7 @@
 """Weighted draws of a step that is only known to lie at or beyond a bound."""
 
+from __future__ import annotations
+
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray

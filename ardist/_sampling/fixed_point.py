@@ -1,5 +1,7 @@
 """Solves `x = update(x)` exactly, where row `t` of `update(x)` reads only `x[:t]`."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
 
 import jax

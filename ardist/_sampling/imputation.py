@@ -1,5 +1,7 @@
 """Draws the unobserved steps of an event given the observed ones."""
 
+from __future__ import annotations
+
 from dataclasses import replace
 from typing import NamedTuple
 

@@ -1,5 +1,7 @@
 """Sequential Monte Carlo: gaps are drawn from the model, and what is observed weighs them."""
 
+from __future__ import annotations
+
 from dataclasses import replace
 from typing import NamedTuple
 

@@ -1,5 +1,7 @@
 """An event, one step at a time."""
 
+from __future__ import annotations
+
 import itertools
 import operator
 from collections.abc import Callable

@@ -1,5 +1,7 @@
 """A model of a raw frame."""
 
+from __future__ import annotations
+
 import inspect
 import numbers
 from collections.abc import Callable, Mapping

@@ -1,5 +1,7 @@
 """The moments of a table's columns, from which its linear path follows."""
 
+from __future__ import annotations
+
 import numpy as np
 from jaxtyping import Bool, Float
 

@@ -1,5 +1,7 @@
 """Each column's scale, and the outputs that give its marginal distribution."""
 
+from __future__ import annotations
+
 from types import MappingProxyType
 
 import numpy as np

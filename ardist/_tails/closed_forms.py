@@ -1,5 +1,7 @@
 """The tails that have a closed form. Each takes a standardised value, or NumPyro's distribution."""
 
+from __future__ import annotations
+
 import math
 from typing import Any
 

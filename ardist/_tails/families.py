@@ -1,5 +1,7 @@
 """The tails of NumPyro's distributions, whose own `cdf` has neither logs nor an upper tail."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Mapping
 from functools import partial
 from types import MappingProxyType

@@ -5,6 +5,8 @@ large, underflow far out, and lack some gradients. So each tail that does not ho
 integrated, on a scale on which the density is smooth.
 """
 
+from __future__ import annotations
+
 from collections.abc import Callable
 
 import jax

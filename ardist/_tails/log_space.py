@@ -4,6 +4,8 @@ No function here has a gradient of NaN where its result is -inf or unused. A cal
 and drops the other, and in reverse mode 0 times NaN would spoil both.
 """
 
+from __future__ import annotations
+
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -23,7 +25,7 @@ class LogTails(NamedTuple):
     below: Array  # the log probability of the value or less
     above: Array  # that of more
 
-    def swapped(self) -> "LogTails":
+    def swapped(self) -> LogTails:
         return LogTails(self.above, self.below)
 
 

@@ -1,5 +1,7 @@
 """What follows from a distribution's tails: its cdf, its quantiles and its residuals."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
 
 import jax

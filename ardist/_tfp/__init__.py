@@ -1,5 +1,7 @@
 """The distribution for TensorFlow Probability on JAX."""
 
+from __future__ import annotations
+
 from typing import Any
 
 from ..distribution import AutoregressiveDistribution, require_distribution

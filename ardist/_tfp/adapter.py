@@ -1,5 +1,7 @@
 """The class that `to_tfp` returns. Importing this module loads TFP."""
 
+from __future__ import annotations
+
 from typing import Any
 
 import jax

@@ -1,5 +1,7 @@
 """Small facts about arrays, shapes and counts."""
 
+from __future__ import annotations
+
 import operator
 from collections.abc import Iterator
 from contextlib import contextmanager

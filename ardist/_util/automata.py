@@ -1,5 +1,7 @@
 """A deterministic finite automaton, and which values still let it accept in time."""
 
+from __future__ import annotations
+
 from typing import Any
 
 import equinox as eqx

@@ -1,5 +1,7 @@
 """The values that a table's columns can take, and the unconstrained form of the real ones."""
 
+from __future__ import annotations
+
 import jax.numpy as jnp
 import numpy as np
 from jax.nn import log_sigmoid, softplus

@@ -1,5 +1,7 @@
 """The scale on which a table's column is about standard normal. Its network and head share it."""
 
+from __future__ import annotations
+
 from typing import Any, NamedTuple, Self
 
 import jax.numpy as jnp

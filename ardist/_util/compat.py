@@ -1,5 +1,7 @@
 """Every private name of another library that ardist reads. A test fails if one of them changes."""
 
+from __future__ import annotations
+
 import copy
 from collections.abc import Callable
 from typing import Any

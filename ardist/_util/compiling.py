@@ -1,5 +1,7 @@
 """Tracing and compiling, for calls whose cost is mostly that."""
 
+from __future__ import annotations
+
 import functools
 import os
 from collections.abc import Callable, Iterator

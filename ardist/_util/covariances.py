@@ -1,5 +1,7 @@
 """Covariance matrices that may be singular: their constraint and their root."""
 
+from __future__ import annotations
+
 import math
 
 import jax.numpy as jnp

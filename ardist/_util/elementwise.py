@@ -1,5 +1,7 @@
 """Elementwise transforms from a model's scale to its data's."""
 
+from __future__ import annotations
+
 import jax
 import jax.numpy as jnp
 from jax import lax

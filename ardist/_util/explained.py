@@ -1,5 +1,7 @@
 """NumPyro's optional methods raise an error without a message. These say what to do instead."""
 
+from __future__ import annotations
+
 from jax.typing import ArrayLike
 from jaxtyping import Array, PRNGKeyArray
 from numpyro.distributions import Distribution

@@ -5,6 +5,8 @@ ended, and then mixes the two widths. So the function becomes a primitive, whose
 the block again. Only 32-bit values go in and out.
 """
 
+from __future__ import annotations
+
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any

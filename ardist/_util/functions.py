@@ -1,5 +1,7 @@
 """Tells the parts whose compiled programs can be shared from those that must be traced anew."""
 
+from __future__ import annotations
+
 import dataclasses
 import functools
 from enum import Enum

@@ -1,5 +1,7 @@
 """What a built-in part says of itself, so that no code outside it need ask for its class."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from fractions import Fraction

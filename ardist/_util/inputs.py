@@ -1,5 +1,7 @@
 """Whether a network takes the inputs that a distribution has for it."""
 
+from __future__ import annotations
+
 import inspect
 from collections.abc import Callable, Iterable
 

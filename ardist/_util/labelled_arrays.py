@@ -1,5 +1,7 @@
 """Labels as values: in an array on its way in or out, and among a pytree's static values."""
 
+from __future__ import annotations
+
 from dataclasses import dataclass, fields
 from typing import TYPE_CHECKING, Any, Self, TypeAlias
 

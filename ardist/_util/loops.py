@@ -4,6 +4,8 @@ There a loop's state must be typed from the start as differing between devices, 
 A state that starts as zeros is not, so these cast it. Elsewhere they are JAX's own.
 """
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from typing import Any
 

@@ -1,5 +1,7 @@
 """The summary of the data from which networks and heads compute their starting values."""
 
+from __future__ import annotations
+
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -28,7 +30,7 @@ class Moments(NamedTuple):
     first: Float[np.ndarray, "*batch entries"]
 
     @classmethod
-    def of(cls, values: Float[np.ndarray, "*batch steps entries"]) -> "Moments":
+    def of(cls, values: Float[np.ndarray, "*batch steps entries"]) -> Moments:
         """The moments of the values that are not NaN."""
         known = np.ma.masked_invalid(values)
         level = known.mean(-2).filled(0)

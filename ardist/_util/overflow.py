@@ -1,5 +1,7 @@
 """Keeps an overflow out of the gradient, when the result does not use what overflowed."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
 
 import jax

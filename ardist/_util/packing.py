@@ -1,5 +1,7 @@
 """Holds any object, such as a function or a module, as a pytree whose leaves are all arrays."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any, Self

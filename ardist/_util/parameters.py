@@ -5,6 +5,8 @@ the valid values, the unconstrained form that `fit` trains, and, through its `ev
 many trailing axes belong to one event. The axes before those are batch axes.
 """
 
+from __future__ import annotations
+
 import dataclasses
 import re
 from collections.abc import Callable, Iterable, Mapping

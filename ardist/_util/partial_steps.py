@@ -1,5 +1,7 @@
 """A vector step of which only some entries are observed: their density, and the others' draws."""
 
+from __future__ import annotations
+
 import jax
 import jax.numpy as jnp
 import numpyro.distributions as dist

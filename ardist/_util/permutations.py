@@ -1,5 +1,7 @@
 """Rearranging an order."""
 
+from __future__ import annotations
+
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int
 

@@ -6,6 +6,8 @@ is the size of its differences, at an order that removes the trend, and within e
 noise of a series with covariates is also what a regression on those leaves.
 """
 
+from __future__ import annotations
+
 import math
 from typing import NamedTuple
 

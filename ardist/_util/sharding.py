@@ -4,6 +4,8 @@ On those, JAX refuses to map over a sharded array beside a replicated one, as ev
 the compiler is left to place the work, and only the result's layout is stated.
 """
 
+from __future__ import annotations
+
 from collections.abc import Callable, Sequence
 from typing import Any
 

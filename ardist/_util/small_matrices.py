@@ -4,6 +4,8 @@ On a CPU, a library call for a matrix of a few rows costs several times its arit
 are compiled together with their neighbours.
 """
 
+from __future__ import annotations
+
 import jax.numpy as jnp
 from jax import lax
 from jax.scipy.linalg import solve_triangular

@@ -1,5 +1,7 @@
 """Numerically stable functions: a safe `exp`, and the terms of log-gamma (Loader, 2000)."""
 
+from __future__ import annotations
+
 import math
 
 import jax

@@ -1,5 +1,7 @@
 """The constraints that NumPyro lacks."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Sequence
 from typing import Any
 

@@ -1,5 +1,7 @@
 """Repeated values, onto which a density can collapse."""
 
+from __future__ import annotations
+
 import numpy as np
 
 FEWEST_TIES = 5

@@ -1,5 +1,7 @@
 """The arrays of a distribution's network and head, by name."""
 
+from __future__ import annotations
+
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 

@@ -1,5 +1,7 @@
 """Data for the README and the demo."""
 
+from __future__ import annotations
+
 from importlib.resources import files
 from typing import TYPE_CHECKING
 
@@ -22,7 +24,7 @@ def sunspots() -> Float[np.ndarray, " 309"]:
     return np.loadtxt(lines, delimiter=",", usecols=1)
 
 
-def co2() -> "Series":
+def co2() -> Series:
     """Monthly mean CO2 at Mauna Loa in ppm, from March 1958 to 2001, with NaN in five months.
 
     Public domain, from Keeling and Whorf (Scripps Institution of Oceanography): the means of the

@@ -5,6 +5,8 @@ then costs S and not S squared. A gap cannot be differenced, so each one becomes
 (Gómez, Maravall and Peña, 1999).
 """
 
+from __future__ import annotations
+
 from collections import Counter
 from fractions import Fraction
 from functools import partial
@@ -37,7 +39,7 @@ class Arima(NamedTuple):
     mean: Scalar = 0.0
     is_valid: Bool[Array, ""] | bool = True
 
-    def plus(self, other: "Arima") -> "Arima | None":
+    def plus(self, other: Arima) -> Arima | None:
         """None if they share a unit root, since no prefix could then tell them apart."""
         if self.unit_roots & other.unit_roots:
             return None

@@ -1,5 +1,7 @@
 """The stationary covariance of a linear recursion."""
 
+from __future__ import annotations
+
 import jax
 import jax.numpy as jnp
 from jax import lax

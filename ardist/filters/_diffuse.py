@@ -6,6 +6,8 @@ accurate where resolving one direction per row does not: a few neighbouring valu
 a slow season from a trend.
 """
 
+from __future__ import annotations
+
 from typing import NamedTuple
 
 import jax

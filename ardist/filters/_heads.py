@@ -1,5 +1,7 @@
 """How the filters hand their predictions to a head."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Callable
 

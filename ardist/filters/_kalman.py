@@ -3,6 +3,8 @@
 So series that share parameters and gaps share the costly pass, and so do many draws.
 """
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from typing import NamedTuple
 

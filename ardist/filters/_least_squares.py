@@ -3,6 +3,8 @@
 It is the Kalman filter of those coefficients, with the exact diffuse start of Koopman (1997).
 """
 
+from __future__ import annotations
+
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 

@@ -1,5 +1,7 @@
 """What the linear Gaussian filters share: from a model's matrices to a network."""
 
+from __future__ import annotations
+
 import abc
 import bisect
 from typing import Any, ClassVar, NamedTuple

@@ -1,5 +1,7 @@
 """Lag polynomials: the stationary region, and the state-space form of a recursion."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from functools import partial
 

@@ -1,5 +1,7 @@
 """Regression with seasonal ARIMA errors."""
 
+from __future__ import annotations
+
 from collections import Counter
 from fractions import Fraction
 from functools import reduce

@@ -1,5 +1,7 @@
 """States and missing values given all the observed ones (Durbin and Koopman, 2002 and 2012)."""
 
+from __future__ import annotations
+
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray

@@ -1,5 +1,7 @@
 """Any linear Gaussian state-space model."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from dataclasses import replace
 from types import MappingProxyType

@@ -1,5 +1,7 @@
 """Structural time series: a trend, a season, and the sum of any such components (Harvey, 1989)."""
 
+from __future__ import annotations
+
 import math
 import numbers
 from collections import Counter

@@ -1,5 +1,7 @@
 """Regimes that follow a hidden Markov chain (Hamilton, 1989)."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from typing import ClassVar
 

@@ -1,5 +1,7 @@
 """Any callable as an `AbstractHead`. No other code inspects a head."""
 
+from __future__ import annotations
+
 import inspect
 from contextlib import suppress
 from dataclasses import replace

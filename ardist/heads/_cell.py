@@ -1,5 +1,7 @@
 """The distribution of a table's cell: a categorical, or a transformed Gaussian mixture."""
 
+from __future__ import annotations
+
 from typing import NamedTuple
 
 import jax

@@ -1,5 +1,7 @@
 """The head of `tabular`, which gives each column the distribution that its kind requires."""
 
+from __future__ import annotations
+
 import equinox as eqx
 import jax
 import jax.numpy as jnp

@@ -1,5 +1,7 @@
 """The head in which `constrained` wraps another."""
 
+from __future__ import annotations
+
 from dataclasses import replace
 
 import jax.numpy as jnp

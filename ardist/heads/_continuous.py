@@ -1,5 +1,7 @@
 """Heads with smooth densities."""
 
+from __future__ import annotations
+
 from functools import partial
 from typing import ClassVar
 

@@ -1,5 +1,7 @@
 """Heads for counts, written in logs so that float32 holds from tiny means to huge ones."""
 
+from __future__ import annotations
+
 from functools import partial
 from typing import ClassVar
 

@@ -1,5 +1,7 @@
 """A piecewise-constant density on real values."""
 
+from __future__ import annotations
+
 from typing import ClassVar
 
 import equinox as eqx

@@ -1,5 +1,7 @@
 """Heads with finitely many values."""
 
+from __future__ import annotations
+
 import math
 from functools import partial
 from typing import Any, ClassVar

@@ -3,6 +3,8 @@
 NumPyro's own bridge gives many of them the wrong support, or none.
 """
 
+from __future__ import annotations
+
 import warnings
 from typing import Any
 

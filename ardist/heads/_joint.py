@@ -1,5 +1,7 @@
 """A vector step whose entries each have a head of their own."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from itertools import accumulate
 from typing import Any

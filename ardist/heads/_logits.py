@@ -1,5 +1,7 @@
 """Temperature, top-k, top-p and min-p on a finite set of values."""
 
+from __future__ import annotations
+
 import jax
 import jax.numpy as jnp
 import numpy as np

@@ -1,5 +1,7 @@
 """Heads of vector steps, which read locs and a Cholesky factor."""
 
+from __future__ import annotations
+
 from functools import partial
 from typing import ClassVar
 

@@ -1,5 +1,7 @@
 """The noise of the families whose value is a simple function of it."""
 
+from __future__ import annotations
+
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array

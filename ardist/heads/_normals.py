@@ -1,5 +1,7 @@
 """The normal distribution by its scale and by its log scale, each with a cheap gradient."""
 
+from __future__ import annotations
+
 from typing import Any
 
 import jax

@@ -1,5 +1,7 @@
 """A head for each column of a table."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Sequence
 from typing import Any
 

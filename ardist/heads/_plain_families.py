@@ -1,5 +1,7 @@
 """Tempers what a plain function returns, as the built-in head of that family would."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Mapping
 from types import MappingProxyType
 from typing import Any

@@ -1,5 +1,7 @@
 """Heads for amounts above 0."""
 
+from __future__ import annotations
+
 from functools import partial
 from typing import ClassVar
 

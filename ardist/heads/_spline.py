@@ -1,5 +1,7 @@
 """A normal transformed by a monotone rational-quadratic spline (Durkan et al., 2019)."""
 
+from __future__ import annotations
+
 import math
 from functools import partial
 from typing import ClassVar, NamedTuple

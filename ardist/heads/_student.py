@@ -1,5 +1,7 @@
 """Student's t."""
 
+from __future__ import annotations
+
 from typing import Any
 
 import equinox as eqx

@@ -1,5 +1,7 @@
 """The head in which `tempered` wraps another."""
 
+from __future__ import annotations
+
 from dataclasses import replace
 from typing import ClassVar
 

@@ -1,5 +1,7 @@
 """Zero-inflated and hurdle heads, and the distributions that they return."""
 
+from __future__ import annotations
+
 from dataclasses import replace
 
 import jax

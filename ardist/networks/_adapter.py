@@ -1,5 +1,7 @@
 """Any callable as an `AbstractNetwork`. No other code inspects a network."""
 
+from __future__ import annotations
+
 import abc
 from dataclasses import replace
 from typing import Any

@@ -5,6 +5,8 @@ Here each pair of positions has a weight in that sum, so a row can single out th
 to it. The full pass works in stored position, where no weight has to be gathered.
 """
 
+from __future__ import annotations
+
 import math
 from typing import Any
 

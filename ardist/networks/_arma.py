@@ -1,5 +1,7 @@
 """A mean that follows the earlier values and the earlier errors."""
 
+from __future__ import annotations
+
 from typing import ClassVar
 
 import numpy as np

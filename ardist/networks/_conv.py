@@ -1,5 +1,7 @@
 """A dilated causal convolution."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from dataclasses import replace
 

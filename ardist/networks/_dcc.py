@@ -1,5 +1,7 @@
 """Dynamic conditional correlation (Engle, 2002)."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from typing import ClassVar
 

@@ -1,5 +1,7 @@
 """The network that `tabular` builds: it reads each cell as its column's kind requires."""
 
+from __future__ import annotations
+
 from dataclasses import replace
 from typing import Any
 

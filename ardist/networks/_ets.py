@@ -1,5 +1,7 @@
 """Exponential smoothing in innovations form (Hyndman, Koehler, Ord and Snyder, 2008)."""
 
+from __future__ import annotations
+
 from typing import ClassVar, Literal, NamedTuple
 
 import equinox as eqx

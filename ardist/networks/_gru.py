@@ -1,5 +1,7 @@
 """A recurrent neural network."""
 
+from __future__ import annotations
+
 import equinox as eqx
 import jax
 import jax.numpy as jnp

@@ -1,5 +1,7 @@
 """What a network is: everything that it may offer the distribution, or require of it."""
 
+from __future__ import annotations
+
 import abc
 from collections.abc import Callable
 from dataclasses import dataclass

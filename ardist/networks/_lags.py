@@ -1,5 +1,7 @@
 """Lagged values, computed for all rows at once or for one row at a time from a ring buffer."""
 
+from __future__ import annotations
+
 import abc
 from collections.abc import Sequence
 from typing import Any

@@ -1,5 +1,7 @@
 """Linear filters of a series, in the forms whose gradients are fastest."""
 
+from __future__ import annotations
+
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float

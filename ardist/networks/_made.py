@@ -4,6 +4,8 @@
 slots and the units up to `m`, and so does row `m` of the outputs. Units are sorted by degree.
 """
 
+from __future__ import annotations
+
 from functools import partial
 from itertools import pairwise
 from typing import Any, NamedTuple

@@ -1,5 +1,7 @@
 """What the neural networks share: how they read values, covariates and context."""
 
+from __future__ import annotations
+
 import abc
 import math
 from functools import partial

@@ -4,6 +4,8 @@ A vertical stack reads the lines above a pixel and a horizontal one the pixels t
 there is no blind spot. A small perceptron then adds the pixel's own earlier channels.
 """
 
+from __future__ import annotations
+
 import math
 from typing import Any, NamedTuple
 

@@ -3,6 +3,8 @@
 All those regressions, in any order, follow from one covariance by conditioning on each cell.
 """
 
+from __future__ import annotations
+
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -26,7 +28,7 @@ class Belief(NamedTuple):
     covariance: Float[Array, "columns columns"]
 
     @classmethod
-    def of(cls, factor: Float[Array, "columns columns"]) -> "Belief":
+    def of(cls, factor: Float[Array, "columns columns"]) -> Belief:
         """Before any cell. `factor` is a root of the correlations, which training leaves alone."""
         factor = lax.stop_gradient(factor)
         covariance = matmul(factor, factor.T) + LEAST_VARIANCE * jnp.eye(len(factor))
@@ -38,7 +40,7 @@ class Belief(NamedTuple):
             self.covariance[position, position], LEAST_VARIANCE
         )
 
-    def given(self, position: Any, value: Array, is_read: Array) -> "Belief":
+    def given(self, position: Any, value: Array, is_read: Array) -> Belief:
         (mean, variance), covariances = self.at(position), self.covariance[position]
         slopes = jnp.where(is_read, covariances / variance, 0)
         means = self.means + slopes * jnp.where(is_read, value - mean, 0)

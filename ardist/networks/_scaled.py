@@ -1,5 +1,7 @@
 """A wrapper that standardises a network's inputs by a rolling level and scale."""
 
+from __future__ import annotations
+
 from dataclasses import replace
 
 import equinox as eqx

@@ -1,5 +1,7 @@
 """Networks that look their logits up in a table."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Sequence
 from dataclasses import replace

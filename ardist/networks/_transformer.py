@@ -1,5 +1,7 @@
 """A pre-norm decoder, laid out as GPT-2 is."""
 
+from __future__ import annotations
+
 from dataclasses import replace
 
 import equinox as eqx

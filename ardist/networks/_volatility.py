@@ -1,5 +1,7 @@
 """GARCH-type models, whose conditional variance depends on the earlier errors."""
 
+from __future__ import annotations
+
 import abc
 import copy
 import math

@@ -1,5 +1,7 @@
 """Helpers that the plots share. Matplotlib is loaded only when one is drawn."""
 
+from __future__ import annotations
+
 from typing import Any
 
 import numpy as np

@@ -1,5 +1,7 @@
 """Plots of the scores of backtests."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -12,7 +14,7 @@ if TYPE_CHECKING:
 _MASSES = 0.5, 0.9
 
 
-def backtest(results: "Dataset | Mapping[str, Dataset]", *, axes: Any = None) -> Any:
+def backtest(results: Dataset | Mapping[str, Dataset], *, axes: Any = None) -> Any:
     """By lead, the mean CRPS, and how often the central 50% and 90% held the value.
 
     With a horizon of 1 they are shown over time: the CRPS at each origin, and the coverage so far.
@@ -48,7 +50,7 @@ def backtest(results: "Dataset | Mapping[str, Dataset]", *, axes: Any = None) ->
     return axes
 
 
-def _coverage(pit: "DataArray", mass: float, dim: str) -> "DataArray":
+def _coverage(pit: DataArray, mass: float, dim: str) -> DataArray:
     others = [own for own in pit.dims if own != dim]
     inside, scored = (abs(pit - 0.5) < mass / 2).sum(others), pit.notnull().sum(others)
     return inside / scored if dim == "lead" else inside.cumsum(dim) / scored.cumsum(dim)

@@ -1,5 +1,7 @@
 """Plots of a filter's hidden components."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -32,8 +34,8 @@ def components(
     parts: Mapping[str, Distribution] | Any,
     *,
     time: Any = None,
-    axes: "Sequence[Axes] | None" = None,
-) -> "Sequence[Axes]":
+    axes: Sequence[Axes] | None = None,
+) -> Sequence[Axes]:
     """A panel for each component of a filter: its mean and central 90%, or its probabilities.
 
     Args:
@@ -114,7 +116,7 @@ def _of_distribution(name: str, component: Distribution, time: Any) -> _Curves:
     return _Curves(mean, np.stack([mean - width, mean + width]), bool(component.event_shape), time)
 
 
-def _draw(ax: "Axes", curves: _Curves) -> None:
+def _draw(ax: Axes, curves: _Curves) -> None:
     rows, count = curves.means.shape
     time = as_time(curves.time, rows if curves.time is None else min(len(curves.time), rows))
     last = slice(rows - len(time), None)

@@ -1,5 +1,7 @@
 """Plots of how well a model fits."""
 
+from __future__ import annotations
+
 import math
 from typing import TYPE_CHECKING, Any
 
@@ -88,7 +90,7 @@ def _times(d: AutoregressiveDistribution) -> np.ndarray:
     return np.arange(layout_of(d).steps) if timeline is None else timeline.dates
 
 
-def _correlogram(ax: "Axes", scores: np.ndarray) -> None:
+def _correlogram(ax: Axes, scores: np.ndarray) -> None:
     """Along the first axis, pooled over the others. A NaN is left out."""
     is_known = np.isfinite(scores)
     scores = np.where(is_known, scores - scores[is_known].mean(), 0)
@@ -133,7 +135,7 @@ def residuals(
     return axes
 
 
-def surprise(d: AutoregressiveDistribution, x: Data, *, ax: "Axes | None" = None) -> "Axes":
+def surprise(d: AutoregressiveDistribution, x: Data, *, ax: Axes | None = None) -> Axes:
     """Minus each step's log probability: a line for a series, and a map for an image.
 
     Args:
@@ -159,7 +161,7 @@ def surprise(d: AutoregressiveDistribution, x: Data, *, ax: "Axes | None" = None
     return ax
 
 
-def dependencies(report: Report, *, ax: "Axes | None" = None) -> "Axes":
+def dependencies(report: Report, *, ax: Axes | None = None) -> Axes:
     """Which steps' outputs moved with which values in the causality check. Leaks are red.
 
     Args:

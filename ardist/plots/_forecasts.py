@@ -1,5 +1,7 @@
 """The fan chart of a forecast, after the data that it continues."""
 
+from __future__ import annotations
+
 from itertools import pairwise
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -32,7 +34,7 @@ class _Past(NamedTuple):
     timeline: Timeline | None = None
 
 
-def forecast(observed: Data, draws: Data, *, time: Any = None, ax: "Axes | None" = None) -> "Axes":
+def forecast(observed: Data, draws: Data, *, time: Any = None, ax: Axes | None = None) -> Axes:
     """The data, then the forecast's median with its central 50% and 90%.
 
     Args:
@@ -73,7 +75,7 @@ def forecast(observed: Data, draws: Data, *, time: Any = None, ax: "Axes | None"
     return ax
 
 
-def _fan(ax: "Axes", time: np.ndarray, draws: np.ndarray) -> None:
+def _fan(ax: Axes, time: np.ndarray, draws: np.ndarray) -> None:
     is_point = len(time) == 1  # which a line or a filled band would not show
     ax.plot(time, np.median(draws, 0), "o" if is_point else "-", color="C0", label="median")
     for mass, alpha in ((0.5, 0.45), (0.9, 0.25)):
@@ -93,7 +95,7 @@ def _following(observed: Any, timeline: Timeline, horizon: int) -> Timeline | No
     )
 
 
-def _label_rows(ax: "Axes", dates: np.ndarray) -> None:
+def _label_rows(ax: Axes, dates: np.ndarray) -> None:
     """Without a calendar the axis counts rows. Its ticks show their times, and then the lead."""
     from matplotlib.ticker import MaxNLocator
 

@@ -1,5 +1,7 @@
 """How the covariates that a user gave become columns of numbers, in the past and in the future."""
 
+from __future__ import annotations
+
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -89,7 +91,7 @@ class Coding:
         self,
         rows: Float[np.ndarray, "series horizon C"],
         names: Sequence[str],
-        times: "Index",
+        times: Index,
         places: Int[np.ndarray, "series horizon"],
     ) -> Float[np.ndarray, "series horizon C"]:
         """`rows`, with the functions' values at `times[places]` wherever those are missing.
@@ -128,7 +130,7 @@ class Coding:
             columns |= dict(zip(map(str, own.columns), np.moveaxis(values, -1, 0)))
         return columns
 
-    def with_classes_of(self, fitted: "Coding") -> Self:
+    def with_classes_of(self, fitted: Coding) -> Self:
         """For data that a fitted model is moved to, which may have seen fewer of the classes."""
         known, covariates = {str(own.name): own for own in fitted.covariates}, []
         for own in self.covariates:
@@ -140,7 +142,7 @@ class Coding:
             covariates.append(own)
         return replace(self, covariates=tuple(covariates))
 
-    def recoded(self, rows: Any, other: "Coding") -> Any:
+    def recoded(self, rows: Any, other: Coding) -> Any:
         """Rows of these columns as rows of those of `other`, which `with_classes_of` gave."""
         columns, start = [], 0
         for own, wanted in zip(self.covariates, other.covariates):
@@ -157,7 +159,7 @@ def _at(column: Coded, places: np.ndarray) -> Coded:
     return column._replace(numbers=np.append(column.numbers.astype(float), np.nan)[places])
 
 
-def evaluated(feature: Feature, times: "Index") -> dict[Any, Coded]:
+def evaluated(feature: Feature, times: Index) -> dict[Any, Coded]:
     """The columns that a function gives at these times. A period stands for its first moment."""
     import pandas as pd
 
@@ -186,7 +188,7 @@ def evaluated(feature: Feature, times: "Index") -> dict[Any, Coded]:
 
 
 def _refuse_dependence_on_other_dates(
-    feature: Feature, times: "Index", whole: dict[Any, Coded]
+    feature: Feature, times: Index, whole: dict[Any, Coded]
 ) -> None:
     """A forecast evaluates it on more dates, which must not change what it says of each."""
 
@@ -213,7 +215,7 @@ def _refuse_dependence_on_other_dates(
 
 def coded(
     sources: Sequence[tuple[Any, Coded] | Feature],
-    times: "Index",
+    times: Index,
     places: Int[np.ndarray, "series rows"],
     has_value: Bool[np.ndarray, "series rows"],
     describe: Callable[[int, int], str],

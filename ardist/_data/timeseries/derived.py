@@ -1,5 +1,7 @@
 """The other forms of a `TimeSeries` that refits, forecasts and bounds need."""
 
+from __future__ import annotations
+
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -27,7 +29,7 @@ class MaskedSeries(TimeSeries):
     whole: TimeSeries
 
     @classmethod
-    def of(cls, whole: TimeSeries, lengths: Int[Array | np.ndarray, "*batch"]) -> "MaskedSeries":
+    def of(cls, whole: TimeSeries, lengths: Int[Array | np.ndarray, "*batch"]) -> MaskedSeries:
         numpy: Any = np if is_concrete(whole, lengths) else jnp
         lengths = numpy.minimum(lengths, whole.lengths)
         by_entry = (..., *[None] * (whole.columns is not None))

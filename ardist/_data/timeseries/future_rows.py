@@ -1,5 +1,7 @@
 """The covariates of the steps after each series' end: the data's own, or a scenario's."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from typing import Any
 

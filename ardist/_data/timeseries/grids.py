@@ -1,5 +1,7 @@
 """From a long table to arrays in which each series starts at column 0."""
 
+from __future__ import annotations
+
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -25,7 +27,7 @@ class Grid(NamedTuple):
     values: Shaped[np.ndarray, "series rows columns"]
     lengths: Int[np.ndarray, " series"]  # up to the last value
     places: Int[np.ndarray, "series rows"]  # in `times`, or past its end where there is no row
-    times: "Index"
+    times: Index
     calendar: Calendar | None
 
 
@@ -69,7 +71,7 @@ def is_by_rows(freq: Any) -> bool:
 
 def _steps_of_rows(
     table: Table, freq: Any
-) -> tuple["Index", Calendar | None, Int[np.ndarray, " rows"]]:
+) -> tuple[Index, Calendar | None, Int[np.ndarray, " rows"]]:
     """The times of all the steps, their calendar, and the step of each row of the table."""
     import pandas as pd
 
@@ -127,7 +129,7 @@ def _refuse_many_gaps(title: str, table: Table, calendar: Calendar, steps: np.nd
     )
 
 
-def _all_times(given: "Index", calendar: Calendar | None, places: np.ndarray) -> "Index":
+def _all_times(given: Index, calendar: Calendar | None, places: np.ndarray) -> Index:
     import pandas as pd
 
     if calendar is None or places[-1] + 1 == len(given):
@@ -202,7 +204,7 @@ def with_later_rows(table: Table, other: Table) -> Table:
     )
 
 
-def _series_in(table: Table, ids: "Index | None", count: int) -> Int[np.ndarray, " series"]:
+def _series_in(table: Table, ids: Index | None, count: int) -> Int[np.ndarray, " series"]:
     """For each of `count` series, its place among those of `table`, or -1."""
     if table.ids is not None and ids is not None:
         return places_in(table.ids, ids)
@@ -215,7 +217,7 @@ def _series_in(table: Table, ids: "Index | None", count: int) -> Int[np.ndarray,
 
 
 def look_up(
-    table: Table, ids: "Index | None", times: "Index", places: Int[np.ndarray, "series rows"]
+    table: Table, ids: Index | None, times: Index, places: Int[np.ndarray, "series rows"]
 ) -> Float[np.ndarray, "series rows columns"]:
     """The row of `table` for each series at `times[places]`, or NaN where it has none."""
     own, wanted = comparable("`covariates`", table.times, times)

@@ -1,5 +1,7 @@
 """Any container of series as a long table, with one row for each series and time."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Mapping
 from types import MappingProxyType
@@ -26,10 +28,10 @@ Classes = Mapping[Any, tuple[str, ...]]  # by name, for each covariate whose num
 class Table(NamedTuple):
     """Row `i` holds `values[i]`, of the series `series[i]` at the time `times[when[i]]`."""
 
-    ids: "Index | None"  # sorted
+    ids: Index | None  # sorted
     batch_shape: Shape
     series: Int[np.ndarray, " rows"]
-    times: "Index"  # sorted and distinct
+    times: Index  # sorted and distinct
     when: Int[np.ndarray, " rows"]
     values: Shaped[np.ndarray, "rows columns"]
     columns: list[Any] | None
@@ -44,14 +46,14 @@ class Table(NamedTuple):
         return f"{describe_series(self.ids, self.batch_shape, self.series[row])} at {time}"
 
 
-def describe_series(ids: "Index | None", batch_shape: Shape, flat: Any) -> str:
+def describe_series(ids: Index | None, batch_shape: Shape, flat: Any) -> str:
     if ids is not None:
         return f"the series {show(ids[flat : flat + 1])[1:-1]}"
     index = tuple(map(int, np.unravel_index(flat, batch_shape))) if batch_shape else ""
     return f"the series {index}".strip()
 
 
-def _encode(column: Any, clean: Any) -> tuple[Int[np.ndarray, " rows"], "Index"]:
+def _encode(column: Any, clean: Any) -> tuple[Int[np.ndarray, " rows"], Index]:
     """Codes, with -1 where a cell is empty, and their sorted labels. Each label is cleaned once."""
     import pandas as pd
 
@@ -68,7 +70,7 @@ def _encode(column: Any, clean: Any) -> tuple[Int[np.ndarray, " rows"], "Index"]
     return merged[codes], labels
 
 
-def _as_ids(labels: "Index") -> "Index":
+def _as_ids(labels: Index) -> Index:
     """Ids do not differ by spaces round them, or by being floats for the sake of an empty row."""
     if labels.inferred_type == "string":
         return labels.str.replace("\0", " ").str.strip()  # Exports of fixed width pad with NUL.
@@ -84,7 +86,7 @@ def _as_ids(labels: "Index") -> "Index":
     return labels.astype(np.int64)
 
 
-def _refuse_two_spellings(ids: "Index", series: np.ndarray, when: np.ndarray) -> None:
+def _refuse_two_spellings(ids: Index, series: np.ndarray, when: np.ndarray) -> None:
     """Ids that look alike are different series for certain only if they have a time in common."""
     if not has_columns(ids) and ids.inferred_type != "string":
         return
@@ -99,7 +101,7 @@ def _refuse_two_spellings(ids: "Index", series: np.ndarray, when: np.ndarray) ->
             )
 
 
-def _encode_times(name: str, column: Any) -> tuple[Int[np.ndarray, " rows"], "Index"]:
+def _encode_times(name: str, column: Any) -> tuple[Int[np.ndarray, " rows"], Index]:
     import pandas as pd
 
     if isinstance(column, pd.DatetimeIndex) and column.freq and column.is_monotonic_increasing:
@@ -118,7 +120,7 @@ def id_columns(id: Any) -> list[Any]:
     return [] if id is None else id if isinstance(id, list) else [id]
 
 
-def _encode_ids(id: Any, columns: list[Any]) -> tuple[Int[np.ndarray, " rows"], "Index"]:
+def _encode_ids(id: Any, columns: list[Any]) -> tuple[Int[np.ndarray, " rows"], Index]:
     encoded = [_encode(column, _as_ids) for column in columns]
     if isinstance(id, list):
         return combined(dict(zip(id, encoded)))

@@ -1,5 +1,7 @@
 """The series of a panel, as a model that is written for one series sees them."""
 
+from __future__ import annotations
+
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
@@ -71,7 +73,7 @@ def members(panel: TimeSeries, steps: int = 0, whole: TimeSeries | None = None) 
     )
 
 
-def _shared_time(panel: TimeSeries, steps: int, whole: TimeSeries) -> "Index | None":
+def _shared_time(panel: TimeSeries, steps: int, whole: TimeSeries) -> Index | None:
     """One program has one `time`, so there is none if the series or the windows start apart."""
     schedule = panel._schedule
     if not whole._schedule.timeline.is_shared or schedule.steps_as_read is None:

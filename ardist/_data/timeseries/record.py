@@ -1,5 +1,7 @@
 """One series or a panel of them, with their dates, ids and covariates."""
 
+from __future__ import annotations
+
 from dataclasses import dataclass, fields, replace
 from typing import TYPE_CHECKING, Any, NoReturn, Self
 
@@ -47,10 +49,10 @@ class Facts(ComparedByValue):
     """
 
     schedule: Schedule | None
-    ids: "Index | None"
+    ids: Index | None
     batch_shape: Shape
     time_count: int = 0
-    shared_time: "Index | None" = None
+    shared_time: Index | None = None
     seasons: tuple[int, ...]
     columns: tuple[Any, ...] | None
     covariate_names: tuple[Any, ...] | None
@@ -186,7 +188,7 @@ class TimeSeries:
         return _read_only(numpy.where(exists[..., None], rows, np.nan))
 
     @property
-    def time(self) -> "Index":
+    def time(self) -> Index:
         if self._facts.shared_time is not None:
             return self._facts.shared_time
         if self._facts.schedule is None:
@@ -198,7 +200,7 @@ class TimeSeries:
         return self._facts.seasons
 
     @property
-    def ids(self) -> "Index | None":
+    def ids(self) -> Index | None:
         return self._facts.ids
 
     @property
@@ -277,7 +279,7 @@ class TimeSeries:
         return self.prefix.shape[len(self._facts.batch_shape)]
 
     @property
-    def _unmasked(self) -> "TimeSeries":
+    def _unmasked(self) -> TimeSeries:
         """The data that a distribution reads."""
         return self
 

@@ -1,5 +1,7 @@
 """Which series of a `TimeSeries` has a row at which time."""
 
+from __future__ import annotations
+
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Self
@@ -37,12 +39,12 @@ class Schedule(ComparedByValue):
             start was cut too.
     """
 
-    ids: "Index | None"
+    ids: Index | None
     batch_shape: Shape
     prefix_size: int
     lengths: Int[np.ndarray, " series"]
     places: Int[np.ndarray, "series rows"]
-    times: "Index"
+    times: Index
     calendar: Calendar | None
     first: int
     steps_as_read: int | None
@@ -80,7 +82,7 @@ class Schedule(ComparedByValue):
         later = last + 1 + np.arange(max(rows - self.places.shape[1], 0))
         return np.hstack([self.places[:, :rows], later])
 
-    def times_up_to(self, count: int) -> "Index":
+    def times_up_to(self, count: int) -> Index:
         """Without a calendar, the times that were not given are missing values."""
         times = self.times
         if count <= len(times):
@@ -92,7 +94,7 @@ class Schedule(ComparedByValue):
         return times.append(self.calendar.labels(count)[len(times) :]).rename(times.name)
 
     @property
-    def known_times(self) -> "Index":
+    def known_times(self) -> Index:
         """The times that were read, and those of any steps that were added since."""
         return self.times_up_to(self.first + len(self.timeline.time)).dropna()
 
@@ -119,7 +121,7 @@ class Schedule(ComparedByValue):
     def future_rows(self, horizon: int) -> Int[np.ndarray, "series horizon"]:
         return self.prefix_size + self.lengths[:, None] + np.arange(horizon)
 
-    def future_places(self, horizon: int) -> tuple["Index", Int[np.ndarray, "series horizon"]]:
+    def future_places(self, horizon: int) -> tuple[Index, Int[np.ndarray, "series horizon"]]:
         rows = self.future_rows(horizon)
         places = np.take_along_axis(self.places_up_to(rows.max(initial=0) + 1), rows, 1)
         return self.times_up_to(places.max(initial=0) + 1), places

@@ -1,5 +1,7 @@
 """Reads the arguments of a `TimeSeries`, whatever containers they come in."""
 
+from __future__ import annotations
+
 from typing import Any, NamedTuple
 
 import numpy as np

@@ -1,5 +1,7 @@
 """Runs one program for each series, with the series split over the devices."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
 
 import jax

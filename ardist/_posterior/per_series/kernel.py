@@ -1,5 +1,7 @@
 """The kernel that gives each series of a panel its own chain."""
 
+from __future__ import annotations
+
 import warnings
 from collections.abc import Callable
 from functools import partial
@@ -81,7 +83,7 @@ class PerSeries(MCMCKernel):
     def default_fields(self) -> tuple[str, ...]:
         return self.kernel.default_fields
 
-    def wrap_model(self, wrapper: Callable[[Model], Model]) -> "PerSeries":
+    def wrap_model(self, wrapper: Callable[[Model], Model]) -> PerSeries:
         return PerSeries(self.kernel.wrap_model(wrapper))
 
     def init(

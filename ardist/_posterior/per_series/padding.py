@@ -1,5 +1,7 @@
 """Refuses a model that says something else of a series once that is padded."""
 
+from __future__ import annotations
+
 from functools import partial
 from typing import Any
 

@@ -1,5 +1,7 @@
 """The posterior of `PerSeries`: one `Posterior` for each series, which share a program."""
 
+from __future__ import annotations
+
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -58,7 +60,7 @@ class PanelPosterior(Posterior):
     def has_failed(self) -> Bool[np.ndarray, " series"]:
         return failed_series(self.draws)
 
-    def without_failed_chains(self) -> "PanelPosterior":
+    def without_failed_chains(self) -> PanelPosterior:
         """It names them, and their draws become NaN."""
         if self.has_failed.all():
             raise ValueError("No series has a chain that moved. Run a longer warm-up.")

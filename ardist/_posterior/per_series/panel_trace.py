@@ -1,5 +1,7 @@
 """A trace for the whole panel, from which results take their shapes and labels."""
 
+from __future__ import annotations
+
 from dataclasses import replace
 from typing import Any
 
