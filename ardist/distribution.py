@@ -389,8 +389,8 @@ class AutoregressiveDistribution(ExplainedDistribution):
         self,
         key: PRNGKeyArray,
         transitions: Data,
-        accepting: Data | None,
-        num_draws: int,
+        accepting: Data | None = None,
+        num_draws: int = 1000,
         *,
         num_particles: int | None = None,
     ) -> imputation.Imputation:
@@ -470,8 +470,8 @@ class AutoregressiveDistribution(ExplainedDistribution):
         self,
         key: PRNGKeyArray,
         x: Data,
-        observed: Data | None,
-        num_draws: int,
+        observed: Data | None = None,
+        num_draws: int = 1000,
         *,
         num_particles: int | None = None,
     ) -> imputation.Imputation:

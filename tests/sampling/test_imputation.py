@@ -6,6 +6,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy.special import logsumexp
 
+from ardist import AutoregressiveDistribution, heads, networks
 from tests.catalog import ar1, build, shift
 
 NAN = np.nan
@@ -104,3 +105,22 @@ def test_beams_that_cannot_finish_are_refused():
         ar1(0.5).beam_search(2)
     with pytest.raises(ValueError, match=r"the limit is 2.7e\+08"):
         build("Markov", "Categorical", 100).beam_search(10**9)
+
+
+def test_impute_needs_only_a_key_and_values_with_gaps(key):
+    d, x = ar1(0.8, 3), np.array([1, NAN, 2])
+    result = d.impute(key, x)
+    assert result.draws.shape == (1000, 3)
+    assert_allclose(result.draws[:, 1].mean(), 1.4634146, atol=0.1)
+    assert_array_equal(result.draws, d.impute(key, x, ~np.isnan(x), 1000).draws)
+    assert d.impute(key, x, num_draws=200).draws.shape == (200, 3)
+
+
+def test_sample_given_needs_only_a_key_and_transitions(key):
+    coins = AutoregressiveDistribution(networks.Markov(np.zeros((2, 2))), heads.Categorical(2), 4)
+    no_two_ones = [[0, 1], [0, -1]]
+    result = coins.sample_given(key, no_two_ones)
+    assert result.draws.shape == (1000, 4)
+    assert not (result.draws[:, 1:] & result.draws[:, :-1]).any()
+    assert_allclose(np.exp(result.log_marginal), 8 / 16, atol=0.04)
+    assert_array_equal(result.draws, coins.sample_given(key, no_two_ones, None, 1000).draws)
