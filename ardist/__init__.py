@@ -7,6 +7,7 @@ from numpyro import distributions as _distributions  # noqa: F401
 from . import datasets, features, filters, heads, networks, orderings, plots, transforms
 from ._arviz.convert import to_arviz
 from ._arviz.forecast_table import forecast_table
+from ._checks.report import Report, Result
 from ._data.timeseries.record import TimeSeries
 from ._evaluation.backtest import backtest
 from ._evaluation.comparison import compare_backtests
@@ -19,6 +20,7 @@ from ._numpyro.observations import observe
 from ._numpyro.reparam import InnovationReparam
 from ._posterior.forecasts import forecast
 from ._posterior.per_series.kernel import PerSeries
+from ._sampling.imputation import Imputation
 from ._tabular import tabular
 from ._tfp import to_tfp
 from .distribution import AutoregressiveDistribution
@@ -26,8 +28,11 @@ from .distribution import AutoregressiveDistribution
 __all__ = [
     "AutoregressiveDistribution",
     "GapGibbs",
+    "Imputation",
     "InnovationReparam",
     "PerSeries",
+    "Report",
+    "Result",
     "TimeSeries",
     "backtest",
     "compare_backtests",

@@ -17,6 +17,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from numpyro.distributions import constraints
 from scipy import stats
 
+import ardist
 from ardist import AutoregressiveDistribution, heads, networks
 from tests.catalog import Dense, Y, ar1, build, shift
 
@@ -248,3 +249,11 @@ assert not {"arviz", "pandas", "matplotlib", "flax", "tensorflow_probability"} &
 assert all(jax.config.values[name] == value for name, value in before.items())
 """
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_the_types_that_methods_return_are_exported(key):
+    assert {"Imputation", "Report", "Result"} <= set(ardist.__all__)
+    assert isinstance(ar1(0.5).impute(key, Y, num_draws=1), ardist.Imputation)
+    report = ar1(0.5, steps=0).check(key)
+    assert isinstance(report, ardist.Report)
+    assert isinstance(report["causality"], ardist.Result)
