@@ -6,6 +6,7 @@ import copy
 import dataclasses
 import inspect
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, NoReturn, Self, TypeVar
 
 import jax
@@ -46,6 +47,7 @@ from ._util.arrays import (
 )
 from ._util.automata import Automaton
 from ._util.compat import has_array_bounds, independent_support, is_eager
+from ._util.elementwise import flatten_chain
 from ._util.explained import ExplainedDistribution
 from ._util.functions import code_token
 from ._util.labelled_arrays import LabelledArray
@@ -73,6 +75,15 @@ def _no_closed_form(name: str, estimate: str) -> NotImplementedError:
         f"The {name} of a whole series has no closed form. Estimate it with {estimate}, or take "
         "that of each step given its past from `d.conditionals(x)`."
     )
+
+
+def _describe_part(part: Network | Head) -> str:
+    """Returns the name of a network or a head, inside any tempering or constraint of it."""
+    if isinstance(part, Tempered | Constrained):
+        return f"{type(part).__name__}({_describe_part(part.head)})"
+    if isinstance(part, partial):
+        return _describe_part(part.func)
+    return name_of(part)
 
 
 class AutoregressiveDistribution(ExplainedDistribution):
@@ -161,6 +172,18 @@ class AutoregressiveDistribution(ExplainedDistribution):
         super().__init__(validate_args=validates)
         if data is not None:
             self._check_digits("data", data, data.values)
+
+    def __repr__(self) -> str:
+        fields = {
+            "network": _describe_part(self.network),
+            "head": _describe_part(self.head),
+            "batch_shape": str(self.batch_shape),
+            "event_shape": str(self.event_shape),
+        }
+        if self.transform is not None:
+            fields["transform"] = " then ".join(map(name_of, flatten_chain(self.transform)))
+        listing = ", ".join(f"{name}={text}" for name, text in fields.items())
+        return f"{type(self).__name__}({listing})"
 
     @property
     def _layout(self) -> Layout:

@@ -3,6 +3,7 @@ import itertools
 import pickle
 import subprocess
 import sys
+from functools import partial
 
 import cloudpickle
 import equinox as eqx
@@ -14,7 +15,7 @@ import pandas as pd
 import pytest
 import xarray as xr
 from numpy.testing import assert_allclose, assert_array_equal
-from numpyro.distributions import constraints
+from numpyro.distributions import constraints, transforms
 from scipy import stats
 
 import ardist
@@ -257,3 +258,28 @@ def test_the_types_that_methods_return_are_exported(key):
     report = ar1(0.5, steps=0).check(key)
     assert isinstance(report, ardist.Report)
     assert isinstance(report["causality"], ardist.Result)
+
+
+def test_repr_names_the_parts_and_the_shapes_also_under_jit():
+    d = ar1(np.array([0.1, 0.5]))
+    expected = (
+        "AutoregressiveDistribution(network=AR, head=Gaussian, batch_shape=(2,), event_shape=(4,))"
+    )
+    texts = [repr(d), str(d), repr(copy.deepcopy(d))]
+    jax.jit(lambda traced: texts.append(repr(traced)))(d)
+    assert texts == [expected] * 4
+
+
+def test_repr_names_functions_wrapped_heads_and_transforms():
+    def normal(loc, scale):
+        return dist.Normal(loc, scale)
+
+    d = AutoregressiveDistribution(lambda x: shift(x), partial(normal, scale=1.0), 4)
+    assert "network=<lambda>, head=normal," in repr(d)
+    chain = transforms.ComposeTransform(
+        [transforms.AffineTransform(0, 2), transforms.ExpTransform()]
+    )
+    assert repr(d.replace(transform=chain)).endswith("transform=AffineTransform then ExpTransform)")
+    tokens = AutoregressiveDistribution(networks.Markov(np.eye(2)), heads.Categorical(2), 4)
+    restricted = tokens.constrained([[0, 0]]).tempered(0.5)
+    assert "head=Tempered(Constrained(Categorical))," in repr(restricted)
