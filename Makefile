@@ -6,7 +6,7 @@ INSTALL += $(if $(OLDEST),--constraint $(VENV)/oldest.txt)
 PYTEST := $(BIN)/pytest -n 2 --dist worksteal $(if $(ONLY),-k "$(ONLY)")
 EXAMPLES := $(filter-out %/distributed.py,$(wildcard docs/examples/*.py))
 
-.PHONY: demo test test-slow test-release lint docs examples bench peers
+.PHONY: demo test test-slow test-release lint docs outputs examples bench peers
 
 demo: $(VENV)/.product
 	$(BIN)/python docs/examples/forecast.py
@@ -35,6 +35,9 @@ lint: $(VENV)/.lint
 
 docs: $(VENV)/.docs
 	$(BIN)/mkdocs build --strict
+
+outputs: $(VENV)/.test $(VENV)/.examples
+	$(BIN)/python -m tests.manual.outputs $(ONLY)
 
 examples: $(VENV)/.examples
 	for example in $(EXAMPLES); do $(BIN)/python $$example || exit; done

@@ -6,7 +6,7 @@ extra_css: [wide.css]
 theme:
   name: material
   font: false
-  features: [content.code.copy, navigation.sections, navigation.footer]
+  features: [content.code.copy, navigation.tabs, navigation.footer]
 validation:
   omitted_files: warn
   anchors: warn
@@ -27,38 +27,52 @@ plugins:
             separate_signature: true
             merge_init_into_class: true
             members: false
-            heading_level: 3
+            heading_level: 2
             docstring_section_style: list
             docstring_options: {warn_missing_types: false, warn_unknown_params: false}
 nav:
-  - Start:
-      - A tour: index.md
-      - How it works: concepts.md
-      - From other libraries: translations.md
-      - Examples: examples.md
-  - Jobs:
-      - Forecast a series: forecasts.md
-      - Many series and their totals: totals.md
-      - Compare models: arviz.md
-      - Gaps and censored values: gaps.md
-      - Behaviour and events: behaviour.md
-      - Model a table: density.md
-      - Latent series, priors and guides: numpyro.md
+  - Home: index.md
+  - Tutorials:
+      - tutorials/forecast.md
+      - tutorials/totals.md
+      - tutorials/compare.md
+      - tutorials/behaviour.md
+      - tutorials/table.md
+      - tutorials/tokens.md
   - Guides:
-      - Network, head and order: choosing.md
-      - Trends, seasons and regimes: filters.md
-      - Frames, panels and covariates: time-series.md
-      - Training: training.md
-      - Saving and loading: files.md
-      - Sampling and constraints: sampling.md
-      - The checks: checks.md
-      - Your own network or head: extending.md
-      - Flax and TFP: other-libraries.md
-      - Many devices: devices.md
+      - guides/concepts.md
+      - guides/parts.md
+      - guides/filters.md
+      - guides/data.md
+      - guides/gaps.md
+      - guides/scenarios.md
+      - guides/two-seasons.md
+      - guides/latent-series.md
+      - guides/training.md
+      - guides/devices.md
+      - guides/own-parts.md
+      - guides/other-libraries.md
+      - guides/translations.md
   - Reference:
-      - API: api.md
-      - Performance: performance.md
-      - Accuracy: accuracy.md
-      - Limits: limits.md
-      - Architecture: architecture.md
-      - Testing: testing.md
+      - API:
+          - reference/api/distribution.md
+          - reference/api/data.md
+          - reference/api/inference.md
+          - reference/api/training.md
+          - reference/api/networks.md
+          - reference/api/filters.md
+          - reference/api/heads.md
+          - reference/api/orderings.md
+          - reference/api/plots.md
+          - reference/api/interfaces.md
+      - reference/refits.md
+      - reference/sampling.md
+      - reference/checks.md
+      - reference/limits.md
+      - reference/files.md
+      - reference/performance.md
+      - reference/accuracy.md
+      - reference/examples.md
+  - Design:
+      - design/architecture.md
+      - design/testing.md

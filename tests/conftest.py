@@ -16,7 +16,7 @@ os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")
 
 import jax
 import numpy as np
-import numpyro  # noqa: F401  (before any test file imports ArviZ: see docs/arviz.md)
+import numpyro  # noqa: F401  (before any test file imports ArviZ: see docs/reference/limits.md)
 import pytest
 from hypothesis import HealthCheck, Phase, settings
 

@@ -18,7 +18,9 @@ def code_blocks(page):
 
 
 EXAMPLES = sorted((ROOT / "docs/examples").glob("*.py"))
-PAGES = [page for page in sorted((ROOT / "docs").glob("*.md")) if code_blocks(page)]
+PAGES = [page for page in sorted((ROOT / "docs").rglob("*.md")) if code_blocks(page)]
+PAGES.insert(0, ROOT / "README.md")
+END_OF_BLOCK = "\f"
 
 
 def can_run(code):
@@ -39,6 +41,7 @@ def run(path):
     for number, code in enumerate(code_blocks(path), 1):
         if can_run(code):
             exec(compile(code, f"{path.name}, block {number}", "exec"), variables)
+        print(end=END_OF_BLOCK)
     return variables
 
 

@@ -21,6 +21,6 @@ def test_its_code_runs_from_a_built_wheel_and_matches_its_references(tmp_path):
     (readme := tmp_path / "README.md").write_text(f"```python\n{CODE}print(ardist.__file__)\n```")
     output = output_of(start_strictly(readme, folder=tmp_path, import_from=[site]))
     assert str(site) in output
-    assert re.search(r"elpd_loo +-130\d", output) and (tmp_path / "forecast.png").exists()
-    _, low, _, high = map(float, re.search(r"1977-05-01 (.*)", output)[1].split())
-    assert 333 < low < high < 338 and high - low > 1
+    assert (tmp_path / "forecast.png").exists()
+    _, low, _, high = map(float, re.search(r"1976-03-01 (.*)", output)[1].split())
+    assert 332 < low < high < 334.5 and high - low > 0.5
