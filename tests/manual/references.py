@@ -1,5 +1,6 @@
-"""What the fits of each page must find, and what its text concludes. An example checks its own answers, in its last lines.
+"""What the fits of each page must find, and what its text concludes.
 
+An example needs no function here, because it checks its own answers in its last lines.
 Each function takes the page's fits, in their order, and its variables as the last block left them.
 """
 
@@ -196,7 +197,7 @@ def table(fits, variables):
 
 
 def tokens(fits, variables):
-    # On names that it has not seen, the network must beat a table of letter pairs that has seen all.
+    # On held-out names, the network must beat a table of letter pairs that has seen every name.
     x = variables["encode"](variables["names"])
     pairs = np.histogram2d(np.c_[0 * x[:, 0], x[:, :-1]].ravel(), x.ravel(), np.arange(28))[0]
     pairs[0, 0] = 0  # A dot after a dot is padding.
