@@ -1,4 +1,4 @@
-"""The stationary covariance of a linear recursion."""
+"""Computes the stationary covariance of a linear recursion, by solving its Lyapunov equation."""
 
 from __future__ import annotations
 
@@ -10,24 +10,30 @@ from jaxtyping import Array, Bool, Float
 from .._util import loops
 
 
-def _by_doubling(transition: Array, cov: Array) -> tuple[Array, Bool[Array, ""]]:
-    """`sum_k T^k cov T'^k`, with twice the terms after each pass, and whether it converged."""
+def _sum_by_doubling(transition: Array, cov: Array) -> tuple[Array, Bool[Array, ""]]:
+    """Returns `sum_k T^k @ cov @ (T^k)'` for the transition `T`, and whether the sum converged.
+
+    Each pass squares the power of `T`, and so doubles the number of terms in the sum.
+    """
     precision = jnp.finfo(cov.dtype)
 
-    def goes_on(state: tuple[Array, Array, Array]) -> Array:
-        return (jnp.abs(state[0]).max() > precision.eps**2) & (state[2] < precision.nmant + 3)
+    def should_continue(state: tuple[Array, Array, Array]) -> Array:
+        power, _, passes = state
+        return (jnp.abs(power).max() > precision.eps**2) & (passes < precision.nmant + 3)
 
     def double(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         power, total, passes = state
         return power @ power, total + power @ total @ power.T, passes + 1
 
-    power, total, _ = loops.while_loop(goes_on, double, (transition, cov, jnp.zeros((), int)))
+    initial = transition, cov, jnp.zeros((), int)
+    power, total, _ = loops.while_loop(should_continue, double, initial)
     return total, jnp.abs(power).max() <= precision.eps**2
 
 
 def is_stable(transition: Float[Array, "S S"]) -> Bool[Array, ""]:
+    """Returns True if the powers of `transition` decay to 0."""
     transition = lax.stop_gradient(transition)
-    return _by_doubling(transition, jnp.zeros_like(transition))[1]
+    return _sum_by_doubling(transition, jnp.zeros_like(transition))[1]
 
 
 def stationary_cov(transition: Float[Array, "S S"], cov: Float[Array, "S S"]) -> Array:
@@ -35,6 +41,6 @@ def stationary_cov(transition: Float[Array, "S S"], cov: Float[Array, "S S"]) ->
     return jax.lax.custom_linear_solve(
         lambda total: total - transition @ total @ transition.T,
         cov,
-        lambda _, b: _by_doubling(transition, b)[0],
-        lambda _, b: _by_doubling(transition.T, b)[0],
+        lambda _, b: _sum_by_doubling(transition, b)[0],
+        lambda _, b: _sum_by_doubling(transition.T, b)[0],
     )

@@ -1,4 +1,4 @@
-"""How the filters hand their predictions to a head."""
+"""The heads of the filters, and the form in which the filters pass predictions to them."""
 
 from __future__ import annotations
 
@@ -28,16 +28,21 @@ from ..heads._interface import Noise, Tempering
 def normal_outputs(
     loc: Float[Array, " K"], variance: Float[Array, "K K"], is_valid: Bool[Array, ""]
 ) -> Float[Array, " outputs"]:
-    """As `Gaussian` or `MultivariateGaussian` reads them. An invalid row has infinite variance."""
+    """Packs a mean and a covariance into the outputs of a Gaussian head.
+
+    The outputs are the mean, the entries below the diagonal of the Cholesky factor, and the log of
+    its diagonal, as `Gaussian` and `MultivariateGaussian` read them. An invalid row gets an
+    infinite variance, so that its log density is -inf.
+    """
     size = len(loc)
     variance = jnp.where(is_valid, variance, jnp.eye(size))
     if size == 1:
-        below, log_diagonal = jnp.zeros(0), jnp.log(variance[0]) / 2
+        below_diagonal, log_diagonal = jnp.zeros(0), jnp.log(variance[0]) / 2
     else:
         root = jnp.linalg.cholesky(variance)
-        below, log_diagonal = root[np.tril_indices(size, -1)], jnp.log(root.diagonal())
-    pieces = (loc, 0.0), (below, 0.0), (log_diagonal, jnp.inf)
-    return jnp.concatenate([jnp.where(is_valid, piece, other) for piece, other in pieces])
+        below_diagonal, log_diagonal = root[np.tril_indices(size, -1)], jnp.log(root.diagonal())
+    pieces = (loc, 0.0), (below_diagonal, 0.0), (log_diagonal, jnp.inf)
+    return jnp.concatenate([jnp.where(is_valid, piece, fallback) for piece, fallback in pieces])
 
 
 def _normal_head(size: int) -> AbstractHead:
@@ -45,36 +50,44 @@ def _normal_head(size: int) -> AbstractHead:
 
 
 class NormalOfAnySize(AbstractHead):
-    """`Gaussian` or `MultivariateGaussian`, whichever fits the number of outputs."""
+    """A head that acts as `Gaussian` or `MultivariateGaussian`, by the number of outputs."""
 
     traits = Traits(tempers=True)
     num_params = None
 
     def distribution(self, outputs: Array) -> Distribution:
-        return _normal_head((math.isqrt(8 * outputs.shape[-1] + 9) - 3) // 2)(outputs)
+        # A step of size K has K * (K + 3) / 2 outputs.
+        size = (math.isqrt(8 * outputs.shape[-1] + 9) - 3) // 2
+        return _normal_head(size)(outputs)
 
-    def _like(self, distribution: Distribution) -> AbstractHead:
+    def _head_for(self, distribution: Distribution) -> AbstractHead:
         return _normal_head(math.prod(distribution.event_shape))
 
     def temper(self, distribution: Distribution, settings: Tempering) -> Distribution:
-        return self._like(distribution).temper(distribution, settings)
+        return self._head_for(distribution).temper(distribution, settings)
 
     def noise(self, distribution: Distribution) -> Noise | None:
-        return self._like(distribution).noise(distribution)
+        return self._head_for(distribution).noise(distribution)
 
 
 def member_log_probs(members: list[Distribution], value: Array) -> Float[Array, "... members"]:
-    """-inf from a member that cannot give `value`, with no NaN in the gradient."""
-    found = []
+    """Returns the log density of `value` under each member.
+
+    A member whose support excludes `value` gives -inf, and puts no NaN in the gradient.
+    """
+    log_probs = []
     for member in members:
-        inside = member.support(value)
-        own = jnp.where(per_row(inside, value), value, member.support.feasible_like(value))
-        found.append(jnp.where(inside, member.log_prob(own.astype(value.dtype)), -jnp.inf))
-    return jnp.stack(found, -1)
+        is_in_support = member.support(value)
+        safe_value = jnp.where(
+            per_row(is_in_support, value), value, member.support.feasible_like(value)
+        )
+        log_prob = member.log_prob(safe_value.astype(value.dtype))
+        log_probs.append(jnp.where(is_in_support, log_prob, -jnp.inf))
+    return jnp.stack(log_probs, -1)
 
 
 class Mixture(ContinuousTails, ExplainedDistribution):
-    """A mixture of any distributions. NumPyro's refuses components whose supports differ."""
+    """A mixture of any distributions. NumPyro's mixtures refuse members whose supports differ."""
 
     pytree_data_fields = ("logits", "members")
 
@@ -84,20 +97,24 @@ class Mixture(ContinuousTails, ExplainedDistribution):
             raise ValueError(
                 f"The regimes' heads must give values of one shape and kind, but give {kinds}."
             )
-        self.logits, self.members = logits, members
+        self.logits = logits
+        self.members = members
         super().__init__((), members[0].shape(), validate_args=False)
 
     @constraints.dependent_property
     def support(self) -> constraints.Constraint:
-        """The members' own if they share it, and otherwise one that holds them all."""
+        """The members' support if they all share one, and otherwise a support that holds all."""
         supports = [member.support for member in self.members]
         if len({Skeleton(support) for support in supports}) == 1:
             return supports[0]
-        outer = integers if supports[0].is_discrete else constraints.real
-        ranges = [bounds for support in supports if (bounds := finite_range(support))]
-        if len(ranges) == len(supports) and all(type(x) is int for x in jax.tree.leaves(ranges)):
-            outer = constraints.integer_interval(min(ranges)[0], max(high for _, high in ranges))
-        return constraints.independent(outer, self.event_dim) if self.event_dim else outer
+        enclosing = integers if supports[0].is_discrete else constraints.real
+        ranges = [bounds for bounds in map(finite_range, supports) if bounds]
+        has_static_bounds = all(type(bound) is int for bound in jax.tree.leaves(ranges))
+        if len(ranges) == len(supports) and has_static_bounds:
+            enclosing = constraints.integer_interval(
+                min(ranges)[0], max(high for _, high in ranges)
+            )
+        return constraints.independent(enclosing, self.event_dim) if self.event_dim else enclosing
 
     @property
     def probs(self) -> Float[Array, " members"]:
@@ -115,8 +132,8 @@ class Mixture(ContinuousTails, ExplainedDistribution):
         return self._average(lambda member: member.variance + (member.mean - self.mean) ** 2)
 
     def log_tails(self, value: Array) -> LogTails:
-        members = stacked([log_tails(member, value) for member in self.members])
-        return mixed(log_softmax(self.logits), members)
+        member_tails = stacked([log_tails(member, value) for member in self.members])
+        return mixed(log_softmax(self.logits), member_tails)
 
     def log_prob(self, value: ArrayLike, intermediates: None = None) -> Array:
         return logsumexp(self.logits + member_log_probs(self.members, jnp.asarray(value)), -1)
@@ -130,9 +147,10 @@ class Mixture(ContinuousTails, ExplainedDistribution):
 
 
 class OfRegimes(AbstractHead):
-    """Outputs: the regimes' log probabilities, and their distributions.
+    """The head of `Switching`: a mixture of the regimes' distributions.
 
-    The regimes' own heads stay in the network, so that each parameter is held once.
+    The network's outputs are the regimes' log probabilities and the regimes' distributions. The
+    regimes' heads stay inside the network, so that each parameter is held only once.
     """
 
     num_params = None

@@ -1,9 +1,10 @@
-"""What the linear Gaussian filters share: from a model's matrices to a network."""
+"""The base class of the linear Gaussian filters, which turns a model's matrices into a network."""
 
 from __future__ import annotations
 
 import abc
 import bisect
+import math
 from typing import Any, ClassVar, NamedTuple
 
 import jax
@@ -22,73 +23,95 @@ from ..networks._interface import Row
 from . import _kalman as kalman
 from . import _smoothing as smoothing
 from ._arima import Arima
-from ._diffuse import resolve
+from ._diffuse import resolve_diffuse_start
 from ._heads import NormalOfAnySize, normal_outputs
 from ._kalman import Model, Rows, Start
 
-# A hidden component, row by row: `offset + loading @ state`, and whether it is a vector.
-Component = tuple[Float[Array, "rows K S"], Float[Array, "rows K"] | float, bool]
+# Each row's predicted mean and variance, and whether that prediction is valid.
 Predictions = tuple[Float[Array, "rows K"], Float[Array, "rows K K"], Bool[Array, " rows"]]
-_LONGEST_SEARCH, _MOST_STATES = 2000, 2048
-# With more gaps than this, the Kalman filter is faster than a regressor for each.
-_MOST_GAPS_PER_STATE = 2 / 3
+# An error looks at least this many rows past the data for a prefix that would be long enough.
+_LONGEST_PREFIX_SEARCHED = 2000
+_MAX_STATES = 2048
+# With more gaps than this, the Kalman filter is faster than a regressor for each gap.
+_MAX_GAPS_PER_STATE = 2 / 3
+
+
+class Component(NamedTuple):
+    """A hidden component that `smooth` reports. In each row it is `offset + loading @ state`."""
+
+    loading: Float[Array, "rows K S"]
+    offset: Float[Array, "rows K"] | float = 0.0
+    is_vector: bool = False
 
 
 class State(NamedTuple):
+    """The normal distribution of the hidden state. It is also the network's cache."""
+
     mean: Float[Array, " S"]
     cov: Float[Array, "S S"]
     is_valid: Bool[Array, ""]
 
 
-def _first(covariates: Array | None) -> Array | None:
+def _first_covariates(covariates: Array | None) -> Array | None:
+    """Returns the covariates of the first row, which are zeros if there are no rows."""
     return None if covariates is None else covariates[:1].sum(0)
 
 
 class LinearFilter(AbstractNetwork):
-    """A subclass gives its matrices and its start. Scalar steps are vectors of K = 1 here."""
+    """A network that predicts each value by the Kalman filter of a linear Gaussian model.
+
+    A subclass defines the model's matrices, its first state and its components. Inside this class a
+    scalar step is a vector of size K = 1.
+    """
 
     _counts_gaps: ClassVar[bool] = True
 
     @abc.abstractmethod
     def model(self) -> Model:
-        """Each row's matrices. What the rows share is computed here, outside the loop."""
+        """Returns the function from a row's covariates to the row's matrices.
+
+        Anything that all the rows share is computed here, outside the filter's loop.
+        """
 
     @abc.abstractmethod
     def start(self, covariates: Array | None) -> Start:
-        """The first state, given the first row's covariates."""
+        """Returns the distribution of the first state, given the first row's covariates."""
 
     @abc.abstractmethod
-    def components(self, rows: Rows, count: int) -> dict[str, Component]:
-        """The components that `smooth` reports, by name."""
+    def components(self, rows: Rows, num_rows: int) -> dict[str, Component]:
+        """Returns the components that `smooth` reports, by name."""
 
     def offset(self, covariates: Float[Array, "*rows C"] | None) -> Array | float:
-        """What is added to each value, `(*rows, K)`."""
+        """Returns the intercept and regression that are added to each value, `(*rows, K)`."""
         return 0.0
 
     def as_arima(self) -> Arima | None:
-        """The same model, if it is an ARIMA whose start is diffuse in its differences alone."""
+        """Returns the model as an `Arima`, or None if it has no such form.
+
+        The form exists only if the differences are the only diffuse part of the start.
+        """
         return None
 
     @property
     def size(self) -> int | None:
-        """K, the size of a step; None if it depends on a function of the covariates."""
+        """The size K of a step, or None if only a function of the covariates determines K."""
         return 1
 
     @property
     def lag_states(self) -> int:
-        """How many states its periods, lags and differences ask for."""
+        """The number of states that the model's periods, lags and differences require."""
         return 0
 
     def __check_init__(self) -> None:
-        if (states := self.lag_states) > _MOST_STATES:
+        if self.lag_states > _MAX_STATES:
             raise ValueError(
-                f"This {type(self).__name__} needs {states:,} states, and the limit is "
-                f"{_MOST_STATES:,}. For a long season, use `Seasonal(..., harmonics=)`."
+                f"This {type(self).__name__} needs {self.lag_states:,} states, and the limit is "
+                f"{_MAX_STATES:,}. For a long season, use `Seasonal(..., harmonics=)`."
             )
 
     @property
     def varies(self) -> bool:
-        """Whether the matrices depend on the covariates."""
+        """True if the matrices depend on the covariates."""
         return False
 
     @property
@@ -106,7 +129,7 @@ class LinearFilter(AbstractNetwork):
             stays_finite=True,
             gaps="entries",
             checks_prefix=True,
-            needs_float64=True,  # Each variance is a small difference of larger ones.
+            needs_float64=True,  # Each variance is a small difference of larger variances.
         )
 
     def is_exact_under(self, head: object) -> bool:
@@ -116,11 +139,12 @@ class LinearFilter(AbstractNetwork):
     def _read(
         self, x: Array, covariates: Array | None, observed: Array | None
     ) -> tuple[Float[Array, "rows K"], Rows]:
-        """The values less their offsets, and their rows."""
-        size = len(self.model()(_first(covariates)).observation_cov)
-        if x.shape[1:] != ((size,) if size > 1 else ()):
+        """Returns the values less their offsets, with 0 in the gaps, and the `Rows` for them."""
+        size = len(self.model()(_first_covariates(covariates)).observation_cov)
+        step_shape = (size,) if size > 1 else ()
+        if x.shape[1:] != step_shape:
             raise ValueError(
-                f"This {type(self).__name__} reads steps of shape {(size,)[: size > 1]}, but got "
+                f"This {type(self).__name__} reads steps of shape {step_shape}, but got "
                 f"{x.shape[1:]}. Use its own `head`, and end `event_shape` with that shape."
             )
         y = x.reshape(len(x), size).astype(default_float()) - self._offsets(covariates, observed)
@@ -130,75 +154,95 @@ class LinearFilter(AbstractNetwork):
         return y, Rows(covariates, observed, jnp.arange(len(x)) > 0)
 
     def _offsets(self, covariates: Array | None, observed: Array | None) -> Array | float:
-        """A gap needs no covariates, so a NaN among those is kept out of the gradient."""
+        """Returns `offset(covariates)`, with any NaN among the covariates of a gap set to 0.
+
+        A gap needs no covariates, and the NaN must not reach the gradient.
+        """
         if covariates is not None and observed is not None:
             is_gap = ~observed.any(range(1, observed.ndim))
             covariates = jnp.where(is_gap[:, None] & jnp.isnan(covariates), 0, covariates)
         return self.offset(covariates)
 
-    def _fresh(self, covariates: Array | None) -> State:
+    def _initial_state(self, covariates: Array | None) -> State:
+        """Returns the state before any row is read. It is invalid if the start is diffuse."""
         mean, cov, diffuse, is_valid = self.start(covariates)
         is_valid = jnp.asarray(is_valid) & (diffuse.shape[1] == 0)
         return State(mean.astype(default_float()), cov.astype(default_float()), is_valid)
 
-    def _run(self, state: State, rows: Rows, y: Array) -> tuple[State, Array, Array]:
-        """The state after some rows, and the mean and variance of each."""
+    def _run_filter(self, state: State, rows: Rows, y: Array) -> tuple[State, Array, Array]:
+        """Returns the state after the rows `y`, and each row's predicted mean and variance."""
         (mean, cov), (locs, variances) = kalman.predict(self.model(), rows, state[:2], y)
         return State(mean, cov, state.is_valid), locs, variances
 
-    def _after(self, rows: Rows, y: Array, length: Row | None = None) -> State:
-        """The state after these rows, or after the first `length` of them."""
-        start = self.start(_first(rows.covariates))
+    def _state_after(self, rows: Rows, y: Array, length: Row | None = None) -> State:
+        """Returns the state after the rows `y`, or after the first `length` of them."""
+        start = self.start(_first_covariates(rows.covariates))
         if length is not None:
-            rows = _only(rows, jnp.arange(len(y)) < length, y)
+            rows = _only_rows(rows, jnp.arange(len(y)) < length, y)
         if len(y) == 0 or start.diffuse.shape[1] == 0:
-            return self._run(self._fresh(_first(rows.covariates)), rows, y)[0]
-        last = len(y) - 1 if length is None else length - 1
-        mean, cov, is_fixed = resolve(self.model(), rows, start, y, last)
-        return State(mean, cov, is_fixed & start.is_valid)
+            return self._run_filter(
+                self._initial_state(_first_covariates(rows.covariates)), rows, y
+            )[0]
+        last_row = len(y) - 1 if length is None else length - 1
+        mean, cov, is_determined = resolve_diffuse_start(self.model(), rows, start, y, last_row)
+        return State(mean, cov, is_determined & start.is_valid)
 
     def _arima_predictions(
-        self, rows: Rows, y: Array, first: int, most_gaps: int | None
+        self, rows: Rows, y: Array, from_row: int, most_gaps: int | None
     ) -> Predictions | None:
-        """`predictions` without a covariance matrix, or None if that would be slower or wrong."""
+        """Returns `predictions` by the ARIMA filter, or None if that is slower or inaccurate."""
         if rows.observed is not None:
-            states = len(self.start(_first(rows.covariates)).mean)
-            if most_gaps is None or most_gaps > _MOST_GAPS_PER_STATE * states:
+            num_states = len(self.start(_first_covariates(rows.covariates)).mean)
+            if most_gaps is None or most_gaps > _MAX_GAPS_PER_STATE * num_states:
                 return None
         arima = self.as_arima()
-        if not (arima and arima.is_accurate(y) and len(y) > arima.lost):
+        if not (arima and arima.is_accurate(y) and len(y) > arima.num_lost_rows):
             return None
         if rows.observed is None or most_gaps is None:
-            found = *arima.predictions(y[:, 0], arima.mean), jnp.ones(len(y) - arima.lost, bool)
+            locs, variances = arima.predictions(y[:, 0], arima.mean)
+            is_valid = jnp.ones(len(y) - arima.num_lost_rows, bool)
         else:
-            found = arima.predictions_with_gaps(y[:, 0], rows.observed[:, 0], most_gaps, first)
-        locs, variances, is_valid = (jnp.pad(a, (arima.lost, 0))[first:] for a in found)
+            locs, variances, is_valid = arima.predictions_with_gaps(
+                y[:, 0], rows.observed[:, 0], most_gaps, from_row
+            )
+        locs, variances, is_valid = (
+            jnp.pad(array, (arima.num_lost_rows, 0))[from_row:]
+            for array in (locs, variances, is_valid)
+        )
         return locs[:, None], variances[:, None, None], is_valid & arima.is_valid
 
     def predictions(
-        self, rows: Rows, y: Array, first: int, prefix_length: Row | None, most_gaps: int | None
+        self, rows: Rows, y: Array, from_row: int, prefix_length: Row | None, most_gaps: int | None
     ) -> Predictions:
-        """The mean and variance of each row from `first` on, and whether it has them."""
-        if by_arima := self._arima_predictions(rows, y, first, most_gaps):
-            return by_arima
-        index, unknowns = jnp.arange(len(y)), self.start(_first(rows.covariates)).diffuse.shape[1]
-        if unknowns == 0:
-            state, locs, variances = self._run(self._fresh(_first(rows.covariates)), rows, y)
-            return locs[first:], variances[first:], state.is_valid & (index[first:] >= 0)
+        """Returns the mean, variance and validity of each row's prediction from `from_row` on."""
+        if arima_predictions := self._arima_predictions(rows, y, from_row, most_gaps):
+            return arima_predictions
+        index = jnp.arange(len(y))
+        num_unknowns = self.start(_first_covariates(rows.covariates)).diffuse.shape[1]
+        if num_unknowns == 0:
+            state = self._initial_state(_first_covariates(rows.covariates))
+            state, locs, variances = self._run_filter(state, rows, y)
+            return locs[from_row:], variances[from_row:], state.is_valid & (index[from_row:] >= 0)
         if prefix_length is not None:
-            later, state = index >= prefix_length, self._after(rows, y, prefix_length)
-            _, locs, variances = self._run(state, _only(rows, later, y), y)
-            return locs[first:], variances[first:], (state.is_valid & later)[first:]
-        split = min(max(first, -(-unknowns // y.shape[1])), len(y))
-        before, after = (
-            jax.tree.map(lambda a, span=span: a[span], (rows, y))
-            for span in (slice(split), slice(split, None))
-        )
-        state, *found = self._run(self._after(*before), after[0]._replace(moves=None), after[1])
-        locs, variances = (
-            jnp.pad(a, [(split - first, 0)] + [(0, 0)] * (a.ndim - 1)) for a in found
-        )
-        return locs, variances, state.is_valid & (index[first:] >= split)
+            is_after_prefix = index >= prefix_length
+            state = self._state_after(rows, y, prefix_length)
+            _, locs, variances = self._run_filter(state, _only_rows(rows, is_after_prefix, y), y)
+            return (
+                locs[from_row:],
+                variances[from_row:],
+                (state.is_valid & is_after_prefix)[from_row:],
+            )
+        # The rows before `split` determine the diffuse states, and have no valid predictions.
+        fewest_rows = math.ceil(num_unknowns / y.shape[1])
+        split = min(max(from_row, fewest_rows), len(y))
+        early_rows, early_y = jax.tree.map(lambda array: array[:split], (rows, y))
+        later_rows, later_y = jax.tree.map(lambda array: array[split:], (rows, y))
+        state = self._state_after(early_rows, early_y)
+        later_rows = later_rows._replace(advances=None)
+        state, locs, variances = self._run_filter(state, later_rows, later_y)
+        locs = jnp.pad(locs, [(split - from_row, 0), (0, 0)])
+        variances = jnp.pad(variances, [(split - from_row, 0), (0, 0), (0, 0)])
+        return locs, variances, state.is_valid & (index[from_row:] >= split)
 
     @full_precision()
     def __call__(
@@ -217,14 +261,15 @@ class LinearFilter(AbstractNetwork):
         return jax.vmap(normal_outputs)(locs, variances, is_valid)
 
     def prefill(self, prefix: Array, rows: int, **inputs: Array) -> State:
-        y, known = self._read(prefix, inputs.get("covariates"), inputs.get("observed"))
-        return self._after(known, y, inputs.get("prefix_length"))
+        y, prefix_rows = self._read(prefix, inputs.get("covariates"), inputs.get("observed"))
+        return self._state_after(prefix_rows, y, inputs.get("prefix_length"))
 
     def predict(self, cache: State, t: Row, **inputs: Array) -> tuple[Array, State]:
         covariates = inputs.get("covariates")
-        if covariates is not None:  # After an empty prefix, the start must be built from these.
-            cache = loops.cond(t == 0, lambda: self._fresh(covariates), lambda: cache)
-        dynamics, row = self.model()(covariates), Rows(covariates, None, t > 0)
+        if covariates is not None:  # An empty prefix had no covariates to build the start from.
+            cache = loops.cond(t == 0, lambda: self._initial_state(covariates), lambda: cache)
+        dynamics = self.model()(covariates)
+        row = Rows(covariates, None, t > 0)
         mean = kalman.advance_mean(dynamics, row, cache.mean)
         cov = kalman.advance_cov(dynamics, row, cache.cov)
         variance = kalman.update_cov(dynamics, row, cov)[1].variance
@@ -240,85 +285,106 @@ class LinearFilter(AbstractNetwork):
 
     def can_start(self, x: Array, before: int, **inputs: Any) -> Bool[Array, ""]:
         y, rows = self._read(x, inputs.get("covariates"), inputs.get("observed"))
-        start = self.start(_first(rows.covariates))
+        start = self.start(_first_covariates(rows.covariates))
         if start.diffuse.shape[1] == 0:
             return jnp.asarray(start.is_valid)
-        if "prefix_length" not in inputs:  # The faster route also compiles sooner.
+        if "prefix_length" not in inputs:  # The ARIMA filter is tried first, as it compiles sooner.
             rows, y = jax.tree.map(lambda a: a[: before + 1], (rows, y))
-            if by_arima := self._arima_predictions(rows, y, before, inputs.get("most_gaps")):
-                _, variances, is_valid = by_arima
+            most_gaps = inputs.get("most_gaps")
+            if arima_predictions := self._arima_predictions(rows, y, before, most_gaps):
+                _, variances, is_valid = arima_predictions
                 return is_valid.all() & (variances > 0).all()
         rows, y = jax.tree.map(lambda a: a[:before], (rows, y))
-        return self._after(rows, y, inputs.get("prefix_length")).is_valid
+        return self._state_after(rows, y, inputs.get("prefix_length")).is_valid
 
     def why_not(self, x: Array, before: int, **inputs: Array) -> str:
         y, rows = self._read(x, inputs.get("covariates"), inputs.get("observed"))
-        start, name = self.start(_first(rows.covariates)), type(self).__name__
+        start = self.start(_first_covariates(rows.covariates))
+        name = type(self).__name__
         if not start.is_valid:
             return (
                 f"{name} starts from its stationary distribution, but its `transition` is not "
                 "stationary: it has an eigenvalue of size 1 or more. Mark such states as "
                 "`diffuse`, or pass `initial_mean` and `initial_cov`."
             )
-        before, unknowns = int(inputs.get("prefix_length", before)), start.diffuse.shape[1]
-        seen = before * y.shape[1] if rows.observed is None else int(rows.observed[:before].sum())
-        facts = f"{name} starts from {unknowns} unknown state(s), which `prefix` must fix"
-        if (needed := self._rows_needed(rows, y, before)) is None:
+        prefix_length = int(inputs.get("prefix_length", before))
+        num_unknowns = start.diffuse.shape[1]
+        if rows.observed is None:
+            num_observed = prefix_length * y.shape[1]
+        else:
+            num_observed = int(rows.observed[:prefix_length].sum())
+        opening = f"{name} starts from {num_unknowns} unknown state(s), which `prefix` must fix"
+        needed_length = self._rows_needed(rows, y, prefix_length)
+        if needed_length is None:
             names = ", ".join(self.components(rows, len(y)))
             return (
-                f"{facts}, but its components ({names}) cannot be told apart, however long that "
-                "is. Do two of them have a level, or the same season? Drop one, or make it "
+                f"{opening}, but its components ({names}) cannot be told apart, however long the "
+                "prefix is. Do two of them have a level, or the same season? Drop one, or make it "
                 "stationary."
             )
-        hint = "" if seen < unknowns else " The rest repeat what is known, or differ too little."
+        hint = ""
+        if num_observed >= num_unknowns:
+            hint = " Some of those numbers repeat what the others say, or differ too little."
         return (
-            f"{facts}. It needs {needed} values, but has {before}, with {seen} number(s) observed."
-            f"{hint} The first values have no density, so move {needed - before} more into it, or "
-            "more if those have gaps. For a latent series, give it a proper start, as with "
-            "`initial_scale=`."
+            f"{opening}. It needs {needed_length} values, but has {prefix_length}, with "
+            f"{num_observed} number(s) observed.{hint} The first values have no density, so move "
+            f"{needed_length - prefix_length} more into the prefix, or more still if those have "
+            "gaps. For a latent series, give the model a proper start, as with `initial_scale=`."
         )
 
-    def _rows_needed(self, rows: Rows, y: Array, before: int) -> int | None:
-        """The shortest prefix that would do, if the series went on without gaps."""
-        count = len(y) + max(_LONGEST_SEARCH, 4 * len(self.start(_first(rows.covariates)).mean))
-        index, covariates = np.arange(count), rows.covariates
-        observed = np.ones((count, y.shape[1]), bool)
-        observed[: len(y)] = True if rows.observed is None else rows.observed
-        longer = Rows(
-            None if covariates is None else covariates[index % len(y)],
+    def _rows_needed(self, rows: Rows, y: Array, prefix_length: int) -> int | None:
+        """Returns the shortest length of prefix that determines the start, or None if none does.
+
+        Past the end of `y`, the series is taken to have no gaps and to repeat its covariates.
+        """
+        num_states = len(self.start(_first_covariates(rows.covariates)).mean)
+        num_rows = len(y) + max(_LONGEST_PREFIX_SEARCHED, 4 * num_states)
+        index = np.arange(num_rows)
+        observed = np.ones((num_rows, y.shape[1]), bool)
+        if rows.observed is not None:
+            observed[: len(y)] = rows.observed
+        extended_rows = Rows(
+            None if rows.covariates is None else rows.covariates[index % len(y)],
             jnp.asarray(observed),
             jnp.asarray(index > 0),
         )
-        suffices = quick_jit(lambda n: self._after(longer, jnp.zeros(observed.shape), n).is_valid)
-        if not suffices(count):
+
+        @quick_jit
+        def suffices(length: Row) -> Bool[Array, ""]:
+            return self._state_after(extended_rows, jnp.zeros(observed.shape), length).is_valid
+
+        if not suffices(num_rows):
             return None
-        return bisect.bisect(range(count), False, before + 1, key=lambda n: bool(suffices(n)))
+        return bisect.bisect(
+            range(num_rows), False, prefix_length + 1, key=lambda length: bool(suffices(length))
+        )
 
     def smooth(self, x: Array, **inputs: Array) -> dict[str, Distribution]:
         y, rows = self._read(x, inputs.get("covariates"), inputs.get("observed"))
-        means, covs = smoothing.marginals(
-            self.model(), rows, self.start(_first(rows.covariates)), y
-        )
-        found = {}
+        model = self.model()
+        start = self.start(_first_covariates(rows.covariates))
+        means, covs = smoothing.marginals(model, rows, start, y)
+        posteriors: dict[str, Distribution] = {}
         for name, (loading, offset, is_vector) in self.components(rows, len(y)).items():
-            loc, cov = offset + (loading @ means[..., None])[..., 0], loading @ covs @ loading.mT
-            root = jax.vmap(lower_root)(cov)
-            found[name] = (
-                MultivariateNormal(loc, scale_tril=root, validate_args=False)
-                if is_vector
-                else Normal(loc[:, 0], root[:, 0, 0], validate_args=False)
-            )
-        return found
+            loc = offset + (loading @ means[..., None])[..., 0]
+            root = jax.vmap(lower_root)(loading @ covs @ loading.mT)
+            if is_vector:
+                posteriors[name] = MultivariateNormal(loc, scale_tril=root, validate_args=False)
+            else:
+                posteriors[name] = Normal(loc[:, 0], root[:, 0, 0], validate_args=False)
+        return posteriors
 
     def impute(self, key: PRNGKeyArray, x: Array, **inputs: Array) -> Array:
         y, rows = self._read(x, inputs.get("covariates"), inputs.get("observed"))
-        drawn = smoothing.draw(key, self.model(), rows, self.start(_first(rows.covariates)), y)
-        return (drawn + self.offset(rows.covariates)).reshape(x.shape)
+        draws = smoothing.draw(
+            key, self.model(), rows, self.start(_first_covariates(rows.covariates)), y
+        )
+        return (draws + self.offset(rows.covariates)).reshape(x.shape)
 
 
-def _only(rows: Rows, kept: Bool[Array, " rows"], y: Array) -> Rows:
-    """Skips the rows that are not `kept`, which then leave the state as it is."""
-    observed = per_row(kept, y) & (
-        jnp.ones(y.shape, bool) if rows.observed is None else rows.observed
-    )
-    return Rows(rows.covariates, observed, kept if rows.moves is None else kept & rows.moves)
+def _only_rows(rows: Rows, is_included: Bool[Array, " rows"], y: Array) -> Rows:
+    """Marks the other rows as unobserved and not advancing, so they leave the state unchanged."""
+    observed = jnp.ones(y.shape, bool) if rows.observed is None else rows.observed
+    observed = per_row(is_included, y) & observed
+    advances = is_included if rows.advances is None else is_included & rows.advances
+    return Rows(rows.covariates, observed, advances)

@@ -1,4 +1,7 @@
-"""Lag polynomials: the stationary region, and the state-space form of a recursion."""
+"""Lag polynomials: their arithmetic, their stationary region and their state-space form.
+
+`B` is the lag operator: `B y[t] = y[t-1]`.
+"""
 
 from __future__ import annotations
 
@@ -16,33 +19,48 @@ from .._util import loops
 from .._util.arrays import is_concrete, per_row
 from ..networks._linear import as_coefficients, levinson
 
-Polynomial = Array | np.ndarray  # its coefficients, from the power 0 up
+Polynomial = Array | np.ndarray  # The coefficients, from the power 0 up.
 
 
 def from_pacf(pacf: Data) -> Float[Array, "*batch p"]:
-    """The stationary `ar` with these partial autocorrelations. Its negative is an invertible `ma`.
+    """Converts partial autocorrelations to the coefficients of a stationary autoregression.
+
+    The map is the Durbin-Levinson recursion. It is one-to-one from (-1, 1) in each entry onto the
+    stationary region, so a prior on the partial autocorrelations covers that region and no more.
+    The negative of the result is an invertible moving average: `ma=-from_pacf(pacf)`.
 
     Args:
-        pacf: `(..., p)`, each strictly between -1 and 1. A prior on those covers the whole region.
+        pacf: `(..., p)`: the partial autocorrelations at the lags 1 to `p`, each strictly between
+            -1 and 1.
+
+    Returns:
+        `(..., p)`: the AR coefficients, lag 1 first, as the `ar` of `SARIMA` takes them.
+
+    Examples:
+        >>> from ardist import filters
+        >>> print(filters.from_pacf([0.5, 0.25]))  # 0.375 = 0.5 - 0.25 * 0.5
+        [0.375 0.25 ]
     """
     pacf = as_coefficients("pacf", pacf)
     if is_concrete(pacf) and not (np.abs(np.asarray(pacf)) < 1).all():
         raise ValueError(f"`pacf` must be strictly between -1 and 1, but got {pacf}.")
     if pacf.shape[-1] < 2:
         return pacf
-    return jnp.vectorize(lambda own: levinson(own)[-1], signature="(p)->(p)")(pacf)
+    return jnp.vectorize(lambda one_pacf: levinson(one_pacf)[-1], signature="(p)->(p)")(pacf)
 
 
 @partial(jnp.vectorize, signature="(p)->(p)")
 def to_pacf(ar: Array) -> Array:
-    """The inverse of `from_pacf`. Outside the stationary region, some entry is not in (-1, 1)."""
+    """Inverts `from_pacf`. If `ar` is not stationary, the result has an entry outside (-1, 1)."""
     index = jnp.arange(len(ar))
 
     def drop_lag(coef: Array, last: Array) -> tuple[Array, Array]:
         mirrored = coef[last - 1 - index]
         return (coef + coef[last] * mirrored) / ((1 - coef[last]) * (1 + coef[last])), coef[last]
 
-    return ar if len(ar) < 2 else loops.scan(drop_lag, ar, index, reverse=True, unroll=4)[1]
+    if len(ar) < 2:
+        return ar
+    return loops.scan(drop_lag, ar, index, reverse=True, unroll=4)[1]
 
 
 def is_stationary(ar: Float[Array, "*batch p"]) -> Bool[Array, "*batch"]:
@@ -50,7 +68,11 @@ def is_stationary(ar: Float[Array, "*batch p"]) -> Bool[Array, "*batch"]:
 
 
 class StationaryRegion(constraints.Constraint):
-    """Makes `fit` keep `sign * coefficients` stationary. As a check, it accepts every value."""
+    """A constraint that makes `fit` keep `sign * coefficients` stationary.
+
+    Only its bijection restricts anything. As a check it accepts every value, and so prints as
+    "real". A `sign` of 1 suits AR coefficients, and -1 keeps MA coefficients invertible.
+    """
 
     event_dim = 1
 
@@ -65,19 +87,21 @@ class StationaryRegion(constraints.Constraint):
 
 
 class _ToStationaryRegion(transforms.Transform):
+    """Maps any real vector into a `StationaryRegion`, by way of partial autocorrelations."""
+
     domain = codomain = constraints.real_vector
 
     def __init__(self, region: StationaryRegion) -> None:
         self.region = region
 
     def __call__(self, x: Array) -> Array:
-        # Unlike `tanh`, this does not round to 1 on a long step of the optimiser.
+        # Unlike `tanh`, this squashing does not round to 1 after a long step of the optimiser.
         pacf = x / jnp.sqrt(1 + x**2) * (1 - 4 * float(np.finfo(np.float32).eps))
         return self.region.sign * from_pacf(pacf)
 
     def _inverse(self, y: Array) -> Array:
         pacf = to_pacf(self.region.sign * y)
-        # A start that is not stationary moves inside the region.
+        # A starting value that is not stationary is moved inside the region.
         pacf = jnp.where(jnp.abs(pacf) < 1, pacf, 0.9 * jnp.sign(pacf))
         return pacf / jnp.sqrt(1 - pacf**2)
 
@@ -85,17 +109,22 @@ class _ToStationaryRegion(transforms.Transform):
 biject_to.register(StationaryRegion, _ToStationaryRegion)
 
 
-def product(short: Array, seasonal: Array, period: int) -> Float[Array, " degree+1"]:
-    """The coefficients of `(1 + short(B)) (1 + seasonal(B^period))`, from the power 0 up."""
-    short, span = jnp.append(1.0, short), period * len(seasonal)
-    weights = enumerate(jnp.append(1.0, seasonal))
-    return sum(
-        (w * jnp.pad(short, (k * period, span - k * period)) for k, w in weights), jnp.zeros(())
-    )
+def seasonal_product(nonseasonal: Array, seasonal: Array, period: int) -> Float[Array, " degree+1"]:
+    """Returns the polynomial `(1 + nonseasonal(B)) (1 + seasonal(B^period))`."""
+    factor = jnp.append(1.0, nonseasonal)
+    span = period * len(seasonal)
+    product = jnp.zeros(())
+    for k, weight in enumerate(jnp.append(1.0, seasonal)):
+        product = product + weight * jnp.pad(factor, (k * period, span - k * period))
+    return product
 
 
-def times(p: Polynomial, q: Polynomial) -> Polynomial:
-    """Multiplying and summing fuses with its neighbours, where `jnp.convolve` is a library call."""
+def multiply(p: Polynomial, q: Polynomial) -> Polynomial:
+    """Returns the product of two polynomials.
+
+    For JAX arrays it multiplies and sums, which XLA fuses with the neighbouring operations.
+    `jnp.convolve` would be a separate library call.
+    """
     if isinstance(p, np.ndarray) and isinstance(q, np.ndarray):
         return np.convolve(p, q)
     if min(len(p), len(q)) == 1:
@@ -104,30 +133,31 @@ def times(p: Polynomial, q: Polynomial) -> Polynomial:
 
 
 def padded(values: Array | np.ndarray, size: int) -> Array:
+    """Pads every axis of a vector or a square matrix with zeros at its end, up to `size`."""
     return jnp.pad(values, [(0, size - len(values))] * values.ndim)
 
 
 def shifted(state: Float[Array, "S ..."]) -> Float[Array, "S ..."]:
-    """Each entry moves up by one, and the last becomes 0."""
+    """Moves each entry of `state` up by one place, and sets the last entry to 0."""
     return jnp.concatenate([state[1:], jnp.zeros_like(state[:1])])
 
 
 def companion(ar: Float[Array, " S"]) -> Callable[[Array], Array]:
-    """The transition of `y[t] = sum_k ar[k] * y[t-1-k] + ...`, in Harvey's form.
+    """Returns the transition of `y[t] = sum_k ar[k] * y[t-1-k] + ...` in Harvey's form.
 
-    State `k` is what the past has so far added to `y[t+k]`. So a step is a shift, and costs S and
-    not S squared.
+    State `k` is what the past has contributed so far to `y[t+k]`. So a step is mostly a shift, and
+    costs O(S) operations rather than O(S^2).
     """
     return lambda state: shifted(state) + per_row(ar, state) * state[0]
 
 
 def hankel(values: Float[Array, " S"]) -> Float[Array, "S S"]:
-    """Entry `[i, j]` is `values[i + j]`, or 0 past the end."""
+    """Returns the matrix whose entry `[i, j]` is `values[i + j]`, or 0 past the end of `values`."""
     size = len(values)
     repeated = jnp.tile(jnp.pad(values, (0, size)), size + 1)[: size * (2 * size + 1)]
     return repeated.reshape(size, -1)[:, :size]
 
 
 def toeplitz(values: Float[Array, " S"]) -> Float[Array, "S S"]:
-    """Entry `[i, j]` is `values[i - j]`, or 0 above the diagonal."""
+    """Returns the matrix whose entry `[i, j]` is `values[i - j]`, or 0 above the diagonal."""
     return hankel(values[::-1])[::-1]

@@ -22,7 +22,7 @@ from .._util.moments import Moments, StartingValues
 from .._util.parameters import ZERO, Scalar
 from ..networks._arma import arma_start
 from ..networks._linear import as_coefficients, as_covariate_coef, regression
-from ._arima import Arima, first_row, seasonal_roots
+from ._arima import Arima, harvey_form, seasonal_roots
 from ._kalman import Dynamics, Model, Rows, Start, loadings
 from ._linear import Component, LinearFilter
 from ._polynomials import (
@@ -31,30 +31,54 @@ from ._polynomials import (
     hankel,
     is_stationary,
     padded,
-    product,
+    seasonal_product,
     shifted,
     toeplitz,
 )
 
 
 class SARIMA(LinearFilter):
-    """Regression with seasonal ARIMA errors, by the exact likelihood.
+    """A regression with seasonal ARIMA errors, with its exact likelihood.
 
-    The errors `x[t] - covariates[t] @ covariate_coef` are differenced. Less `mean`, they then are a
-    stationary ARMA, whose MA terms are added, as in statsmodels. The prefix must have at least
-    `d + seasonal_d * period` values. Leading axes of the parameters are batch axes.
+    With `B` the lag operator, `s` the period and `e[t]` drawn from `N(0, scale**2)`:
+
+        u[t] = x[t] - covariates[t] @ covariate_coef
+        w[t] = (1 - B)^d (1 - B^s)^seasonal_d u[t]
+        (1 - ar(B)) (1 - seasonal_ar(B^s)) (w[t] - mean) = (1 + ma(B)) (1 + seasonal_ma(B^s)) e[t]
+
+    Here `ar(B)` is `ar[0] B + ar[1] B^2 + ...`, and likewise for the other coefficients. The signs
+    are those of statsmodels. The ARMA starts from its stationary distribution, and the differences
+    from an exactly diffuse one. So the first `d + seasonal_d * period` values have no density, and
+    must be in the distribution's prefix. Gaps are integrated out, but a gap in the prefix can call
+    for a longer prefix.
+
+    `smooth` gives the component `"errors"`, which is `u`. `fit` keeps the AR terms stationary and
+    the MA terms invertible. Leading axes of the parameters are batch axes. The lags and differences
+    may need at most 2,048 states.
 
     Args:
-        scale: `(...)`: the sd of the innovations.
-        ar: `(..., p)`, stationary: see `from_pacf`.
-        ma: `(..., q)`.
-        d: How often neighbours are differenced.
-        seasonal_ar: `(..., P)`, stationary, at the lags `period`, `2 * period` and so on.
-        seasonal_ma: `(..., Q)`, at the same lags.
-        seasonal_d: How often values one `period` apart are differenced.
-        period: The steps in a season.
-        mean: `(...)`: the mean of the differenced errors.
-        covariate_coef: `(..., C)`, for a distribution with covariates.
+        scale: `(...)`: the standard deviation of the innovations `e`.
+        ar: `(..., p)`: the AR coefficients, lag 1 first. They must be stationary, which `from_pacf`
+            ensures. Under `jit`, others give a log density of -inf.
+        ma: `(..., q)`: the MA coefficients, lag 1 first.
+        d: How many times neighbouring values are differenced.
+        seasonal_ar: `(..., P)`: stationary AR coefficients at the lags `period`, `2 * period` and
+            so on.
+        seasonal_ma: `(..., Q)`: MA coefficients at the same seasonal lags.
+        seasonal_d: How many times values one `period` apart are differenced.
+        period: The number of steps in a seasonal cycle. Any seasonal term requires it.
+        mean: `(...)`: the mean of the differenced errors `w`. With `d=1` it is the drift per step.
+            If it is left out, it is 0 and `fit` does not train it.
+        covariate_coef: `(..., C)`: the regression coefficients, for a distribution with covariates.
+
+    Examples:
+        In this ARIMA(1, 1, 0), each change is expected to be half of the change before it.
+
+        >>> from ardist import AutoregressiveDistribution, filters
+        >>> f = filters.SARIMA(1.0, ar=[0.5], d=1)
+        >>> d = AutoregressiveDistribution(f, f.head, 2, prefix=[0.0, 4.0])
+        >>> print(d.conditionals([5.0, 7.0]).mean.round(2))
+        [6.  5.5]
     """
 
     scale: Scalar
@@ -92,34 +116,41 @@ class SARIMA(LinearFilter):
         mean: Data = ZERO,
         covariate_coef: Data | None = None,
     ) -> None:
-        self.scale, self.mean = as_parameter("scale", scale), as_parameter("mean", mean)
-        self.ar, self.ma = as_coefficients("ar", ar), as_coefficients("ma", ma)
+        self.scale = as_parameter("scale", scale)
+        self.mean = as_parameter("mean", mean)
+        self.ar = as_coefficients("ar", ar)
+        self.ma = as_coefficients("ma", ma)
         self.seasonal_ar = as_coefficients("seasonal_ar", seasonal_ar)
         self.seasonal_ma = as_coefficients("seasonal_ma", seasonal_ma)
-        self.d, self.seasonal_d = as_count("d", d, 0), as_count("seasonal_d", seasonal_d, 0)
+        self.d = as_count("d", d, 0)
+        self.seasonal_d = as_count("seasonal_d", seasonal_d, 0)
         self.period = None if period is None else as_count("period", period, 2)
         self.covariate_coef = as_covariate_coef(covariate_coef)
-        if period is None and self.seasonal_ar.shape[-1] + self.seasonal_ma.shape[-1] + seasonal_d:
+        num_seasonal_terms = self.seasonal_ar.shape[-1] + self.seasonal_ma.shape[-1] + seasonal_d
+        if period is None and num_seasonal_terms:
             raise ValueError("SARIMA has seasonal terms, so it needs `period`, but got None.")
 
     def __check_init__(self) -> None:
         for name, ar in {"ar": self.ar, "seasonal_ar": self.seasonal_ar}.items():
-            is_usable = ar.size and is_concrete(ar) and is_concrete(stays := is_stationary(ar))
-            if is_usable and not np.all(stays):
+            if not (ar.size and is_concrete(ar)):
+                continue
+            is_valid = is_stationary(ar)
+            if is_concrete(is_valid) and not np.all(is_valid):
                 raise ValueError(
-                    f"`{name}` of SARIMA must be stationary, but {np.asarray(ar)[~stays][0]} is "
+                    f"`{name}` of SARIMA must be stationary, but {np.asarray(ar)[~is_valid][0]} is "
                     "not. For a unit root use `d` or `seasonal_d`. For a prior that stays inside "
-                    "the region, use `filters.from_pacf`."
+                    "the stationary region, use `filters.from_pacf`."
                 )
 
     @property
     def _hints(self) -> Hints:
-        cycle = self.period if self.period and self.seasonal_d else min(self.d, 1)
+        if self.period and self.seasonal_d:
+            frequencies = [Fraction(k, self.period) for k in range(self.period // 2 + 1)]
+        else:
+            frequencies = [Fraction(0)] if self.d else []
         return Hints(
             has_period=self.period is not None,
-            diffuse_frequencies=frozenset(
-                Fraction(k, cycle) for k in range(cycle // 2 + bool(cycle))
-            ),
+            diffuse_frequencies=frozenset(frequencies),
             axes={"covariate_coef": ("covariates",)},
         )
 
@@ -140,59 +171,71 @@ class SARIMA(LinearFilter):
     @property
     def lag_states(self) -> int:
         period = self.period or 0
-        ar = self.ar.shape[-1] + period * self.seasonal_ar.shape[-1]
-        ma = self.ma.shape[-1] + period * self.seasonal_ma.shape[-1]
-        return max(ar, ma + 1) + self.d + period * self.seasonal_d
+        ar_degree = self.ar.shape[-1] + period * self.seasonal_ar.shape[-1]
+        ma_degree = self.ma.shape[-1] + period * self.seasonal_ma.shape[-1]
+        return max(ar_degree, ma_degree + 1) + self.d + period * self.seasonal_d
 
     @property
     def _differences(self) -> np.ndarray:
-        """The differencing polynomial, from the power 0 up."""
-        factors = [[1, -1]] * self.d + [[1, *[0] * ((self.period or 1) - 1), -1]] * self.seasonal_d
+        """The coefficients of `(1 - B)^d (1 - B^period)^seasonal_d`, from the power 0 up."""
+        seasonal_difference = [1, *[0] * ((self.period or 1) - 1), -1]
+        factors = [[1, -1]] * self.d + [seasonal_difference] * self.seasonal_d
         return reduce(np.convolve, factors, np.ones(1))
 
-    def _arma(self) -> tuple[Array, Array, Bool[Array, ""]]:
-        """The AR and MA polynomials. A stand-in for an invalid AR keeps the gradient finite."""
+    def _arma_polynomials(self) -> tuple[Array, Array, Bool[Array, ""]]:
+        """Returns the AR polynomial, the MA polynomial times `scale`, and whether the AR is valid.
+
+        AR coefficients that are not stationary are replaced by 0, which keeps the gradient finite.
+        """
         is_valid = is_stationary(self.ar) & is_stationary(self.seasonal_ar)
-        own = (jnp.where(is_valid, -ar, 0) for ar in (self.ar, self.seasonal_ar))
-        ar = product(next(own), next(own), self.period or 1)
-        ma = self.scale * product(self.ma, self.seasonal_ma, self.period or 1)
+        period = self.period or 1
+        ar = seasonal_product(
+            jnp.where(is_valid, -self.ar, 0), jnp.where(is_valid, -self.seasonal_ar, 0), period
+        )
+        ma = self.scale * seasonal_product(self.ma, self.seasonal_ma, period)
         return ar.astype(default_float()), ma.astype(default_float()), is_valid
 
-    def _states(self, ar: Array, ma: Array) -> int:
+    def _num_states(self, ar: Array, ma: Array) -> int:
         return max(len(ar) + len(self._differences) - 2, len(ma))
 
     def model(self) -> Model:
-        ar, ma, _ = self._arma()
-        size = self._states(ar, ma)
-        advance = companion(padded(-jnp.convolve(ar, self._differences)[1:], size))
-        drift, shock = padded(self.mean * ar.sum(keepdims=True), size), padded(ma, size)
-        noise = jnp.outer(shock, shock)
-        dynamics = Dynamics(advance, drift, noise, lambda state: state[:1], jnp.zeros((1, 1)))
+        ar, ma, _ = self._arma_polynomials()
+        num_states = self._num_states(ar, ma)
+        advance = companion(padded(-jnp.convolve(ar, self._differences)[1:], num_states))
+        drift = padded(self.mean * ar.sum(keepdims=True), num_states)
+        shock = padded(ma, num_states)
+        state_cov = jnp.outer(shock, shock)
+        dynamics = Dynamics(advance, drift, state_cov, lambda state: state[:1], jnp.zeros((1, 1)))
         return lambda covariates: dynamics
 
     def start(self, covariates: Array | None) -> Start:
-        """The state is linear in the differenced series' state and in the unknown past values."""
-        ar, ma, is_valid = self._arma()
-        size, (coef, first) = self._states(ar, ma), first_row(ar, [ma])
+        """Returns the first state, which is linear in two independent parts.
+
+        One is the stationary state of the differenced series. The other is the unknown values
+        before the first row, which are diffuse.
+        """
+        ar, ma, is_valid = self._arma_polynomials()
+        num_states = self._num_states(ar, ma)
+        coef, cov_row = harvey_form(ar, [ma])
         shock = padded(ma, len(coef))
-        mixed = hankel(coef) @ hankel(shifted(first) + first[0] / 2 * coef)
-        cov = hankel(shock) @ hankel(shock) + mixed + mixed.T
+        cross_terms = hankel(coef) @ hankel(shifted(cov_row) + cov_row[0] / 2 * coef)
+        cov = hankel(shock) @ hankel(shock) + cross_terms + cross_terms.T
         mean = self.mean * lax.cumsum(coef, reverse=True).at[0].set(1)
-        unknowns = len(self._differences) - 1
-        diffuse = toeplitz(padded(ar, size + 1))[:size, :unknowns]
-        return Start(padded(mean, size), padded(cov, size), diffuse, is_valid)
+        num_unknowns = len(self._differences) - 1
+        diffuse = toeplitz(padded(ar, num_states + 1))[:num_states, :num_unknowns]
+        return Start(padded(mean, num_states), padded(cov, num_states), diffuse, is_valid)
 
     def offset(self, covariates: Array | None) -> Array | float:
         if self.covariate_coef is None:
             return 0.0
         return regression(self, self.covariate_coef, covariates)[..., None]
 
-    def components(self, rows: Rows, count: int) -> dict[str, Component]:
-        return {"errors": (loadings(self.model(), rows, count), 0.0, False)}
+    def components(self, rows: Rows, num_rows: int) -> dict[str, Component]:
+        return {"errors": Component(loadings(self.model(), rows, num_rows))}
 
     def as_arima(self) -> Arima:
-        ar, ma, is_valid = self._arma()
-        roots = sum(
-            [seasonal_roots(self.period or 1)] * self.seasonal_d, Counter({Fraction(0): self.d})
-        )
-        return Arima(self._differences, +roots, [ma], ar, self.mean, is_valid)
+        ar, ma, is_valid = self._arma_polynomials()
+        unit_roots = Counter([Fraction(0)] * self.d)
+        for _ in range(self.seasonal_d):
+            unit_roots += seasonal_roots(self.period or 1)
+        return Arima(self._differences, unit_roots, [ma], ar, self.mean, is_valid)

@@ -87,7 +87,7 @@ MISTAKES = {
         r"needs `period`": lambda: filters.SARIMA(1.0, seasonal_d=1),
         r"`scale` of SARIMA.*-1": lambda: filters.SARIMA(-1.0),
         r"no slope to damp": lambda: filters.Trend(1.0, damping=0.9),
-        r"52.18 is no whole number": lambda: filters.Seasonal(52.18, 1.0),
+        r"52.18 is not a whole number": lambda: filters.Seasonal(52.18, 1.0),
         r"at most 3, half of `period`: got 4": lambda: filters.Seasonal(7, 1.0, harmonics=4),
         r"needs a component": lambda: filters.Structural(1.0),
         r"between -1 and 1, but got \[1\.\]": lambda: filters.from_pacf([1.0]),
