@@ -1,4 +1,12 @@
-"""Causal networks: each maps the earlier values of one event to outputs for every row."""
+"""Causal networks, which map the earlier values of one event to outputs for every row.
+
+The *rows* of an event are the values of its prefix, followed by its steps. Row `t` of a network's
+outputs depends only on the values `x[:t]`, and a head turns that row into the distribution of
+`x[t]`. A network goes with any head whose `num_params` is its number of outputs per row.
+
+Calling a network directly gives its outputs for one series. If its parameters have batch axes, use
+it through an `AutoregressiveDistribution`, which maps over them.
+"""
 
 from ._any_order import AnyOrder
 from ._arma import ARMA

@@ -1,4 +1,4 @@
-"""Any callable as an `AbstractNetwork`. No other code inspects a network."""
+"""Adapts any callable to the interface of `AbstractNetwork`. No other code inspects a network."""
 
 from __future__ import annotations
 
@@ -15,14 +15,14 @@ from ._interface import AbstractNetwork, Cache, Network, Row, Traits, rows_from
 
 
 class Wrapper(AbstractNetwork):
-    """A network that wraps another, and forwards all that the inner one declares."""
+    """A network that wraps another, and forwards the inner network's traits and methods."""
 
     @property
     @abc.abstractmethod
     def _inner(self) -> AbstractNetwork: ...
 
     def _read(self, x: Array) -> Array:
-        """What the inner network reads in place of the rows `x`."""
+        """Returns the values that the inner network reads in place of the rows `x`."""
         return x
 
     @property
@@ -51,7 +51,9 @@ class Wrapper(AbstractNetwork):
         return self._inner.reserve(cache, rows)
 
     def is_exact_under(self, head: object) -> bool:
-        return False  # The head scores other values, or other outputs, than the inner network's.
+        # A wrapper changes the values or the outputs, so the head no longer scores what the inner
+        # network integrates over.
+        return False
 
     def smooth(self, x: Array, **inputs: Array) -> dict[str, Distribution]:
         return self._inner.smooth(self._read(x), **inputs)
@@ -67,10 +69,10 @@ class Wrapper(AbstractNetwork):
 
 
 class _Adapted(Wrapper):
-    """A plain callable, or a subclass whose `traits` are not all to be trusted."""
+    """Wraps a plain callable, or a subclass whose inherited `traits` cannot all be trusted."""
 
     network: Any
-    found: Traits = eqx.field(static=True)
+    trusted_traits: Traits = eqx.field(static=True)
 
     @property
     def __name__(self) -> str:
@@ -78,54 +80,61 @@ class _Adapted(Wrapper):
 
     @property
     def _inner(self) -> AbstractNetwork:
-        return self.network  # which has every method that `found` promises
+        # Even a plain callable has every method that `trusted_traits` promises.
+        return self.network
 
     @property
     def traits(self) -> Traits:
-        return self.found
+        return self.trusted_traits
 
     def required_order(self, before: int, steps: int) -> tuple[int, ...] | None:
-        declares = isinstance(self.network, AbstractNetwork)
-        return self.network.required_order(before, steps) if declares else None
+        if isinstance(self.network, AbstractNetwork):
+            return self.network.required_order(before, steps)
+        return None
 
     def start_error(self, before: int) -> float:
         return 0.0
 
 
 def as_network(network: Network) -> AbstractNetwork:
-    """`network` with the whole interface.
+    """Returns `network` with the whole interface of `AbstractNetwork`, wrapping it if necessary.
 
     A subclass that overrides its parent's `__call__` keeps the parent's requirements. It loses the
-    parent's cache and other fast paths, because those compute the parent's outputs.
+    parent's cache and other fast paths, because they compute the parent's outputs. The cache stays
+    if the subclass overrides `predict` too.
     """
-    bases = AbstractNetwork, Wrapper
-    callers = [kind for kind in defining_classes(network, "__call__") if kind not in bases]
-    overrides = len(callers) > 1
+    call_classes = [
+        cls
+        for cls in defining_classes(network, "__call__")
+        if cls not in (AbstractNetwork, Wrapper)
+    ]
+    overrides_call = len(call_classes) > 1
     if isinstance(network, AbstractNetwork):
-        if not overrides:
+        if not overrides_call:
             return network
-        own = network.traits
+        declared_traits = network.traits
         traits = Traits(
-            has_cache=own.has_cache,
-            cache_grows=own.cache_grows,
-            vocab_size=own.vocab_size,
-            reads_positions=own.reads_positions,
-            needs_float64=own.needs_float64,
+            has_cache=declared_traits.has_cache,
+            cache_grows=declared_traits.cache_grows,
+            vocab_size=declared_traits.vocab_size,
+            reads_positions=declared_traits.reads_positions,
+            needs_float64=declared_traits.needs_float64,
         )
     else:
         _refuse_undeclared_cache(network)
         traits = Traits()
-    if overrides and not any(
-        issubclass(kind, callers[0]) for kind in defining_classes(network, "predict")
-    ):
-        traits = replace(traits, has_cache=False)
+    if overrides_call:
+        predict_classes = defining_classes(network, "predict")
+        overrides_predict = any(issubclass(cls, call_classes[0]) for cls in predict_classes)
+        if not overrides_predict:
+            traits = replace(traits, has_cache=False)
     return _Adapted(network, traits)
 
 
 def _refuse_undeclared_cache(network: Network) -> None:
     if all(hasattr(network, method) for method in ("prefill", "predict", "absorb")):
         raise TypeError(
-            f"{type(network).__name__} has the methods of a cache, but is no `AbstractNetwork`, so "
-            "they would not be used. Subclass `ardist.networks.AbstractNetwork`, and set "
-            "`traits = networks.Traits(has_cache=True)`."
+            f"{type(network).__name__} has the methods of a cache, but they would not be used, "
+            "because it is not an `AbstractNetwork`. Subclass `ardist.networks.AbstractNetwork`, "
+            "and set `traits = networks.Traits(has_cache=True)`."
         )

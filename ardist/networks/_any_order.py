@@ -1,14 +1,13 @@
-"""One set of weights for every order.
+"""A neural network with one set of weights for every order.
 
 As in orderless NADE (Uria et al., 2014), a row starts from a sum of the earlier values' embeddings.
 Here each pair of positions has a weight in that sum, so a row can single out the values that matter
-to it. The full pass works in stored position, where no weight has to be gathered.
+to it. The full pass works on the values in stored position, so no weight has to be gathered.
 """
 
 from __future__ import annotations
 
 import math
-from typing import Any
 
 import equinox as eqx
 import jax
@@ -20,34 +19,53 @@ from .._util.hints import Hints
 from ._interface import AbstractNetwork, Row, Traits
 from ._neural import Dense, Encoder, Sizes, normal, require_rows
 
-# Multiplies the pairwise weights' learning rate, since they must move further than the others.
+# This factor raises the learning rate of the pairwise weights, which must move further than the
+# other weights during training.
 _PAIR_RATE = 3.0
 
 
 class AnyOrder(AbstractNetwork):
-    """A network that reads each earlier value with its position, and so serves every `order`.
+    """A neural network for the rows of a table, which works in every `order`.
 
-    Maps `(rows, *step_shape)` values to `(rows, out_size)` outputs. It takes `observed=` under any
-    head, so any marginal or conditional costs one `log_prob`. Each order is exactly normalised, but
-    two orders give slightly different joints. Its cost grows with the square of `size`.
+    The network maps `(rows, *step_shape)` values to `(rows, out_size)` outputs. It reads each
+    earlier value together with its position, and `fit` trains it in fresh random orders. It takes
+    `observed=` under any head, so missing cells are integrated out, and any marginal or conditional
+    density costs one `log_prob`.
+
+    Each order gives an exactly normalised distribution, but two orders give slightly different
+    ones. Time and memory grow with the square of `size`.
 
     Args:
-        size: The most rows that it can read, prefix included.
-        out_size: Outputs per step: the head's `num_params`.
-        width: Units per hidden layer.
+        size: The most rows that the network can read, including the prefix. For a table, this is
+            the number of columns.
+        out_size: The number of outputs per row, which is the head's `num_params`.
+        width: The number of units in each hidden layer.
         depth: The number of hidden layers.
-        vocab_size: Embeds the integers `0..vocab_size-1`. Without it values are read as floats.
-        in_size: The size of a vector step.
-        covariate_size: `C` of the distribution's `covariates`.
-        context_size: `C` of the distribution's `context`.
-        key: Seeds the weights.
+        vocab_size: The number of classes, if the values are the integers `0..vocab_size-1`. Each
+            class then gets a learnt embedding. Without it, the values are read as floats, and
+            should be of about unit size.
+        in_size: The number of entries in each step, if the steps are vectors.
+        covariate_size: The number of columns of the distribution's `covariates`, if it has any.
+        context_size: The size of the distribution's `context`, if it has one.
+        key: A JAX random key for the initial weights.
+
+    Examples:
+        The marginal probabilities of the two values of the last column sum to 1.
+
+        >>> from ardist import heads, networks
+        >>> network = networks.AnyOrder(3, 2, width=8, depth=1, vocab_size=2, key=jax.random.key(0))
+        >>> d = ardist.AutoregressiveDistribution(network, heads.Categorical(2), 3)
+        >>> marginal = d.replace(observed=[False, False, True])
+        >>> log_probs = marginal.log_prob([[np.nan, np.nan, 0], [np.nan, np.nan, 1]])
+        >>> round(float(jnp.exp(log_probs).sum()), 3)
+        1.0
     """
 
     encoder: Encoder
-    presence: Float[Array, "size width"]  # embeds that a position is known, whatever its value
-    pairs: Float[Array, "size size"]
-    gains: Float[Array, "size width"]
-    queries: Float[Array, "size width"]
+    presence: Float[Array, "size width"]  # embeds the fact that a position is known
+    pairs: Float[Array, "size size"]  # `pairs[i, j]` sets the weight of position `j` in sum `i`
+    gains: Float[Array, "size width"]  # rescales the sum at each position
+    queries: Float[Array, "size width"]  # embeds the position that is being predicted
     layers: list[Dense]
     output: Float[Array, "size width out_size"]
     output_bias: Float[Array, "size out_size"]
@@ -67,10 +85,12 @@ class AnyOrder(AbstractNetwork):
         context_size: int | None = None,
         key: PRNGKeyArray,
     ) -> None:
-        size, out_size = as_count("size", size), as_count("out_size", out_size)
-        width, keys = as_count("width", width), jax.random.split(key, 2 + as_count("depth", depth))
-        inputs = Sizes(vocab_size, in_size, covariate_size, context_size)
-        encoder = Encoder(inputs, width, keys[0], channels=size)
+        size = as_count("size", size)
+        out_size = as_count("out_size", out_size)
+        width = as_count("width", width)
+        keys = jax.random.split(key, 2 + as_count("depth", depth))
+        input_sizes = Sizes(vocab_size, in_size, covariate_size, context_size)
+        encoder = Encoder(input_sizes, width, keys[0], channels=size)
         self.encoder = eqx.tree_at(lambda e: e.values, encoder, encoder.values / math.sqrt(size))
         self.presence = self.gains = jnp.zeros((size, width))
         self.pairs = jnp.zeros((size, size))
@@ -97,36 +117,49 @@ class AnyOrder(AbstractNetwork):
             reads_positions=True,
         )
 
-    def _embed(self, value: Array, at: Any, covariates: Array | None, observed: Any) -> Array:
-        """What one value adds to the later rows' sums."""
-        is_seen = True if observed is None else observed.all()
-        own = self.encoder.embed(jnp.where(is_seen, value, 0), at) + self.presence[at]
-        return jnp.where(is_seen, own + self.encoder.condition(covariates) / self.size, 0)
+    def _embed(
+        self, value: Array, position: Array, covariates: Array | None, observed: Array | None
+    ) -> Float[Array, " width"]:
+        """Returns what one value adds to the sums of the later rows, which is 0 for a gap."""
+        is_observed = True if observed is None else observed.all()
+        embedding = self.encoder.embed(jnp.where(is_observed, value, 0), position)
+        embedding = embedding + self.presence[position]
+        return jnp.where(is_observed, embedding + self.encoder.condition(covariates) / self.size, 0)
 
-    def _finish(
-        self, sums: Array, at: Any, covariates: Array | None, context: Array | None
+    def _outputs_from_sums(
+        self, sums: Array, position: Array | slice, covariates: Array | None, context: Array | None
     ) -> Array:
-        """The outputs at the positions `at`, from their sums."""
-        h = sums * (1 + self.gains[at]) + self.queries[at]
+        """Returns the outputs at one position, or at a slice of them, from the weighted sums."""
+        h = sums * (1 + self.gains[position]) + self.queries[position]
         h += self.encoder.condition(covariates, context)
-        # Some units stay linear, which suits the many tables whose columns are nearly so.
+        # A quarter of the units stay linear, because in many tables the columns depend on each
+        # other almost linearly.
         h = jnp.where(jnp.arange(h.shape[-1]) < h.shape[-1] // 4, h, jax.nn.gelu(h))
         for layer in self.layers:
             h += jax.nn.gelu(layer(h))
-        return jnp.einsum("...w,...wo->...o", h, self.output[at]) + self.output_bias[at]
+        return jnp.einsum("...w,...wo->...o", h, self.output[position]) + self.output_bias[position]
 
-    def _stored(
+    def _by_position(
         self, x: Array, positions: Array | None, covariates: Array | None, observed: Array | None
     ) -> tuple[Int[Array, " size"], Float[Array, "size width"], Array | None]:
-        """For each position, its first row (or one past the last), embedding and covariates."""
+        """Rearranges the rows into stored position.
+
+        Returns:
+            For each position, the first row that holds it, its embedding, and its covariates. A
+            position that no row holds gets the row `len(x)`, and zeros.
+        """
         rows = jnp.arange(len(x))
-        first = jnp.full(self.size, len(x)).at[rows if positions is None else positions].min(rows)
-        seen = jnp.ones(x.shape, bool) if observed is None else observed
-        x, covariates, seen = jax.tree.map(
-            lambda a: jnp.concatenate([a, jnp.zeros((1, *a.shape[1:]), a.dtype)])[first],
-            (x, covariates, seen),
-        )
-        return first, jax.vmap(self._embed)(x, jnp.arange(self.size), covariates, seen), covariates
+        first_rows = jnp.full(self.size, len(x))
+        first_rows = first_rows.at[rows if positions is None else positions].min(rows)
+
+        def to_positions(array: Array) -> Array:
+            zero_row = jnp.zeros((1, *array.shape[1:]), array.dtype)
+            return jnp.concatenate([array, zero_row])[first_rows]
+
+        is_observed = jnp.ones(x.shape, bool) if observed is None else observed
+        x, covariates, is_observed = jax.tree.map(to_positions, (x, covariates, is_observed))
+        embeddings = jax.vmap(self._embed)(x, jnp.arange(self.size), covariates, is_observed)
+        return first_rows, embeddings, covariates
 
     def __call__(
         self,
@@ -139,22 +172,27 @@ class AnyOrder(AbstractNetwork):
     ) -> Float[Array, "rows out_size"]:
         require_rows(self, "size", self.size, len(x))
         self.encoder.inputs.check(x, covariates, context)
-        first, embedded, covariates = self._stored(x, positions, covariates, observed)
-        weights = jnp.where(first < first[:, None], 1 + _PAIR_RATE * self.pairs, 0)
-        outputs = self._finish(weights @ embedded, slice(None), covariates, context)
+        first_rows, embeddings, covariates = self._by_position(x, positions, covariates, observed)
+        is_earlier = first_rows < first_rows[:, None]
+        weights = jnp.where(is_earlier, 1 + _PAIR_RATE * self.pairs, 0)
+        outputs = self._outputs_from_sums(weights @ embeddings, slice(None), covariates, context)
         return outputs[: len(x)] if positions is None else outputs[positions]
 
     def prefill(self, prefix: Array, rows: int, **inputs: Array) -> Float[Array, "size width"]:
-        """The embeddings, with zeros at the positions that are not known yet."""
+        """Caches the embedding at each position, with zeros where the value is not known yet."""
         require_rows(self, "size", self.size, rows)
-        return self._stored(prefix, *map(inputs.get, ("positions", "covariates", "observed")))[1]
+        _, embeddings, _ = self._by_position(
+            prefix, inputs.get("positions"), inputs.get("covariates"), inputs.get("observed")
+        )
+        return embeddings
 
     def predict(self, cache: Array, t: Row, **inputs: Array) -> tuple[Array, Array]:
-        at = inputs.get("positions", t)
-        sums = ((1 + _PAIR_RATE * self.pairs[at])[:, None] * cache).sum(0)
-        return self._finish(sums, at, inputs.get("covariates"), inputs.get("context")), cache
+        position = inputs.get("positions", t)
+        sums = ((1 + _PAIR_RATE * self.pairs[position])[:, None] * cache).sum(0)
+        covariates, context = inputs.get("covariates"), inputs.get("context")
+        return self._outputs_from_sums(sums, position, covariates, context), cache
 
     def absorb(self, cache: Array, t: Row, value: Array, **inputs: Array) -> Array:
-        at = inputs.get("positions", t)
-        embedded = self._embed(value, at, inputs.get("covariates"), inputs.get("observed"))
-        return cache.at[at].set(embedded)
+        position = inputs.get("positions", t)
+        embedding = self._embed(value, position, inputs.get("covariates"), inputs.get("observed"))
+        return cache.at[position].set(embedding)

@@ -1,4 +1,4 @@
-"""A mean that follows the earlier values and the earlier errors."""
+"""The ARMA network, whose mean follows the earlier values and the earlier errors."""
 
 from __future__ import annotations
 
@@ -27,26 +27,47 @@ from ._linear import (
 
 
 def arma_start(ar: Array, ma: Array, attempt: int) -> tuple[np.ndarray, np.ndarray]:
-    """Starts at zero, or where an AR and an MA root nearly cancel, as at many local maxima."""
+    """Returns the values of `ar` and `ma` from which `fit` starts one of its attempts.
+
+    The first attempt starts at zero. The other two start where an AR root and an MA root nearly
+    cancel, because many local maxima of the likelihood lie there.
+    """
     sign = (0, 1, -1)[attempt] if ar.shape[-1] and ma.shape[-1] else 0
     return at_first_lag(ar, 0.9 * sign), at_first_lag(ma, -0.8 * sign)
 
 
 class ARMA(AbstractNetwork):
-    """The mean `intercept + sum_k ar[k] * x[t-1-k] + sum_k ma[k] * error[t-1-k]`.
+    """An autoregression with moving-average errors, conditional on a start from zeros.
 
-    Maps `(rows,)` values to `(rows,)` outputs. An error is a value minus its mean. Values and
-    errors are zero before the first row. Leading axes of the parameters are batch axes.
+    The network maps `(rows,)` values to `(rows,)` means. With `error[t] = x[t] - mean[t]`:
 
-    On a series far from zero, the first errors are then as large as the series itself, and `ma`
-    carries them on. Such a series is refused unless the prefix is long enough to forget them. Use
-    `filters.SARIMA` for it, whose start is exact.
+        mean[t] = intercept + sum_k ar[k] * x[t-1-k] + sum_k ma[k] * error[t-1-k]
+
+    Values and errors before the first row count as zero. On a series that is far from zero, the
+    first errors are therefore as large as the series itself, and `ma` carries them forward. The
+    distribution refuses such a series unless its prefix is long enough to forget those errors. Use
+    `filters.SARIMA` in that case, because its start is exact.
+
+    Leading axes of the parameters, written `...` below, are batch axes.
 
     Args:
-        ar: `(..., p)`; may be empty.
-        ma: `(..., q)`; may be empty.
-        intercept: `(...)`.
-        covariate_coef: `(..., C)`: `covariates[t] @ covariate_coef` is added to the intercept.
+        ar: The coefficients of the earlier values, of shape `(..., p)`. It may be empty.
+        ma: The coefficients of the earlier errors, of shape `(..., q)`. It may be empty. Keep it
+            invertible, as a `Uniform(-1, 1)` prior does for one lag. Otherwise the errors explode,
+            and NUTS can get stuck.
+        intercept: The constant term, of shape `(...)`. If it is left out it is 0, and `fit` does
+            not train it.
+        covariate_coef: The coefficient of each covariate, of shape `(..., C)`.
+            `covariates[t] @ covariate_coef` is added to the intercept.
+
+    Examples:
+        The first error is 4, so the second mean is `0.5 * 4 + 0.25 * 4`.
+
+        >>> from ardist import heads, networks
+        >>> network = networks.ARMA(ar=[0.5], ma=[0.25])
+        >>> d = ardist.AutoregressiveDistribution(network, heads.Gaussian(1.0), 3)
+        >>> d.conditionals([4.0, -1.0, 0.0]).mean.tolist()
+        [0.0, 3.0, -1.5]
     """
 
     ar: Float[Array, "*batch p"]
@@ -66,7 +87,8 @@ class ARMA(AbstractNetwork):
     def __init__(
         self, ar: Data, ma: Data, intercept: Data = ZERO, *, covariate_coef: Data | None = None
     ) -> None:
-        self.ar, self.ma = as_coefficients("ar", ar), as_coefficients("ma", ma)
+        self.ar = as_coefficients("ar", ar)
+        self.ma = as_coefficients("ma", ma)
         self.intercept = as_parameter("intercept", intercept)
         self.covariate_coef = as_covariate_coef(covariate_coef)
 
@@ -76,13 +98,18 @@ class ARMA(AbstractNetwork):
         return {"ar": ar, "ma": ma, "intercept": intercept, "covariate_coef": 0.0}
 
     def start_error(self, before: int) -> float:
-        """The decay is taken to be at least 0.5, since a bad start biases a fitted `ma` to 0."""
-        lags, terms = self.ar.shape[-1], self.ma.shape[-1]
-        if before < lags or not (lags and terms):
-            return float(before < lags)
-        rows = np.reshape(self.ma, (-1, terms)) if is_concrete(self.ma) else ()
-        decay = max((np.abs(np.roots([1, *row])).max(initial=0.5) for row in rows), default=0.5)
-        return min(decay, 1.0) ** (before - lags + 1)
+        """Lets the error of the start decay with the largest root of the MA polynomial."""
+        p, q = self.ar.shape[-1], self.ma.shape[-1]
+        if before < p:
+            return 1.0
+        if p == 0 or q == 0:
+            return 0.0
+        # A bad start biases a fitted `ma` towards 0, so the decay is taken to be at least 0.5.
+        decay = 0.5
+        if is_concrete(self.ma):
+            for series_ma in np.reshape(self.ma, (-1, q)):
+                decay = np.abs(np.roots([1, *series_ma])).max(initial=decay)
+        return min(decay, 1.0) ** (before - p + 1)
 
     def __call__(self, x: Array, covariates: Array | None = None) -> Float[Array, " rows"]:
         require_scalar_steps(self, x)
@@ -91,12 +118,18 @@ class ARMA(AbstractNetwork):
         return ar_mean + recur(convolve(x - ar_mean, self.ma), -self.ma)
 
     def prefill(self, prefix: Array, rows: int, **inputs: Array) -> tuple[Array, Array]:
-        return recent(prefix, len(self.ar)), recent(prefix - self(prefix, **inputs), len(self.ma))
+        """Caches the last `p` values and the last `q` errors, latest first."""
+        recent_values = recent(prefix, len(self.ar))
+        recent_errors = recent(prefix - self(prefix, **inputs), len(self.ma))
+        return recent_values, recent_errors
 
     def predict(self, cache: tuple[Array, Array], t: Row, **inputs: Array) -> tuple[Array, Cache]:
-        mean = self.intercept + (self.ar * cache[0]).sum() + (self.ma * cache[1]).sum()
+        recent_values, recent_errors = cache
+        mean = self.intercept + (self.ar * recent_values).sum() + (self.ma * recent_errors).sum()
         return with_regression(self, mean, self.covariate_coef, inputs.get("covariates")), cache
 
     def absorb(self, cache: tuple[Array, Array], t: Row, value: Array, **inputs: Array) -> Cache:
-        error = value - self.predict(cache, t, **inputs)[0]
-        return pushed(cache[0], value), pushed(cache[1], error)
+        recent_values, recent_errors = cache
+        mean, _ = self.predict(cache, t, **inputs)
+        error = value - mean
+        return pushed(recent_values, value), pushed(recent_errors, error)

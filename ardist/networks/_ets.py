@@ -24,36 +24,57 @@ Form = Literal["add", "mul"]
 
 
 class State(NamedTuple):
+    """The state of exponential smoothing before a row."""
+
     level: Float[Array, ""]
     trend: Float[Array, ""]
-    seasons: Float[Array, " period"]  # from the next row's on
+    seasons: Float[Array, " period"]  # starting with the season of the next row
 
 
 class ETS(AbstractNetwork):
-    """Exponential smoothing: each error moves a level, a trend and that step's season.
+    """Exponential smoothing, in which each error updates a level, a trend and a season.
 
-    With `base = level + damping * trend` and `error = value - mean`, the additive model is:
+    With `base = level + damping * trend` and `error = x[t] - mean`, the additive model is:
 
-        mean = base + season                level = base + alpha * error
-        season += gamma * error             trend = damping * trend + beta * error
+        mean = base + season
+        level = base + alpha * error
+        trend = damping * trend + beta * error
+        season = season + gamma * error
 
-    Under a multiplicative season the mean is `base * season`. The error is then divided by the
-    season for the level and the trend, and by `base` for the season.
+    Here `season` is the seasonal state of row `t`, which is next used a whole period later. With a
+    multiplicative season the mean is `base * season`. The error is then divided by `season` when it
+    updates the level and the trend, and by `base` when it updates the season. That follows Hyndman
+    and others (2008), whereas statsmodels updates a multiplicative season from the new level.
 
-    Maps `(rows,)` values to `(rows, 2)` outputs: loc and log scale. Leading axes of the parameters
-    are batch axes. `fit` keeps `beta` below `alpha`, and `gamma` below `1 - alpha`.
+    The network maps `(rows,)` values to `(rows, 2)` outputs, a loc and a log scale, so use it with
+    a head such as `heads.Gaussian()`. It takes no covariates. `fit` keeps `beta` below `alpha` and
+    `gamma` below `1 - alpha`, and does not train a parameter that is left out.
+
+    Leading axes of the parameters, written `...` below, are batch axes.
 
     Args:
-        alpha: `(...)`, from 0 to 1.
-        level: `(...)`: the level before the first row.
-        beta: `(...)`, from 0 to 1. Without it the trend does not learn.
-        trend: `(...)`: the trend before the first row; by default 0.
-        damping: `(...)`, from 0 to 1.
-        gamma: `(...)`, from 0 to 1. Without it the seasons are fixed.
-        season: `(..., period)`: the first seasons, of which `season[..., 0]` belongs to row 0.
-        scale: `(...)`: the sd of the errors.
-        error: With `"mul"`, the sd is `scale` times the size of the mean.
-        seasonality: `"add"` or `"mul"`.
+        alpha: The weight of the error in the level, from 0 to 1, of shape `(...)`.
+        level: The level before the first row, of shape `(...)`.
+        beta: The weight of the error in the trend, from 0 to 1, of shape `(...)`. Without it, the
+            errors do not change the trend.
+        trend: The trend before the first row, of shape `(...)`. By default 0.
+        damping: The factor by which the trend shrinks at each step, from 0 to 1, of shape `(...)`.
+        gamma: The weight of the error in the season, from 0 to 1, of shape `(...)`. Without it, the
+            seasons are fixed.
+        season: The initial seasonal states, of shape `(..., period)`. `season[..., 0]` belongs to
+            the first row. Without it, the model has no season.
+        scale: The standard deviation of the errors, of shape `(...)`.
+        error: `"add"` or `"mul"`. With `"mul"`, the standard deviation is `scale * abs(mean)`.
+        seasonality: `"add"` to add the season to the base, or `"mul"` to multiply the base by it.
+
+    Examples:
+        The level moves halfway to each value.
+
+        >>> from ardist import heads, networks
+        >>> network = networks.ETS(0.5, level=2.0)
+        >>> d = ardist.AutoregressiveDistribution(network, heads.Gaussian(), 3)
+        >>> d.conditionals([4.0, 1.0, 0.0]).mean.tolist()
+        [2.0, 3.0, 2.0]
     """
 
     alpha: Scalar
@@ -87,19 +108,25 @@ class ETS(AbstractNetwork):
         error: Form = "add",
         seasonality: Form = "add",
     ) -> None:
-        self.alpha, self.level = as_parameter("alpha", alpha), as_parameter("level", level)
-        self.beta, self.trend = as_parameter("beta", beta), as_parameter("trend", trend)
-        self.gamma, self.season = as_parameter("gamma", gamma), as_parameter("season", season)
-        self.damping, self.scale = as_parameter("damping", damping), as_parameter("scale", scale)
-        self.error, self.seasonality = error, seasonality
+        self.alpha = as_parameter("alpha", alpha)
+        self.level = as_parameter("level", level)
+        self.beta = as_parameter("beta", beta)
+        self.trend = as_parameter("trend", trend)
+        self.gamma = as_parameter("gamma", gamma)
+        self.season = as_parameter("season", season)
+        self.damping = as_parameter("damping", damping)
+        self.scale = as_parameter("scale", scale)
+        self.error = error
+        self.seasonality = seasonality
         for name, form in {"error": error, "seasonality": seasonality}.items():
             if form not in ("add", "mul"):
                 raise ValueError(f'`{name}` of ETS must be "add" or "mul", but got {form!r}.')
         has_seasons = season is not None or gamma is not None or seasonality == "mul"
-        if has_seasons and np.shape(self.season)[-1:] < (2,):
+        has_period = np.ndim(self.season) > 0 and np.shape(self.season)[-1] >= 2
+        if has_seasons and not has_period:
             raise ValueError(
-                "A seasonal ETS needs `season`, with one first state for each step of the period, "
-                f"as in `np.zeros(12)`, but got {season}."
+                "A seasonal ETS needs `season`, with an initial state for each step of the "
+                f"period, as in `np.zeros(12)`, but got {season}."
             )
         is_damped = is_concrete(self.damping) and np.any(np.asarray(self.damping) != 1)
         if is_damped and beta is None and trend is None:
@@ -109,11 +136,15 @@ class ETS(AbstractNetwork):
 
     @property
     def arg_constraints(self) -> dict[str, constraints.Constraint]:
-        season = constraints.positive if self.seasonality == "mul" else constraints.real
-        return dict.fromkeys(("alpha", "beta", "gamma", "damping"), constraints.unit_interval) | {
+        season_constraint = constraints.positive if self.seasonality == "mul" else constraints.real
+        return {
+            "alpha": constraints.unit_interval,
+            "beta": constraints.unit_interval,
+            "gamma": constraints.unit_interval,
+            "damping": constraints.unit_interval,
             "level": constraints.real,
             "trend": constraints.real,
-            "season": constraints.independent(season, 1),
+            "season": constraints.independent(season_constraint, 1),
             "scale": constraints.positive,
         }
 
@@ -136,41 +167,54 @@ class ETS(AbstractNetwork):
             "scale": (moments.change / error_unit)[..., 0],
         }
 
-    def _first_state(self) -> State:
+    def _initial_state(self) -> State:
         trend = 0 if self.trend is None else self.trend
         seasons = np.zeros(1) if self.season is None else self.season
-        return State(*(jnp.asarray(own, default_float()) for own in (self.level, trend, seasons)))
+        return State(*(jnp.asarray(x, default_float()) for x in (self.level, trend, seasons)))
 
     def _mean(self, state: State) -> Array:
         base = state.level + self.damping * state.trend
         return base * state.seasons[0] if self.seasonality == "mul" else base + state.seasons[0]
 
-    def _outputs(self, mean: Array) -> Float[Array, "*rows 2"]:
-        log_size = jnp.log(jnp.abs(mean)) if self.error == "mul" else jnp.zeros_like(mean)
-        return jnp.stack([mean, jnp.log(self.scale) + log_size], -1)
+    def _loc_and_log_scale(self, mean: Array) -> Float[Array, "*rows 2"]:
+        log_factor = jnp.log(jnp.abs(mean)) if self.error == "mul" else jnp.zeros_like(mean)
+        return jnp.stack([mean, jnp.log(self.scale) + log_factor], -1)
 
-    def _updated(self, state: State, value: Array) -> State:
-        trend, season = self.damping * state.trend, state.seasons[:1]
-        base, error = state.level + trend, value.astype(trend.dtype) - self._mean(state)
-        errors = (error / season[0], error / base) if self.seasonality == "mul" else (error, error)
+    def _update_state(self, state: State, value: Array) -> State:
+        trend = self.damping * state.trend
+        season = state.seasons[:1]
+        base = state.level + trend
+        error = value.astype(trend.dtype) - self._mean(state)
+        if self.seasonality == "mul":
+            level_error, season_error = error / season[0], error / base
+        else:
+            level_error = season_error = error
         if self.beta is not None:
-            trend += self.beta * errors[0]
+            trend += self.beta * level_error
         if self.gamma is not None:
-            season += self.gamma * errors[1]
-        return State(base + self.alpha * errors[0], trend, jnp.append(state.seasons[1:], season))
+            season += self.gamma * season_error
+        # The updated season goes to the back of the queue.
+        return State(base + self.alpha * level_error, trend, jnp.append(state.seasons[1:], season))
 
     def _run(self, x: Array) -> tuple[State, Float[Array, " rows"]]:
+        """Returns the state after the last row, and the predicted mean of each row."""
+
+        def step(state: State, value: Array) -> tuple[State, Array]:
+            return self._update_state(state, value), self._mean(state)
+
         require_scalar_steps(self, x)
-        return loops.scan(lambda s, y: (self._updated(s, y), self._mean(s)), self._first_state(), x)
+        return loops.scan(step, self._initial_state(), x)
 
     def __call__(self, x: Array) -> Float[Array, "rows 2"]:
-        return self._outputs(self._run(x)[1])
+        _, means = self._run(x)
+        return self._loc_and_log_scale(means)
 
     def prefill(self, prefix: Array, rows: int, **inputs: Array) -> State:
-        return self._run(prefix)[0]
+        state, _ = self._run(prefix)
+        return state
 
     def predict(self, cache: State, t: Row, **inputs: Array) -> tuple[Array, State]:
-        return self._outputs(self._mean(cache)), cache
+        return self._loc_and_log_scale(self._mean(cache)), cache
 
     def absorb(self, cache: State, t: Row, value: Array, **inputs: Array) -> State:
-        return self._updated(cache, value)
+        return self._update_state(cache, value)

@@ -1,4 +1,4 @@
-"""A recurrent neural network."""
+"""A recurrent neural network of gated recurrent units."""
 
 from __future__ import annotations
 
@@ -15,6 +15,8 @@ from ._neural import Dense, Sequential, Sizes
 
 
 class Cell(eqx.Module):
+    """One layer of gated recurrent units, which maps its state and an input to its next state."""
+
     input: Dense
     state: Dense
 
@@ -22,25 +24,40 @@ class Cell(eqx.Module):
         self.input, self.state = (Dense(width, 3 * width, key) for key in jax.random.split(key))
 
     def __call__(self, state: Array, h: Array) -> Array:
-        a, b = jnp.split(self.input(h), 3), jnp.split(self.state(state), 3)
-        reset, keep = jax.nn.sigmoid(a[0] + b[0]), jax.nn.sigmoid(a[1] + b[1])
-        return keep * state + (1 - keep) * jnp.tanh(a[2] + reset * b[2])
+        input_reset, input_keep, input_candidate = jnp.split(self.input(h), 3)
+        state_reset, state_keep, state_candidate = jnp.split(self.state(state), 3)
+        reset = jax.nn.sigmoid(input_reset + state_reset)
+        keep = jax.nn.sigmoid(input_keep + state_keep)
+        return keep * state + (1 - keep) * jnp.tanh(input_candidate + reset * state_candidate)
 
 
 class GRU(Sequential):
-    """Stacked gated recurrent units, for series of any length.
+    """A stack of gated recurrent units, for series of any length.
 
-    Maps `(rows, *step_shape)` values to `(rows, out_size)` outputs.
+    The network maps `(rows, *step_shape)` values to `(rows, out_size)` outputs. Its state carries
+    information forward from any earlier row. For series on many scales wrap it in `Scaled`, and for
+    counts wrap it in `Transformed` with `jnp.log1p`.
 
     Args:
-        out_size: Outputs per step: the head's `num_params`.
+        out_size: The number of outputs per row, which is the head's `num_params`.
         width: The size of each layer's state.
         depth: The number of layers.
-        vocab_size: Embeds the integers `0..vocab_size-1`. Without it values are read as floats.
-        in_size: The size of a vector step.
-        covariate_size: `C` of the distribution's `covariates`.
-        context_size: `C` of the distribution's `context`.
-        key: Seeds the weights.
+        vocab_size: The number of classes, if the values are the integers `0..vocab_size-1`. Each
+            class then gets a learnt embedding. Without it, the values are read as floats, and
+            should be of about unit size.
+        in_size: The number of entries in each step, if the steps are vectors.
+        covariate_size: The number of columns of the distribution's `covariates`, if it has any.
+        context_size: The size of the distribution's `context`, if it has one.
+        key: A JAX random key for the initial weights.
+
+    Examples:
+        >>> from ardist import heads, networks
+        >>> head = heads.Gaussian()
+        >>> network = networks.GRU(head.num_params, width=8, key=jax.random.key(0))
+        >>> network(jnp.zeros(20)).shape
+        (20, 2)
+        >>> ardist.AutoregressiveDistribution(network, head, 20).event_shape
+        (20,)
     """
 
     cells: list[Cell]
@@ -60,17 +77,23 @@ class GRU(Sequential):
         key: PRNGKeyArray,
     ) -> None:
         key, *keys = jax.random.split(key, 1 + as_count("depth", depth))
-        inputs = Sizes(vocab_size, in_size, covariate_size, context_size)
-        self._build_ends(inputs, width, out_size, key)
+        sizes = Sizes(vocab_size, in_size, covariate_size, context_size)
+        self._build_ends(sizes, width, out_size, key)
         self.cells = [Cell(width, key) for key in keys]
 
     def _all_rows(self, h: Array, rows: int) -> tuple[Array, Cache]:
-        first = [jnp.zeros(h.shape[1], h.dtype)] * len(self.cells)
-        states, h = loops.scan(lambda states, h: self._one_row(states, 0, h)[::-1], first, h)
-        return h, states
+        def step(states: Cache, row_input: Array) -> tuple[Cache, Array]:
+            row_output, states = self._one_row(states, 0, row_input)
+            return states, row_output
+
+        initial_states = [jnp.zeros(h.shape[1], h.dtype)] * len(self.cells)
+        final_states, h = loops.scan(step, initial_states, h)
+        return h, final_states
 
     def _one_row(self, memory: Cache, t: Row | int, h: Array) -> tuple[Array, Cache]:
-        states = []
+        """The memory is the state of each layer, which is also the input of the layer above."""
+        next_states = []
         for cell, state in zip(self.cells, memory):
-            states.append(h := cell(state, h))
-        return h, states
+            h = cell(state, h)
+            next_states.append(h)
+        return h, next_states

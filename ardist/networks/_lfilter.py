@@ -1,4 +1,4 @@
-"""Linear filters of a series, in the forms whose gradients are fastest."""
+"""Applies linear filters to a series, in the forms whose gradients are fastest."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from ._lags import first_lags, weighted_lags
 def convolve(
     x: Float[Array, " rows"], coef: Array, intercept: Scalar = 0, fill: Scalar = 0
 ) -> Float[Array, " rows"]:
-    """`intercept + sum_k coef[k] * x[t-1-k]`."""
+    """Returns `intercept + sum_k coef[k] * x[t-1-k]` for each `t`, with `fill` before the start."""
     return weighted_lags(x, coef, intercept, first_lags(len(coef)), fill=fill)
 
 
@@ -27,15 +27,18 @@ def recur(drive: Float[Array, " rows"], coef: Array) -> Float[Array, " rows"]:
     return lax.custom_linear_solve(
         lambda y: y - convolve(y, coef),
         drive,
-        lambda _, b: _solve(b, coef, reverse=False),
-        lambda _, b: _solve(b, coef, reverse=True),
+        lambda _, b: _scan_recursion(b, coef, reverse=False),
+        lambda _, b: _scan_recursion(b, coef, reverse=True),
     )
 
 
-def _solve(drive: Array, coef: Array, reverse: bool) -> Array:
-    def step(recent: list[Array], value: Array) -> tuple[list[Array], Array]:
-        y = value + sum(weight * earlier for weight, earlier in zip(weights, recent))
-        return [y, *recent[:-1]], y
-
+def _scan_recursion(drive: Array, coef: Array, reverse: bool) -> Array:
+    """Runs the recursion of `recur`. Running it in reverse solves the transposed system."""
     weights = jnp.unstack(coef)  # JAX cannot iterate over a long, concrete array while it traces.
-    return loops.scan(step, [jnp.zeros((), drive.dtype)] * len(coef), drive, reverse=reverse)[1]
+
+    def step(recent_ys: list[Array], drive_t: Array) -> tuple[list[Array], Array]:
+        y = drive_t + sum(weight * earlier_y for weight, earlier_y in zip(weights, recent_ys))
+        return [y, *recent_ys[:-1]], y
+
+    _, ys = loops.scan(step, [jnp.zeros((), drive.dtype)] * len(coef), drive, reverse=reverse)
+    return ys

@@ -1,9 +1,9 @@
-"""Linear autoregressions."""
+"""The linear autoregressions, and the helpers that all the statistical networks share."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, ClassVar
+from typing import ClassVar, TypeVar
 
 import equinox as eqx
 import jax
@@ -24,9 +24,11 @@ from .._util.small_matrices import times_series
 from ._interface import AbstractNetwork, Cache, Row, Traits
 from ._lags import Lagged, delay, first_lags, lagged, ring_of, ring_read, ring_write, weighted_lags
 
+_Mean = TypeVar("_Mean", bound=Scalar)
+
 
 def as_coefficients(name: str, value: Data) -> Float[Array, "*batch lags"]:
-    """A parameter that ends in a lag axis. A lone number is one lag."""
+    """Converts a parameter whose last axis lists the lags. A single number stands for one lag."""
     return with_axes(name, value, 1)
 
 
@@ -35,14 +37,14 @@ def as_covariate_coef(value: Data | None) -> Float[Array, "*batch covariates"] |
 
 
 def at_first_lag(coefficients: Float[Array, "*batch lags"], value: float) -> np.ndarray:
-    """As many coefficients as these have lags: `value` for the first, and 0 for the others."""
+    """Returns `[value, 0, 0, ...]`, with one entry for each lag of `coefficients`."""
     return value * (np.arange(coefficients.shape[-1]) == 0)
 
 
 def regression(
     network: AbstractNetwork, coef: Float[Array, "C ..."], covariates: Array | None
 ) -> Array:
-    """`covariates @ coef`."""
+    """Returns `covariates @ coef`. Raises if the covariates are missing or of the wrong size."""
     if covariates is None:
         raise ValueError(
             f"{type(network).__name__} has `covariate_coef`, so the distribution needs "
@@ -57,9 +59,9 @@ def regression(
 
 
 def with_regression(
-    network: AbstractNetwork, mean: Any, coef: Array | None, covariates: Array | None
-) -> Any:
-    """`mean + covariates @ coef`, if there are any."""
+    network: AbstractNetwork, mean: _Mean, coef: Array | None, covariates: Array | None
+) -> _Mean | Array:
+    """Returns `mean + covariates @ coef`, or `mean` if there are no covariates and no `coef`."""
     if coef is not None:
         return mean + regression(network, coef, covariates)
     if covariates is not None:
@@ -78,15 +80,33 @@ def require_scalar_steps(network: AbstractNetwork, x: Array) -> None:
 
 
 class AR(Lagged):
-    """`intercept + sum_k coef[..., k] * x[t - lags[k]] + covariates[t] @ covariate_coef`.
+    """A linear autoregression, with any set of lags and optional covariates.
 
-    Maps `(rows,)` values to `(rows,)` outputs. Leading axes of the parameters are batch axes.
+    The network maps `(rows,)` values to `(rows,)` means:
+
+        mean[t] = intercept + sum_k coef[k] * x[t - lags[k]] + covariates[t] @ covariate_coef
+
+    Values before the first row count as zero, so put the first values of a series in the
+    distribution's `prefix` to condition on them. A series that is far from zero is refused if the
+    prefix is shorter than the largest lag. `StationaryAR` scores the first values too.
+
+    Leading axes of the parameters, written `...` below, are batch axes.
 
     Args:
-        coef: `(..., p)`.
-        intercept: `(...)`.
-        lags: `p` distinct positive integers; by default 1, 2, ..., p.
-        covariate_coef: `(..., C)`, for a distribution with covariates.
+        coef: The coefficient of each lag, of shape `(..., p)`. A single number is one lag.
+        intercept: The constant term, of shape `(...)`. If it is left out it is 0, and `fit` does
+            not train it.
+        lags: `p` distinct positive integers, by default 1, 2, ..., p. Lags that are not listed
+            cost nothing, so `[1, 2, 24, 168]` is as fast as `[1, 2, 3, 4]`.
+        covariate_coef: The coefficient of each covariate, of shape `(..., C)`, for a distribution
+            with `covariates`.
+
+    Examples:
+        >>> from ardist import heads, networks
+        >>> network = networks.AR([0.5], intercept=1.0)
+        >>> d = ardist.AutoregressiveDistribution(network, heads.Gaussian(1.0), 3, prefix=[2.0])
+        >>> d.conditionals([4.0, 0.0, 1.0]).mean.tolist()
+        [2.0, 3.0, 1.0]
     """
 
     coef: Float[Array, "*batch lags"]
@@ -113,18 +133,18 @@ class AR(Lagged):
         self.coef = as_coefficients("coef", coef)
         self.intercept = as_parameter("intercept", intercept)
         self.covariate_coef = as_covariate_coef(covariate_coef)
-        count = self.coef.shape[-1]
+        num_lags = self.coef.shape[-1]
         if lags is None:
-            lags = first_lags(count)
-        if np.shape(lags) != (count,) or len(set(np.asarray(lags).tolist())) != count:
+            lags = first_lags(num_lags)
+        if np.shape(lags) != (num_lags,) or len(set(np.asarray(lags).tolist())) != num_lags:
             raise ValueError(
-                f"`lags` must list {count} distinct lags, one for each entry of the last axis of "
-                f"`coef` {self.coef.shape}, but got {lags}."
+                f"`lags` must list {num_lags} distinct lags, one for each entry of the last axis "
+                f"of `coef` {self.coef.shape}, but got {lags}."
             )
         if isinstance(lags, Array):
-            lags = lags.tolist()  # Iterating over it under `jit` would give tracers.
+            lags = lags.tolist()  # Under `jit`, iterating over a JAX array would give tracers.
         self.lags = tuple(as_count("lags", lag) for lag in lags)
-        # Its methods see only one series, but `weighted_lags` has a faster form for a panel.
+        # The methods see only one series, but `weighted_lags` has a faster form for a panel.
         self._is_panel = self.coef.ndim > 1
 
     def __call__(
@@ -153,45 +173,77 @@ class AR(Lagged):
 
 
 def levinson(pacf: Float[Array, " lags"]) -> Float[Array, "lags+1 lags"]:
-    """The coefficients that predict best from 0, 1, ..., p values (Durbin-Levinson)."""
+    """Runs the Durbin-Levinson recursion on partial autocorrelations.
 
-    def add_lag(filters: tuple[Array, Array], partial: Array) -> tuple[tuple[Array, Array], Array]:
-        # Carrying the mirrored coefficients along saves a gather, and its slow gradient.
-        coef, mirrored = filters
-        return (coef - partial * mirrored, delay(mirrored - partial * coef, 1, partial)), coef
+    Row `k` of the result holds the coefficients that predict best from `k` values, so the last row
+    holds those of the AR(p) process.
+    """
+
+    def add_lag(state: tuple[Array, Array], pacf_k: Array) -> tuple[tuple[Array, Array], Array]:
+        # Carrying the reversed coefficients along saves a gather, whose gradient is slow.
+        coef, reversed_coef = state
+        next_coef = coef - pacf_k * reversed_coef
+        next_reversed_coef = delay(reversed_coef - pacf_k * coef, 1, pacf_k)
+        return (next_coef, next_reversed_coef), coef
 
     zeros = jnp.zeros_like(pacf)
-    (last, _), coefs = loops.scan(add_lag, (zeros, delay(zeros, 1, -1)), pacf, unroll=8)
-    return jnp.vstack([coefs, last])
+    initial_state = zeros, delay(zeros, 1, -1)
+    (final_coef, _), earlier_coefs = loops.scan(add_lag, initial_state, pacf, unroll=8)
+    return jnp.vstack([earlier_coefs, final_coef])
 
 
 def log_relative_sds(pacf: Float[Array, " lags"]) -> Float[Array, " lags+1"]:
-    """The log of the sd given 0, 1, ..., p values, in units of the innovations' sd."""
-    shrinkage = jnp.append(jnp.log((1 - pacf) * (1 + pacf)), 0) / 2
-    return -jax.lax.cumsum(shrinkage, reverse=True)
+    """Returns the log of the sd given 0, 1, ..., p values, in units of the innovations' sd."""
+    log_shrinkage = jnp.append(jnp.log((1 - pacf) * (1 + pacf)), 0) / 2
+    return -jax.lax.cumsum(log_shrinkage, reverse=True)
 
 
 def stationary_means(x: Float[Array, " rows"], pacf: Array, mean: Scalar) -> tuple[Array, Array]:
-    """The conditional means of the first `p` rows, and those of the later ones."""
-    early, lags, coefs = min(len(pacf), len(x)), first_lags(len(pacf)), levinson(pacf)
-    first = mean + (lagged(x[:early] - mean, lags) * coefs[:early]).sum(1)
+    """Returns the conditional means of the first `p` rows, and those of the later rows."""
+    num_early = min(len(pacf), len(x))
+    lags = first_lags(len(pacf))
+    coefs = levinson(pacf)
+    early_means = mean + (lagged(x[:num_early] - mean, lags) * coefs[:num_early]).sum(1)
     # The mean goes into an intercept. That way the lags are those of the data, which the compiler
     # lays out once, and not those of `x - mean`, which change at every step of NUTS.
-    return first, weighted_lags(x, coefs[-1], mean * jnp.prod(1 - pacf), lags, early)
+    later_means = weighted_lags(x, coefs[-1], mean * jnp.prod(1 - pacf), lags, num_early)
+    return early_means, later_means
 
 
 class StationaryAR(AbstractNetwork):
-    """The exact stationary AR(p): the first `p` rows follow the stationary distribution.
+    """A stationary AR(p) process with its exact likelihood, which needs no prefix.
 
-    Maps `(rows,)` values to `(rows, 2)` outputs: loc and log scale. Leading axes of the
-    parameters are batch axes.
+    The first `p` rows follow the stationary distribution. That matters for a short or a latent
+    series. From then on, with `coef = filters.from_pacf(pacf)`:
+
+        x[t] - mean = sum_k coef[k] * (x[t-1-k] - mean) + scale * noise[t]
+
+    Any partial autocorrelations between -1 and 1 give a stationary process, so they are easy to put
+    a prior on. The network maps `(rows,)` values to `(rows, 2)` outputs, a loc and a log scale, so
+    use it with `heads.Gaussian()`.
+
+    Leading axes of the parameters, written `...` below, are batch axes.
 
     Args:
-        pacf: `(..., p)` partial autocorrelations, each strictly between -1 and 1.
-        scale: `(...)`: the sd of the innovations.
-        mean: `(...)`: the mean of the series.
-        covariate_coef: `(..., C)`: `covariates[t] @ covariate_coef` is added to the mean. That is
-            a regression with AR errors.
+        pacf: The partial autocorrelations, of shape `(..., p)`, each strictly between -1 and 1.
+        scale: The standard deviation of the innovations, of shape `(...)`.
+        mean: The mean of the series, of shape `(...)`. If it is left out it is 0, and `fit` does
+            not train it.
+        covariate_coef: The coefficient of each covariate, of shape `(..., C)`.
+            `covariates[t] @ covariate_coef` is added to the mean of row `t`, which gives a
+            regression with AR errors.
+
+    Examples:
+        The first value has the stationary standard deviation, `0.8 / sqrt(1 - 0.6**2)`.
+
+        >>> from ardist import heads, networks
+        >>> network = networks.StationaryAR([0.6], scale=0.8)
+        >>> d = ardist.AutoregressiveDistribution(network, heads.Gaussian(), 3)
+        >>> steps = d.conditionals([1.0, 2.0, 0.0])
+        >>> print(np.array(steps.loc, float).round(2))
+        [0.  0.6 1.2]
+        >>> print(np.array(steps.scale, float).round(2))
+        [1.  0.8 0.8]
     """
 
     pacf: Float[Array, "*batch lags"]
@@ -213,7 +265,8 @@ class StationaryAR(AbstractNetwork):
     ) -> None:
         self.covariate_coef = as_covariate_coef(covariate_coef)
         self.pacf = as_coefficients("pacf", pacf)
-        self.scale, self.mean = as_parameter("scale", scale), as_parameter("mean", mean)
+        self.scale = as_parameter("scale", scale)
+        self.mean = as_parameter("mean", mean)
 
     def starting_values(self, moments: Moments, attempt: int) -> StartingValues:
         return {
@@ -224,41 +277,69 @@ class StationaryAR(AbstractNetwork):
         }
 
     def effects(self, covariates: Float[Array, "*rows C"] | None) -> Scalar:
-        """What the covariates add to the mean."""
+        """Returns what the covariates add to the mean, which is 0 if there are none."""
         return with_regression(self, 0.0, self.covariate_coef, covariates)
 
     def __call__(self, x: Array, covariates: Array | None = None) -> Float[Array, "rows 2"]:
         require_scalar_steps(self, x)
         effects = self.effects(covariates)
-        first, later = stationary_means(x - effects, self.pacf, self.mean)
+        early_means, later_means = stationary_means(x - effects, self.pacf, self.mean)
         log_scales = jnp.log(self.scale) + log_relative_sds(self.pacf)
-        log_scale = jnp.append(log_scales[: len(first)], jnp.full(len(later), log_scales[-1]))
-        return jnp.stack([jnp.append(first, later) + effects, log_scale], 1)
+        row_log_scales = jnp.append(
+            log_scales[: len(early_means)], jnp.full(len(later_means), log_scales[-1])
+        )
+        return jnp.stack([jnp.append(early_means, later_means) + effects, row_log_scales], 1)
 
     def prefill(self, prefix: Array, rows: int, **inputs: Array) -> tuple[Array, Array, Array]:
+        """Caches the latest errors, and the coefficients and log scale for each number of lags."""
         log_scales = jnp.log(self.scale) + log_relative_sds(self.pacf)
         errors = prefix - self.mean - self.effects(inputs.get("covariates"))
         return ring_of(errors, len(self.pacf)), levinson(self.pacf), log_scales
 
     def predict(self, cache: Cache, t: Row, **inputs: Array) -> tuple[Array, Cache]:
-        (ring, coefs, log_scales), known = cache, jnp.minimum(t, len(self.pacf))
-        loc = self.mean + matmul(ring_read(ring, t, first_lags(len(self.pacf))), coefs[known])
-        return jnp.stack([loc + self.effects(inputs.get("covariates")), log_scales[known]]), cache
+        error_ring, coefs, log_scales = cache
+        num_lags = jnp.minimum(t, len(self.pacf))
+        recent_errors = ring_read(error_ring, t, first_lags(len(self.pacf)))
+        loc = self.mean + matmul(recent_errors, coefs[num_lags])
+        loc = loc + self.effects(inputs.get("covariates"))
+        return jnp.stack([loc, log_scales[num_lags]]), cache
 
     def absorb(self, cache: Cache, t: Row, value: Array, **inputs: Array) -> Cache:
+        error_ring, coefs, log_scales = cache
         error = value - self.mean - self.effects(inputs.get("covariates"))
-        return ring_write(cache[0], t, error), *cache[1:]
+        return ring_write(error_ring, t, error), coefs, log_scales
 
 
 class VAR(Lagged):
-    """`intercept + sum_k coef[..., k, :, :] @ x[t-1-k]`.
+    """A vector autoregression, for several series that drive each other.
 
-    Maps `(rows, K)` values to `(rows, K)` outputs. Leading axes of the parameters are batch axes.
+    The network maps `(rows, K)` values to `(rows, K)` means:
+
+        mean[t] = intercept + sum_k coef[k] @ x[t-1-k] + covariate_coef @ covariates[t]
+
+    Use it with a head for vectors whose scale is fixed, such as
+    `heads.MultivariateGaussian(K, scale_tril)`. Values before the first row count as zero, so put
+    the first `p` values in the distribution's `prefix` to condition on them. A series that is far
+    from zero is refused if the prefix is shorter than that.
+
+    Leading axes of the parameters, written `...` below, are batch axes.
 
     Args:
-        coef: `(..., p, K, K)`. Entry `[k, i, j]` is the effect of variable `j` on variable `i`.
-        intercept: `(..., K)`, or one number for all.
-        covariate_coef: `(..., K, C)`: `covariate_coef @ covariates[t]` is added to the intercept.
+        coef: A matrix for each lag, of shape `(..., p, K, K)`. Entry `[k, i, j]` is the effect of
+            variable `j` on variable `i`, `k + 1` steps later.
+        intercept: The constant term, of shape `(..., K)`, or one number for all the variables. If
+            it is left out it is 0, and `fit` does not train it.
+        covariate_coef: The effect of each covariate on each variable, of shape `(..., K, C)`.
+
+    Examples:
+        Each variable keeps half of its last value, and the second also follows the first.
+
+        >>> from ardist import heads, networks
+        >>> network = networks.VAR([[[0.5, 0.0], [1.0, 0.5]]])
+        >>> head = heads.MultivariateGaussian(2, np.eye(2))
+        >>> d = ardist.AutoregressiveDistribution(network, head, (2, 2))
+        >>> d.conditionals([[2.0, 4.0], [0.0, 0.0]]).mean.tolist()
+        [[0.0, 0.0], [1.0, 4.0]]
     """
 
     coef: Float[Array, "*batch lags size size"]
@@ -276,18 +357,21 @@ class VAR(Lagged):
         self, coef: Data, intercept: Data = ZERO, *, covariate_coef: Data | None = None
     ) -> None:
         self.coef = as_parameter("coef", coef)
-        convert = as_parameter if is_number(intercept) else as_coefficients
-        self.intercept = convert("intercept", intercept)
-        shape, own = np.shape(self.coef), np.shape(self.intercept)
-        if len(shape) < 3 or shape[-1] != shape[-2] or own[-1:] not in ((), (1,), shape[-1:]):
+        if is_number(intercept):
+            self.intercept = as_parameter("intercept", intercept)
+        else:
+            self.intercept = as_coefficients("intercept", intercept)
+        coef_shape, intercept_shape = np.shape(self.coef), np.shape(self.intercept)
+        has_square_matrices = len(coef_shape) >= 3 and coef_shape[-1] == coef_shape[-2]
+        if not has_square_matrices or intercept_shape[-1:] not in ((), (1,), coef_shape[-1:]):
             raise ValueError(
                 f"VAR needs `coef` of shape (..., lags, K, K) and `intercept` of shape (..., K), "
-                f"but got {shape} and {own}. For one lag, use `coef[None]`."
+                f"but got {coef_shape} and {intercept_shape}. For one lag, use `coef[None]`."
             )
         self.covariate_coef = as_parameter("covariate_coef", covariate_coef)
-        if covariate_coef is not None and np.shape(self.covariate_coef)[-2:-1] != shape[-1:]:
+        if covariate_coef is not None and np.shape(self.covariate_coef)[-2:-1] != coef_shape[-1:]:
             raise ValueError(
-                f"`covariate_coef` of VAR must have shape (..., {shape[-1]}, C), but has "
+                f"`covariate_coef` of VAR must have shape (..., {coef_shape[-1]}, C), but has "
                 f"{np.shape(self.covariate_coef)}."
             )
 
@@ -301,12 +385,13 @@ class VAR(Lagged):
             )
         covariates = None if covariates is None else covariates[from_row:]
         # With time as the last axis, each operation runs along a whole series.
-        lags, size = self.coef.shape[:2]
+        num_lags, num_variables = self.coef.shape[:2]
         window = jnp.moveaxis(lagged(x, self._lags(), from_row), 0, -1)
-        steps = window.shape[-1]
-        regressors = jnp.vstack([window.reshape(lags * size, steps), jnp.ones(steps, x.dtype)])
+        num_rows = window.shape[-1]
+        lag_rows = window.reshape(num_lags * num_variables, num_rows)
+        regressors = jnp.vstack([lag_rows, jnp.ones(num_rows, x.dtype)])
         weights = jnp.column_stack(
-            [*jnp.unstack(self.coef), jnp.broadcast_to(self.intercept, size)]
+            [*jnp.unstack(self.coef), jnp.broadcast_to(self.intercept, num_variables)]
         )
         return self._with_regression(times_series(weights, regressors).T, covariates)
 

@@ -1,16 +1,15 @@
-"""What the neural networks share: how they read values, covariates and context."""
+"""The layers and the checks that the neural networks share, and their common base class."""
 
 from __future__ import annotations
 
 import abc
 import math
 from functools import partial
-from typing import Any
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, PRNGKeyArray
+from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from .._util.arrays import as_count, lookup
 from .._util.compiling import quick_jit
@@ -19,32 +18,36 @@ from .._util.inputs import UnreadInput
 from ._interface import AbstractNetwork, Cache, Row, Traits
 
 
-# Outside `jit`, each operation on each new shape would be compiled apart.
+# The initialisers are jitted, because JAX would otherwise compile each of their operations
+# separately for every new shape.
 @partial(quick_jit, static_argnums=(1,))
 def normal(key: PRNGKeyArray, shape: tuple[int, ...], divisor: float = 1.0) -> Array:
+    """Draws initial weights from a normal distribution with a standard deviation of 1 / divisor."""
     return jax.random.normal(key, shape) / divisor
 
 
 @partial(quick_jit, static_argnums=(1, 2))
 def _weight_and_bias(
-    key: PRNGKeyArray, inputs: int, outputs: int, root: float
+    key: PRNGKeyArray, in_size: int, out_size: int, divisor: float
 ) -> tuple[Array, Array]:
-    values = jax.random.uniform(key, (inputs + 1, outputs), minval=-1) / root
+    values = jax.random.uniform(key, (in_size + 1, out_size), minval=-1) / divisor
     return values[1:], values[0]
 
 
 class Dense(eqx.Module):
     """An affine map of the last axis.
 
-    Unlike `eqx.nn.Linear` it keeps inputs along the rows of its weight. On a CPU, a sampling
-    loop would otherwise spend most of its time transposing that at every step.
+    The weight has shape `(inputs, outputs)`, the transpose of that of `eqx.nn.Linear`. On a CPU, a
+    sampling loop would otherwise spend most of its time transposing the weight at every step.
     """
 
     weight: Float[Array, "inputs outputs"]
     bias: Float[Array, " outputs"] | None
 
-    def __init__(self, inputs: int, outputs: int, key: PRNGKeyArray, use_bias: bool = True) -> None:
-        self.weight, bias = _weight_and_bias(key, inputs, outputs, math.sqrt(inputs))
+    def __init__(
+        self, in_size: int, out_size: int, key: PRNGKeyArray, use_bias: bool = True
+    ) -> None:
+        self.weight, bias = _weight_and_bias(key, in_size, out_size, math.sqrt(in_size))
         self.bias = bias if use_bias else None
 
     def __call__(self, x: Array) -> Array:
@@ -52,16 +55,22 @@ class Dense(eqx.Module):
 
 
 def output_layer(width: int, out_size: int, key: PRNGKeyArray) -> Dense:
-    """Starts small, or an untrained network's draws could feed their own log scale and explode."""
+    """Builds a network's last layer, with small initial weights.
+
+    With weights of the usual size, a large draw of an untrained network could raise the next log
+    scale, and the draws would explode.
+    """
     return jax.tree.map(lambda weight: weight / 10, Dense(width, out_size, key=key))
 
 
 def gate(x: Float[Array, "*rows double"]) -> Float[Array, "*rows width"]:
-    value, opening = jnp.split(x, 2, -1)
-    return jnp.tanh(value) * jax.nn.sigmoid(opening)
+    """Applies a gated activation: the tanh of the first half times the sigmoid of the second."""
+    signal, gate_logits = jnp.split(x, 2, -1)
+    return jnp.tanh(signal) * jax.nn.sigmoid(gate_logits)
 
 
 def require_rows(network: AbstractNetwork, name: str, limit: int, rows: int) -> None:
+    """Raises if `rows` exceeds the `limit` that the constructor's argument `name` has set."""
     if rows > limit:
         raise ValueError(
             f"{type(network).__name__} has room for {limit} rows, set by `{name}`, but the prefix "
@@ -70,7 +79,7 @@ def require_rows(network: AbstractNetwork, name: str, limit: int, rows: int) -> 
 
 
 class Sizes(eqx.Module):
-    """The sizes of what a network reads. Each is None if the network does not take it."""
+    """The sizes of a network's inputs. A size is None if the network does not take that input."""
 
     vocab_size: int | None = eqx.field(static=True)
     in_size: int | None = eqx.field(static=True)
@@ -83,30 +92,42 @@ class Sizes(eqx.Module):
 
     @property
     def components(self) -> int:
+        """The number of entries in each step."""
         return self.in_size or 1
 
     def check(self, x: Array, covariates: Array | None, context: Array | None) -> None:
-        if (size := math.prod(x.shape[1:])) != self.components:
+        """Raises if the values, the covariates or the context do not have these sizes."""
+        step_size = math.prod(x.shape[1:])
+        if step_size != self.components:
             raise ValueError(
                 f"The network has `in_size={self.in_size}`, but each step has shape "
-                f"{x.shape[1:]}. Build it with `in_size={size}`."
+                f"{x.shape[1:]}. Build it with `in_size={step_size}`."
             )
-        for name, argument, given in (
+        for name, size_name, array in (
             ("covariates", "covariate_size", covariates),
             ("context", "context_size", context),
         ):
-            built, found = getattr(self, argument), None if given is None else given.shape[-1]
-            if built != found:
-                has = f"no `{name}`" if found is None else f"`{name}` of size {found}"
-                message = (
-                    f"The network has `{argument}={built}`, but the distribution has {has}. "
-                    f"Build it with `{argument}={found}`, or pass `{name}=` to match."
-                )
-                raise UnreadInput(message, name) if built is None else ValueError(message)
+            expected_size = getattr(self, size_name)
+            actual_size = None if array is None else array.shape[-1]
+            if expected_size == actual_size:
+                continue
+            description = f"no `{name}`" if array is None else f"`{name}` of size {actual_size}"
+            message = (
+                f"The network has `{size_name}={expected_size}`, but the distribution has "
+                f"{description}. Build it with `{size_name}={actual_size}`, or pass `{name}=` to "
+                "match."
+            )
+            if expected_size is None:
+                raise UnreadInput(message, name)
+            raise ValueError(message)
 
 
 class Encoder(eqx.Module):
-    """Maps a value, and a row's covariates and context, to vectors of one width."""
+    """Maps a value, a row's covariates and the context to vectors of one width.
+
+    Each *channel* has a separate embedding of the values. The channels are the colours of
+    `PixelCNN` and the positions of `AnyOrder`. The other networks have just one.
+    """
 
     values: Float[Array, "channels components tokens width"]
     covariates: Dense | None
@@ -123,21 +144,28 @@ class Encoder(eqx.Module):
         )
         self.inputs = inputs
 
-    def embed(self, value: Array, channel: Any = 0) -> Float[Array, " width"]:
-        value, table = value.reshape(-1), self.values[channel]
+    def embed(self, value: Array, channel: Int[Array, ""] | int = 0) -> Float[Array, " width"]:
+        """Returns the sum of the embeddings of the entries of one step."""
+        entries = value.reshape(-1)
+        table = self.values[channel]
         if self.inputs.vocab_size is None:
-            return (value[:, None] * table[:, 0]).sum(0)
-        return jax.vmap(lookup)(table, value).sum(0)
+            return (entries[:, None] * table[:, 0]).sum(0)
+        return jax.vmap(lookup)(table, entries).sum(0)
 
-    def condition(self, covariates: Array | None = None, context: Array | None = None) -> Any:
+    def condition(
+        self, covariates: Array | None = None, context: Array | None = None
+    ) -> Float[Array, "*rows width"] | int:
+        """Returns the sum of the embeddings of the covariates and the context, or 0 without any."""
         pairs = (self.covariates, covariates), (self.context, context)
         return sum(layer(x) for layer, x in pairs if layer is not None and x is not None)
 
 
 class Sequential(AbstractNetwork):
-    """A network whose row `t` starts from `x[t-1]`, or at row 0 from a learnt vector.
+    """The base of the networks that feed the embedding of `x[t-1]` into row `t`.
 
-    A subclass says how its layers act on all rows at once, and on one row with their memory.
+    Row 0 gets a learnt start vector instead. A subclass supplies the hidden layers, in two forms:
+    `_all_rows` for a parallel pass, and `_one_row` for sampling. The *memory* is what those layers
+    keep of the earlier rows. The cache is the embedding of the last value, and that memory.
     """
 
     encoder: Encoder
@@ -146,18 +174,20 @@ class Sequential(AbstractNetwork):
 
     _hints = Hints(is_neural=True, starts="anywhere")
 
-    def _build_ends(self, inputs: Sizes, width: int, out_size: int, key: PRNGKeyArray) -> None:
+    def _build_ends(self, sizes: Sizes, width: int, out_size: int, key: PRNGKeyArray) -> None:
+        """Initialises the weights that come before and after the hidden layers."""
         keys = jax.random.split(key, 3)
-        self.encoder = Encoder(inputs, as_count("width", width), keys[0])
+        self.encoder = Encoder(sizes, as_count("width", width), keys[0])
         self.start = normal(keys[1], (width,), 2.0)
         self.output = output_layer(width, as_count("out_size", out_size), keys[2])
 
     @abc.abstractmethod
     def _all_rows(self, h: Float[Array, "n width"], rows: int) -> tuple[Array, Cache]:
-        """The last layer's rows, and the memory after them for a run of `rows` in all."""
+        """Runs the hidden layers on `h`. Returns their output, and a memory for `rows` rows."""
 
     @abc.abstractmethod
-    def _one_row(self, memory: Cache, t: Row, h: Float[Array, " width"]) -> tuple[Array, Cache]: ...
+    def _one_row(self, memory: Cache, t: Row, h: Float[Array, " width"]) -> tuple[Array, Cache]:
+        """Runs the hidden layers on row `t`. Returns their output, and the updated memory."""
 
     @property
     def traits(self) -> Traits:
@@ -172,11 +202,11 @@ class Sequential(AbstractNetwork):
     def vocab_size(self) -> int | None:
         return self.encoder.inputs.vocab_size
 
-    def _shifted(self, x: Array, **inputs: Any) -> tuple[Array, Array]:
-        """The first layer's input at each row of `x`, and the embedding that comes after."""
+    def _embed_rows(self, x: Array, **inputs: Array | None) -> tuple[Array, Array]:
+        """Returns the first layer's input at each row, and the embedding for the next row."""
         self.encoder.inputs.check(x, inputs.get("covariates"), inputs.get("context"))
-        embedded = jnp.concatenate([self.start[None], jax.vmap(self.encoder.embed)(x)])
-        return embedded[:-1] + self.encoder.condition(**inputs), embedded[-1]
+        embeddings = jnp.concatenate([self.start[None], jax.vmap(self.encoder.embed)(x)])
+        return embeddings[:-1] + self.encoder.condition(**inputs), embeddings[-1]
 
     def __call__(
         self,
@@ -186,17 +216,20 @@ class Sequential(AbstractNetwork):
         *,
         from_row: int = 0,
     ) -> Float[Array, "rows out_size"]:
-        h, _ = self._shifted(x, covariates=covariates, context=context)
-        return self.output(self._all_rows(h, len(x))[0][from_row:])
+        h, _ = self._embed_rows(x, covariates=covariates, context=context)
+        h, _ = self._all_rows(h, len(x))
+        return self.output(h[from_row:])
 
     def prefill(self, prefix: Array, rows: int, **inputs: Array) -> Cache:
-        h, previous = self._shifted(prefix, **inputs)
-        return previous, self._all_rows(h, rows)[1]
+        h, last_embedding = self._embed_rows(prefix, **inputs)
+        _, memory = self._all_rows(h, rows)
+        return last_embedding, memory
 
     def predict(self, cache: Cache, t: Array, **inputs: Array) -> tuple[Array, Cache]:
-        previous, memory = cache
-        h, memory = self._one_row(memory, t, previous + self.encoder.condition(**inputs))
-        return self.output(h), (previous, memory)
+        last_embedding, memory = cache
+        h, memory = self._one_row(memory, t, last_embedding + self.encoder.condition(**inputs))
+        return self.output(h), (last_embedding, memory)
 
     def absorb(self, cache: Cache, t: Array, value: Array, **inputs: Array) -> Cache:
-        return self.encoder.embed(value), cache[1]
+        _, memory = cache
+        return self.encoder.embed(value), memory

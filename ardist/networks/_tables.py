@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 import equinox as eqx
 import jax
@@ -26,40 +25,60 @@ from ._linear import require_scalar_steps
 _MAX_ENTRIES = 2**26
 
 
-def _flat_index(digits: Array, strides: Any, base: int) -> Array:
-    """The sum of `digits * strides`, or -1 if a digit that counts is not in `0..base-1`."""
-    valid = (digits >= 0) & (digits < base) & (digits % 1 == 0) | (strides == 0)
-    return jnp.where(valid.all(-1), (digits.astype(int) * strides).sum(-1), -1)
+def _flat_index(digits: Array, strides: Array | np.ndarray, base: int) -> Array:
+    """Returns `sum(digits * strides)`, or -1 if a digit is not an integer in `0..base-1`.
+
+    A digit with a stride of 0 is ignored, so it may be anything.
+    """
+    is_valid = (digits >= 0) & (digits < base) & (digits % 1 == 0) | (strides == 0)
+    return jnp.where(is_valid.all(-1), (digits.astype(int) * strides).sum(-1), -1)
 
 
 class Markov(Lagged):
-    """An n-gram table: `logits[x[t-k], ..., x[t-1], :]`. Values before the start are 0.
+    """A Markov chain of any order, as a table of logits.
 
-    Maps `(rows,)` integers to `(rows, K)` logits.
+    With `k` lags, the logits of row `t` are `logits[x[t-k], ..., x[t-1], :]`, so the first axis is
+    the oldest value. Values before the first row count as 0. The network maps `(rows,)` integers to
+    `(rows, K)` logits, for `heads.Categorical(K)`.
 
     Args:
-        logits: `k + 1` axes of size `K`, after any batch axes.
-        lags: `k`. Without it, `logits` has no batch axes.
+        logits: A table with `k + 1` axes of size `K`, after any batch axes. A logit of `-inf` makes
+            a transition impossible, and `fit` keeps it so.
+        lags: The number of lags `k`. Pass it if `logits` has batch axes, such as a table for each
+            series. By default all the axes belong to one table.
+
+    Examples:
+        The chain goes from the 0 before the start to 1, and then stays at 1.
+
+        >>> from ardist import heads, networks
+        >>> network = networks.Markov(np.log([[0.9, 0.1], [0.3, 0.7]]))
+        >>> d = ardist.AutoregressiveDistribution(network, heads.Categorical(2), 2)
+        >>> print(np.exp(d.step_log_probs([1, 1]).tolist()).round(2))
+        [0.1 0.7]
     """
 
     logits: Float[Array, "..."]
     lags: int | None = eqx.field(static=True)
 
-    _hints = Hints(is_neural=False)  # However large the table, its estimate is the frequencies.
+    # However large the table is, `fit` should estimate it as the observed frequencies.
+    _hints = Hints(is_neural=False)
 
     def __init__(self, logits: Data, lags: int | None = None) -> None:
         self.logits = as_parameter("logits", logits)
         self.lags = None if lags is None else as_count("lags", lags, minimum=0)
-        shape, rank = np.shape(self.logits), self._order + 1
-        if len(shape) < rank or len(set(shape[-rank:])) != 1:
-            fix = " If its first axes are for series, pass `lags=`." * (lags is None)
-            raise ValueError(
+        shape = np.shape(self.logits)
+        table_rank = self._num_lags + 1
+        if len(shape) < table_rank or len(set(shape[-table_rank:])) != 1:
+            message = (
                 "Markov's `logits` must end in one axis for each lag and one for the next value, "
-                f"all of one size, but has shape {shape}{f' for {lags} lag(s)' * (not fix)}.{fix}"
+                f"all of one size, but has shape {shape}"
             )
+            if lags is None:
+                raise ValueError(f"{message}. If its first axes are for series, pass `lags=`.")
+            raise ValueError(f"{message} for {lags} lag(s).")
 
     @property
-    def _order(self) -> int:
+    def _num_lags(self) -> int:
         return np.ndim(self.logits) - 1 if self.lags is None else self.lags
 
     @property
@@ -81,17 +100,20 @@ class Markov(Lagged):
         return self._from_lags(lagged(x, self._lags()))
 
     def _lags(self) -> Sequence[int]:
-        return first_lags(self._order)
+        return first_lags(self._num_lags)
 
     def _from_lags(self, window: Array, **_: Array) -> Array:
-        strides = self.vocab_size ** np.arange(self._order)
+        strides = self.vocab_size ** np.arange(self._num_lags)
         index = _flat_index(window, strides, self.vocab_size)
         return lookup(self.logits.reshape(-1, self.vocab_size), index)
 
 
 class _Probabilities(constraints.Constraint):
+    """Constrains an array of any shape to be a probability table."""
+
     def __init__(self, shape: tuple[int, ...]) -> None:
-        self.shape, self.event_dim = shape, len(shape)
+        self.shape = shape
+        self.event_dim = len(shape)
 
     def __call__(self, x: Array) -> Array:
         return (x >= 0).all() & (abs(x.sum() - 1) < 1e-3)
@@ -101,20 +123,31 @@ class _Probabilities(constraints.Constraint):
 
 
 @biject_to.register(_Probabilities)
-def _from_unconstrained(table: _Probabilities) -> transforms.Transform:
-    reshape = transforms.ReshapeTransform(table.shape, (math.prod(table.shape),))
+def _from_unconstrained(constraint: _Probabilities) -> transforms.Transform:
+    reshape = transforms.ReshapeTransform(constraint.shape, (math.prod(constraint.shape),))
     return transforms.ComposeTransform([transforms.StickBreakingTransform(), reshape])
 
 
 class Table(AbstractNetwork):
-    """Logits of the exact conditionals of a joint probability table.
+    """A joint probability table, as the logits of its exact conditional distributions.
 
-    Maps `(rows,)` integers to `(rows, K)` logits, where `K` is the size of the longest axis.
+    The network maps `(rows,)` integers to `(rows, K)` logits for `heads.Categorical(K)`, where `K`
+    is the size of the longest axis. A value past the end of a shorter axis has probability 0. The
+    table may have up to about 2**26 entries. For more, use `Markov` or `MADE`.
 
     Args:
-        joint: Probabilities that sum to 1, with one axis per variable. It has no batch axes.
-        order: The axis visited at each step. The distribution must have the same `order`. Without
-            it the axes are the steps, in whatever order the distribution takes them.
+        joint: Probabilities that sum to 1, with one axis for each variable and no batch axes.
+        order: The axis that each step generates. The distribution must have the same `order`.
+            Without it, axis `t` belongs to step `t`, whichever position that step generates.
+
+    Examples:
+        The probability 0.3 of `(1, 0)` is the marginal 0.7 times the conditional 3/7.
+
+        >>> from ardist import heads, networks
+        >>> network = networks.Table([[0.1, 0.2], [0.3, 0.4]])
+        >>> d = ardist.AutoregressiveDistribution(network, heads.Categorical(2), 2)
+        >>> print(np.exp(d.step_log_probs([1, 0]).tolist()).round(2))
+        [0.7  0.43]
     """
 
     joint: Float[Array, "..."]
@@ -123,16 +156,17 @@ class Table(AbstractNetwork):
 
     def __init__(self, joint: Data, order: Data | None = None) -> None:
         self.joint = as_parameter("joint", joint)
-        count = np.ndim(self.joint)
-        if count == 0:
+        shape = np.shape(self.joint)
+        if not shape:
             raise ValueError(f"`joint` needs one axis per variable, but got the number {joint}.")
-        size = np.size(self.joint) // min(np.shape(self.joint)) * max(np.shape(self.joint))
-        if size > _MAX_ENTRIES:
+        num_conditionals = np.size(self.joint) // min(shape) * max(shape)
+        if num_conditionals > _MAX_ENTRIES:
             raise ValueError(
-                f"A `joint` of shape {np.shape(self.joint)} has about {size:.2g} conditionals, and "
+                f"A `joint` of shape {shape} has about {num_conditionals:.2g} conditionals, and "
                 f"the limit is {_MAX_ENTRIES:.2g}. Use `Markov` or `MADE`."
             )
-        self.order = as_static_permutation("order", range(count) if order is None else order, count)
+        axes = range(len(shape)) if order is None else order
+        self.order = as_static_permutation("order", axes, len(shape))
         self._axes_are_positions = order is not None
 
     @property
@@ -158,33 +192,41 @@ class Table(AbstractNetwork):
         )
 
     def required_order(self, before: int, steps: int) -> tuple[int, ...] | None:
-        axes = self.order[before : before + steps]
-        return tuple(map(sorted(axes).index, axes)) if self._axes_are_positions else None
+        if not self._axes_are_positions:
+            return None
+        # The event's positions are the axes that the prefix leaves, in increasing order.
+        step_axes = self.order[before : before + steps]
+        return tuple(sorted(step_axes).index(axis) for axis in step_axes)
 
     def _history(self, x: Array) -> Array:
+        """Pads `x` with zeros, so that it has an entry for each variable."""
         return jnp.pad(x, (0, len(self.order) - len(x)))
 
     def _conditionals(self) -> Float[Array, "histories classes"]:
-        """One row of logits for every history, the shortest histories first."""
-        marginal, levels = self.joint.transpose(self.order), []
+        """Returns a row of logits for every possible history, with the shortest histories first."""
+        marginal = self.joint.transpose(self.order)
+        masses_by_step = []  # from the last step to the first
         while marginal.ndim:
             rows = marginal.reshape(-1, marginal.shape[-1])
-            levels.append(jnp.pad(rows, [(0, 0), (0, self.vocab_size - rows.shape[1])]))
+            masses_by_step.append(jnp.pad(rows, [(0, 0), (0, self.vocab_size - rows.shape[1])]))
             marginal = marginal.sum(-1)
-        mass = jnp.concatenate(levels[::-1])
-        # An impossible history has already scored -inf; any proper conditional may follow it.
+        mass = jnp.concatenate(masses_by_step[::-1])
+        # An impossible history has already scored -inf, so any proper conditional may follow it.
         mass = jnp.where(mass.sum(-1, keepdims=True) == 0, 1.0, mass)
-        mass = mass / mass.sum(-1, keepdims=True)
-        return jnp.where(mass == 0, -jnp.inf, jnp.log(jnp.where(mass == 0, 1.0, mass)))
+        probs = mass / mass.sum(-1, keepdims=True)
+        return jnp.where(probs == 0, -jnp.inf, jnp.log(jnp.where(probs == 0, 1.0, probs)))
 
     def _logits(self, conditionals: Array, history: Array, t: Row) -> Array:
+        """Looks up the row of `conditionals` that belongs to `history[:t]`."""
         sizes = np.array([self.joint.shape[axis] for axis in self.order])
-        histories = np.concatenate([[1], np.cumprod(sizes)])
-        strides = np.tril(histories[:-1, None] // histories[None, 1:], -1)
-        first_row = np.concatenate([[0], np.cumsum(histories[:-2])])
+        num_histories = np.concatenate([[1], np.cumprod(sizes)])  # of each length
+        # Row `t` of the strides flattens a history of length `t`, and has zeros for later values.
+        strides = np.tril(num_histories[:-1, None] // num_histories[None, 1:], -1)
+        offsets = np.concatenate([[0], np.cumsum(num_histories[:-2])])
+        # A value past the end of a short axis has already scored -inf, so any row may follow it.
         history = jnp.where(history < self.vocab_size, jnp.minimum(history, sizes - 1), history)
         index = _flat_index(history, jnp.asarray(strides)[t], self.vocab_size)
-        return lookup(conditionals, jnp.where(index < 0, -1, jnp.asarray(first_row)[t] + index))
+        return lookup(conditionals, jnp.where(index < 0, -1, jnp.asarray(offsets)[t] + index))
 
     def prefill(self, prefix: Array, rows: int, **inputs: Array) -> Array:
         return self._history(prefix)

@@ -1,4 +1,4 @@
-"""A pre-norm decoder, laid out as GPT-2 is."""
+"""A pre-norm transformer decoder, with the same layout as GPT-2."""
 
 from __future__ import annotations
 
@@ -27,15 +27,16 @@ def _gelu(h: Array) -> Array:
     return jnp.where(h < -10, 0, jax.nn.gelu(h))
 
 
-def _softmax_terms(scores: Float[Array, "*queries rows"], last: Array) -> Array:
-    """The weights of the rows up to and including `last`, before they are divided by their sum."""
-    scores = jnp.where(jnp.arange(scores.shape[-1]) <= last, scores, -jnp.inf)
+def _softmax_terms(scores: Float[Array, "*queries rows"], last_row: Array) -> Array:
+    """Returns the unnormalised softmax weights of the rows up to `last_row`, and 0 after it."""
+    scores = jnp.where(jnp.arange(scores.shape[-1]) <= last_row, scores, -jnp.inf)
     return jnp.exp(scores - lax.stop_gradient(scores.max(-1, keepdims=True, initial=-jnp.inf)))
 
 
 def _attend_all(
     queries: Float[Array, "rows heads size"], keys: Keys, values: Values
 ) -> Float[Array, "rows heads size"]:
+    """Computes causal attention for all the rows at once."""
     # With `jax.nn.dot_product_attention`, `log_prob` takes 1.4 times as long on a CPU.
     scores = queries.swapaxes(0, 1) @ keys
     weights = _softmax_terms(scores, jnp.arange(len(queries))[:, None])
@@ -45,17 +46,25 @@ def _attend_all(
 def _attend_one(
     query: Float[Array, "heads size"], keys: Keys, values: Values, t: Array
 ) -> Float[Array, "heads size"]:
-    # XLA shares a sum over the cache's middle axis between CPU cores. An `einsum` keeps to one.
+    """Computes the attention of row `t` over the cached keys and values."""
+    # XLA shares a sum over the cache's middle axis between CPU cores, but runs an `einsum` on one.
     weights = _softmax_terms((query[..., None] * keys).sum(1), t)
     return (weights[..., None] * values).sum(1) / weights.sum(-1, keepdims=True)
 
 
 def _with_room(memory: Cache, rows: int) -> Cache:
-    none, more = (0, 0), (0, rows - memory[0][1].shape[1])
-    return [(jnp.pad(k, [none, none, more]), jnp.pad(v, [none, more, none])) for k, v in memory]
+    """Pads each block's keys and values with zeros, so that they have room for `rows` rows."""
+    _, first_values = memory[0]
+    padding = 0, rows - first_values.shape[1]
+    return [
+        (jnp.pad(keys, [(0, 0), (0, 0), padding]), jnp.pad(values, [(0, 0), padding, (0, 0)]))
+        for keys, values in memory
+    ]
 
 
 class Block(eqx.Module):
+    """The weights of one block. The caller computes attention between `project` and `finish`."""
+
     attention_norm: eqx.nn.LayerNorm
     attention_in: Dense
     attention_out: Dense
@@ -66,7 +75,8 @@ class Block(eqx.Module):
 
     def __init__(self, width: int, num_heads: int, key: PRNGKeyArray) -> None:
         keys = jax.random.split(key, 4)
-        self.attention_norm, self.mlp_norm = eqx.nn.LayerNorm(width), eqx.nn.LayerNorm(width)
+        self.attention_norm = eqx.nn.LayerNorm(width)
+        self.mlp_norm = eqx.nn.LayerNorm(width)
         self.attention_in = Dense(width, 3 * width, key=keys[0])
         self.attention_out = Dense(width, width, key=keys[1])
         self.mlp_in = Dense(width, 4 * width, key=keys[2])
@@ -74,33 +84,49 @@ class Block(eqx.Module):
         self.num_heads = num_heads
 
     def project(self, h: Float[Array, "n width"]) -> tuple[Array, Keys, Values]:
-        size = h.shape[1] // self.num_heads
-        projected = self.attention_in(_normalize(self.attention_norm, h))
-        stacked = projected.reshape(len(h), 3, self.num_heads, size)
-        queries, keys, values = jnp.unstack(stacked, axis=1)
-        return queries * size**-0.5, keys.transpose(1, 2, 0), values.swapaxes(0, 1)
+        """Returns the scaled queries, the keys and the values of the rows `h`."""
+        head_size = h.shape[1] // self.num_heads
+        projections = self.attention_in(_normalize(self.attention_norm, h))
+        projections = projections.reshape(len(h), 3, self.num_heads, head_size)
+        queries, keys, values = jnp.unstack(projections, axis=1)
+        return queries * head_size**-0.5, keys.transpose(1, 2, 0), values.swapaxes(0, 1)
 
-    def finish(self, h: Float[Array, "n width"], attended: Array) -> Float[Array, "n width"]:
-        h = h + self.attention_out(attended.reshape(h.shape))
+    def finish(self, h: Float[Array, "n width"], attention: Array) -> Float[Array, "n width"]:
+        """Adds the result of attention to the residual stream `h`, and then that of the MLP."""
+        h = h + self.attention_out(attention.reshape(h.shape))
         return h + self.mlp_out(_gelu(self.mlp_in(_normalize(self.mlp_norm, h))))
 
 
 class Transformer(Sequential):
-    """A pre-norm decoder with learnt positions and a key-value cache.
+    """A transformer decoder, for tokens and for long-range structure.
 
-    Maps `(rows, *step_shape)` values to `(rows, out_size)` outputs.
+    The network maps `(rows, *step_shape)` values to `(rows, out_size)` outputs. It has the layout
+    of GPT-2, with pre-norm blocks and a learnt embedding for each position, so pretrained GPT-2
+    weights can be loaded into it. It samples with a key-value cache.
 
     Args:
-        out_size: Outputs per step: the head's `num_params`.
-        width: The size of the residual stream, a multiple of `num_heads`.
+        out_size: The number of outputs per row, which is the head's `num_params`.
+        width: The size of the residual stream. It must be a multiple of `num_heads`.
         depth: The number of blocks.
-        num_heads: Attention heads per block.
-        max_steps: The most rows that it can read, prefix included.
-        vocab_size: Embeds the integers `0..vocab_size-1`. Without it values are read as floats.
-        in_size: The size of a vector step.
-        covariate_size: `C` of the distribution's `covariates`.
-        context_size: `C` of the distribution's `context`.
-        key: Seeds the weights.
+        num_heads: The number of attention heads in each block.
+        max_steps: The most rows that the network can read, including the prefix.
+        vocab_size: The number of classes, if the values are the integers `0..vocab_size-1`. Each
+            class then gets a learnt embedding. Without it, the values are read as floats, and
+            should be of about unit size.
+        in_size: The number of entries in each step, if the steps are vectors.
+        covariate_size: The number of columns of the distribution's `covariates`, if it has any.
+        context_size: The size of the distribution's `context`, if it has one.
+        key: A JAX random key for the initial weights.
+
+    Examples:
+        A model of sequences of 5 tokens gives 5 logits for each row.
+
+        >>> from ardist import networks
+        >>> network = networks.Transformer(
+        ...     5, width=8, depth=1, num_heads=2, max_steps=16, vocab_size=5, key=jax.random.key(0)
+        ... )
+        >>> network(jnp.array([3, 0, 4])).shape
+        (3, 5)
     """
 
     positions: Float[Array, "max_steps width"]
@@ -123,14 +149,15 @@ class Transformer(Sequential):
     ) -> None:
         if as_count("width", width) % as_count("num_heads", num_heads):
             raise ValueError(
-                f"`width` must be a multiple of `num_heads`: got {width}, {num_heads}."
+                f"`width` must be a multiple of `num_heads`, but got width={width} and "
+                f"num_heads={num_heads}."
             )
-        key, position_key, *keys = jax.random.split(key, 2 + as_count("depth", depth))
-        inputs = Sizes(vocab_size, in_size, covariate_size, context_size)
-        self._build_ends(inputs, width, out_size, key)
+        ends_key, position_key, *block_keys = jax.random.split(key, 2 + as_count("depth", depth))
+        sizes = Sizes(vocab_size, in_size, covariate_size, context_size)
+        self._build_ends(sizes, width, out_size, ends_key)
         shape = as_count("max_steps", max_steps), width
         self.positions = normal(position_key, shape, 2.0)
-        self.blocks = [Block(width, num_heads, key) for key in keys]
+        self.blocks = [Block(width, num_heads, block_key) for block_key in block_keys]
         self.norm = eqx.nn.LayerNorm(width)
 
     @property
@@ -138,8 +165,10 @@ class Transformer(Sequential):
         return replace(super().traits, cache_grows=True)
 
     def _all_rows(self, h: Array, rows: int) -> tuple[Array, Cache]:
+        """The memory is a list with the keys and the values of each block."""
         require_rows(self, "max_steps", len(self.positions), rows)
-        h, memory = h + self.positions[: len(h)], []
+        h = h + self.positions[: len(h)]
+        memory = []
         for block in self.blocks:
             queries, keys, values = block.project(h)
             memory.append((keys, values))
@@ -147,14 +176,16 @@ class Transformer(Sequential):
         return _normalize(self.norm, h), _with_room(memory, rows)
 
     def _one_row(self, memory: Cache, t: Array, h: Array) -> tuple[Array, Cache]:
-        h, updated = (h + self.positions[t])[None], []
+        h = (h + self.positions[t])[None]
+        next_memory = []
         for block, (keys, values) in zip(self.blocks, memory):
             query, key, value = block.project(h)
             keys = lax.dynamic_update_slice_in_dim(keys, key, t, 2)
             values = lax.dynamic_update_slice_in_dim(values, value, t, 1)
-            updated.append((keys, values))
+            next_memory.append((keys, values))
             h = block.finish(h, _attend_one(query[0], keys, values, t))
-        return self.norm(h[0]), updated
+        return self.norm(h[0]), next_memory
 
     def reserve(self, cache: Cache, rows: int) -> Cache:
-        return cache[0], _with_room(cache[1], rows)
+        last_embedding, memory = cache
+        return last_embedding, _with_room(memory, rows)

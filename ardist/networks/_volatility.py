@@ -40,11 +40,11 @@ _SLOW_DECAY = 0.95  # the assumed decay per step of a shock's effect on the sd
 
 
 class Volatility(AbstractNetwork):
-    """A conditional mean, and a conditional variance that a subclass computes from the errors."""
+    """The base of `GARCH` and `EGARCH`. It handles the mean, and a subclass the variance."""
 
     _hints = Hints(axes={"covariate_coef": ("covariates",)})
 
-    if TYPE_CHECKING:  # A subclass has these fields, in the order of its own arguments.
+    if TYPE_CHECKING:  # Each subclass declares these fields itself, in its arguments' order.
 
         @property
         def mean(self) -> Any: ...
@@ -56,20 +56,24 @@ class Volatility(AbstractNetwork):
         def hold_back(self) -> int | None: ...
 
     @abc.abstractmethod
-    def log_variances(self, errors: Float[Array, " rows"]) -> Float[Array, " rows"]: ...
+    def log_variances(self, errors: Float[Array, " rows"]) -> Float[Array, " rows"]:
+        """Returns the log variance of each row, given the errors of the earlier rows."""
 
     @abc.abstractmethod
     def _state_after(self, errors: Float[Array, " rows"]) -> Cache:
-        """The state of the recursion after these errors."""
+        """Returns the state of the variance recursion after `errors`."""
 
     @abc.abstractmethod
-    def _update_state(self, state: Cache, error: Float[Array, ""]) -> Cache: ...
+    def _update_state(self, state: Cache, error: Float[Array, ""]) -> Cache:
+        """Returns the state of the variance recursion after one more error."""
 
     @abc.abstractmethod
-    def _next_log_variance(self, state: Cache) -> Float[Array, ""]: ...
+    def _next_log_variance(self, state: Cache) -> Float[Array, ""]:
+        """Returns the log variance of the row that follows `state`."""
 
     @property
     def _inner(self) -> AbstractNetwork | None:
+        """The network that gives the mean, or None if the mean is a constant."""
         return as_network(self.mean) if callable(self.mean) else None
 
     @property
@@ -100,35 +104,40 @@ class Volatility(AbstractNetwork):
         if self._inner is None:
             return 0.0
         # An error caused by missing lags persists in the variance unless its row is held back.
-        lingers = self._inner.start_error(self.with_prefix(before).hold_back or 0) > 0
-        return max(self._inner.start_error(before), lingers * _SLOW_DECAY**before)
+        hold_back = self.with_prefix(before).hold_back or 0
+        variance_error = _SLOW_DECAY**before if self._inner.start_error(hold_back) > 0 else 0.0
+        return max(self._inner.start_error(before), variance_error)
 
     def after_hold_back(self, recursion: Callable[[Array], Array], errors: Array) -> Array:
         """Runs `recursion` on the errors after `hold_back`. Earlier rows copy its first result."""
-        if not (count := min(self.hold_back or 0, len(errors) - 1)):
+        num_skipped = min(self.hold_back or 0, len(errors) - 1)
+        if not num_skipped:
             return recursion(errors)
-        return jnp.pad(recursion(errors[count:]), (count, 0), mode="edge")
+        return jnp.pad(recursion(errors[num_skipped:]), (num_skipped, 0), mode="edge")
 
     def required_order(self, before: int, steps: int) -> tuple[int, ...] | None:
         return None if self._inner is None else self._inner.required_order(before, steps)
 
     def _mean_inputs(self, inputs: Inputs) -> Inputs:
-        """The covariates go to `covariate_coef` if there is one, and otherwise to the mean."""
-        return {k: v for k, v in inputs.items() if k != "covariates" or self.covariate_coef is None}
+        """Returns the mean network's inputs, without the covariates if `covariate_coef` is set."""
+        if self.covariate_coef is None:
+            return inputs
+        return {name: array for name, array in inputs.items() if name != "covariates"}
 
     def _add_regression(self, mean: Array, inputs: Inputs) -> Array:
         if self._inner is not None and self.covariate_coef is None:
-            return mean
+            return mean  # The mean network has read any covariates.
         return with_regression(self, mean, self.covariate_coef, inputs.get("covariates"))
 
     def means(self, x: Array, **inputs: Array) -> Float[Array, " rows"] | Scalar:
+        """Returns the conditional mean of each row, or one number if the mean is constant."""
         if self._inner is None:
             return self._add_regression(self.mean, inputs)
         means = rows_from(self._inner, x, 0, self._mean_inputs(inputs))
         if getattr(means, "shape", None) not in ((len(x),), (len(x), 1)):
             raise ValueError(
                 f"The `mean` of {type(self).__name__} must give one number for each row, as `AR` "
-                f"does, but gives {jax.tree.map(jnp.shape, means)} for {len(x)} rows."
+                f"does, but gives the shape {jax.tree.map(jnp.shape, means)} for {len(x)} rows."
             )
         return self._add_regression(means.reshape(len(x)), inputs)
 
@@ -139,12 +148,11 @@ class Volatility(AbstractNetwork):
         return jnp.stack([means, log_variances / 2], -1)
 
     def prefill(self, prefix: Array, rows: int, **inputs: Array) -> Cache:
-        """The cache holds the variance's state, the mean's cache, and the last predicted mean."""
+        """Caches the variance's state, the mean network's cache, and the last predicted mean."""
         errors = as_floats(prefix) - (self.means(prefix, **inputs) if len(prefix) else 0)
-        mean_inputs = self._mean_inputs(inputs)
-        mean_cache = (
-            None if self._inner is None else self._inner.prefill(prefix, rows, **mean_inputs)
-        )
+        mean_cache = None
+        if self._inner is not None:
+            mean_cache = self._inner.prefill(prefix, rows, **self._mean_inputs(inputs))
         state = self._state_after(errors[self.hold_back :])
         return state, mean_cache, jnp.zeros_like(self._next_log_variance(state))
 
@@ -160,17 +168,20 @@ class Volatility(AbstractNetwork):
         state, mean_cache, mean = cache
         if self._inner is not None:
             mean_cache = self._inner.absorb(mean_cache, t, value, **self._mean_inputs(inputs))
-        updated = self._update_state(state, value - mean)
+        next_state = self._update_state(state, value - mean)
         if self.hold_back:
-            updated = jax.tree.map(partial(jnp.where, t >= self.hold_back), updated, state)
-        return updated, mean_cache, mean
+            next_state = jax.tree.map(partial(jnp.where, t >= self.hold_back), next_state, state)
+        return next_state, mean_cache, mean
 
-    def _constraints(self, **own: constraints.Constraint) -> dict[str, constraints.Constraint]:
-        shared = {
+    def _shared_constraints(self) -> dict[str, constraints.Constraint]:
+        """Returns the constraints of the parameters that every subclass has."""
+        shared_constraints: dict[str, constraints.Constraint] = {
             "initial_variance": constraints.positive,
             "covariate_coef": constraints.real_vector,
         }
-        return own | shared | ({} if callable(self.mean) else {"mean": constraints.real})
+        if not callable(self.mean):
+            shared_constraints["mean"] = constraints.real
+        return shared_constraints
 
 
 def _as_mean(mean: Data | Network) -> Scalar | Network:
@@ -178,25 +189,52 @@ def _as_mean(mean: Data | Network) -> Scalar | Network:
 
 
 class GARCH(Volatility):
-    """`variance[t] = omega + sum_k alpha[k] * error[t-1-k]**2 + sum_k beta[k] * variance[t-1-k]`.
+    """A GARCH or GJR-GARCH model, whose variance follows the earlier squared errors.
 
-    Maps `(rows,)` values to `(rows, 2)` outputs: the mean, and the log of the sd. An error is a
-    value minus its mean. Leading axes of the parameters are batch axes.
+    With `error[t] = x[t] - mean[t]`:
+
+        variance[t] = omega + sum_k alpha[k] * error[t-1-k]**2
+                      + sum_k gamma[k] * min(error[t-1-k], 0)**2
+                      + sum_k beta[k] * variance[t-1-k]
+
+    The network maps `(rows,)` values to `(rows, 2)` outputs: the mean, and the log of the standard
+    deviation. Use it with `heads.Gaussian()`, or for heavy tails with
+    `heads.StudentT(df, standardized=True)`. The errors are squared, so in float32 an error above
+    about 1e19 overflows.
+
+    Leading axes of the parameters, written `...` below, are batch axes.
 
     Args:
-        omega: `(...)`, positive.
-        alpha: `(..., p)`, not negative. For one lag in each of `N` series, that is `(N, 1)`.
-        beta: `(..., q)`, not negative; may be empty.
-        mean: `(...)`, or a network such as `AR` or `ARMA`.
-        initial_variance: `(...)`: the first row's variance, which also stands for all earlier
-            variances and squared errors. By default the unconditional variance, which exists
-            only while `sum(alpha) + sum(beta) + sum(gamma) / 2 < 1`.
-        gamma: `(..., o)`, for GJR: what is added to `alpha` when the error is negative. Before the
-            first row, it multiplies half of `initial_variance`.
-        covariate_coef: `(..., C)`: `covariates[t] @ covariate_coef` is added to the mean. Without
-            it, the covariates are passed to `mean` if that is a network.
-        hold_back: How many initial rows the variance recursion skips, as in `arch`. By default
-            these are the rows of the prefix that only fill the lags of an `AR` mean.
+        omega: The constant term of the variance, of shape `(...)`. It must be positive.
+        alpha: The weights of the earlier squared errors, of shape `(..., p)`, none of them
+            negative. A single number is one lag. For one lag in each of `N` series, pass the shape
+            `(N, 1)`.
+        beta: The weights of the earlier variances, of shape `(..., q)`, none of them negative. It
+            may be empty, which gives an ARCH model.
+        mean: A constant mean of shape `(...)`, or a network that gives the mean, such as `AR` or
+            `ARMA`. If it is left out it is 0, and `fit` does not train it.
+        initial_variance: The variance of the first row, of shape `(...)`. It also stands for all
+            the variances and squared errors before that row. The default is the unconditional
+            variance, never the sample's. That exists only if
+            `sum(alpha) + sum(beta) + sum(gamma) / 2 < 1`.
+        gamma: What is added to `alpha` after a negative error, of shape `(..., o)`, for a GJR
+            model. It must be at least `-alpha`. Before the first row, it multiplies half of
+            `initial_variance`.
+        covariate_coef: The coefficient of each covariate, of shape `(..., C)`.
+            `covariates[t] @ covariate_coef` is added to the mean. Without it, the covariates are
+            passed to `mean` if that is a network.
+        hold_back: How many initial rows the variance recursion skips, as in the `arch` package. By
+            default it skips the rows of the prefix that only fill the lags of an `AR` mean.
+
+    Examples:
+        The variance starts at `0.1 / (1 - 0.2 - 0.7)`, jumps after the error of 2, and then decays.
+
+        >>> from ardist import heads, networks
+        >>> network = networks.GARCH(omega=0.1, alpha=0.2, beta=0.7)
+        >>> d = ardist.AutoregressiveDistribution(network, heads.Gaussian(), 3)
+        >>> variances = d.conditionals([2.0, 0.0, 0.0]).variance
+        >>> print(np.array(variances, float).round(2))
+        [1.   1.6  1.22]
     """
 
     omega: Scalar
@@ -220,8 +258,10 @@ class GARCH(Volatility):
         covariate_coef: Data | None = None,
         hold_back: int | None = None,
     ) -> None:
-        self.omega, self.mean = as_parameter("omega", omega), _as_mean(mean)
-        self.alpha, self.beta = as_coefficients("alpha", alpha), as_coefficients("beta", beta)
+        self.omega = as_parameter("omega", omega)
+        self.mean = _as_mean(mean)
+        self.alpha = as_coefficients("alpha", alpha)
+        self.beta = as_coefficients("beta", beta)
         self.initial_variance = as_parameter("initial_variance", initial_variance)
         self.gamma = None if gamma is None else as_coefficients("gamma", gamma)
         self.covariate_coef = as_covariate_coef(covariate_coef)
@@ -229,19 +269,20 @@ class GARCH(Volatility):
 
     @property
     def arg_constraints(self) -> dict[str, constraints.Constraint]:
-        return self._constraints(
-            omega=constraints.positive,
-            alpha=_NONNEGATIVE,
-            beta=_NONNEGATIVE,
-            gamma=constraints.real_vector,
-        )
+        return {
+            "omega": constraints.positive,
+            "alpha": _NONNEGATIVE,
+            "beta": _NONNEGATIVE,
+            "gamma": constraints.real_vector,
+            **self._shared_constraints(),
+        }
 
     @property
     def dependent_bounds(self) -> dict[str, DependentBound]:
         def above_minus_alpha(alpha: Array) -> constraints.Constraint:
-            lags = self._gamma.shape[-1]  # which may be more than `alpha` has
-            padded_alpha = jnp.pad(alpha, [(0, 0)] * (alpha.ndim - 1) + [(0, lags)])
-            return constraints.greater_than(-padded_alpha[..., :lags])
+            num_lags = self._gamma.shape[-1]  # `gamma` may have more lags than `alpha`.
+            padded_alpha = jnp.pad(alpha, [(0, 0)] * (alpha.ndim - 1) + [(0, num_lags)])
+            return constraints.greater_than(-padded_alpha[..., :num_lags])
 
         return {"gamma": ("alpha", above_minus_alpha)}
 
@@ -262,47 +303,59 @@ class GARCH(Volatility):
         padded_alpha = np.pad(alpha, [(0, 0)] * (alpha.ndim - 1) + [(0, gamma.shape[-1])])
         if np.any(padded_alpha[..., : gamma.shape[-1]] + gamma < 0):
             raise ValueError(
-                f"`gamma` must be at least minus `alpha`, but got {gamma} and {alpha}."
+                "`gamma` must be at least minus `alpha`, or the variance could be negative, but "
+                f"got gamma={gamma} and alpha={alpha}."
             )
-        total = alpha.sum(-1) + np.asarray(self.beta).sum(-1) + gamma.sum(-1) / 2
-        if self.initial_variance is None and np.any(total >= 1):
+        persistence = alpha.sum(-1) + np.asarray(self.beta).sum(-1) + gamma.sum(-1) / 2
+        if self.initial_variance is None and np.any(persistence >= 1):
             names = (
                 "`alpha` and `beta`" if self.gamma is None else "`alpha`, `beta` and half `gamma`"
             )
             raise ValueError(
-                f"{names} sum to {total.max():g} over their last axes, so GARCH has no "
+                f"{names} sum to {persistence.max():g} over their last axes, so GARCH has no "
                 "unconditional variance. Keep the sum below 1, or pass `initial_variance=`."
             )
 
     @property
     def _gamma(self) -> Array:
+        """`gamma`, or an empty array if the model has none."""
         return self.alpha[:0] if self.gamma is None else self.gamma
 
     @property
     def _presample_variance(self) -> Scalar:
+        """`initial_variance`, or else the unconditional variance, which is NaN if there is none."""
         if self.initial_variance is not None:
             return self.initial_variance
         slack = 1 - self.alpha.sum() - self.beta.sum() - self._gamma.sum() / 2
         return self.omega / jnp.where(slack > 0, slack, jnp.nan)
 
     def variances(self, errors: Float[Array, " rows"]) -> Float[Array, " rows"]:
-        """Each row's variance."""
-        first, beta = self._presample_variance, self.beta
-        forcing = convolve(errors**2, self.alpha, self.omega, first)
+        """Returns the variance of each row, given the errors of the earlier rows."""
+        presample_variance = self._presample_variance
+        # The forcing is all of the variance except the terms in `beta`, which `recur` adds.
+        forcing = convolve(errors**2, self.alpha, self.omega, presample_variance)
         if self.gamma is not None:
-            forcing += convolve(jnp.minimum(errors, 0) ** 2, self.gamma, fill=first / 2)
-        if len(beta) > 1:  # `recur` assumes presample variances of 0, so add their terms here.
-            earlier = jnp.cumsum(beta[::-1])[::-1][: len(forcing)]
-            forcing = forcing.at[: len(earlier)].add(first * earlier)
-        return recur(jnp.where(jnp.arange(len(forcing)) == 0, first, forcing), beta)
+            negative_squares = jnp.minimum(errors, 0) ** 2
+            forcing += convolve(negative_squares, self.gamma, fill=presample_variance / 2)
+        if len(self.beta) > 1:  # `recur` assumes presample variances of 0, so add their terms here.
+            presample_weights = jnp.cumsum(self.beta[::-1])[::-1][: len(forcing)]
+            forcing = forcing.at[: len(presample_weights)].add(
+                presample_variance * presample_weights
+            )
+        is_first_row = jnp.arange(len(forcing)) == 0
+        return recur(jnp.where(is_first_row, presample_variance, forcing), self.beta)
 
     def log_variances(self, errors: Array) -> Array:
-        # A square that overflows would pass for a density of 0, which a Student-t head never has.
+        # A variance that has overflowed becomes NaN, which is reported. An infinite one would pass
+        # for a density of 0, which a Student-t head never has.
         variances = self.variances(errors)
         return jnp.log(variances) + jnp.where(variances == jnp.inf, jnp.nan, 0)
 
     def _state_after(self, errors: Array) -> Cache:
-        """Recent squared errors, squared negative errors and variances (the next row's first)."""
+        """Returns the latest squared errors, squared negative errors and variances.
+
+        Each array is latest first, and the variances begin with that of the next row.
+        """
         variances = self.variances(jnp.append(errors, 0))
         errors = errors.astype(variances.dtype)
         return (
@@ -312,36 +365,60 @@ class GARCH(Volatility):
         )
 
     def _update_state(self, state: Cache, error: Array) -> Cache:
-        squares = pushed(state[0], error**2)
-        negative_squares = pushed(state[1], jnp.minimum(error, 0) ** 2)
-        shocks = (self.alpha * squares).sum() + (self._gamma * negative_squares).sum()
-        carried = (self.beta * state[2][: len(self.beta)]).sum()
-        return squares, negative_squares, pushed(state[2], self.omega + shocks + carried)
+        squares, negative_squares, variances = state
+        squares = pushed(squares, error**2)
+        negative_squares = pushed(negative_squares, jnp.minimum(error, 0) ** 2)
+        shock_terms = (self.alpha * squares).sum() + (self._gamma * negative_squares).sum()
+        beta_terms = (self.beta * variances[: len(self.beta)]).sum()
+        return squares, negative_squares, pushed(variances, self.omega + shock_terms + beta_terms)
 
     def _next_log_variance(self, state: Cache) -> Array:
-        return jnp.log(state[2][0])
+        _, _, variances = state
+        return jnp.log(variances[0])
 
 
 class EGARCH(Volatility):
-    """Nelson's model of the log variance `h`, as in the `arch` package. With `z = error / sd`:
+    """Nelson's exponential GARCH, a model of the log variance, as in the `arch` package.
+
+    With `h[t]` the log variance and `z[t] = (x[t] - mean[t]) / exp(h[t] / 2)`:
 
         h[t] = omega + sum_k alpha[k] * (|z[t-1-k]| - sqrt(2 / pi)) + sum_k gamma[k] * z[t-1-k]
                + sum_k beta[k] * h[t-1-k]
 
-    Maps `(rows,)` values to `(rows, 2)` outputs: the mean, and the log of the sd. Leading axes of
-    the parameters are batch axes.
+    The variance is positive whatever the signs of the parameters. The network maps `(rows,)` values
+    to `(rows, 2)` outputs: the mean, and the log of the standard deviation. Use it with
+    `heads.Gaussian()`, or for heavy tails with `heads.StudentT(df, standardized=True)`.
+
+    Leading axes of the parameters, written `...` below, are batch axes.
 
     Args:
-        omega: `(...)`.
-        alpha: `(..., p)`.
-        gamma: `(..., o)`; may be empty.
-        beta: `(..., q)`; may be empty.
-        mean: `(...)`, or a network such as `AR` or `ARMA`.
-        initial_variance: `(...)`: the first row's variance, which also stands for the earlier ones.
-            Earlier errors add nothing. By default, the log of this variance is
-            `omega / (1 - sum(beta))`.
-        covariate_coef: `(..., C)`, as in `GARCH`.
-        hold_back: As in `GARCH`.
+        omega: The constant term of the log variance, of shape `(...)`.
+        alpha: The weights of the sizes of the earlier standardised errors, of shape `(..., p)`. A
+            single number is one lag.
+        gamma: The weights of the earlier standardised errors, of shape `(..., o)`. With a negative
+            weight, a fall raises the variance more than a rise does. It may be empty.
+        beta: The weights of the earlier log variances, of shape `(..., q)`. It may be empty.
+        mean: A constant mean of shape `(...)`, or a network that gives the mean, such as `AR` or
+            `ARMA`. If it is left out it is 0, and `fit` does not train it.
+        initial_variance: The variance of the first row, of shape `(...)`. It also stands for the
+            variances before that row, and the errors before that row add nothing. By default its
+            log is `omega / (1 - sum(beta))`, which needs `sum(beta)` strictly between -1 and 1.
+        covariate_coef: The coefficient of each covariate, of shape `(..., C)`.
+            `covariates[t] @ covariate_coef` is added to the mean. Without it, the covariates are
+            passed to `mean` if that is a network.
+        hold_back: How many initial rows the variance recursion skips, as in the `arch` package. By
+            default it skips the rows of the prefix that only fill the lags of an `AR` mean.
+
+    Examples:
+        The variance starts at 1. It is higher after a fall of 2 than after a rise of 2.
+
+        >>> from ardist import heads, networks
+        >>> network = networks.EGARCH(omega=0.0, alpha=0.2, beta=0.9, gamma=-0.1)
+        >>> d = ardist.AutoregressiveDistribution(network, heads.Gaussian(), 2)
+        >>> variances = d.conditionals([[-2.0, 0.0], [2.0, 0.0]]).variance
+        >>> print(np.array(variances, float).round(2))
+        [[1.   1.55]
+         [1.   1.04]]
     """
 
     omega: Scalar
@@ -365,8 +442,10 @@ class EGARCH(Volatility):
         covariate_coef: Data | None = None,
         hold_back: int | None = None,
     ) -> None:
-        self.omega, self.mean = as_parameter("omega", omega), _as_mean(mean)
-        self.alpha, self.gamma = as_coefficients("alpha", alpha), as_coefficients("gamma", gamma)
+        self.omega = as_parameter("omega", omega)
+        self.mean = _as_mean(mean)
+        self.alpha = as_coefficients("alpha", alpha)
+        self.gamma = as_coefficients("gamma", gamma)
         self.beta = as_coefficients("beta", beta)
         self.covariate_coef = as_covariate_coef(covariate_coef)
         self.initial_variance = as_parameter("initial_variance", initial_variance)
@@ -374,8 +453,13 @@ class EGARCH(Volatility):
 
     @property
     def arg_constraints(self) -> dict[str, constraints.Constraint]:
-        lags = dict.fromkeys(("alpha", "gamma", "beta"), constraints.real_vector)
-        return self._constraints(omega=constraints.real, **lags)
+        return {
+            "omega": constraints.real,
+            "alpha": constraints.real_vector,
+            "gamma": constraints.real_vector,
+            "beta": constraints.real_vector,
+            **self._shared_constraints(),
+        }
 
     def starting_values(self, moments: Moments, attempt: int) -> StartingValues:
         beta = at_first_lag(self.beta, (0.95, 0.7, 0.2)[attempt])
@@ -387,42 +471,55 @@ class EGARCH(Volatility):
         }
 
     def __check_init__(self) -> None:
-        needs_check = self.initial_variance is None and is_concrete(self.beta)
-        if needs_check and np.any(abs(total := np.asarray(self.beta).sum(-1)) >= 1):
+        if self.initial_variance is not None or not is_concrete(self.beta):
+            return
+        persistence = np.asarray(self.beta).sum(-1)
+        if np.any(abs(persistence) >= 1):
             raise ValueError(
-                f"`beta` sums to {total}, so EGARCH's log variance has no mean. Keep the sum "
+                f"`beta` sums to {persistence}, so EGARCH's log variance has no mean. Keep the sum "
                 "between -1 and 1, or pass `initial_variance=`."
             )
 
     def _initial_state(self, dtype: np.dtype) -> Cache:
-        """The state holds the recent values of `|z| - sqrt(2 / pi)`, of `z`, and of `h`."""
+        """Returns the state before the first row.
+
+        A state holds the latest values of `|z| - sqrt(2 / pi)`, of `z` and of `h`. Each array is
+        latest first, and `h` begins with the log variance of the next row.
+        """
         if self.initial_variance is None:
-            first = self.omega / jnp.where(abs(self.beta.sum()) < 1, 1 - self.beta.sum(), jnp.nan)
+            slack = jnp.where(abs(self.beta.sum()) < 1, 1 - self.beta.sum(), jnp.nan)
+            initial_h = self.omega / slack
         else:
-            first = jnp.log(self.initial_variance)
-        dtype = jnp.result_type(dtype, first, self.alpha)
-        logs = jnp.full(max(len(self.beta), 1), first, dtype)
-        return jnp.zeros(len(self.alpha), dtype), jnp.zeros(len(self.gamma), dtype), logs
+            initial_h = jnp.log(self.initial_variance)
+        dtype = jnp.result_type(dtype, initial_h, self.alpha)
+        recent_h = jnp.full(max(len(self.beta), 1), initial_h, dtype)
+        return jnp.zeros(len(self.alpha), dtype), jnp.zeros(len(self.gamma), dtype), recent_h
 
     def _run(self, errors: Array) -> tuple[Cache, Array]:
+        """Returns the state after the last row, and the log variance of each row."""
+
         def step(state: Cache, error: Array) -> tuple[Cache, Array]:
             return self._update_state(state, error), self._next_log_variance(state)
 
         return loops.scan(step, self._initial_state(errors.dtype), errors)
 
     def log_variances(self, errors: Array) -> Array:
-        return self._run(errors)[1]
+        _, log_variances = self._run(errors)
+        return log_variances
 
     def _state_after(self, errors: Array) -> Cache:
-        return self._run(errors)[0]
+        state, _ = self._run(errors)
+        return state
 
     def _update_state(self, state: Cache, error: Array) -> Cache:
-        z = error * jnp.exp(-state[2][0] / 2)
-        magnitudes = pushed(state[0], jnp.abs(z) - math.sqrt(2 / math.pi))
-        recent_z = pushed(state[1], z)
-        shocks = (self.alpha * magnitudes).sum() + (self.gamma * recent_z).sum()
-        carried = (self.beta * state[2][: len(self.beta)]).sum()
-        return magnitudes, recent_z, pushed(state[2], self.omega + shocks + carried)
+        magnitudes, recent_z, recent_h = state
+        z = error * jnp.exp(-recent_h[0] / 2)
+        magnitudes = pushed(magnitudes, jnp.abs(z) - math.sqrt(2 / math.pi))
+        recent_z = pushed(recent_z, z)
+        shock_terms = (self.alpha * magnitudes).sum() + (self.gamma * recent_z).sum()
+        beta_terms = (self.beta * recent_h[: len(self.beta)]).sum()
+        return magnitudes, recent_z, pushed(recent_h, self.omega + shock_terms + beta_terms)
 
     def _next_log_variance(self, state: Cache) -> Array:
-        return state[2][0]
+        _, _, recent_h = state
+        return recent_h[0]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import cast
 
 import equinox as eqx
 import jax
@@ -31,12 +31,29 @@ from ._lags import Lagged, first_lags, lagged
 
 
 class Window(Lagged):
-    """`fn(window)` at each row, with `window[k] = x[t-1-k]`. Causal by construction.
+    """Applies your own function to a window of the latest values at each row.
+
+    The outputs of row `t` are `fn(window)`, where `window[k] = x[t-1-k]`. Values before the first
+    row count as zero. The function never sees the current or a later value, so the network is
+    causal by construction, and it samples in linear time.
+
+    `fit` and `save` cannot see the weights inside a closure. If they need to, make `fn` an Equinox
+    module or a `jax.tree_util.Partial(fn, weights)`.
 
     Args:
-        fn: From `(lags, *step_shape)` to one row's outputs. It is passed the row's
-            `covariates=` and the `context=` when the distribution has them.
-        lags: How many earlier values it sees.
+        fn: A function from an array of shape `(lags, *step_shape)`, latest value first, to the
+            outputs of one row. It is also passed that row's `covariates=`, and the `context=`, if
+            the distribution has them.
+        lags: How many earlier values the function sees.
+
+    Examples:
+        The mean is the larger of the last two values.
+
+        >>> from ardist import heads, networks
+        >>> network = networks.Window(lambda window: window.max(), lags=2)
+        >>> d = ardist.AutoregressiveDistribution(network, heads.Gaussian(1.0), 4)
+        >>> d.conditionals([3.0, 1.0, 2.0, 0.0]).mean.tolist()
+        [0.0, 3.0, 3.0, 2.0]
     """
 
     fn: Callable[..., PyTree]
@@ -48,13 +65,16 @@ class Window(Lagged):
 
     def __call__(self, x: Array, *, from_row: int = 0, **inputs: Array) -> PyTree:
         require_takers(inputs, self.fn)
-        axes = {name: 0 if name in ROW_INPUTS else None for name in inputs}
-        each_row = jax.vmap(lambda window, row: self.fn(window, **row), in_axes=(0, axes))
-        return each_row(lagged(x, self._lags(), from_row), inputs_at(inputs, slice(from_row, None)))
+        input_axes = {name: 0 if name in ROW_INPUTS else None for name in inputs}
+        apply_to_rows = jax.vmap(
+            lambda window, row_inputs: self.fn(window, **row_inputs), in_axes=(0, input_axes)
+        )
+        windows = lagged(x, self._lags(), from_row)
+        return apply_to_rows(windows, inputs_at(inputs, slice(from_row, None)))
 
     @property
     def traits(self) -> Traits:
-        return replace(super().traits, stays_finite=False)  # `fn` may do anything
+        return replace(super().traits, stays_finite=False)  # The user's `fn` may overflow.
 
     def _lags(self) -> Sequence[int]:
         return first_lags(self.lags)
@@ -64,15 +84,34 @@ class Window(Lagged):
 
 
 class Recurrent(AbstractNetwork):
-    """`emit(state)` at each row, then `state = update(state, x[t])`. Causal by construction.
+    """Carries your own state from row to row, like the body of a scan.
 
-    Both functions are passed the row's `covariates=` and the `context=` when the distribution
-    has them.
+    At each row `t` the network computes:
+
+        outputs[t] = emit(state)
+        state = update(state, x[t])
+
+    The outputs come before the update, so the network is causal by construction, and it samples in
+    linear time. Both functions are also passed the row's `covariates=`, and the `context=`, if the
+    distribution has them.
+
+    `fit` and `save` cannot see the weights inside a closure. If they need to, make the function an
+    Equinox module or a `jax.tree_util.Partial(fn, weights)`.
 
     Args:
-        emit: From the state to one row's outputs.
-        update: From the state and a value of shape `step_shape` to the next state.
-        state: The first state: any pytree of arrays and numbers.
+        emit: A function from the state to the outputs of one row.
+        update: A function from the state and a value of shape `step_shape` to the next state. It
+            must keep the state's shapes.
+        state: The state before the first row, which is any pytree of arrays and numbers.
+
+    Examples:
+        The state is a level that moves halfway to each value.
+
+        >>> from ardist import heads, networks
+        >>> network = networks.Recurrent(lambda level: level, lambda level, x: (level + x) / 2, 0.0)
+        >>> d = ardist.AutoregressiveDistribution(network, heads.Gaussian(1.0), 3)
+        >>> d.conditionals([4.0, 8.0, 0.0]).mean.tolist()
+        [0.0, 2.0, 5.0]
     """
 
     emit: Callable[..., PyTree]
@@ -82,33 +121,41 @@ class Recurrent(AbstractNetwork):
     traits = Traits(has_cache=True)
 
     def __call__(self, x: Array, **inputs: Array) -> PyTree:
-        def step(state: PyTree, value: Array, **row: Array) -> tuple[PyTree, PyTree]:
-            return self.update(state, value, **row), self.emit(state, **row)
+        def step(state: PyTree, value: Array, **row_inputs: Array) -> tuple[PyTree, PyTree]:
+            return self.update(state, value, **row_inputs), self.emit(state, **row_inputs)
 
         require_takers(inputs, self.emit, self.update)
-        return scan_rows(step, self._first_state(x, inputs), x, inputs)[1]
+        _, outputs = scan_rows(step, self._initial_state(x, inputs), x, inputs)
+        return outputs
 
-    def _first_state(self, x: Array, inputs: Inputs) -> PyTree:
-        """`state` in the dtypes that `update` returns: a scan cannot turn 0 into 0.5."""
+    def _initial_state(self, x: Array, inputs: Inputs) -> PyTree:
+        """Returns `state` in the dtypes that `update` returns.
+
+        A scan must keep the dtypes of its state, so it could not turn the integer 0 into 0.5.
+        """
         state = jax.tree.map(jnp.asarray, self.state)
-        row = {
-            name: value.sum(0) if name in ROW_INPUTS else value for name, value in inputs.items()
+        # Only shapes and dtypes matter here. A sum has the shape of one row even if there are none.
+        row_inputs = {
+            name: array.sum(0) if name in ROW_INPUTS else array for name, array in inputs.items()
         }
         value = jnp.zeros(x.shape[1:], x.dtype)
-        updated = jax.eval_shape(lambda: self.update(state, value, **row))
-        before, after = (jax.tree.map(jnp.shape, tree) for tree in (state, updated))
-        if before != after:
+        next_state = jax.eval_shape(lambda: self.update(state, value, **row_inputs))
+        shapes, next_shapes = jax.tree.map(jnp.shape, state), jax.tree.map(jnp.shape, next_state)
+        if shapes != next_shapes:
             raise ValueError(
-                f"Recurrent's `update` must keep the shapes of `state`, {before}, "
-                f"but returned {after}."
+                f"Recurrent's `update` must keep the shapes of `state`, {shapes}, "
+                f"but returned {next_shapes}."
             )
-        return jax.tree.map(lambda old, new: old.astype(jnp.result_type(old, new)), state, updated)
+        return jax.tree.map(
+            lambda leaf, next_leaf: leaf.astype(jnp.result_type(leaf, next_leaf)), state, next_state
+        )
 
     def prefill(self, prefix: Array, rows: int, **inputs: Array) -> PyTree:
-        def step(state: PyTree, value: Array, **row: Array) -> tuple[PyTree, None]:
-            return self.update(state, value, **row), None
+        def step(state: PyTree, value: Array, **row_inputs: Array) -> tuple[PyTree, None]:
+            return self.update(state, value, **row_inputs), None
 
-        return scan_rows(step, self._first_state(prefix, inputs), prefix, inputs)[0]
+        state, _ = scan_rows(step, self._initial_state(prefix, inputs), prefix, inputs)
+        return state
 
     def predict(self, cache: PyTree, t: Row, **inputs: Array) -> tuple[PyTree, PyTree]:
         return self.emit(cache, **inputs), cache
@@ -118,14 +165,27 @@ class Recurrent(AbstractNetwork):
 
 
 class Transformed(Wrapper):
-    """`network` on `fn(x)`, with its batch axes and all else that it declares.
+    """Runs a network on `fn(x)` in place of the values `x`.
 
-    Count models need it, with `jnp.log1p`: a log mean that is linear in raw counts explodes.
-    Lags before the start are zero after the transform.
+    The head still scores `x` itself. A model of counts needs this wrapper with `jnp.log1p`, because
+    a log mean that is linear in the raw counts explodes. To model the data on another scale
+    altogether, pass `transform=` to the distribution instead.
+
+    The wrapper keeps the inner network's batch axes and its cache. Lags before the first row are
+    zero on the scale of `fn(x)`.
 
     Args:
         network: Any network.
-        fn: An elementwise function.
+        fn: An elementwise function, such as `jnp.log1p` or `jnp.log`.
+
+    Examples:
+        The log mean is `0.5 * log(1 + x[t-1])`, so the mean is `sqrt(1 + x[t-1])`.
+
+        >>> from ardist import heads, networks
+        >>> network = networks.Transformed(networks.AR([0.5]), jnp.log1p)
+        >>> d = ardist.AutoregressiveDistribution(network, heads.Poisson(), 3)
+        >>> print(np.array(d.conditionals([3, 8, 0]).mean, float).round(2))
+        [1. 2. 3.]
     """
 
     network: Network
@@ -142,29 +202,42 @@ class Transformed(Wrapper):
 
     @property
     def traits(self) -> Traits:
-        return replace(super().traits, vocab_size=None)  # That bounds `fn(x)`, and not `x`.
+        # The inner network's `vocab_size` limits `fn(x)`, and not `x`.
+        return replace(super().traits, vocab_size=None)
 
 
 def _requirements(fn: Network) -> Traits:
-    """The traits of `fn` that still hold when its rows are shifted or permuted."""
-    own = as_network(fn).traits
-    return Traits(vocab_size=own.vocab_size)
+    """Returns the traits of `fn` that still hold when its rows are shifted or permuted."""
+    return Traits(vocab_size=as_network(fn).traits.vocab_size)
 
 
 class Shifted(AbstractNetwork):
-    """Wraps a GPT-style function, whose row `t` reads `x[:t+1]`.
+    """Adapts a GPT-style function, whose row `t` reads `x[: t + 1]` and predicts the next value.
+
+    The wrapper puts `start` before the values and drops the last value, so that row `t` reads only
+    `x[:t]`. It has no cache, so sampling calls `fn` on the whole series many times.
 
     Args:
-        fn: From `(rows, *step_shape)` inputs to outputs with as many rows.
-        start: Its first input, such as a start token. It broadcasts to `step_shape`.
+        fn: A function from inputs of shape `(rows, *step_shape)` to outputs with as many rows. It
+            is also passed `covariates=` and `context=`, unshifted, if the distribution has them.
+        start: The first input of `fn`, such as a start token. It must broadcast to `step_shape`.
+
+    Examples:
+        Row `t` of a cumulative sum includes `x[t]`. After the shift, it does not.
+
+        >>> from ardist import networks
+        >>> network = networks.Shifted(jnp.cumsum, start=10)
+        >>> network(jnp.array([1, 2, 3])).tolist()
+        [10, 11, 13]
     """
 
     fn: Network
-    start: Any
+    start: Array | float
 
     def __init__(self, fn: Network, start: Data) -> None:
         self.fn = fn
-        self.start = start if type(start) in (int, float) else as_array("start", start)
+        is_plain_number = type(start) in (int, float)
+        self.start = cast(float, start) if is_plain_number else as_array("start", start)
 
     @property
     def traits(self) -> Traits:
@@ -172,17 +245,32 @@ class Shifted(AbstractNetwork):
 
     def __call__(self, x: Array, **inputs: Array) -> PyTree:
         require_takers(inputs, self.fn)
-        first = jnp.broadcast_to(self.start, (1, *x.shape[1:]))
-        return self.fn(jnp.concatenate([first, x])[:-1], **inputs)
+        start_row = jnp.broadcast_to(self.start, (1, *x.shape[1:]))
+        return self.fn(jnp.concatenate([start_row, x])[:-1], **inputs)
 
 
 class Reordered(AbstractNetwork):
-    """Wraps a network that takes and returns rows in stored position, and is causal under `order`.
+    """Adapts a function that takes its rows in stored position, and is causal under `order`.
+
+    The distribution hands a network its values in the order of generation. Some networks, such as
+    NumPyro's `AutoregressiveNN`, instead take them in stored position and have the order built in.
+    This wrapper converts between the two. It has no cache, so sampling calls `fn` many times.
 
     Args:
-        fn: From `(rows, *step_shape)` values, the prefix and then the flat positions, to outputs
-            with as many rows.
-        order: `(positions,)`: the same as the distribution's `order`.
+        fn: A function from values of shape `(rows, *step_shape)` to outputs with as many rows. The
+            rows are the prefix, followed by the flat positions of the event. Its `covariates=`
+            have the same layout.
+        order: The flat position that each step generates, of shape `(positions,)`. The distribution
+            must have the same `order`. For `AutoregressiveNN`, this is its `permutation`.
+
+    Examples:
+        Position 1 is generated first, and the mean of position 0 is twice its value.
+
+        >>> from ardist import heads, networks
+        >>> network = networks.Reordered(lambda x: jnp.array([2 * x[1], 0.0]), order=[1, 0])
+        >>> d = ardist.AutoregressiveDistribution(network, heads.Gaussian(1.0), 2, order=[1, 0])
+        >>> d.conditionals([5.0, 3.0]).mean.tolist()
+        [6.0, 0.0]
     """
 
     fn: Network
@@ -200,12 +288,14 @@ class Reordered(AbstractNetwork):
         return self.order
 
     def __call__(self, x: Array, **inputs: Array) -> PyTree:
-        if (before := len(x) - len(self.order)) < 0:
+        prefix_size = len(x) - len(self.order)
+        if prefix_size < 0:
             raise ValueError(
                 f"Reordered's `order` has {len(self.order)} positions, but the event has "
                 f"{len(x)} rows."
             )
         require_takers(inputs, self.fn)
-        rows = np.r_[:before, before + np.array(self.order)]
-        outputs = self.fn(x[rows.argsort()], **inputs_at(inputs, rows.argsort()))
-        return jax.tree.map(lambda stored: stored[rows], outputs)
+        position_of_row = np.r_[:prefix_size, prefix_size + np.array(self.order)]
+        row_of_position = position_of_row.argsort()
+        outputs = self.fn(x[row_of_position], **inputs_at(inputs, row_of_position))
+        return jax.tree.map(lambda leaf: leaf[position_of_row], outputs)
