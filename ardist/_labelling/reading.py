@@ -1,8 +1,7 @@
-"""Turns the labelled values that a method is given into arrays, in the distribution's order."""
+"""Turns the labelled values that a method receives into arrays, in the distribution's order."""
 
 from __future__ import annotations
 
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -14,7 +13,7 @@ from .._core.layout import ValueLayout
 from .._core.validation import check_digits
 from .._core.values import require_whole_events
 from .._data.alignment import Alignment, Role, as_one_series, is_labelled
-from .._data.containers import as_unrounded
+from .._data.containers import Data, as_unrounded
 from .._data.frames import is_frame, is_instance
 from .._data.labels import Labels
 from .._data.timeseries.record import (
@@ -32,53 +31,80 @@ from .seasons import allowed_uneven
 
 
 def read_value(
-    name: str, value: Any, events: Events, labels: Labels, reorders: bool
+    name: str, value: Data, events: Events, labels: Labels, reorders: bool
 ) -> tuple[Events, Labels, Array | np.ndarray]:
-    """`value` as an array with all its digits, with the events and the labels that go with it."""
+    """Reads the values that a method of a distribution was passed.
+
+    Args:
+        name: The name of the method's argument, for error messages.
+        value: The values, in any container. They may be a `TimeSeries`.
+        events: The distribution's events.
+        labels: The distribution's labels.
+        reorders: Whether the series and a table's columns may come in another order than the
+            distribution's. If False, another order is refused.
+
+    Returns:
+        The events and the labels that go with `value`, and `value` as an unrounded array. Only a
+        `TimeSeries` changes the events.
+    """
     if isinstance(value, TimeSeries):
         return _read_series(name, unmasked(value), events, labels)
-    if labels.schema is not None and _is_rows(value):
+    if labels.schema is not None and _is_frame_or_row(value):
         value = labels.schema.encode(name, value)
     if not is_labelled(value):
-        return events, labels, _as_events(name, value, events)
+        return events, labels, _as_event_array(name, value, events)
     layout = events.layout
     if len(layout.event_shape) == 1 and layout.steps != 1:
         value = as_one_series(name, value, is_ambiguous=False)
     alignment = Alignment(labels.without(["value"]), 0, allowed_uneven(events.network.value))
     array = alignment.read(name, value, value_roles(layout), key="value", reorders=reorders)
-    array = _as_events(name, array, events)
+    array = _as_event_array(name, array, events)
     if array.ndim == len(layout.event_shape):
         _refuse_one_series_for_a_panel(name, events)
     return events, with_ids_of_batches(alignment.finish(), events), array
 
 
-def _as_events(name: str, value: Any, events: Events) -> Array | np.ndarray:
-    require_whole_events(name, array := as_unrounded(name, value), events)
+def _as_event_array(name: str, value: Data, events: Events) -> Array | np.ndarray:
+    """Converts `value` to an unrounded array, and raises unless it holds whole events."""
+    array = as_unrounded(name, value)
+    require_whole_events(name, array, events)
     return array
 
 
-def _is_rows(value: Any) -> bool:
+def _is_frame_or_row(value: object) -> bool:
     return is_frame(value) or is_instance(value, "pandas", "Series")
 
 
 def _read_series(
     name: str, data: TimeSeries, events: Events, labels: Labels
 ) -> tuple[Events, Labels, Array | np.ndarray]:
-    """A `TimeSeries` brings its own prefix, covariates and lengths, unless others were given."""
-    keeps = {k for k in (*FROM_DATA, "observed") if getattr(events, k) is not None}
-    keeps -= labels.from_data
-    keeps |= {"prefix_lengths"} if "prefix" in keeps else set()
-    keeps |= {"covariates"} if events.covariates is None else set()
-    events, labels = build(events, labels, {"data": data}, events.token, keeps)
-    values, own = data.values, facts_of(data).names.get("columns")
-    if own is not None and own != labels.names["columns"]:
-        order = Alignment(labels, 0, "any").match_names(name, "columns", own, is_strict=True)
-        values = values if order is None else values[..., order]
-    if not facts_of(data).batch_shape:
-        _refuse_one_series_for_a_panel(name, events)
-    array = _as_events(name, values, events)
+    """Does the work of `read_value` for a `TimeSeries`.
+
+    The prefix, covariates and lengths of `data` replace those of the distribution, except for any
+    that the user passed to the distribution directly.
+    """
+    protected_names = {
+        argument
+        for argument in (*FROM_DATA, "observed")
+        if getattr(events, argument) is not None and argument not in labels.from_data
+    }
+    if "prefix" in protected_names:
+        protected_names.add("prefix_lengths")
+    if events.covariates is None:  # A model without covariates ignores those of `data`.
+        protected_names.add("covariates")
+    events, labels = build(events, labels, {"data": data}, events.token, protected_names)
     facts = facts_of(data)
-    if facts.is_ragged and "lengths" in keeps:  # Those may reach into the data's padding.
+    values = data.values
+    columns = facts.names.get("columns")
+    if columns is not None and columns != labels.names["columns"]:
+        order = Alignment(labels, 0, "any").match_names(name, "columns", columns, is_strict=True)
+        if order is not None:
+            values = values[..., order]
+    if not facts.batch_shape:
+        _refuse_one_series_for_a_panel(name, events)
+    array = _as_event_array(name, values, events)
+    if facts.is_ragged and "lengths" in protected_names:
+        # The user's lengths may reach into the padding, whose NaNs `facts.most_gaps` leaves out.
         events = with_gaps_of(array, events)
     elif facts.has_gaps:
         events = with_gaps_of(array, events, facts.most_gaps)
@@ -88,16 +114,22 @@ def _read_series(
 def check_digits_of_series(
     name: str, data: TimeSeries, layout: ValueLayout, covariates: Array | None
 ) -> None:
-    """The rule of precision for a `TimeSeries`. Any `covariates` take the place of its own."""
-    # It was measured when it was read, and so is refused even if `jit` has rounded it since.
+    """Raises if float32 would lose the noise of a `TimeSeries`.
+
+    If `covariates` is not None, it takes the place of the covariates of `data`.
+    """
+    facts = facts_of(data)
+    # The noise was measured when the data were read, so this check works even if `jit` has rounded
+    # the values since.
     may_be_rounded = not isinstance(data.values, np.ndarray) or data.values.dtype == np.float32
-    holds_counts = layout.is_discrete or (layout.has_masses and not facts_of(data).has_fractions)
+    holds_counts = layout.is_discrete or (layout.has_masses and not facts.has_fractions)
     if may_be_rounded and not holds_counts:
-        refuse_lost_noise(f"`{name}`", facts_of(data).lost_noise)
-    if is_concrete(data) and facts_of(data).schedule is not None:
-        values, rows = schedule_of(data).unfolded(rows_of(data)), prefix_size_of(data) + len(data)
-        inputs = data.covariates if covariates is None else covariates
-        check_digits(name, values, np.array(True), layout, rows, inputs)
+        refuse_lost_noise(f"`{name}`", facts.lost_noise)
+    if is_concrete(data) and facts.schedule is not None:
+        values = schedule_of(data).unfolded(rows_of(data))
+        num_rows = prefix_size_of(data) + len(data)
+        row_covariates = data.covariates if covariates is None else covariates
+        check_digits(name, values, np.array(True), layout, num_rows, row_covariates)
 
 
 def _refuse_one_series_for_a_panel(name: str, events: Events) -> None:
@@ -109,7 +141,11 @@ def _refuse_one_series_for_a_panel(name: str, events: Events) -> None:
 
 
 def read_flags(name: str, flags: Any, events: Events, labels: Labels) -> Any:
-    """`observed=`, or an entry for each series such as `mask=`, in the distribution's order."""
+    """Puts `flags` in the distribution's order. Flags without labels are returned unchanged.
+
+    If `name` is `"observed"`, the flags are shaped like the values. Any others, such as `mask` or
+    `weights`, have one entry for each series.
+    """
     if not is_labelled(flags):
         return flags
     alignment = Alignment(labels, 0, allowed_uneven(events.network.value))
@@ -121,8 +157,8 @@ def read_flags(name: str, flags: Any, events: Events, labels: Labels) -> Any:
     return flags
 
 
-def read_like_values(name: str, array: Any, layout: ValueLayout, labels: Labels) -> Any:
-    """An array that broadcasts against the values, in the order of their `labels`."""
+def read_like_values(name: str, array: Data, layout: ValueLayout, labels: Labels) -> Data:
+    """Puts an array that broadcasts against the values in the order of the values' `labels`."""
     if not is_labelled(array):
         return array
     alignment = Alignment(labels, 0, "any")
@@ -132,11 +168,12 @@ def read_like_values(name: str, array: Any, layout: ValueLayout, labels: Labels)
 
 
 def read_single_steps(
-    name: str, value: Any, layout: ValueLayout
+    name: str, value: Data, layout: ValueLayout
 ) -> tuple[Labels, Array | np.ndarray]:
-    """The labels and the unrounded array of values that have no network or prefix to match."""
+    """Returns the labels and the unrounded array of values that have no network and no prefix."""
     if isinstance(value, TimeSeries):
-        check_digits_of_series(name, data := unmasked(value), layout, None)
+        data = unmasked(value)
+        check_digits_of_series(name, data, layout, None)
         return labels_of_series(data), data.values
     alignment = Alignment(Labels(), 0, "weekdays")
     array = as_unrounded(name, alignment.read(name, value, value_roles(layout), key="value"))
@@ -145,9 +182,14 @@ def read_single_steps(
 
 
 def labels_of_series(data: TimeSeries) -> Labels:
+    """Returns the column names, ids and times of `data`, with no distribution to match them to."""
     facts = facts_of(data)
-    labels = Labels(names=facts.names, schedule=facts.schedule, from_data=frozenset({"lengths"}))
-    labels = replace(labels, coding=facts.coding).with_ids(data.ids, ["data"])
+    labels = Labels(
+        names=facts.names,
+        schedule=facts.schedule,
+        from_data=frozenset({"lengths"}),
+        coding=facts.coding,
+    ).with_ids(data.ids, ["data"])
     if facts.schedule is None:
         return labels
     return labels.with_times(facts.schedule.timeline, ["data"])
