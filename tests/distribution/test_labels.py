@@ -1,4 +1,4 @@
-"""Labelled inputs are matched by their labels, or refused."""
+"""Tests that labelled inputs are matched by their labels, or else refused."""
 
 import itertools
 
@@ -35,6 +35,7 @@ PANEL = {
 
 
 def panel_results(prefix, value, covariates, future, coef, scale, lengths):
+    """Returns the total log density, and a weighted sum of the forecast's means."""
     network, head = networks.AR([0.5], covariate_coef=coef), heads.Gaussian(scale)
     d = AutoregressiveDistribution(
         network, head, 5, prefix=prefix, covariates=covariates, lengths=lengths
@@ -45,14 +46,13 @@ def panel_results(prefix, value, covariates, future, coef, scale, lengths):
 
 
 def shuffles(value):
-    """Each axis in another order."""
+    """Yields a copy of `value` for each axis, with that axis in another order."""
     for axis, size in enumerate(value.shape):
         order = np.roll(np.arange(size), 1)
-        yield (
-            value.take(order)
-            if isinstance(value, pd.Series)
-            else value.isel({value.dims[axis]: order})
-        )
+        if isinstance(value, pd.Series):
+            yield value.take(order)
+        else:
+            yield value.isel({value.dims[axis]: order})
 
 
 def test_a_panel_is_scored_by_its_labels():
@@ -64,14 +64,14 @@ def test_a_panel_is_scored_by_its_labels():
 
 @pytest.mark.parametrize("name", PANEL)
 def test_shuffling_any_axis_of_any_input_changes_no_result_or_raises(name):
-    expected, refused = panel_results(**PANEL), 0
+    expected, num_refused = panel_results(**PANEL), 0
     for shuffled in shuffles(PANEL[name]):
         try:
             assert_allclose(panel_results(**PANEL | {name: shuffled}), expected, rtol=1e-5)
         except ValueError as error:
             assert "order" in str(error)
-            refused += 1
-    assert refused == {"prefix": 1, "value": 2, "covariates": 1}.get(name, 0)
+            num_refused += 1
+    assert num_refused == {"prefix": 1, "value": 2, "covariates": 1}.get(name, 0)
 
 
 def test_lengths_go_to_their_own_series():
@@ -150,11 +150,11 @@ def test_a_transform_and_a_mask_follow_a_tables_columns():
     table = pd.DataFrame(RNG.normal(size=(4, 3)) * [1, 10, 100], columns=[*"xyz"])
     network = networks.AnyOrder(3, 2, width=4, depth=1, key=KEY)
 
-    def score(value, of_transform, of_mask):
+    def score(value, transform_columns, mask_columns):
         transform = AffineTransform(
-            table.mean()[[*of_transform]], table.std()[[*of_transform][::-1]]
+            table.mean()[[*transform_columns]], table.std()[[*transform_columns][::-1]]
         )
-        observed = (table > 0)[[*of_mask]]
+        observed = (table > 0)[[*mask_columns]]
         d = AutoregressiveDistribution(network, heads.Gaussian(), 3, observed=table > -np.inf)
         return d.replace(observed=observed, transform=transform).log_prob(table[[*value]])
 
@@ -176,13 +176,13 @@ def test_an_optimiser_and_jit_leave_the_labels():
     assert_array_equal(d.replace(covariates=PRICES[DRIVERS[::-1]]).covariates, np.float32(PRICES))
     with pytest.raises(ValueError, match="puts that step at 2021-01-01"):
         d.log_prob(SERIES.shift(1, "MS"))
-    same = jax.jit(lambda d: d)
+    identity = jax.jit(lambda d: d)
     for lag in 0, 1, 0:  # The second result must not keep the first one's dates.
-        moved = same(regression(PRICES.shift(lag, "MS"), event_shape=8))
-        assert np.isfinite(moved.log_prob(SERIES.shift(lag, "MS")))
+        shifted_d = identity(regression(PRICES.shift(lag, "MS"), event_shape=8))
+        assert np.isfinite(shifted_d.log_prob(SERIES.shift(lag, "MS")))
         with pytest.raises(ValueError, match="puts that step at"):
-            moved.log_prob(SERIES.shift(1 - lag, "MS"))
-    assert same._cache_size() == 2
+            shifted_d.log_prob(SERIES.shift(1 - lag, "MS"))
+    assert identity._cache_size() == 2
 
 
 LONG = Y.to_dataframe("sales").join(X.to_dataset("driver").to_dataframe()).reset_index()
@@ -197,41 +197,46 @@ OPTIONS = {
 DATA = TimeSeries(LONG, **OPTIONS)
 
 
-def of_data(data, scale=(1.0, 2.0, 3.0)):
+def model_of(data, scale=(1.0, 2.0, 3.0)):
     network = networks.AR([0.5], covariate_coef=PANEL["coef"][::-1])
     return AutoregressiveDistribution(network, heads.Gaussian(scale), data=data)
 
 
 def test_a_time_series_gives_every_argument_and_its_own_future():
-    d = of_data(DATA)
+    d = model_of(DATA)
     means = d.forecast(DATA, 2).conditionals(np.zeros(2)).mean
-    found = [d.log_prob(DATA).sum(), (means * d.head.scale[:, None] * np.array([1, 2])).sum()]
-    assert_allclose(found, panel_results(**PANEL), rtol=1e-5)
-    dearer = (
+    results = [d.log_prob(DATA).sum(), (means * d.head.scale[:, None] * np.array([1, 2])).sum()]
+    assert_allclose(results, panel_results(**PANEL), rtol=1e-5)
+    higher_prices = (
         LONG.drop(columns="sales")
         .assign(price=LONG["price"] + 1)
         .sample(frac=1, axis=1, random_state=0)
     )
     assert_allclose(
-        d.forecast(DATA, 2, covariates=dearer).conditionals([0, 0]).mean, means + 1, 1e-5
+        d.forecast(DATA, 2, covariates=higher_prices).conditionals([0, 0]).mean, means + 1, 1e-5
     )
     assert_allclose(
-        jax.jit(lambda data: of_data(data).log_prob(data))(DATA), d.log_prob(DATA), 1e-6
+        jax.jit(lambda data: model_of(data).log_prob(data))(DATA), d.log_prob(DATA), 1e-6
     )
     with pytest.raises(ValueError, match="covariates for the series 'a' at 2021-09-01"):
         d.forecast(DATA, 3)
 
 
 def test_other_data_bring_their_own_prefix_and_covariates():
-    later = TimeSeries(LONG[LONG["month"] > MONTHS[1]], **OPTIONS | {"covariates": DRIVERS[::-1]})
-    d = of_data(DATA)
+    later_data = TimeSeries(
+        LONG[LONG["month"] > MONTHS[1]], **OPTIONS | {"covariates": DRIVERS[::-1]}
+    )
+    d = model_of(DATA)
     expected = d.step_log_probs(DATA)[:, 2:].sum(1)
-    for found in (d.log_prob(later), d.replace(data=later).log_prob(later.values)):
-        assert_allclose(found, expected, rtol=1e-5)
-    others = TimeSeries(LONG.replace({"shop": {"a": "z"}}), **OPTIONS)
+    for log_probs in (
+        d.log_prob(later_data),
+        d.replace(data=later_data).log_prob(later_data.values),
+    ):
+        assert_allclose(log_probs, expected, rtol=1e-5)
+    other_shops = TimeSeries(LONG.replace({"shop": {"a": "z"}}), **OPTIONS)
     with pytest.raises(ValueError, match=r"`head` is for the series \['a', 'b', 'c'\].*'z'"):
-        d.log_prob(others)
-    assert of_data(DATA, 1.0).log_prob(others)[2] == d.log_prob(DATA)[0]
+        d.log_prob(other_shops)
+    assert model_of(DATA, 1.0).log_prob(other_shops)[2] == d.log_prob(DATA)[0]
     with pytest.raises(ValueError, match="`covariates` puts that step"):
         d.replace(data=DATA, covariates=DATA.covariates[:, :6]).log_prob(
             TimeSeries(LONG.assign(month=LONG["month"] + pd.DateOffset(months=1)), **OPTIONS)
@@ -247,20 +252,20 @@ def test_a_skipped_month_is_a_gap_that_needs_no_covariates_under_a_filter():
         f = filters.SARIMA(scale, seasonal_d=1, period=2, covariate_coef=[1.0, -2.0])
         return AutoregressiveDistribution(f, data=data)
 
-    e = Y.values[0] - X.values[0] @ [1, -2]
+    errors = Y.values[0] - X.values[0] @ [1, -2]
 
     def exact(scale):
-        changes = e[[2, 4, 5]] - e[[0, 2, 1]]
+        changes = errors[[2, 4, 5]] - errors[[0, 2, 1]]
         return stats.norm.logpdf(changes, 0, scale * np.sqrt([1, 1, 2])).sum()
 
-    found = jax.value_and_grad(lambda scale: model(scale).log_prob(data))(1.0)
-    assert_allclose(found, [exact(1), (exact(1 + 1e-6) - exact(1)) / 1e-6], rtol=1e-4)
+    value_and_gradient = jax.value_and_grad(lambda scale: model(scale).log_prob(data))(1.0)
+    assert_allclose(value_and_gradient, [exact(1), (exact(1 + 1e-6) - exact(1)) / 1e-6], rtol=1e-4)
     mean = model(1.0).forecast(data, 1).conditionals([0]).mean
-    assert_allclose(mean, e[4] + X.values[0, 6] @ [1, -2], rtol=1e-5)
+    assert_allclose(mean, errors[4] + X.values[0, 6] @ [1, -2], rtol=1e-5)
     with pytest.raises(ValueError, match="covariates are missing at a gap"):
         model(1.0).sample(KEY)
     with pytest.raises(ValueError, match="'price' is missing for the series at 2021-04-01"):
-        ardist.observe("y", of_data(data, 1.0), data)
+        ardist.observe("y", model_of(data, 1.0), data)
 
 
 def test_a_gap_in_the_prefix_is_refused_only_where_it_would_be_read():
@@ -273,13 +278,16 @@ def test_a_gap_in_the_prefix_is_refused_only_where_it_would_be_read():
 
 
 def test_labels_survive_a_file(tmp_path):
-    ardist.save(tmp_path / "d", d := of_data(DATA))
-    swapped = TimeSeries(LONG, **OPTIONS | {"covariates": DRIVERS[::-1]})
-    others = TimeSeries(LONG.replace({"shop": {"a": "z"}}), **OPTIONS)
+    d = model_of(DATA)
+    ardist.save(tmp_path / "d", d)
+    swapped_data = TimeSeries(LONG, **OPTIONS | {"covariates": DRIVERS[::-1]})
+    other_shops = TimeSeries(LONG.replace({"shop": {"a": "z"}}), **OPTIONS)
     like = regression(DATA.covariates, event_shape=5, prefix=DATA.prefix).replace(head=d.head)
     for loaded in ardist.load(tmp_path / "d"), ardist.load(tmp_path / "d", like):
-        assert_array_equal(loaded.replace(data=swapped).log_prob(swapped), d.log_prob(DATA))
+        assert_array_equal(
+            loaded.replace(data=swapped_data).log_prob(swapped_data), d.log_prob(DATA)
+        )
         with pytest.raises(ValueError, match=r"is for the series \['a', 'b', 'c'\]"):
-            loaded.replace(data=others)
+            loaded.replace(data=other_shops)
     with pytest.raises(ValueError, match="puts that step at 2021-02-01"):
         ardist.load(tmp_path / "d").log_prob(Y[:, 2:7])

@@ -1,4 +1,4 @@
-"""Dynamic conditional correlation, against a plain loop over the margins of arch."""
+"""Tests dynamic conditional correlation against a plain loop over the margins of `arch`."""
 
 import jax
 import numpy as np
@@ -10,28 +10,34 @@ from scipy import stats
 import ardist
 from ardist import AutoregressiveDistribution, heads, networks
 
-KEY, Y = jax.random.key(0), np.random.default_rng(0).standard_t(6, (60, 3))
+KEY = jax.random.key(0)
+Y = np.random.default_rng(0).standard_t(6, (60, 3))
 CORRELATION = np.array([[1, 0.5, -0.2], [0.5, 1, 0.1], [-0.2, 0.1, 1]])
-MARGINS = [(0.1, 0.2, 0.1, 0.7), (0.0, 0.1, 0.05, 0.9), (-0.2, 0.5, 0.3, 0.2)]  # mean first
+# Each margin is a GARCH(1, 1), given as its mean, omega, alpha and beta.
+MARGINS = [(0.1, 0.2, 0.1, 0.7), (0.0, 0.1, 0.05, 0.9), (-0.2, 0.5, 0.3, 0.2)]
 GAUSSIAN = heads.MultivariateGaussian(3)
 
 
 def model(a, b, head=GAUSSIAN, steps=60):
-    margins = [networks.GARCH(*own[1:], own[0]) for own in MARGINS]
+    margins = [networks.GARCH(omega, alpha, beta, mean) for mean, omega, alpha, beta in MARGINS]
     return AutoregressiveDistribution(networks.DCC(margins, a, b, CORRELATION), head, (steps, 3))
 
 
-def sds_of_arch(y, mean, *own):
+def sds_of_arch(y, mean, omega, alpha, beta):
     # arch starts one step earlier, and the unconditional variance is a fixed point of that step.
-    first, variances = own[0] / (1 - own[1] - own[2]), np.zeros(len(y))
+    backcast = omega / (1 - alpha - beta)
+    variances = np.zeros(len(y))
     bounds = np.tile([0, 1e9], (len(y), 1))
-    arch_model(y).volatility.compute_variance(np.array(own), y - mean, variances, first, bounds)
+    parameters = np.array([omega, alpha, beta])
+    arch_model(y).volatility.compute_variance(parameters, y - mean, variances, backcast, bounds)
     return np.sqrt(variances)
 
 
 def covariances(a, b):
+    """Yields the errors of each row of `Y`, and their covariance matrix."""
     means = np.array(MARGINS)[:, 0]
-    sds, q = np.transpose([sds_of_arch(y, *own) for y, own in zip(Y.T, MARGINS)]), CORRELATION
+    sds = np.transpose([sds_of_arch(y, *margin) for y, margin in zip(Y.T, MARGINS)])
+    q = CORRELATION
     for y, sd in zip(Y, sds):
         ratios, z = sd / np.sqrt(q.diagonal()), (y - means) / sd
         yield y - means, q * np.outer(ratios, ratios)
@@ -49,13 +55,13 @@ def test_each_term_is_that_of_a_plain_loop(a, b):
 
 @pytest.mark.slow
 def test_fit_recovers_the_parameters_with_each_variable_in_its_own_unit():
-    true, units = model(0.08, 0.85, steps=3000), np.array([1e-4, 1, 1e5])
-    y = np.asarray(true.sample(KEY), float)
+    true_d, units = model(0.08, 0.85, steps=3000), np.array([1e-4, 1, 1e5])
+    y = np.asarray(true_d.sample(KEY), float)
     start = networks.DCC([networks.GARCH(1, 0, 0, 0)] * 3, 0, 0, np.eye(3))
-    d, _ = ardist.fit(KEY, true.replace(network=start), y * units)
+    d, _ = ardist.fit(KEY, true_d.replace(network=start), y * units)
     assert_allclose([d.network.a, d.network.b], [0.08, 0.85], atol=0.03)
     assert_allclose(d.network.correlation, CORRELATION, atol=0.1)
-    gain = d.log_prob(y * units) + 3000 * np.log(units).sum() - true.log_prob(y)
+    gain = d.log_prob(y * units) + 3000 * np.log(units).sum() - true_d.log_prob(y)
     assert 0 < gain < 20  # half a chi-squared with 17 degrees of freedom
 
 

@@ -1,4 +1,4 @@
-"""Networks from other libraries, as likelihoods and as samplers."""
+"""Tests networks from other libraries, as likelihoods and as samplers."""
 
 from functools import cache
 
@@ -111,10 +111,10 @@ def test_numpyros_masked_network_with_its_permutation():
 
 
 def test_reordered_passes_the_prefix_and_covariates_in_stored_position():
-    def stored(x, covariates):
+    def network_in_stored_position(x, covariates):
         return covariates[:, 0] + jnp.array([0, x[3], x[1], x[0]])
 
-    network = networks.Reordered(stored, [2, 0, 1])
+    network = networks.Reordered(network_in_stored_position, [2, 0, 1])
     inputs = {"order": [2, 0, 1], "prefix": [5], "covariates": [[0], [10], [20], [30]]}
     d = AutoregressiveDistribution(network, heads.Gaussian(1.0), 3, **inputs)
     assert d.conditionals([1, 2, 3]).loc.tolist() == [13, 21, 35]

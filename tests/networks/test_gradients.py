@@ -1,4 +1,4 @@
-"""The statistical networks' gradients, against linear filters and finite differences."""
+"""Tests the statistical networks' gradients against linear filters and finite differences."""
 
 from functools import partial
 
@@ -11,7 +11,8 @@ from scipy import signal, stats
 
 from ardist import AutoregressiveDistribution, heads, networks
 
-PAIRS = {
+# Each builds a network and a head from three parameters `p` and a positive number.
+NETWORKS_AND_HEADS = {
     "AR": lambda p, scale: (networks.AR(p[:2], p[2] * scale), heads.Gaussian(scale)),
     "ARMA(1, 1)": lambda p, scale: (networks.ARMA(p[0], p[1], p[2] * scale), heads.Gaussian(scale)),
     "MA(2)": lambda p, scale: (networks.ARMA(p[:0], p[1:]), heads.Gaussian(scale)),
@@ -29,15 +30,15 @@ def test_units_whose_squares_are_beyond_float32_only_shift_the_density(name):
     @jax.jit
     @jax.value_and_grad
     def log_prob(p, unit):
-        d = AutoregressiveDistribution(*PAIRS[name](p[:3], p[3] * unit), 9)
+        d = AutoregressiveDistribution(*NETWORKS_AND_HEADS[name](p[:3], p[3] * unit), 9)
         return d.log_prob(SERIES[0] * unit)
 
     point = np.append(POINT, 1.5)
     value, gradient = log_prob(point, 1.0)
     for unit in (1e-25, 1e25):
-        shifted, same = log_prob(point, unit)
-        assert_allclose(shifted, value - 9 * np.log(unit), rtol=1e-6)
-        assert_allclose(same, gradient, rtol=1e-4)
+        value_in_units, gradient_in_units = log_prob(point, unit)
+        assert_allclose(value_in_units, value - 9 * np.log(unit), rtol=1e-6)
+        assert_allclose(gradient_in_units, gradient, rtol=1e-4)
 
 
 def test_a_vars_gradient_is_the_same_in_units_whose_squares_are_beyond_float32():
@@ -75,10 +76,13 @@ def test_an_ma_of_any_length_equals_a_linear_filter(steps, x64):
     assert_allclose(jax.jit(jax.value_and_grad(log_prob))(-0.9), [expected(-0.9), slope], 1e-6)
 
 
-@pytest.mark.parametrize("name", PAIRS)
+@pytest.mark.parametrize("name", NETWORKS_AND_HEADS)
 def test_the_gradient_of_one_fixed_series_equals_finite_differences(name, x64):
-    log_prob = lambda p: AutoregressiveDistribution(*PAIRS[name](p[:3], p[3]), 9).log_prob(y)  # noqa: E731
     y, point = SERIES[0], np.append(POINT, 1.5)
+
+    def log_prob(p):
+        return AutoregressiveDistribution(*NETWORKS_AND_HEADS[name](p[:3], p[3]), 9).log_prob(y)
+
     slopes = [(log_prob(point + step) - log_prob(point - step)) / 2e-6 for step in 1e-6 * np.eye(4)]
     assert_allclose(jax.jit(jax.grad(log_prob))(point), slopes, rtol=1e-6, atol=1e-8)
 
@@ -93,6 +97,7 @@ def test_a_half_precision_scale_costs_no_digits():
 
 
 def filtered_log_prob(p, y, start, lags):
+    """Computes the log density of `y[start:]` under an ARMA(`lags`, 1) with SciPy's filters."""
     ar, ma, intercept, scale = p
     residuals = signal.lfilter([1, -ar * lags], [1], y) - intercept
     return stats.norm(0, scale).logpdf(signal.lfilter([1], [1, ma], residuals)[..., start:]).sum()
@@ -116,8 +121,8 @@ def central_differences(f, point):
 )
 def test_an_arma_s_gradient_is_that_of_a_linear_filter(y, start, lags, x64):
     point, exact = np.append(POINT, 1.5), partial(filtered_log_prob, y=y, start=start, lags=lags)
-    ours = jax.value_and_grad(partial(arma_log_prob, y=y, start=start, lags=lags))
-    value, gradient = jax.jit(ours)(point)
+    value_and_gradient = jax.value_and_grad(partial(arma_log_prob, y=y, start=start, lags=lags))
+    value, gradient = jax.jit(value_and_gradient)(point)
     assert_allclose(value, exact(point), rtol=1e-12)
     assert_allclose(gradient, central_differences(exact, point), rtol=1e-6, atol=1e-8)
 

@@ -1,3 +1,5 @@
+"""Tests linear networks with many lags or many steps, against statsmodels and SciPy."""
+
 import jax
 import numpy as np
 import pytest
@@ -40,11 +42,11 @@ def test_many_lags_give_the_values_and_gradients_of_their_matrix(before, batch):
 
 
 def test_the_program_does_not_grow_with_the_lags():
-    def lines(lags):
+    def count_operations(lags):
         network = networks.AR(np.ones(lags))
         return str(jax.make_jaxpr(lambda x: network(x))(np.ones(500))).count(" = ")
 
-    assert lines(400) == lines(20)
+    assert count_operations(400) == count_operations(20)
 
 
 def test_a_million_steps_keep_their_accuracy_in_float32():

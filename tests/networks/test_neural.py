@@ -1,3 +1,5 @@
+"""Tests what each neural network can see, its cache, and its checks of sizes."""
+
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -13,27 +15,27 @@ from ardist import AutoregressiveDistribution, heads, networks
 
 KEY = jax.random.key(0)
 BUILDERS = {
-    "MADE": lambda **k: networks.MADE(12, 2, width=5, depth=2, **k, key=KEY),
-    "CausalConv": lambda **k: networks.CausalConv(
-        2, width=6, dilations=[1, 3, 9], kernel_size=3, **k, key=KEY
+    "MADE": lambda **sizes: networks.MADE(12, 2, width=5, depth=2, **sizes, key=KEY),
+    "CausalConv": lambda **sizes: networks.CausalConv(
+        2, width=6, dilations=[1, 3, 9], kernel_size=3, **sizes, key=KEY
     ),
-    "PixelCNN": lambda **k: networks.PixelCNN((2, 2, 3), 2, width=6, depth=1, **k, key=KEY),
-    "Transformer": lambda **k: networks.Transformer(
-        2, width=6, depth=2, num_heads=2, max_steps=12, **k, key=KEY
+    "PixelCNN": lambda **sizes: networks.PixelCNN((2, 2, 3), 2, width=6, depth=1, **sizes, key=KEY),
+    "Transformer": lambda **sizes: networks.Transformer(
+        2, width=6, depth=2, num_heads=2, max_steps=12, **sizes, key=KEY
     ),
-    "GRU": lambda **k: networks.GRU(2, width=6, **k, key=KEY),
+    "GRU": lambda **sizes: networks.GRU(2, width=6, **sizes, key=KEY),
 }
 each_network = pytest.mark.parametrize("name", BUILDERS)
 
 
 def scrambled(network):
-    """Every float is redrawn, as an optimiser or a prior might: a float mask would not survive."""
+    """Redraws every weight, as an optimiser or a prior might. A mask held as floats would break."""
     rng = np.random.default_rng(0)
     return jax.tree.map(lambda a: jnp.asarray(rng.normal(size=a.shape) / 3), network)
 
 
 def dependence(fn, x):
-    """Whether row `t` of `fn(x)` has a derivative in row `s` of `x`."""
+    """Returns a matrix whose entry `[t, s]` is True if row `t` of `fn(x)` depends on `x[s]`."""
     jacobian = np.asarray(jax.jit(jax.jacfwd(fn))(x))
     return (jacobian.reshape(len(jacobian), 2, len(x), -1) != 0).any((1, 3))
 
@@ -57,8 +59,8 @@ def test_the_convolution_sees_exactly_its_receptive_field():
 
 def test_pixelcnn_has_no_blind_spot():
     network = scrambled(networks.PixelCNN((5, 7), 2, width=4, depth=3, key=KEY))
-    seen = dependence(network, jnp.ones(35))[4 * 7 + 3]
-    assert_array_equal(seen, np.arange(35) < 4 * 7 + 3)
+    is_visible = dependence(network, jnp.ones(35))[4 * 7 + 3]
+    assert_array_equal(is_visible, np.arange(35) < 4 * 7 + 3)
 
 
 @pytest.mark.slow
@@ -88,7 +90,8 @@ LONG = {
 def test_the_cache_holds_across_blocks_lines_and_stages(name, key):
     prefix = np.random.default_rng(0).normal(size=19)
     d = AutoregressiveDistribution(LONG[name](), heads.Gaussian(), 281, prefix=prefix)
-    steps = d.conditionals(x := d.sample(key))
+    x = d.sample(key)
+    steps = d.conditionals(x)
     assert_allclose((x - steps.loc) / steps.scale, jax.random.normal(key, (281,)), atol=1e-4)
 
 
@@ -122,14 +125,17 @@ def test_numpyros_module_helpers_take_the_network_as_it_is(name):
         d = AutoregressiveDistribution(register(), heads.Gaussian(), 12)
         numpyro.sample("y", d, obs=y)
 
-    other = scrambled(network)
-    expected = AutoregressiveDistribution(other, heads.Gaussian(), 12).log_prob(y)
-    params = {"net$params": eqx.filter(other, eqx.is_inexact_array)}
+    other_network = scrambled(network)
+    expected = AutoregressiveDistribution(other_network, heads.Gaussian(), 12).log_prob(y)
+    params = {"net$params": eqx.filter(other_network, eqx.is_inexact_array)}
     total, _ = log_density(model, (lambda: eqx_module("net", network),), {}, params)
     assert_allclose(total, expected, rtol=1e-5)
 
-    draws = {f"net/{jax.tree_util.keystr(p)[1:]}": a for p, a in jax.tree.leaves_with_path(other)}
-    random = lambda: random_eqx_module("net", network, dist.Normal())  # noqa: E731
-    total, _ = log_density(model, (random,), {}, draws)
+    draws = {
+        f"net/{jax.tree_util.keystr(path)[1:]}": weight
+        for path, weight in jax.tree.leaves_with_path(other_network)
+    }
+    register_with_prior = lambda: random_eqx_module("net", network, dist.Normal())  # noqa: E731
+    total, _ = log_density(model, (register_with_prior,), {}, draws)
     prior = sum(dist.Normal().log_prob(a).sum() for a in draws.values())
     assert_allclose(total, expected + prior, rtol=1e-5)

@@ -1,3 +1,5 @@
+"""Tests StationaryAR, VAR, ARMA and GARCH against statsmodels, `arch` and SciPy."""
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -41,7 +43,7 @@ def normal_var(coef, intercept, factor, steps, **arguments):
 
 
 def var_by_scipy(coef, intercept, factor, y):
-    """The term of each row of `y`, with zeros before the start."""
+    """Returns the log density of each row of `y` under a VAR that starts from zeros."""
     rows = np.vstack([np.zeros((len(coef), len(factor))), y])
     means = [
         intercept + sum(matrix @ rows[t - 1 - k] for k, matrix in enumerate(coef))
@@ -58,14 +60,16 @@ def test_a_ragged_var_of_any_size_equals_scipy_with_the_gradient_of_its_steps(si
     factor = np.tril(rng.normal(size=(size, size)), -1) + np.diag(rng.uniform(0.5, 2, size))
     parameters = rng.normal(size=(lags, size, size)) / 4, 0.3, factor
     prefix, y = rng.normal(size=(3, 2, size)), rng.normal(size=(3, 9, size))
-    known, lengths, expected = [2, 0, 1], [9, 4, 0], []
-    for before, series, start, end in zip(prefix, y, known, lengths):
-        before[start:], series[end:] = np.nan, np.nan
-        whole = np.vstack([before[:start], series[:end]])
-        expected.append(np.atleast_1d(var_by_scipy(*parameters, whole))[start:].sum())
+    prefix_lengths, lengths, expected = [2, 0, 1], [9, 4, 0], []
+    for series_prefix, series, start, end in zip(prefix, y, prefix_lengths, lengths):
+        series_prefix[start:], series[end:] = np.nan, np.nan
+        rows = np.vstack([series_prefix[:start], series[:end]])
+        expected.append(np.atleast_1d(var_by_scipy(*parameters, rows))[start:].sum())
 
     def build(parameters):
-        return normal_var(*parameters, 9, prefix=prefix, prefix_lengths=known, lengths=lengths)
+        return normal_var(
+            *parameters, 9, prefix=prefix, prefix_lengths=prefix_lengths, lengths=lengths
+        )
 
     def gradients(method):
         total = lambda parameters, y: getattr(build(parameters), method)(y).sum()  # noqa: E731
@@ -100,10 +104,13 @@ def test_arma_errors_equal_a_linear_filter(ar, ma, x64):
 @pytest.mark.parametrize("df", [None, 6.0])
 def test_garch_equals_arch(alpha, beta, df, x64):
     model = arch_model(SERIES, p=len(alpha), q=len(beta), dist="t" if df else "normal")
-    # arch's own start agrees with ours when it is the unconditional variance.
+    # arch starts as ardist does if its backcast is the unconditional variance.
     start = 0.1 / (1 - sum(alpha) - sum(beta))
     model.volatility.backcast = lambda _: start
-    expected = model.fix([0.3, 0.1, *alpha, *beta, *[df] * bool(df)]).loglikelihood
+    parameters = [0.3, 0.1, *alpha, *beta]
+    if df:
+        parameters.append(df)
+    expected = model.fix(parameters).loglikelihood
     head = heads.StudentT(df, standardized=True) if df else heads.Gaussian()
     d = AutoregressiveDistribution(networks.GARCH(0.1, alpha, beta, 0.3), head, 80)
     assert_allclose([d.log_prob(SERIES), d.step_log_probs(SERIES).sum()], expected, rtol=1e-10)

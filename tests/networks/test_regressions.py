@@ -1,4 +1,4 @@
-"""Covariates, GJR, EGARCH and a network as the mean, against arch, statsmodels and SciPy."""
+"""Tests covariates, GJR, EGARCH and a network as the mean, against other libraries."""
 
 import numpy as np
 import pytest
@@ -10,11 +10,16 @@ from statsmodels.tsa.api import SARIMAX, VAR, ETSModel
 from ardist import AutoregressiveDistribution, heads, networks
 
 RNG = np.random.default_rng(0)
-Y, X, SLOPES = RNG.normal(size=300), RNG.normal(size=(300, 2)), np.array([0.4, -0.7])
+Y = RNG.normal(size=300)
+X = RNG.normal(size=(300, 2))
+SLOPES = np.array([0.4, -0.7])
 
 
-def by_arch(process, parameters, errors):
-    """Its variances, and the first of them. Before the start it uses 1.3, and ours that first."""
+def arch_variances(process, parameters, errors):
+    """Returns the variances that `arch` computes from a backcast of 1.3.
+
+    The first of them is the `initial_variance` with which ardist gives the same ones.
+    """
     bounds = np.tile([1e-12, 1e12], (len(errors), 1))
     return process.compute_variance(
         np.array(parameters), errors, np.zeros(len(errors)), 1.3, bounds
@@ -25,12 +30,12 @@ VOLATILITIES = {
     "GJR": (
         univariate.GARCH(1, 1, 1),
         [0.1, 0.05, 0.2, 0.7],
-        lambda *mean, **k: networks.GARCH(0.1, 0.05, 0.7, *mean, gamma=0.2, **k),
+        lambda *mean, **options: networks.GARCH(0.1, 0.05, 0.7, *mean, gamma=0.2, **options),
     ),
     "EGARCH": (
         univariate.EGARCH(2, 1, 1),
         [0.1, 0.2, 0.1, -0.15, 0.8],
-        lambda *mean, **k: networks.EGARCH(0.1, [0.2, 0.1], -0.15, 0.8, *mean, **k),
+        lambda *mean, **options: networks.EGARCH(0.1, [0.2, 0.1], -0.15, 0.8, *mean, **options),
     ),
 }
 ARMAX_ERRORS = signal.lfilter([1], [1, 0.3], signal.lfilter([1, -0.5], [1], Y) - 0.1 - X @ SLOPES)
@@ -49,8 +54,9 @@ MEANS = {
 @pytest.mark.parametrize("mean", MEANS)
 @pytest.mark.parametrize("name", VOLATILITIES)
 def test_against_arch(name, mean, x64):
-    (process, parameters, build), (means, slopes, errors) = VOLATILITIES[name], MEANS[mean]
-    variances = by_arch(process, parameters, errors)
+    process, parameters, build = VOLATILITIES[name]
+    means, slopes, errors = MEANS[mean]
+    variances = arch_variances(process, parameters, errors)
     network = build(*means(), initial_variance=variances[0], **slopes)
     d = AutoregressiveDistribution(network, heads.Gaussian(), 300, covariates=X)
     expected = univariate.Normal().loglikelihood([], errors, variances, individual=True)
@@ -59,18 +65,20 @@ def test_against_arch(name, mean, x64):
 
 
 @pytest.mark.parametrize(
-    ("process", "parameters", "start", "network"),
+    ("process", "parameters", "start", "network_class"),
     [
         (univariate.GARCH(1, 2, 2), [0.1, 0.05, 0.2, 0.1, 0.4, 0.2], 0.5, networks.GARCH),
         (univariate.EGARCH(1, 2, 2), [0.1, 0.2, -0.1, 0.05, 0.5, 0.3], 0.5, networks.EGARCH),
     ],
 )
-def test_the_default_start_is_archs_at_the_long_run_level(process, parameters, start, network, x64):
-    omega, alpha, *rest = parameters
+def test_the_default_start_is_archs_at_the_long_run_level(
+    process, parameters, start, network_class, x64
+):
+    omega, alpha, *gamma_and_beta = parameters
     bounds = np.tile([1e-12, 1e12], (300, 1))
     variances = process.compute_variance(np.array(parameters), Y, np.zeros(300), start, bounds)
-    built = network(omega, alpha, gamma=rest[:2], beta=rest[2:])
-    scales = AutoregressiveDistribution(built, heads.Gaussian(), 300).conditionals(Y).scale
+    network = network_class(omega, alpha, gamma=gamma_and_beta[:2], beta=gamma_and_beta[2:])
+    scales = AutoregressiveDistribution(network, heads.Gaussian(), 300).conditionals(Y).scale
     assert_allclose(scales**2, variances, rtol=1e-10)
 
 
@@ -88,11 +96,13 @@ def test_stationary_ar_is_a_regression_with_ar_errors(x64):
 
 def test_var_with_exogenous_variables(x64):
     y = RNG.normal(size=(300, 3))
-    theirs = VAR(y, X).fit(2)
-    network = networks.VAR(theirs.coefs, theirs.params[0], covariate_coef=theirs.params[1:3].T)
-    head = heads.MultivariateGaussian(3, np.linalg.cholesky(theirs.sigma_u_mle))
+    reference = VAR(y, X).fit(2)
+    network = networks.VAR(
+        reference.coefs, reference.params[0], covariate_coef=reference.params[1:3].T
+    )
+    head = heads.MultivariateGaussian(3, np.linalg.cholesky(reference.sigma_u_mle))
     d = AutoregressiveDistribution(network, head, (298, 3), prefix=y[:2], covariates=X)
-    assert_allclose(d.log_prob(y[2:]), theirs.llf, rtol=1e-9)
+    assert_allclose(d.log_prob(y[2:]), reference.llf, rtol=1e-9)
 
 
 def test_exponential_smoothing_as_a_recurrent_network(x64):
@@ -103,10 +113,10 @@ def test_exponential_smoothing_as_a_recurrent_network(x64):
     model = ETSModel(
         Y, trend="add", initialization_method="known", initial_level=1, initial_trend=0.2
     )
-    theirs = model.smooth([0.5, 0.1])
+    reference = model.smooth([0.5, 0.1])
     network = networks.Recurrent(sum, update, (1.0, 0.2))
-    d = AutoregressiveDistribution(network, heads.Gaussian(theirs.mse**0.5), 300)
-    assert_allclose(d.log_prob(Y), theirs.llf, rtol=1e-10)
+    d = AutoregressiveDistribution(network, heads.Gaussian(reference.mse**0.5), 300)
+    assert_allclose(d.log_prob(Y), reference.llf, rtol=1e-10)
 
 
 MISTAKES = {

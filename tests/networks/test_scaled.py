@@ -1,3 +1,5 @@
+"""Tests the rolling level and scale of `Scaled`, and that the data's units do not matter."""
+
 import jax
 import numpy as np
 import pytest
@@ -24,10 +26,10 @@ def test_the_level_and_the_scale_are_those_of_the_last_values():
 @pytest.mark.parametrize("unit", [1e-3, 1e6])
 def test_other_units_change_only_the_jacobian(unit, key):
     d = build("Scaled", "StudentT", 11).replace(prefix=Y[:1])
-    other = d.replace(prefix=unit * Y[:1])
+    rescaled_d = d.replace(prefix=unit * Y[:1])
     expected = d.step_log_probs(Y[1:]) - np.log(unit)
-    assert_allclose(other.step_log_probs(unit * Y[1:]), expected, atol=1e-3)
-    assert_allclose(other.sample(key)[:3], unit * d.sample(key)[:3], rtol=1e-3)
+    assert_allclose(rescaled_d.step_log_probs(unit * Y[1:]), expected, atol=1e-3)
+    assert_allclose(rescaled_d.sample(key)[:3], unit * d.sample(key)[:3], rtol=1e-3)
 
 
 @pytest.mark.slow(after=1)
@@ -47,7 +49,7 @@ def test_a_run_of_zeros_keeps_the_units(key):
     assert_allclose(large, 1e6 * small, rtol=1e-3)
 
 
-def test_what_it_refuses():
+def test_vector_steps_and_parts_without_a_loc_and_a_scale_are_refused():
     with pytest.raises(ValueError, match="must give a loc, a log scale"):
         AutoregressiveDistribution(networks.Scaled(networks.AR([0.5]), 3), heads.Gaussian(1.0), 4)
     with pytest.raises(ValueError, match=r"scalar steps.*\(2,\)"):

@@ -1,3 +1,5 @@
+"""Tests `Table` and `Markov` against probabilities that are read off their tables."""
+
 import itertools
 
 import jax
@@ -9,7 +11,7 @@ from scipy.special import log_softmax
 import ardist
 from ardist import AutoregressiveDistribution, heads, networks
 
-BITS = [
+THREE_BIT_PROBS = [
     0.12754847,
     0.19126629,
     0.00371553,
@@ -21,15 +23,15 @@ BITS = [
 ]
 
 
-def of_table(joint, order):
+def table_model(joint, order):
     head = heads.Categorical(max(joint.shape))
     return AutoregressiveDistribution(networks.Table(joint, order), head, joint.ndim, order=order)
 
 
 @pytest.mark.parametrize("order", list(itertools.permutations(range(3))))
 def test_any_order_gives_the_same_joint(order, x64):
-    joint = np.reshape(BITS, (2, 2, 2)) / sum(BITS)
-    log_probs = of_table(joint, order).log_prob(list(np.ndindex(2, 2, 2)))
+    joint = np.reshape(THREE_BIT_PROBS, (2, 2, 2)) / sum(THREE_BIT_PROBS)
+    log_probs = table_model(joint, order).log_prob(list(np.ndindex(2, 2, 2)))
     assert_allclose(np.exp(log_probs), joint.ravel(), rtol=0, atol=1e-12)
     assert_allclose(log_probs[5], -1.184953, atol=1e-6)
 
@@ -38,7 +40,7 @@ def test_any_order_gives_the_same_joint(order, x64):
 def test_unequal_axes_and_impossible_histories(key):
     joint = np.array([[0.1, 0, 0.3], [0.2, 0, 0.4]])
     for order in ([0, 1], [1, 0]):
-        d = of_table(joint, order)
+        d = table_model(joint, order)
         expected = np.pad(joint, [(0, 1), (0, 0)]).ravel()
         assert_allclose(np.exp(d.log_prob(list(np.ndindex(3, 3)))), expected, rtol=1e-6)
         assert (joint[tuple(np.asarray(d.sample(key, (200,))).T)] > 0).all()
@@ -73,8 +75,11 @@ def test_each_series_table_is_fitted_to_its_own_frequencies():
         networks.Markov(np.zeros((3, 2, 2)), 1), heads.Categorical(2), 80
     )
     fitted, _ = ardist.fit(jax.random.key(0), d, x, progress=False)
-    before = np.pad(x, [(0, 0), (1, 0)])[:, :-1]
-    expected = [[own[past == value].mean() for value in (0, 1)] for own, past in zip(x, before)]
+    previous = np.pad(x, [(0, 0), (1, 0)])[:, :-1]
+    expected = [
+        [series[series_previous == value].mean() for value in (0, 1)]
+        for series, series_previous in zip(x, previous)
+    ]
     assert_allclose(jax.nn.softmax(fitted.network.logits)[..., 1], expected, atol=1e-3)
 
 

@@ -1,3 +1,5 @@
+"""Tests the networks that are built from a user's own functions."""
+
 import jax.numpy as jnp
 import numpy as np
 import pytest
