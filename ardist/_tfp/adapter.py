@@ -1,8 +1,6 @@
-"""The class that `to_tfp` returns. Importing this module loads TFP."""
+"""Defines the TFP distribution that `to_tfp` returns. Importing this module loads TFP."""
 
 from __future__ import annotations
-
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,23 +9,31 @@ from numpyro.distributions import biject_to
 from tensorflow_probability.substrates.jax import bijectors as tfb
 from tensorflow_probability.substrates.jax import distributions as tfd
 
+from .._data.containers import Data
+from ..distribution import AutoregressiveDistribution
+
 
 class Autoregressive(tfd.Distribution):
-    def __init__(self, distribution: Any, name: str = "Autoregressive") -> None:
+    """A TFP distribution that delegates to an `AutoregressiveDistribution`."""
+
+    def __init__(
+        self, distribution: AutoregressiveDistribution, name: str = "Autoregressive"
+    ) -> None:
         self.distribution = distribution
-        smooth = distribution.has_rsample
+        if distribution.has_rsample:
+            reparameterization_type = tfd.FULLY_REPARAMETERIZED
+        else:
+            reparameterization_type = tfd.NOT_REPARAMETERIZED
         super().__init__(
             dtype=distribution.dtype,
-            reparameterization_type=tfd.FULLY_REPARAMETERIZED
-            if smooth
-            else tfd.NOT_REPARAMETERIZED,
+            reparameterization_type=reparameterization_type,
             validate_args=False,
             allow_nan_stats=True,
             parameters={"distribution": distribution, "name": name},
             name=name,
         )
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[type, tuple[AutoregressiveDistribution]]:
         return Autoregressive, (self.distribution,)
 
     def _event_shape(self) -> tuple[int, ...]:
@@ -39,13 +45,13 @@ class Autoregressive(tfd.Distribution):
     def _sample_n(self, n: int, seed: PRNGKeyArray) -> Array:
         return self.distribution.sample(seed, (int(n),))
 
-    def log_prob(self, value: Any, name: str = "log_prob") -> Array:
-        # TFP's own would first round 0.5 to an integer dtype, and so into the support.
+    def log_prob(self, value: Data, name: str = "log_prob") -> Array:
+        # TFP's `log_prob` casts to the dtype first, which would make 0.5 a valid integer.
         return self.distribution.log_prob(value)
 
     _log_prob = log_prob
 
-    def _default_event_space_bijector(self) -> Any:
+    def _default_event_space_bijector(self) -> tfb.Bijector | None:
         d = self.distribution
         if d.is_discrete:
             return None

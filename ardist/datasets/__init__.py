@@ -1,4 +1,4 @@
-"""Data for the README and the demo."""
+"""Two small, real time series that come with ardist, for examples and first experiments."""
 
 from __future__ import annotations
 
@@ -15,20 +15,38 @@ if TYPE_CHECKING:
 
 
 def sunspots() -> Float[np.ndarray, " 309"]:
-    """The yearly mean sunspot numbers from 1700 to 2008. Shape `(309,)`.
+    """Loads the yearly mean sunspot numbers from 1700 to 2008.
 
-    Public domain, from the US National Geophysical Data Center (NOAA), as distributed with
-    statsmodels.
+    The series has a cycle of about 11 years, and no gaps. The data are in the public domain. They
+    come from the US National Geophysical Data Center (NOAA), as distributed with statsmodels.
+
+    Returns:
+        A NumPy array of shape `(309,)`, with the oldest year first.
+
+    Examples:
+        >>> sunspots = ardist.datasets.sunspots()
+        >>> sunspots.shape, sunspots[:4].tolist()
+        ((309,), [5.0, 11.0, 16.0, 23.0])
     """
     lines = files(__name__).joinpath("sunspots.csv").read_text().splitlines()
     return np.loadtxt(lines, delimiter=",", usecols=1)
 
 
 def co2() -> Series:
-    """Monthly mean CO2 at Mauna Loa in ppm, from March 1958 to 2001, with NaN in five months.
+    """Loads the monthly mean CO2 concentration at Mauna Loa, from March 1958 to December 2001.
 
-    Public domain, from Keeling and Whorf (Scripps Institution of Oceanography): the means of the
-    weekly values that are distributed with statsmodels.
+    The series has a trend, a yearly season and five missing months. The data are in the public
+    domain. They come from Keeling and Whorf (Scripps Institution of Oceanography), and are the
+    monthly means of the weekly values that are distributed with statsmodels.
+
+    Returns:
+        A pandas Series in parts per million, indexed by the first day of each month. The missing
+        months are NaN.
+
+    Examples:
+        >>> co2 = ardist.datasets.co2()
+        >>> print(co2.index[0].date(), co2.index[-1].date(), co2.isna().sum())
+        1958-03-01 2001-12-01 5
     """
     import pandas as pd
 
