@@ -1,1 +1,5 @@
-"""Both tails of a scalar distribution, in logs, with values and gradients that hold far out."""
+"""Computes the log cdf and the log survival function of scalar distributions.
+
+The values and their gradients stay accurate far out in both tails, which censoring, residuals and
+quantiles rely on.
+"""

@@ -1,11 +1,15 @@
-"""The tails that have a closed form. Each takes a standardised value, or NumPyro's distribution."""
+"""Computes the log tails of the families whose cdf has a closed form.
+
+The functions of location-scale families take the standardised value `z`. The others take NumPyro's
+distribution `d` and a value.
+"""
 
 from __future__ import annotations
 
 import math
-from typing import Any
 
 import jax.numpy as jnp
+import numpyro.distributions as dist
 from jax.nn import log_sigmoid
 from jaxtyping import Array
 
@@ -15,7 +19,7 @@ from .log_space import (
     between,
     from_hazard,
     from_one_tail,
-    from_the_smaller,
+    from_smaller_tail,
     log_complement,
     log_softplus,
     of_amounts,
@@ -42,91 +46,96 @@ def logistic(z: Array) -> LogTails:
 
 def soft_laplace(z: Array) -> LogTails:
     def log_tail(distance: Array) -> Array:
-        is_far = distance > 20
-        near = jnp.log(jnp.arctan(jnp.exp(-jnp.where(is_far, 0, distance))))
-        return jnp.where(is_far, -distance, near) + math.log(2 / math.pi)
+        is_far = distance > 20  # Here `arctan(exp(-distance))` equals `exp(-distance)`.
+        log_arctan = jnp.log(jnp.arctan(jnp.exp(-jnp.where(is_far, 0, distance))))
+        return jnp.where(is_far, -distance, log_arctan) + math.log(2 / math.pi)
 
     return symmetric(z, log_tail)
 
 
-def _two_exponentials(
-    error: Array, logit: Array, left_scale: Array, right_scale: Array
+def _two_sided_exponential(
+    error: Array, left_logit: Array, left_scale: Array, right_scale: Array
 ) -> LogTails:
-    """`logit` is that of the mass below 0."""
-    below, above = (
-        log_sigmoid(logit) + error / left_scale,
-        log_sigmoid(-logit) - error / right_scale,
-    )
+    """Returns the tails of a density that decays exponentially on each side of `error = 0`.
+
+    `left_logit` is the logit of the mass below 0.
+    """
+    below = log_sigmoid(left_logit) + error / left_scale
+    above = log_sigmoid(-left_logit) - error / right_scale
     return from_one_tail(jnp.where(error < 0, below, above), error < 0)
 
 
-def asymmetric_laplace(d: Any, value: Array) -> LogTails:
+def asymmetric_laplace(d: dist.AsymmetricLaplace, value: Array) -> LogTails:
     scales = d.scale * d.asymmetry, d.scale / d.asymmetry
-    return _two_exponentials(value - d.loc, 2 * jnp.log(d.asymmetry), *scales)
+    return _two_sided_exponential(value - d.loc, 2 * jnp.log(d.asymmetry), *scales)
 
 
-def laplace_by_quantile(d: Any, value: Array) -> LogTails:
+def laplace_by_quantile(d: dist.AsymmetricLaplaceQuantile, value: Array) -> LogTails:
     scales = d.scale / (1 - d.quantile), d.scale / d.quantile
-    return _two_exponentials(value - d.loc, jnp.log(d.quantile / (1 - d.quantile)), *scales)
+    return _two_sided_exponential(value - d.loc, jnp.log(d.quantile / (1 - d.quantile)), *scales)
 
 
-def dagum(d: Any, value: Array) -> LogTails:
-    def at(x: Array) -> LogTails:
-        return from_hazard(jnp.log(d.concentration) + log_softplus(-d.sharpness * jnp.log(x)))
+def dagum(d: dist.Dagum, value: Array) -> LogTails:
+    def tails_at(x: Array) -> LogTails:
+        # The cdf is `(1 + x**-sharpness)**-concentration`, so the hazard describes the lower tail.
+        log_hazard = jnp.log(d.concentration) + log_softplus(-d.sharpness * jnp.log(x))
+        return from_hazard(log_hazard).swapped()
 
-    return of_amounts(value / d.scale, lambda x: at(x).swapped())
+    return of_amounts(value / d.scale, tails_at)
 
 
-def exponential(d: Any, value: Array) -> LogTails:
+def exponential(d: dist.Exponential, value: Array) -> LogTails:
     return of_amounts(value * d.rate, lambda x: from_hazard(jnp.log(x)))
 
 
-def gompertz(d: Any, value: Array) -> LogTails:
+def gompertz(d: dist.Gompertz, value: Array) -> LogTails:
     log_concentration = jnp.log(d.concentration)
     return of_amounts(
         value * d.rate, lambda x: from_hazard(log_concentration + x + log_complement(-x))
     )
 
 
-def kumaraswamy(d: Any, value: Array) -> LogTails:
-    def at(x: Array) -> LogTails:
+def kumaraswamy(d: dist.Kumaraswamy, value: Array) -> LogTails:
+    def tails_at(x: Array) -> LogTails:
         log_power = d.concentration1 * jnp.log(x)
         logit = log_power - log_complement(log_power)
         return from_hazard(jnp.log(d.concentration0) + log_softplus(logit))
 
-    return between(0, 1, value, at, 0.5)
+    return between(0, 1, value, tails_at, 0.5)
 
 
-def power_law(d: Any, value: Array) -> LogTails:
+def power_law(d: dist.LowerTruncatedPowerLaw, value: Array) -> LogTails:
     excess = (value - d.low) / d.low
     return of_amounts(excess, lambda x: from_hazard(jnp.log(-(1 + d.alpha) * jnp.log1p(x))))
 
 
-def _even_between(low: Any, high: Any, value: Array) -> LogTails:
-    def at(x: Array) -> LogTails:
-        return from_the_smaller(
-            jnp.log((x - low) / (high - low)), jnp.log((high - x) / (high - low))
-        )
+def _uniform_between(low: Array, high: Array, value: Array) -> LogTails:
+    def tails_at(x: Array) -> LogTails:
+        below = jnp.log((x - low) / (high - low))
+        above = jnp.log((high - x) / (high - low))
+        return from_smaller_tail(below, above)
 
-    return between(low, high, value, at, (low + high) / 2)
-
-
-def uniform(d: Any, value: Array) -> LogTails:
-    return _even_between(d.low, d.high, value)
+    return between(low, high, value, tails_at, (low + high) / 2)
 
 
-def discrete_uniform(d: Any, value: Array) -> LogTails:
-    return _even_between(as_floats(d.low) - 1, as_floats(d.high), jnp.floor(value))
+def uniform(d: dist.Uniform, value: Array) -> LogTails:
+    return _uniform_between(d.low, d.high, value)
 
 
-def weibull(d: Any, value: Array) -> LogTails:
+def discrete_uniform(d: dist.DiscreteUniform, value: Array) -> LogTails:
+    return _uniform_between(as_floats(d.low) - 1, as_floats(d.high), jnp.floor(value))
+
+
+def weibull(d: dist.Weibull, value: Array) -> LogTails:
     return of_amounts(value / d.scale, lambda x: from_hazard(d.concentration * jnp.log(x)))
 
 
-def geometric(d: Any, value: Array) -> LogTails:
+def geometric(d: dist.GeometricLogits | dist.GeometricProbs, value: Array) -> LogTails:
     log_rate = log_softplus(as_floats(d.logits))
     return of_counts(value, lambda count: from_hazard(jnp.log1p(count) + log_rate))
 
 
 def bernoulli(logit: Array, value: Array) -> LogTails:
+    """Returns the tails of a variable that is 1 with the probability `sigmoid(logit)`."""
+    # `count` is always 0 here. Using it gives the result the shape of `value`, and its NaNs.
     return of_counts(value, lambda count: logistic(count - logit), 1)

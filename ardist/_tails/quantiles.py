@@ -1,4 +1,7 @@
-"""What follows from a distribution's tails: its cdf, its quantiles and its residuals."""
+"""Derives the cdf, the quantiles and the quantile residuals of a distribution from its log tails.
+
+A quantile's `level` is given as the pair of log tails there, so that it keeps its digits near 1.
+"""
 
 from __future__ import annotations
 
@@ -20,11 +23,12 @@ from .log_space import LogTails, log_add, normal_score
 
 
 class Tails:
-    """A distribution that computes the logs of its cdf and of its survival function together."""
+    """A mixin that gives a distribution a `cdf`, if the distribution defines `log_tails`."""
 
     log_prob: Callable[[ArrayLike], Array]
 
     def log_tails(self, value: Array) -> LogTails:
+        """Returns the logs of the cdf and of the survival function at `value`."""
         raise NotImplementedError("This distribution has no `cdf`.")
 
     def cdf(self, value: ArrayLike) -> Array:
@@ -32,57 +36,75 @@ class Tails:
 
 
 class ContinuousTails(Tails):
+    """A mixin for a continuous distribution, which also gives it an `icdf`."""
+
     def icdf(self, q: ArrayLike) -> Array:
         return quantile(self, level_of(q))
 
 
 def level_of(q: ArrayLike) -> LogTails:
-    """The tails at the quantile `q`. One is NaN if `q` is no probability."""
-    return LogTails(jnp.log(q := as_floats(q)), jnp.log1p(-q))
+    """Returns the log tails at the `q` quantile. One of them is NaN if `q` is outside `[0, 1]`."""
+    q = as_floats(q)
+    return LogTails(jnp.log(q), jnp.log1p(-q))
 
 
 def quantile(distribution: Distribution, level: LogTails) -> Array:
-    """The least value that has these tails, by bisection on a float's bits: exact on any scale."""
-    at_zero = lax.stop_gradient(log_tails(distribution, jnp.zeros_like(level.below)).below)
-    level = LogTails(*(tail + jnp.zeros_like(at_zero) for tail in level))
-    dtype, width = level.below.dtype, jnp.finfo(level.below.dtype).bits
-    unsigned = np.dtype(f"uint{width}").type
-    sign, fixed = unsigned(1 << (width - 1)), lax.stop_gradient((distribution, level))
+    """Returns the smallest value at which the cdf of `distribution` reaches `level`.
 
-    def as_float(ranks: Array) -> Array:  # from integers that sort as the floats do
-        return lax.bitcast_convert_type(jnp.where(ranks >= sign, ranks ^ sign, ~ranks), dtype)
+    It bisects on the bits of a float, so the result is exact on any scale.
+    """
+    # One evaluation of the tails gives the shape of the result, and shows invalid parameters.
+    log_cdf_at_zero = lax.stop_gradient(log_tails(distribution, jnp.zeros_like(level.below)).below)
+    level = LogTails(*(tail + jnp.zeros_like(log_cdf_at_zero) for tail in level))
+    dtype = level.below.dtype
+    num_bits = jnp.finfo(dtype).bits
+    unsigned = np.dtype(f"uint{num_bits}").type
+    sign_bit = unsigned(1 << (num_bits - 1))
+    constant_distribution, constant_level = lax.stop_gradient((distribution, level))
 
-    def try_bit(i: Array, lowest: Array) -> Array:
-        raised = lowest | (sign >> i.astype(unsigned))
-        return jnp.where(_shortfall(*fixed, as_float(raised)) > 0, raised, lowest)
+    def as_float(rank: Array) -> Array:
+        """Returns the float at position `rank` when all the floats are sorted."""
+        return lax.bitcast_convert_type(jnp.where(rank >= sign_bit, rank ^ sign_bit, ~rank), dtype)
 
-    lowest = loops.fori_loop(width, try_bit, jnp.zeros(at_zero.shape, unsigned))
-    value = as_float(lowest + unsigned(1))
+    def try_bit(i: Array, rank: Array) -> Array:
+        """Sets bit `i` from the top, provided that the float stays below the quantile."""
+        higher_rank = rank | (sign_bit >> i.astype(unsigned))
+        is_below = _shortfall(constant_distribution, constant_level, as_float(higher_rank)) > 0
+        return jnp.where(is_below, higher_rank, rank)
+
+    last_rank_below = loops.fori_loop(num_bits, try_bit, jnp.zeros(log_cdf_at_zero.shape, unsigned))
+    value = as_float(last_rank_below + unsigned(1))
     value = jnp.where(jnp.isnan(value) | (level.below == -jnp.inf), -jnp.inf, value)
     value = jnp.where(level.above == -jnp.inf, jnp.inf, value)
-    is_invalid = jnp.isnan(level.below) | jnp.isnan(level.above) | jnp.isnan(at_zero)
-    return jnp.where(is_invalid, jnp.nan, _at_fixed_quantile(distribution, level, value))
+    is_invalid = jnp.isnan(level.below) | jnp.isnan(level.above) | jnp.isnan(log_cdf_at_zero)
+    return jnp.where(is_invalid, jnp.nan, _with_quantile_gradient(distribution, level, value))
 
 
 def _shortfall(distribution: Distribution, level: LogTails, value: Array) -> Array:
-    """How far the smaller tail of `level` is from that at `value`. It falls as `value` grows."""
+    """Returns how far the tails at `value` fall short of `level`, in the log of its smaller tail.
+
+    The result decreases as `value` grows, and is positive below the quantile.
+    """
     tails = log_tails(distribution, value)
     is_upper = level.above < level.below
     return jnp.where(is_upper, tails.above - level.above, level.below - tails.below)
 
 
-def _at_fixed_quantile(distribution: Distribution, level: LogTails, value: Array) -> Array:
-    """`value`, with the derivative of that quantile by the implicit function theorem."""
+def _with_quantile_gradient(distribution: Distribution, level: LogTails, value: Array) -> Array:
+    """Returns `value`, the quantile at `level`, with its gradient by implicit differentiation."""
     hazard = lax.stop_gradient(jnp.exp(distribution.log_prob(value) - jnp.minimum(*level)))
-    missed = _shortfall(distribution, level, jnp.where(jnp.isfinite(value), value, 0))
-    is_regular = jnp.isfinite(value) & jnp.isfinite(missed) & (hazard > 0)
-    missed = jnp.where(is_regular, missed, 0)
-    return value + (missed - lax.stop_gradient(missed)) / jnp.where(is_regular, hazard, 1)
+    shortfall = _shortfall(distribution, level, jnp.where(jnp.isfinite(value), value, 0))
+    is_regular = jnp.isfinite(value) & jnp.isfinite(shortfall) & (hazard > 0)
+    shortfall = jnp.where(is_regular, shortfall, 0)
+    return value + (shortfall - lax.stop_gradient(shortfall)) / jnp.where(is_regular, hazard, 1)
 
 
 @jax.custom_jvp
 def reparameterised(distribution: Distribution, draws: Array) -> Array:
-    """Continuous scalar draws, differentiable in the parameters (Figurnov et al., 2018)."""
+    """Returns `draws`, made differentiable in the parameters of their continuous `distribution`.
+
+    Each scalar draw keeps its quantile level as the parameters move (Figurnov et al., 2018).
+    """
     return draws
 
 
@@ -90,18 +112,23 @@ def reparameterised(distribution: Distribution, draws: Array) -> Array:
 def _implicit_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
     distribution, draws = lax.stop_gradient(primals)
     level = log_tails(distribution, draws)
-    return jax.jvp(lambda d: _at_fixed_quantile(d, level, draws), primals[:1], tangents[:1])
+    return jax.jvp(lambda d: _with_quantile_gradient(d, level, draws), primals[:1], tangents[:1])
 
 
 def residual(distribution: Distribution, value: Array, uniform: Float[Array, ""]) -> Array:
-    """The standard normal with the cdf of `value`. `uniform` randomises it for an integer."""
+    """Returns the quantile residual: the `z` at which a standard normal has the cdf of `value`.
+
+    If `value` has a point mass, as an integer does, the cdf jumps there. Then `uniform`, a draw
+    from `(0, 1)`, picks a point within the jump.
+    """
     if is_normal(distribution):
         return (value - distribution.loc) / distribution.scale
     below, above = log_tails(distribution, value)
-    if (is_discrete := has_mass(distribution.support, value)) is not False:
+    is_discrete = has_mass(distribution.support, value)
+    if is_discrete is not False:  # It is an array if it depends on the value or on the position.
         log_mass = jnp.where(is_discrete, distribution.log_prob(value), -jnp.inf)
-        less = log_tails(distribution, value - 1).below
-        less = jnp.where(distribution.support(value - 1), less, -jnp.inf)
-        below = log_add(jnp.where(is_discrete, less, below), jnp.log(uniform) + log_mass)
+        strictly_below = log_tails(distribution, value - 1).below
+        strictly_below = jnp.where(distribution.support(value - 1), strictly_below, -jnp.inf)
+        below = log_add(jnp.where(is_discrete, strictly_below, below), jnp.log(uniform) + log_mass)
         above = log_add(above, jnp.log1p(-uniform) + log_mass)
     return normal_score(LogTails(below, above))
