@@ -1,1 +1,1 @@
-"""Arrays, parameters and pytrees: what every other layer builds on."""
+"""Utilities for arrays, parameters and pytrees, on which every other layer builds."""

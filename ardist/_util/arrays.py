@@ -1,4 +1,4 @@
-"""Small facts about arrays, shapes and counts."""
+"""Small helpers for arrays, dtypes and shapes, and checks of counts and random keys."""
 
 from __future__ import annotations
 
@@ -14,17 +14,16 @@ from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, PRNGKeyArray, PyTree
 
 Shape = tuple[int, ...]
-
-
-# Flags that are NumPy's while they are concrete, so that they stay so under `jit`.
+# A concrete mask is held as a NumPy array, so that it stays concrete under `jit`.
 Mask: TypeAlias = Bool[Array, "..."] | Bool[np.ndarray, "..."]
 
 
 @contextmanager
 def full_precision() -> Iterator[None]:
-    """By default a recent GPU rounds the factors of a product to 10 bits.
+    """Makes matrix products use all the bits of their factors.
 
-    A CPU does not round them, and takes a slower route if it is asked not to.
+    By default a recent GPU rounds the factors to 10 bits. A CPU never rounds them, but takes a
+    slower route if it is asked for the highest precision, so there the default is kept.
     """
     with jax.default_matmul_precision(None if jax.default_backend() == "cpu" else "highest"):
         yield
@@ -34,7 +33,7 @@ matmul = full_precision()(jnp.matmul)
 
 
 def is_concrete(*trees: PyTree) -> bool:
-    """Whether the values can be read here and now: not traced, nor split over devices."""
+    """Returns True if every leaf can be read now: none is traced, or split over devices."""
     return not any(
         isinstance(leaf, jax.core.Tracer) or not getattr(leaf, "is_fully_replicated", True)
         for leaf in jax.tree.leaves(trees)
@@ -42,11 +41,12 @@ def is_concrete(*trees: PyTree) -> bool:
 
 
 def with_new_containers(tree: PyTree) -> PyTree:
-    """A copy that shares only the leaves, so that setting an item leaves `tree` as it is."""
+    """Copies the containers of `tree` but not its leaves, so that setting an item is safe."""
     return jax.tree.map(lambda leaf: leaf, tree)
 
 
 def default_float() -> np.dtype:
+    """Returns float64 if JAX has x64 enabled, and otherwise float32."""
     return jnp.result_type(float)
 
 
@@ -55,21 +55,21 @@ def is_float(array: Array | np.ndarray) -> bool:
 
 
 def to_device(values: np.ndarray) -> Array:
-    """A copy of `values` in JAX's precision, which stays concrete under `jit`."""
+    """Copies `values` to a JAX array in JAX's precision, which is concrete even under `jit`."""
     with jax.ensure_compile_time_eval(), np.errstate(over="ignore"):
-        # Not `jnp.array`, which compiles a program for each shape.
+        # `jnp.array` would compile a program for each shape.
         return jax.device_put(np.array(values, jax.dtypes.canonicalize_dtype(values.dtype)))
 
 
 def reshaped(array: Array, shape: Shape) -> Array:
-    """A concrete array stays so under `jit`, and compiles nothing."""
-    return (
-        to_device(np.asarray(array).reshape(shape)) if is_concrete(array) else array.reshape(shape)
-    )
+    """Reshapes `array`. A concrete array stays concrete under `jit`, and nothing is compiled."""
+    if is_concrete(array):
+        return to_device(np.asarray(array).reshape(shape))
+    return array.reshape(shape)
 
 
 def like_array(values: Array | np.ndarray, like: Array | np.ndarray) -> Array:
-    """`values` on the device, in the dtype that `like` has there."""
+    """Converts `values` to a JAX array, with the dtype that `like` has as a JAX array."""
     dtype = jax.dtypes.canonicalize_dtype(like.dtype)
     if values.dtype == np.float64 and dtype == default_float() == np.float32:
         return to_device(np.asarray(values))
@@ -77,12 +77,13 @@ def like_array(values: Array | np.ndarray, like: Array | np.ndarray) -> Array:
 
 
 def as_floats(array: ArrayLike) -> Array:
+    """Converts `array` to a JAX array of floats. Integers and booleans get the default float."""
     array = jnp.asarray(array)
     return array if is_float(array) else array.astype(default_float())
 
 
 def as_count(name: str, value: Any, minimum: int = 1) -> int:
-    """A concrete integer, such as a size, of at least `minimum`."""
+    """Checks that the argument `name` is a concrete integer of at least `minimum`; returns it."""
     try:
         count = operator.index(value)
     except TypeError:
@@ -95,39 +96,46 @@ def as_count(name: str, value: Any, minimum: int = 1) -> int:
 
 
 def gap_bound(count: int | np.integer) -> int | None:
-    """A series' number of gaps, rounded up so that few programs are compiled. None is many."""
+    """Rounds a series' number of gaps up to 4, 8, 16 or 32, or returns None if there are more.
+
+    The bound is static, so the rounding keeps the number of compiled programs small.
+    """
     return next((bound for bound in (4, 8, 16, 32) if count <= bound), None)
 
 
 def as_key(key: PRNGKeyArray | None) -> PRNGKeyArray:
+    """Checks that `key` is an array, as a random key is, and not None or a seed."""
     if not isinstance(key, jax.Array | np.ndarray):
         raise TypeError(f"`key` must be a JAX random key, as from `jax.random.key(0)`: got {key}.")
     return key
 
 
-def as_shape(name: str, value: Any) -> Shape:
+def as_shape(name: str, value: object) -> Shape:
+    """Checks that the argument `name` is a size or a sequence of sizes, and returns a tuple."""
     sizes = value if isinstance(value, tuple | list) else [value]
     return tuple(as_count(name, size, minimum=0) for size in sizes)
 
 
 def leading(array: ArrayLike | None, rank: int) -> Shape:
-    """The batch shape of an array whose last `rank` axes belong to one event."""
+    """Returns the batch shape of an array whose last `rank` axes belong to one event."""
     return () if array is None else np.shape(array)[: max(np.ndim(array) - rank, 0)]
 
 
 def broadcasts_to(shape: Shape, target: Shape) -> bool:
-    sizes = zip(shape[::-1], target[::-1])
-    return len(shape) <= len(target) and all(size in (1, wanted) for size, wanted in sizes)
+    """Returns True if an array of this `shape` can be broadcast to exactly the shape `target`."""
+    if len(shape) > len(target):
+        return False
+    return all(size in (1, target_size) for size, target_size in zip(shape[::-1], target[::-1]))
 
 
 def broadcast_batch_shapes(shapes: dict[str, Shape]) -> Shape:
-    """The common batch shape, or an error that says which argument has which."""
+    """Broadcasts the batch shapes of named arguments, or raises an error that lists them."""
     try:
         return np.broadcast_shapes(*shapes.values())
     except ValueError:
-        listed = ", ".join(f"{name} {shape}" for name, shape in shapes.items() if shape)
+        listing = ", ".join(f"{name} {shape}" for name, shape in shapes.items() if shape)
         raise ValueError(
-            f"The batch shapes do not broadcast: {listed}. Batch axes come first in each array."
+            f"The batch shapes do not broadcast: {listing}. Batch axes come first in each array."
         ) from None
 
 
@@ -137,7 +145,10 @@ def per_row(flags: Array, like: Array) -> Array:
 
 
 def lookup(table: Array, index: Array) -> Array:
-    """`table[index]`, but NaN where JAX would wrap or clamp the index."""
-    valid = (index >= 0) & (index < len(table)) & (index % 1 == 0)
-    index = jnp.where(valid, index.astype(int), len(table))
+    """Returns `table[index]`, with NaN for an index that is out of range or not a whole number.
+
+    Plain indexing in JAX would silently wrap or clamp an index that is out of range.
+    """
+    is_valid = (index >= 0) & (index < len(table)) & (index % 1 == 0)
+    index = jnp.where(is_valid, index.astype(int), len(table))
     return jnp.take(table, index, axis=0, mode="fill", fill_value=jnp.nan)

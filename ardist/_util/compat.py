@@ -1,49 +1,60 @@
-"""Every private name of another library that ardist reads. A test fails if one of them changes."""
+"""Wraps every private name of JAX and NumPyro that ardist uses.
+
+No other module may read one. If a library changes such a name, `tests/util/test_compat.py` fails.
+"""
 
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import jax
 from jax._src.core import trace_state_clean
 from jax.interpreters.partial_eval import dce_jaxpr
+from jax.typing import ArrayLike
 from jaxtyping import Array, PyTree
 from numpyro import primitives
 from numpyro.distributions import Distribution, MaskedDistribution, biject_to, constraints
 from numpyro.distributions.constraints import Constraint
 from numpyro.infer import HMCECS, MCMC
+from numpyro.infer.mcmc import MCMCKernel
 
 from .arrays import Shape
 
 
 def trace_dependence(fn: Callable[..., PyTree], *args: PyTree) -> tuple[PyTree, PyTree]:
-    """The shapes of the results, and for each argument whether they depend on it."""
-    traced, results = jax.make_jaxpr(fn, return_shape=True)(*args)
-    _, used = dce_jaxpr(traced.jaxpr, [True] * len(traced.jaxpr.outvars))
-    return results, jax.tree.unflatten(
-        jax.tree.structure(args), used[-len(jax.tree.leaves(args)) :]
-    )
+    """Traces `fn(*args)` to find which arguments its results depend on.
+
+    Returns:
+        The shapes of the results, and a tree like `args` that is True at each leaf that is used.
+    """
+    closed_jaxpr, result_shapes = jax.make_jaxpr(fn, return_shape=True)(*args)
+    _, is_input_used = dce_jaxpr(closed_jaxpr.jaxpr, [True] * len(closed_jaxpr.jaxpr.outvars))
+    is_leaf_used = is_input_used[-len(jax.tree.leaves(args)) :]
+    return result_shapes, jax.tree.unflatten(jax.tree.structure(args), is_leaf_used)
 
 
 def depends_on(fn: Callable[[PyTree], PyTree], argument: PyTree) -> bool:
-    """Whether the results depend on any leaf of the argument."""
+    """Returns True if the results of `fn(argument)` depend on any leaf of `argument`."""
     return any(jax.tree.leaves(trace_dependence(fn, argument)[1]))
 
 
 def is_eager() -> bool:
-    """Whether this code runs at once: not under `jit`, `scan`, `vmap` or `grad`."""
+    """Returns True if the caller is not being traced by `jit`, `scan`, `vmap` or `grad`."""
     return trace_state_clean()
 
 
-def varying_axes(array: Any) -> frozenset[Any]:
-    """Under `shard_map`, the mesh axes over which it may differ. JAX 0.8 calls them `vma`."""
-    kind = jax.typeof(array)
-    return kind.mat.varying if hasattr(kind, "mat") else kind.vma
+def varying_axes(array: ArrayLike) -> frozenset[Hashable]:
+    """Returns the mesh axes along which `array` may differ between devices, under `shard_map`."""
+    array_type = jax.typeof(array)
+    if hasattr(array_type, "mat"):
+        return array_type.mat.varying
+    return array_type.vma  # This is the name in JAX 0.8.
 
 
 def has_unconstrained_form(constraint: Constraint) -> bool:
+    """Returns True if NumPyro's `biject_to` has a transform for `constraint`."""
     return type(constraint) in biject_to._registry
 
 
@@ -60,12 +71,12 @@ def has_run(mcmc: MCMC) -> bool:
 
 
 def model_arguments(mcmc: MCMC) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """What `mcmc.run` passed to the model."""
+    """Returns the positional and the keyword arguments that `mcmc.run` passed to the model."""
     return mcmc._args, mcmc._kwargs
 
 
-def max_tree_depth(kernel: Any) -> int | None:
-    """NUTS's limit while it samples, which may differ from the one in warm-up."""
+def max_tree_depth(kernel: MCMCKernel) -> int | None:
+    """Returns NUTS's limit on the tree depth after warm-up, or None if the kernel has none."""
     depth = getattr(kernel, "_max_tree_depth", None)
     return depth[-1] if isinstance(depth, tuple) else depth
 
@@ -74,23 +85,25 @@ def has_proxy(kernel: HMCECS) -> bool:
     return kernel._proxy is not None
 
 
-def with_model(kernel: Any, model: Callable[..., Any]) -> Any:
-    """A fresh copy of one of NumPyro's kernels that lack `wrap_model`."""
+def with_model(kernel: MCMCKernel, model: Callable[..., object]) -> MCMCKernel:
+    """Returns a copy of `kernel` that samples `model`, for kernels that lack `wrap_model`."""
     kernel = copy.copy(kernel)
-    kernel._model, kernel._sample_fn, kernel._postprocess_fn = model, None, None
+    kernel._model = model
+    kernel._sample_fn = kernel._postprocess_fn = None  # These were built for the old model.
     return kernel
 
 
 def active_handlers() -> list[primitives.Messenger]:
-    """NumPyro's own list, outermost first."""
+    """Returns NumPyro's stack of effect handlers, outermost first. The list is not a copy."""
     return primitives._PYRO_STACK
 
 
 class _MovingSupport(constraints.independent, constraints.greater_than):  # type: ignore[misc, valid-type]
     """A support whose bounds may depend on latent values.
 
-    NumPyro maps every draw through the first bounds that it met, unless a site's support is a
-    `greater_than` or an `interval` with an array as its bound. So this class inherits from one.
+    NumPyro's kernels constrain every draw with the bounds from their first run of the model,
+    unless some site's support is a `greater_than` or an `interval` with an array as its bound. So
+    this class behaves as `independent`, and inherits from `greater_than` only to pass that test.
     """
 
     lower_bound = None
@@ -101,20 +114,30 @@ class _MovingSupport(constraints.independent, constraints.greater_than):  # type
 
 biject_to.register(
     _MovingSupport,
-    lambda s: biject_to(constraints.independent(s.base_constraint, s.reinterpreted_batch_ndims)),
+    lambda support: biject_to(
+        constraints.independent(support.base_constraint, support.reinterpreted_batch_ndims)
+    ),
 )
 
 
 def has_array_bounds(support: Constraint) -> bool:
+    """Returns True if `support` holds a JAX array, which may have come from a latent value."""
     return any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(support))
 
 
 def independent_support(base: Constraint, ndim: int, may_move: bool) -> Constraint:
-    """`may_move` tells NumPyro's kernels that the bounds may depend on latent values."""
-    return (_MovingSupport if may_move else constraints.independent)(base, ndim)
+    """Returns `constraints.independent(base, ndim)`.
+
+    With `may_move`, the result also tells NumPyro's kernels that its bounds may depend on latent
+    values.
+    """
+    if may_move:
+        return _MovingSupport(base, ndim)
+    return constraints.independent(base, ndim)
 
 
 def is_known_to_move(support: Constraint) -> bool:
-    """Whether it makes NumPyro's kernels find every site's bounds again at each draw."""
-    is_bounded = isinstance(support, constraints.greater_than | constraints.interval)
-    return is_bounded and not all(isinstance(b, int | float) for b in jax.tree.leaves(support))
+    """Returns True if `support` makes NumPyro recompute every site's bounds at each draw."""
+    if not isinstance(support, constraints.greater_than | constraints.interval):
+        return False
+    return not all(isinstance(bound, int | float) for bound in jax.tree.leaves(support))

@@ -1,4 +1,4 @@
-"""Covariance matrices that may be singular: their constraint and their root."""
+"""The Cholesky factor and the constraint of a covariance matrix that may be singular."""
 
 from __future__ import annotations
 
@@ -16,30 +16,37 @@ from .arrays import Shape
 
 
 def lower_root(cov: Float[Array, "S S"]) -> Float[Array, "S S"]:
-    """The Cholesky factor, with a column of zeros wherever no variance is left."""
-    index, least = jnp.arange(len(cov)), 4 * jnp.finfo(cov.dtype).eps * jnp.abs(cov.diagonal())
+    """Returns the lower Cholesky factor of a covariance matrix that may be singular.
 
-    def eliminate(rest: Array, j: Array) -> tuple[Array, Array]:
-        is_left = ~(rest[j, j] <= least[j])  # so that NaN passes through
-        column = rest[:, j] * lax.rsqrt(jnp.where(is_left, rest[j, j], 1))
+    A variable that the earlier ones determine exactly gets a column of zeros.
+    """
+    index = jnp.arange(len(cov))
+    tolerance = 4 * jnp.finfo(cov.dtype).eps * jnp.abs(cov.diagonal())
+
+    def eliminate(residual_cov: Array, j: Array) -> tuple[Array, Array]:
+        has_variance = ~(residual_cov[j, j] <= tolerance[j])  # Unlike `>`, this lets NaN through.
+        column = residual_cov[:, j] * lax.rsqrt(jnp.where(has_variance, residual_cov[j, j], 1))
         # Rounding can leave more covariance than the variances allow.
-        bound = lax.stop_gradient(jnp.sqrt(jnp.maximum(rest.diagonal(), 0) + least))
-        column = jnp.where(is_left & (index >= j), jnp.clip(column, -bound, bound), 0)
-        return rest - jnp.outer(column, column), column
+        bound = lax.stop_gradient(jnp.sqrt(jnp.maximum(residual_cov.diagonal(), 0) + tolerance))
+        column = jnp.where(has_variance & (index >= j), jnp.clip(column, -bound, bound), 0)
+        return residual_cov - jnp.outer(column, column), column
 
     return loops.scan(eliminate, cov, index)[1].T
 
 
 class _Covariance(constraints.ParameterFreeConstraint):
-    """NumPyro's own refuses a singular matrix whose rounding makes an eigenvalue negative."""
+    """The symmetric, positive semidefinite matrices, with a tolerance for rounding.
+
+    NumPyro's constraint refuses a singular matrix if rounding has made an eigenvalue negative.
+    """
 
     event_dim = 2
 
     def __call__(self, x: Array) -> np.ndarray:
         matrix = np.nan_to_num(np.asarray(x, float))
-        slack = 1e-5 * np.abs(matrix).max((-2, -1))
-        is_symmetric = np.abs(matrix - matrix.swapaxes(-1, -2)).max((-2, -1)) <= slack
-        return is_symmetric & (np.linalg.eigvalsh(matrix)[..., 0] >= -slack)
+        tolerance = 1e-5 * np.abs(matrix).max((-2, -1))
+        is_symmetric = np.abs(matrix - matrix.swapaxes(-1, -2)).max((-2, -1)) <= tolerance
+        return is_symmetric & (np.linalg.eigvalsh(matrix)[..., 0] >= -tolerance)
 
     def __repr__(self) -> str:
         return "symmetric, with no negative eigenvalue"
@@ -49,9 +56,13 @@ covariance = _Covariance()
 
 
 class _FromRoot(transforms.ParameterFreeTransform):
-    """A row of zeros has no gradient, so `fit` leaves a state without noise as it is."""
+    """Maps the entries of a lower triangular `L` to the covariance `L @ L.T`.
 
-    domain, codomain = constraints.real_vector, covariance
+    A row of zeros in `L` has no gradient, so a state without noise stays without it under `fit`.
+    """
+
+    domain = constraints.real_vector
+    codomain = covariance
 
     def __call__(self, x: Array) -> Array:
         root = vec_to_tril_matrix(x)
@@ -61,7 +72,8 @@ class _FromRoot(transforms.ParameterFreeTransform):
         return matrix_to_tril_vec(jnp.vectorize(lower_root, signature="(s,s)->(s,s)")(y))
 
     def forward_shape(self, shape: Shape) -> Shape:
-        return (*shape[:-1], *[math.isqrt(2 * shape[-1])] * 2)
+        size = math.isqrt(2 * shape[-1])
+        return (*shape[:-1], size, size)
 
     def inverse_shape(self, shape: Shape) -> Shape:
         return (*shape[:-2], shape[-1] * (shape[-1] + 1) // 2)

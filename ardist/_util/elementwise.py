@@ -1,4 +1,7 @@
-"""Elementwise transforms from a model's scale to its data's."""
+"""Applies the `transform=` of a distribution to values, supports and conditionals.
+
+A transform is elementwise, and maps `x` on the model's scale to a `value` on the data's scale.
+"""
 
 from __future__ import annotations
 
@@ -25,7 +28,7 @@ from numpyro.distributions.transforms import (
 from .arrays import Shape, as_floats
 
 
-def _inverse(transform: Transform, value: Array) -> tuple[Array, Array]:
+def _inverse_and_log_derivative(transform: Transform, value: Array) -> tuple[Array, Array]:
     x = transform.inv(value)
     return x, jnp.broadcast_to(-transform.log_abs_det_jacobian(x, value), x.shape)
 
@@ -33,40 +36,54 @@ def _inverse(transform: Transform, value: Array) -> tuple[Array, Array]:
 def invert(
     transform: Transform, value: Float[Array, "..."]
 ) -> tuple[Float[Array, "..."], Float[Array, "..."], Bool[Array, "..."]]:
-    """The values on the model's scale, the log of the inverse's derivative, and where those exist.
+    """Maps `value` from the data's scale to the model's.
 
-    Elsewhere the results are finite stand-ins, and so are their gradients.
+    Returns:
+        The values `x` on the model's scale, `log|dx / dvalue|`, and a mask of the values that are
+        in the transform's range. Outside the range the first two are meaningless, but they and
+        their gradients are finite.
     """
-    fixed, value = jax.tree.map(lax.stop_gradient, transform), as_floats(value)
+    constant_transform = jax.tree.map(lax.stop_gradient, transform)
+    value = as_floats(value)
 
     def is_in_range(value: Array) -> Array:
-        x, log_derivative = _inverse(fixed, lax.stop_gradient(value))
-        return fixed.codomain(value) & jnp.isfinite(x) & jnp.isfinite(log_derivative)
+        x, log_derivative = _inverse_and_log_derivative(
+            constant_transform, lax.stop_gradient(value)
+        )
+        return constant_transform.codomain(value) & jnp.isfinite(x) & jnp.isfinite(log_derivative)
 
-    inner = fixed.domain.feasible_like(jnp.zeros_like(value))
-    stand_in = jnp.where(is_in_range(fixed(inner)), fixed(inner), fixed(inner + 0.5))
-    exists = is_in_range(value)
-    return *_inverse(transform, jnp.where(exists, value, stand_in)), exists
+    # The domain's feasible point may be singular for this transform, so a second one is at hand.
+    feasible_x = constant_transform.domain.feasible_like(jnp.zeros_like(value))
+    stand_in = jnp.where(
+        is_in_range(constant_transform(feasible_x)),
+        constant_transform(feasible_x),
+        constant_transform(feasible_x + 0.5),
+    )
+    is_valid = is_in_range(value)
+    x, log_derivative = _inverse_and_log_derivative(transform, jnp.where(is_valid, value, stand_in))
+    return x, log_derivative, is_valid
 
 
 def forward(transform: Transform, x: Float[Array, "..."]) -> Float[Array, "..."]:
-    """`transform(x)`, with NaN where `x` is outside its domain or its inverse does not return."""
+    """Returns `transform(x)`, or NaN where `x` is outside the domain or cannot be recovered."""
     chain = flatten_chain(jax.tree.map(lax.stop_gradient, transform))
     if all(type(link) in (AffineTransform, ExpTransform) for link in chain):
         return transform(x)
-    inner, is_lost = lax.stop_gradient(x), jnp.zeros(x.shape, bool)
+    link_input = lax.stop_gradient(x)
+    is_invalid = jnp.zeros(x.shape, bool)
     for link in chain:
-        value, derivative = jax.jvp(link, (inner,), (jnp.ones_like(inner),))
-        # The float32 of a value may say little of where it came from, as in a sigmoid's tails.
+        link_output, derivative = jax.jvp(link, (link_input,), (jnp.ones_like(link_input),))
+        # Where a link is flat, as in a sigmoid's tails, a float32 output says little of the input.
         eps = jnp.finfo(jnp.float32).eps
-        slack = 0.01 * (1 + jnp.abs(inner)) + 16 * eps * jnp.abs(value / derivative)
-        is_lost |= ~link.domain(inner) | (jnp.abs(link.inv(value) - inner) > slack)
-        inner = value
-    return jnp.where(is_lost, jnp.nan, transform(x))
+        tolerance = 0.01 * (1 + jnp.abs(link_input)) + 16 * eps * jnp.abs(link_output / derivative)
+        is_outside_domain = ~link.domain(link_input)
+        is_invalid |= is_outside_domain | (jnp.abs(link.inv(link_output) - link_input) > tolerance)
+        link_input = link_output
+    return jnp.where(is_invalid, jnp.nan, transform(x))
 
 
 class Image(Constraint):
-    """The values that `transform` makes of those in `base`."""
+    """The image of the set `base` under `transform`."""
 
     def __init__(self, base: Constraint, transform: Transform) -> None:
         self.base, self.transform = base, transform
@@ -76,12 +93,12 @@ class Image(Constraint):
         return self.base.event_dim
 
     def __call__(self, value: Array) -> Array:
-        x, _, exists = invert(self.transform, value)
-        return self.base(x) & exists.all(range(-self.event_dim, 0))
+        x, _, is_in_range = invert(self.transform, value)
+        return self.base(x) & is_in_range.all(range(-self.event_dim, 0))
 
     def feasible_like(self, prototype: Array) -> Array:
-        narrower = self.transform.domain if self.base is constraints.real else self.base
-        return self.transform(narrower.feasible_like(as_floats(prototype)))
+        domain = self.transform.domain if self.base is constraints.real else self.base
+        return self.transform(domain.feasible_like(as_floats(prototype)))
 
     def __repr__(self) -> str:
         names = " and ".join(type(link).__name__ for link in flatten_chain(self.transform))
@@ -93,26 +110,33 @@ class Image(Constraint):
 
 @biject_to.register(Image)
 def _onto_image(image: Image) -> Transform:
-    narrower = image.transform.domain if image.base is constraints.real else image.base
-    return ComposeTransform([biject_to(narrower), image.transform])
+    domain = image.transform.domain if image.base is constraints.real else image.base
+    return ComposeTransform([biject_to(domain), image.transform])
 
 
 def flatten_chain(transform: Transform) -> list[Transform]:
+    """Returns the links of `transform` in the order in which they apply, with nesting undone."""
     if isinstance(transform, ComposeTransform):
-        return [inner for link in transform.parts for inner in flatten_chain(link)]
+        return [link for part in transform.parts for link in flatten_chain(part)]
     return [transform]
 
 
 def image(support: Constraint, transform: Transform) -> Constraint:
-    """One step's support on the data's scale. It is one of NumPyro's own where that is right."""
+    """Maps one step's `support` to the data's scale, as one of NumPyro's constraints if it can."""
     base = getattr(support, "base_constraint", support)
-    # A chain's `codomain` is that of its last link, which is all the reals after an affine one.
-    is_plain = transform.codomain is not constraints.real or all(
+    # A chain reports the `codomain` of its last link. After an affine link that is all the reals,
+    # even if an earlier link has narrowed the range.
+    is_codomain_exact = transform.codomain is not constraints.real or all(
         link.codomain is constraints.real for link in flatten_chain(transform)
     )
-    own = transform.codomain if base is constraints.real and is_plain else Image(base, transform)
-    extra = support.event_dim - base.event_dim
-    return constraints.independent(own, extra) if extra else own
+    if base is constraints.real and is_codomain_exact:
+        base_image = transform.codomain
+    else:
+        base_image = Image(base, transform)
+    independent_ndims = support.event_dim - base.event_dim
+    if independent_ndims:
+        return constraints.independent(base_image, independent_ndims)
+    return base_image
 
 
 class Rescaled(TransformedDistribution):
@@ -125,18 +149,22 @@ class Rescaled(TransformedDistribution):
         return forward(self.transforms[0], self.base_dist.sample(key, sample_shape))
 
     def _moments(self) -> tuple[Array, Array]:
-        base, chain = self.base_dist, [p for each in self.transforms for p in flatten_chain(each)]
-        mean, variance, is_normal = base.mean, base.variance, isinstance(base, Normal)
+        """Carries the mean and the variance through affine links, and through a normal's `exp`."""
+        base = self.base_dist
+        chain = [link for transform in self.transforms for link in flatten_chain(transform)]
+        mean, variance = base.mean, base.variance
+        is_normal = isinstance(base, Normal)
         for link in chain:
             if isinstance(link, AffineTransform):
                 mean, variance = link(mean), link.scale**2 * variance
             elif isinstance(link, ExpTransform) and is_normal:
-                skewed = LogNormal(mean, jnp.sqrt(variance), validate_args=False)
-                mean, variance, is_normal = skewed.mean, skewed.variance, False
+                log_normal = LogNormal(mean, jnp.sqrt(variance), validate_args=False)
+                mean, variance = log_normal.mean, log_normal.variance
+                is_normal = False
             else:
                 raise NotImplementedError(
                     f"The moments of a {type(base).__name__} under {type(link).__name__} have no "
-                    "closed form. Use `icdf(0.5)` for the median, or draws."
+                    "closed form. Use `icdf(0.5)` for the median, or estimate them from draws."
                 )
         return mean, variance
 

@@ -1,4 +1,7 @@
-"""NumPyro's optional methods raise an error without a message. These say what to do instead."""
+"""A base class for distributions, whose missing methods say what to do instead.
+
+In NumPyro, an optional method that a distribution lacks raises an error without a message.
+"""
 
 from __future__ import annotations
 
@@ -9,9 +12,10 @@ from numpyro.distributions import Distribution
 from .arrays import Shape
 
 
-def _unavailable(what: str) -> NotImplementedError:
+def _unavailable(quantity: str) -> NotImplementedError:
     return NotImplementedError(
-        f"This distribution has no closed form for its {what}. Estimate it from draws of `sample`."
+        f"This distribution has no closed form for its {quantity}. Estimate it from draws of "
+        "`sample`."
     )
 
 

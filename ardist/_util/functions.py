@@ -1,4 +1,4 @@
-"""Tells the parts whose compiled programs can be shared from those that must be traced anew."""
+"""Decides whether a distribution can share compiled programs, or must be traced again."""
 
 from __future__ import annotations
 
@@ -15,22 +15,24 @@ _PLAIN_VALUES = str, bytes, range, slice, Enum, np.dtype, type(None)
 
 
 def code_token(*parts: object) -> object | None:
-    """A new object if a part holds a user's function or object, and otherwise None.
+    """Returns a unique token if any part holds a user's function or object, and otherwise None.
 
-    A function may read anything, and JAX would reuse the program that it first traced from it. So
-    a new distribution keeps a new token among its static values, which makes JAX trace again.
+    A user's function may read state that has changed since JAX traced it, and JAX would still reuse
+    the old program. So each new distribution keeps a new token among its static values, which makes
+    JAX trace again.
     """
     return None if _is_determined_by_value(parts) else object()
 
 
 def _is_determined_by_value(node: object) -> bool:
+    """Returns True if `node` holds only plain data and library code, and so no hidden state."""
     if isinstance(node, _PLAIN_VALUES) or (eqx.is_array_like(node) and not isinstance(node, type)):
         return True
     if isinstance(node, type):  # A user's class may be called, as a head is.
         return node in (bool, int, float) or _is_from_a_library(node)
     if isinstance(node, Transform):
-        inner = [x for x in vars(node).values() if isinstance(x, Transform | list)]
-        return _is_from_a_library(node) and _is_determined_by_value(inner)
+        children = [value for value in vars(node).values() if isinstance(value, Transform | list)]
+        return _is_from_a_library(node) and _is_determined_by_value(children)
     if isinstance(node, dict):
         return all(map(_is_determined_by_value, node.values()))
     if isinstance(node, list | tuple | frozenset):
@@ -49,4 +51,5 @@ def _is_determined_by_value(node: object) -> bool:
 
 
 def _is_from_a_library(node: object) -> bool:
+    """Returns True if `node` was defined in one of `_LIBRARIES`."""
     return str(getattr(node, "__module__", "")).partition(".")[0] in _LIBRARIES

@@ -1,4 +1,4 @@
-"""What a built-in part says of itself, so that no code outside it need ask for its class."""
+"""The facts that a built-in network or head declares, so that no other code tests its class."""
 
 from __future__ import annotations
 
@@ -10,31 +10,35 @@ from typing import Literal
 
 @dataclass(frozen=True, kw_only=True)
 class Hints:
-    """The facts that set the defaults of `fit`, and the checks of the data that a part is given.
+    """Facts about a part, which set the defaults of `fit` and the checks of the part's data.
 
     Unlike `Traits`, they change no density, and they describe one part alone. A wrapper does not
     forward them, and a subclass keeps them even if it declares other `traits`.
 
     Attributes:
-        is_neural: Whether it needs values near 1, weight decay and held-out data. With None,
-            `fit` goes by the number of weights.
-        forgets: Its memory has no limit, but fades. So training may truncate its past.
+        is_neural: Whether the part needs values near 1, weight decay and held-out data. With None,
+            `fit` decides by the number of weights.
+        forgets: Whether the network's memory is unlimited but fades, so that training may truncate
+            the past.
         starts: A network that starts `"anywhere"` treats each row alike, and learns to predict from
-            a short past. One that starts `"at_first_row"` has parameters for the state there.
+            a short past. One that starts `"at_first_row"` has parameters for its initial state.
         reads: What a wrapper gives its inner network in place of the values. They are
             `"transformed"` by an elementwise function, `"rescaled"` by the spread of the latest
             values that are not all zero, or `"encoded"` as each column of a table requires.
-        has_period: It counts rows to find the season, so the times must be evenly spaced.
-        diffuse_frequencies: In cycles per step, up to 1/2: those of the level and the harmonics
-            whose start is unknown.
-        reads_elapsed_time: Its covariates may give it the time between rows, which may then vary.
-        first_seasons_shape: The shape `(*batch, period)` of its parameter that holds a season for
-            each of a series' first rows.
+        has_period: Whether the part counts rows to find the season, so that the times must be
+            evenly spaced.
+        diffuse_frequencies: The frequencies of the level and of the harmonics whose initial values
+            are unknown, in cycles per step, up to 1/2.
+        reads_elapsed_time: Whether the part can read the time between rows from its covariates, so
+            that the times may be unevenly spaced.
+        first_seasons_shape: The shape `(*batch, period)` of the parameter that holds a seasonal
+            effect for each of a series' first rows, if the part has one.
         axes: What each axis of one series' parameter lists, by the parameter's name. The labels
             of those axes are matched to the data's, and other axes go by position.
-        link: A head's outputs are a `"log"` of its values' size, or the `"logits"` of bins. So
-            they are moderate even if the values are large.
-        num_classes: A head's values are this many classes, which have no order.
+        link: `"log"` if a head reads the network's outputs as the log of the values' size, or
+            `"logits"` if it reads them as the logits of bins. Either way the outputs stay moderate
+            even if the values are large.
+        num_classes: The number of classes, if a head's values are unordered classes, or else 0.
         settings: The fields in `arg_constraints` that are the user's choices, and never trained.
     """
 

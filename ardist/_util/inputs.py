@@ -1,4 +1,4 @@
-"""Whether a network takes the inputs that a distribution has for it."""
+"""Checks that a network accepts the inputs, such as covariates, that a distribution passes."""
 
 from __future__ import annotations
 
@@ -7,30 +7,42 @@ from collections.abc import Callable, Iterable
 
 
 class UnreadInput(ValueError):
-    """The network has no use for this input. If it is the covariates, a head may have."""
+    """Raised if a network does not read the input `name`.
+
+    If that input is the covariates, the caller may catch this error and offer them to the head.
+    """
 
     def __init__(self, message: str, name: str = "covariates") -> None:
         super().__init__(message)
         self.name = name
 
 
-def _takes(fn: Callable, name: str) -> bool:
+def _has_keyword(fn: Callable, name: str) -> bool:
     try:
         parameters = inspect.signature(fn).parameters
-    except ValueError:  # It has no signature, so only a call can tell.
+    except ValueError:  # `fn` has no signature, so only a call can tell.
         return True
-    return name in parameters or any(p.kind is p.VAR_KEYWORD for p in parameters.values())
+    kinds = [parameter.kind for parameter in parameters.values()]
+    return name in parameters or inspect.Parameter.VAR_KEYWORD in kinds
 
 
 def require_takers(inputs: Iterable[str], *functions: Callable) -> None:
-    """Raises unless each of these functions has a keyword for each of the `inputs`."""
+    """Checks that each of the `functions` has a keyword argument for each name in `inputs`.
+
+    Raises:
+        UnreadInput: If none of the functions takes an input.
+        TypeError: If only some of the functions take an input.
+    """
     for name in inputs:
-        if lacking := [fn for fn in functions if not _takes(fn, name)]:
-            owner = getattr(lacking[0], "__name__", type(lacking[0]).__name__)
-            message = (
-                f"The distribution has `{name}`, but {owner} takes no argument of that name. Leave "
-                f"`{name}` out, or use a network that reads it."
-            )
-            raise (
-                UnreadInput(message, name) if len(lacking) == len(functions) else TypeError(message)
-            )
+        fns_without_keyword = [fn for fn in functions if not _has_keyword(fn, name)]
+        if not fns_without_keyword:
+            continue
+        first_fn = fns_without_keyword[0]
+        fn_name = getattr(first_fn, "__name__", type(first_fn).__name__)
+        message = (
+            f"The distribution has `{name}`, but {fn_name} takes no argument of that name. Leave "
+            f"`{name}` out, or use a network that reads it."
+        )
+        if len(fns_without_keyword) == len(functions):
+            raise UnreadInput(message, name)
+        raise TypeError(message)

@@ -9,9 +9,10 @@ from jaxtyping import Float
 
 # A likelihood may have several maxima, so `fit` asks each part for this many starts.
 NUM_ATTEMPTS = 3
-_FIRST_STEPS = 12
+_NUM_FIRST_STEPS = 12
 
-StartingValues = dict[str, Any]  # a number or an array for each parameter, by its field's name
+# A number or an array for each parameter, by the name of its field.
+StartingValues = dict[str, Any]
 
 
 class Moments(NamedTuple):
@@ -19,8 +20,8 @@ class Moments(NamedTuple):
 
     Attributes:
         level: The mean of the values.
-        sd: Their standard deviation. It is positive even for a constant series.
-        change: The standard deviation of their differences, which is positive too.
+        sd: The standard deviation of the values. It is made positive even for a constant series.
+        change: The standard deviation of the first differences, which is made positive too.
         first: The mean of the first few values.
     """
 
@@ -31,10 +32,11 @@ class Moments(NamedTuple):
 
     @classmethod
     def of(cls, values: Float[np.ndarray, "*batch steps entries"]) -> Moments:
-        """The moments of the values that are not NaN."""
-        known = np.ma.masked_invalid(values)
-        level = known.mean(-2).filled(0)
-        sd, change = (x.std(-2).filled(0) for x in (known, np.ma.diff(known, axis=-2)))
+        """Computes the moments along the steps, leaving out NaN and infinite values."""
+        observed = np.ma.masked_invalid(values)
+        level = observed.mean(-2).filled(0)
+        sd = observed.std(-2).filled(0)
+        change = np.ma.diff(observed, axis=-2).std(-2).filled(0)
         sd = np.where(sd > 0, sd, np.where(level == 0, 1, np.abs(level)))
-        first = np.ma.filled(known[..., :_FIRST_STEPS, :].mean(-2), level)
+        first = np.ma.filled(observed[..., :_NUM_FIRST_STEPS, :].mean(-2), level)
         return cls(level, sd, np.where(change > 0, change, sd), first)

@@ -1,4 +1,4 @@
-"""The constraints that NumPyro lacks."""
+"""Defines the constraints that NumPyro lacks, and functions that inspect any support."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 from jaxtyping import Array, Bool
 from numpyro.distributions import biject_to, constraints
 from numpyro.distributions.transforms import Transform
@@ -15,6 +16,8 @@ from .elementwise import Image
 
 
 class _Integers(constraints.ParameterFreeConstraint):
+    """All the integers, of either sign."""
+
     is_discrete = True
 
     def __call__(self, x: Array) -> Array:
@@ -28,7 +31,7 @@ integers = _Integers()
 
 
 class _RealOrImpossible(constraints.ParameterFreeConstraint):
-    """A logit, which is -inf for a value that cannot occur."""
+    """The reals and -inf. It constrains a logit, which is -inf for a value that cannot occur."""
 
     def __call__(self, x: Array) -> Array:
         return x < float("inf")
@@ -42,7 +45,10 @@ biject_to.register(real_or_impossible, lambda _: biject_to(constraints.real))
 
 
 class ZeroOrPositive(constraints.Constraint):
-    """0 has a mass, and the amounts up to any `most` a density. So it has no unconstrained form."""
+    """The support of a variable with a point mass at 0 and a density above 0.
+
+    `most` is an optional upper bound. The point mass means that there is no unconstrained form.
+    """
 
     def __init__(self, most: Array | None = None) -> None:
         self.most = most
@@ -66,15 +72,17 @@ zero_or_positive = ZeroOrPositive()
 
 
 def has_mass_at_zero(support: constraints.Constraint) -> bool:
+    """Returns True if `support` has a point mass at 0 and a density above 0."""
     return isinstance(support, ZeroOrPositive)
 
 
 def has_any_mass(support: constraints.Constraint) -> bool:
+    """Returns True if `support` is discrete, or has a point mass at 0."""
     return support.is_discrete or has_mass_at_zero(support)
 
 
 def finite_range(support: constraints.Constraint) -> tuple[Any, Any] | None:
-    """The lowest and highest value of a finite support."""
+    """Returns the lowest and the highest value of a finite support, or None for any other."""
     support = getattr(support, "base_constraint", support)
     if isinstance(support, type(constraints.boolean)):
         return 0, 1
@@ -83,13 +91,13 @@ def finite_range(support: constraints.Constraint) -> tuple[Any, Any] | None:
     return None
 
 
-def select(index: Array, choices: Sequence[Any]) -> Array:
-    """`choices[index]`, elementwise and with broadcasting."""
+def select(index: Array, choices: Sequence[ArrayLike]) -> Array:
+    """Returns `choices[index]`, elementwise and with broadcasting."""
     return jnp.select([index == i for i in range(len(choices))], choices, choices[0])
 
 
 class OneOf(constraints.Constraint):
-    """`members[index]`, for columns of different kinds."""
+    """A support that is `members[index]` at each position, as for columns of different kinds."""
 
     def __init__(self, index: Array, members: list[constraints.Constraint]) -> None:
         self.index, self.members = index, members
@@ -112,7 +120,10 @@ class OneOf(constraints.Constraint):
 
 
 class ByEntry(OneOf):
-    """One member for each entry of a vector. It holds no array unless they do."""
+    """The support of a vector whose entry `i` lies in `members[i]`.
+
+    The index is computed and not stored, so this constraint holds no array unless a member does.
+    """
 
     def __init__(self, members: list[constraints.Constraint]) -> None:
         self.members = members
@@ -129,7 +140,7 @@ class ByEntry(OneOf):
 
 
 class _OneOfTransforms(Transform):
-    """Each entry's own elementwise transform."""
+    """Maps an unconstrained `u` into a `OneOf`, by each entry's `biject_to(member)`."""
 
     def __init__(self, support: OneOf) -> None:
         self.support = support
@@ -138,23 +149,29 @@ class _OneOfTransforms(Transform):
     def codomain(self) -> constraints.Constraint:
         return self.support
 
-    def _own(self, fn: Callable[[Transform, Array], Array], x: Array, is_free: bool) -> Array:
+    def _per_member(
+        self, fn: Callable[[Transform, Array], Array], x: Array, is_unconstrained: bool
+    ) -> Array:
+        """Returns `fn(transform, x)`, where each entry of `x` gets the transform of its member."""
         results = []
         for i, member in enumerate(self.support.members):
-            # A value meant for another member could put NaN in the gradient.
             transform = biject_to(member)
-            stand_in = jnp.zeros_like(x) if is_free else transform(jnp.zeros_like(x))
+            # The entries of other members could put NaN in the gradient, so they are replaced.
+            stand_in = jnp.zeros_like(x) if is_unconstrained else transform(jnp.zeros_like(x))
             results.append(fn(transform, jnp.where(self.support.index == i, x, stand_in)))
         return select(self.support.index, results)
 
     def __call__(self, u: Array) -> Array:
-        return self._own(lambda transform, u: transform(u), u, is_free=True)
+        return self._per_member(lambda transform, u: transform(u), u, is_unconstrained=True)
 
     def _inverse(self, x: Array) -> Array:
-        return self._own(lambda transform, x: transform.inv(x), x, is_free=False)
+        return self._per_member(lambda transform, x: transform.inv(x), x, is_unconstrained=False)
 
     def log_abs_det_jacobian(self, u: Array, x: Array, intermediates: None = None) -> Array:
-        return self._own(lambda own, u: own.log_abs_det_jacobian(u, own(u)), u, is_free=True)
+        def log_jacobian(transform: Transform, u: Array) -> Array:
+            return transform.log_abs_det_jacobian(u, transform(u))
+
+        return self._per_member(log_jacobian, u, is_unconstrained=True)
 
     def tree_flatten(self) -> tuple[tuple, tuple]:
         return (self.support,), (("support",), {})
@@ -162,63 +179,71 @@ class _OneOfTransforms(Transform):
 
 @biject_to.register(ByEntry)
 @biject_to.register(OneOf)
-def _by_member(support: OneOf) -> Transform:
+def _biject_to_one_of(support: OneOf) -> Transform:
     if any(map(has_any_mass, support.members)):
         raise ValueError(
-            "A latent site has a column of classes, of integers or with a mass at 0, in which no "
-            "gradient can move a value. Make every column real, in a table with `kinds=`. Or pass "
-            "the known values to `ardist.observe`."
+            "A latent site has a column of classes, of integers or with a mass at 0, but gradients "
+            "can only move continuous values. Make every column real (for a table, with `kinds=`), "
+            "or pass the known values to `ardist.observe`."
         )
     return _OneOfTransforms(support)
 
 
 @biject_to.register(ZeroOrPositive)
-def _with_a_mass_at_zero(support: ZeroOrPositive) -> Transform:
+def _refuse_latent_mass_at_zero(support: ZeroOrPositive) -> Transform:
     raise NotImplementedError(
-        "A latent value has a mass at 0 and a density above it, between which no gradient can move "
-        "it. Use a head without that mass, or `d.impute`."
+        "A latent value has a mass at 0 and a density above it, and gradients cannot move a value "
+        "between the two. Use a head without a mass at 0, or draw the value with `d.impute`."
     )
 
 
 def members_of(support: constraints.Constraint) -> list[constraints.Constraint]:
-    """The plain constraints of a step's entries."""
+    """Returns the members of a `OneOf`, or any other `support` as a list of one."""
     base = getattr(support, "base_constraint", support)
     return base.members if isinstance(base, OneOf) else [support]
 
 
-def of_member(support: constraints.Constraint, fn: Callable[[Any], Any]) -> Any:
-    """`fn(support)`, where `fn` knows only of plain constraints."""
-    if isinstance(base := getattr(support, "base_constraint", support), OneOf):
+def of_member(support: constraints.Constraint, fn: Callable[[constraints.Constraint], Any]) -> Any:
+    """Returns `fn(support)`. For a `OneOf`, each position gets `fn` of the member there."""
+    base = getattr(support, "base_constraint", support)
+    if isinstance(base, OneOf):
         return select(base.index, [fn(member) for member in base.members])
     return fn(support)
 
 
-def has_mass(support: constraints.Constraint, value: Any) -> Any:
-    """Whether `value` has a mass, as an integer does, and not a density."""
+def has_mass(support: constraints.Constraint, value: ArrayLike) -> Any:
+    """Returns True where `value` has a point mass, as an integer does, and not a density.
 
-    def of_plain(own: constraints.Constraint) -> Any:
-        return value == 0 if has_mass_at_zero(own) else own.is_discrete
+    The result is a Python bool if it depends on neither the value nor the position.
+    """
 
-    return of_member(before_transform(support), of_plain)
+    def has_mass_in(member: constraints.Constraint) -> ArrayLike:
+        return value == 0 if has_mass_at_zero(member) else member.is_discrete
+
+    return of_member(before_transform(support), has_mass_in)
 
 
 def before_transform(support: constraints.Constraint) -> constraints.Constraint:
-    """That of single entries, on the model's scale."""
+    """Returns the support of a single entry, on the model's scale."""
     entry = getattr(support, "base_constraint", support)
     return entry.base if isinstance(entry, Image) else entry
 
 
 def without_masses(entry: constraints.Constraint) -> constraints.Constraint:
-    """With the reals in place of each member that has masses, for when no value there is latent."""
+    """Replaces each member of a `OneOf` that has point masses by the reals.
+
+    The result has an unconstrained form. It is valid only if no value of those members is latent.
+    """
     if isinstance(entry, Image):
         return Image(without_masses(entry.base), entry.transform)
     if not isinstance(entry, OneOf):
         return entry
-    return OneOf(entry.index, [constraints.real if has_any_mass(x) else x for x in entry.members])
+    members = [constraints.real if has_any_mass(member) else member for member in entry.members]
+    return OneOf(entry.index, members)
 
 
 class PaddedSupport(constraints.independent):  # type: ignore[valid-type, misc]
-    """The support of a whole event, in which anything may fill the entries that do not exist."""
+    """The support of a whole event, which allows any value where the mask `exists` is False."""
 
     def __init__(self, step: constraints.Constraint, exists: Bool[Array, "..."], ndim: int):
         super().__init__(step, ndim)
@@ -236,7 +261,7 @@ class PaddedSupport(constraints.independent):  # type: ignore[valid-type, misc]
 
 
 @biject_to.register(PaddedSupport)
-def _unconstrain(support: PaddedSupport) -> Transform:
+def _refuse_latent_padding(support: PaddedSupport) -> Transform:
     raise ValueError(
         "A latent series has `lengths`, `observed` or `scored`, so the steps without a term would "
         "have a flat, improper density. Leave those arguments out: `sample` draws the same series "
