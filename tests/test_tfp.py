@@ -67,8 +67,8 @@ def test_log_prob_equals_tfps_own_autoregressions():
     y = jnp.asarray(Y)
     steps = lambda x: tfd.Independent(tfd.Normal(0.5 * shift(x), 1.0), 1)  # noqa: E731
     chain = tfd.MarkovChain(tfd.Normal(0.0, 1.0), lambda _, x: tfd.Normal(0.5 * x, 1.0), 4)
-    for theirs in (tfd.Autoregressive(steps, jnp.zeros(4)), chain):
-        assert_allclose(ardist.to_tfp(ar1(0.5)).log_prob(y), theirs.log_prob(y), rtol=1e-6)
+    for oracle in (tfd.Autoregressive(steps, jnp.zeros(4)), chain):
+        assert_allclose(ardist.to_tfp(ar1(0.5)).log_prob(y), oracle.log_prob(y), rtol=1e-6)
 
 
 def hmc(log_prob, start, key, bijector):

@@ -27,8 +27,8 @@ def test_a_latent_power_has_its_gradient_at_zero_too(power):
     def expected(power):
         return stats.norm.logpdf(special.boxcox(Y, power)).sum() + (power - 1) * np.log(Y).sum()
 
-    found = jax.grad(lambda power: ar1(0.0, 5, transform=BoxCox(power)).log_prob(Y))(power)
-    assert_allclose(found, (expected(power + 1e-6) - expected(power - 1e-6)) / 2e-6, rtol=1e-4)
+    gradient = jax.grad(lambda power: ar1(0.0, 5, transform=BoxCox(power)).log_prob(Y))(power)
+    assert_allclose(gradient, (expected(power + 1e-6) - expected(power - 1e-6)) / 2e-6, rtol=1e-4)
 
 
 @pytest.mark.slow

@@ -297,8 +297,10 @@ def test_counts_and_padding_are_not_checked():
     d = AutoregressiveDistribution(networks.AR([], np.log(2e6)), heads.Poisson(), 60)
     for value in counts, TimeSeries(counts):
         assert_allclose(d.log_prob(value), expected, rtol=1e-4)
-        found = in_a_model(lambda s, value=value: ardist.observe("y", dist.Poisson(2e6 * s), value))
-        assert_allclose(found, expected, rtol=1e-4)
+        log_joint = in_a_model(
+            lambda s, value=value: ardist.observe("y", dist.Poisson(2e6 * s), value)
+        )
+        assert_allclose(log_joint, expected, rtol=1e-4)
     padded = np.r_[NOISE[:9], WALK]
     assert_allclose(
         ar1(0.0, 69, lengths=9).log_prob(padded), stats.norm.logpdf(NOISE[:9]).sum(), 1e-6

@@ -76,8 +76,8 @@ def test_declared_categories_keep_their_order_if_the_past_has_them():
 
 def test_the_calendar_agrees_with_pandas_on_the_local_clock():
     hours = pd.date_range("2024-03-20", periods=600, freq="h", tz="Europe/Berlin")
-    given = [features.weekday(), features.hour(), features.month()]
-    data = TimeSeries(pd.Series(0.0, hours[:500]), covariates=given)
+    calendar = [features.weekday(), features.hour(), features.month()]
+    data = TimeSeries(pd.Series(0.0, hours[:500]), covariates=calendar)
     columns = pd.DataFrame({"a": hours.day_of_week, "b": hours.hour, "c": hours.month}).astype(
         "category"
     )

@@ -388,7 +388,7 @@ FAMILIES = {
 
 
 def censored(d, x):
-    """The log probability of `x` or less, and that of more, as `observe` scores them."""
+    """Returns `log P(X <= x)` and `log P(X > x)`, as `observe` scores censored values."""
     y, is_upper = np.stack([x, x + d.support.is_discrete]), np.array([[False], [True]])
     bounds = {"lower": np.where(is_upper, np.nan, y), "upper": np.where(is_upper, y, np.nan)}
     with handlers.trace() as trace:
@@ -397,11 +397,11 @@ def censored(d, x):
 
 
 def exactly(tails, x, parameters):
-    """The two log tails, and their derivatives in each parameter."""
+    """Returns the two log tails by mpmath, and their derivatives in each parameter."""
 
     def logs(i=0, shift=0):
-        moved = [mp.mpf(float(p)) + shift * (i == j) for j, p in enumerate(parameters)]
-        return np.array([mp.log(tail) for tail in tails(mp.mpf(float(x)), *moved)])
+        shifted = [mp.mpf(float(p)) + shift * (i == j) for j, p in enumerate(parameters)]
+        return np.array([mp.log(tail) for tail in tails(mp.mpf(float(x)), *shifted)])
 
     with mp.workdps(80):
         step = mp.mpf(10) ** -32

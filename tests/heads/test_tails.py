@@ -22,30 +22,26 @@ class Mixed:
 
 
 def student(df):
-    theirs = stats.t(df, 0, 2)
-    return (
-        heads.StudentT(df, 2.0),
-        [0],
-        theirs,
-        np.r_[theirs.ppf(LEVELS[df < 1 :]), theirs.isf(LEVELS[df < 1 :])],
-    )
+    oracle = stats.t(df, 0, 2)
+    levels = LEVELS[1:] if df < 1 else LEVELS  # The farthest quantile would overflow float32.
+    return heads.StudentT(df, 2.0), [0], oracle, np.r_[oracle.ppf(levels), oracle.isf(levels)]
 
 
 def counts(log_mean, r=None):
     mean = np.exp(float(np.float32(log_mean)))
-    theirs = stats.poisson(mean) if r is None else stats.nbinom(r, r / (r + mean))
-    sd = theirs.std()
+    oracle = stats.poisson(mean) if r is None else stats.nbinom(r, r / (r + mean))
+    sd = oracle.std()
     values = np.unique(np.clip(np.round(mean + sd * np.array([-9, -4, -1, 0, 1, 4, 9])), 0, None))
     return (
         heads.Poisson() if r is None else heads.NegativeBinomial(r),
         [log_mean],
-        theirs,
+        oracle,
         np.r_[values, values[-1] + 3],
     )
 
 
-def amounts(head, theirs):
-    return head, [0], theirs, np.r_[theirs.ppf(LEVELS[2:]), theirs.isf(LEVELS)]
+def amounts(head, oracle):
+    return head, [0], oracle, np.r_[oracle.ppf(LEVELS[2:]), oracle.isf(LEVELS)]
 
 
 WEIGHTS = special.softmax([-30.0, 0, 0.5, -30])
@@ -109,7 +105,7 @@ CASES = {
 @pytest.mark.slow(after=4)
 @pytest.mark.parametrize("name", CASES)
 def test_both_tails_and_their_inverse(name):
-    head, outputs, theirs, values = CASES[name]
+    head, outputs, oracle, values = CASES[name]
     values = values.astype(np.float32)
     is_discrete = head(outputs).support.is_discrete
 
@@ -125,13 +121,15 @@ def test_both_tails_and_their_inverse(name):
     levels = np.r_[LEVELS[1:], 0.9, 1 - 2.0**-23].astype(np.float32)
     below, above, quantiles = compute(values, levels)
     rtol = 2e-3 if "e^12" in name else 2e-4  # There one rounding of the log mean is 1e-3 of a tail.
-    assert_allclose(below, theirs.cdf(values.astype(float)), rtol=rtol, atol=1e-35)
-    assert_allclose(above, theirs.sf(values.astype(float)), rtol=rtol, atol=1e-35)
+    assert_allclose(below, oracle.cdf(values.astype(float)), rtol=rtol, atol=1e-35)
+    assert_allclose(above, oracle.sf(values.astype(float)), rtol=rtol, atol=1e-35)
     if not is_discrete:
         levels, quantiles = levels.astype(float), np.asarray(quantiles, float)
-        found = np.where(levels < 0.5, theirs.cdf(quantiles), theirs.sf(quantiles))
+        tail_masses = np.where(levels < 0.5, oracle.cdf(quantiles), oracle.sf(quantiles))
         is_resolved = (name != "histogram") | (levels > 1e-3) & (levels < 0.99)  # by float32, at -1
-        assert_allclose(found[is_resolved], np.minimum(levels, 1 - levels)[is_resolved], rtol=2e-4)
+        assert_allclose(
+            tail_masses[is_resolved], np.minimum(levels, 1 - levels)[is_resolved], rtol=2e-4
+        )
 
 
 @pytest.mark.slow
@@ -167,9 +165,9 @@ def test_residuals_are_independent_standard_normals(head):
 
 def test_the_residual_of_a_count_rises_through_its_mass():
     head, counts = heads.Poisson(), np.arange(8)
-    found = head.residual(head(jnp.log(3.0)), jnp.asarray(counts), 0.2)
+    residuals = head.residual(head(jnp.log(3.0)), jnp.asarray(counts), 0.2)
     expected = stats.poisson.cdf(counts - 1, 3) + 0.2 * stats.poisson.pmf(counts, 3)
-    assert_allclose(stats.norm.cdf(found), expected, rtol=1e-4)
+    assert_allclose(stats.norm.cdf(residuals), expected, rtol=1e-4)
 
 
 def test_residuals_of_outliers_padding_and_vectors(key):
@@ -186,13 +184,13 @@ def test_residuals_of_outliers_padding_and_vectors(key):
 
 @pytest.mark.slow
 def test_extra_zeros_equal_numpyros(key):
-    values, theirs = np.arange(6), dist.ZeroInflatedPoisson(special.expit(-0.5), 2.0)
+    values, oracle = np.arange(6), dist.ZeroInflatedPoisson(special.expit(-0.5), 2.0)
     for d in (
         heads.ZeroInflated(heads.Poisson())([np.log(2), -0.5]),
         heads.ZeroInflated(lambda out: dist.Poisson(jnp.exp(out)), special.expit(-0.5))(np.log(2)),
     ):
-        assert_allclose(d.log_prob(values), theirs.log_prob(values), rtol=1e-5)
-        assert_allclose([d.mean, d.variance], [theirs.mean, theirs.variance], rtol=1e-5)
+        assert_allclose(d.log_prob(values), oracle.log_prob(values), rtol=1e-5)
+        assert_allclose([d.mean, d.variance], [oracle.mean, oracle.variance], rtol=1e-5)
     gates = np.array([0, 0.1, 0.5, 1])
     d = AutoregressiveDistribution(
         networks.AR([], 1.5), heads.ZeroInflated(heads.Poisson(), gates), 1

@@ -44,11 +44,11 @@ def panel(split=np.asarray):
 @slow_unless_oldest
 def test_scores_and_draws_stay_on_their_devices(mesh, key):
     both = jax.jit(lambda d, y: (d.log_prob(y), d.sample(key)))
-    given = panel(splitter(mesh))
-    assert collectives(both.lower(*given)) == set()
-    for split, whole in zip(both(*given), both(*panel())):
+    sharded_inputs = panel(splitter(mesh))
+    assert collectives(both.lower(*sharded_inputs)) == set()
+    for split, unsplit in zip(both(*sharded_inputs), both(*panel())):
         assert [len(shard.data) for shard in split.addressable_shards] == [16] * 4
-        assert_allclose(split, whole, rtol=1e-5, atol=1e-5)
+        assert_allclose(split, unsplit, rtol=1e-5, atol=1e-5)
 
 
 @pytest.mark.slow
@@ -67,8 +67,8 @@ def test_each_device_draws_for_its_own_keys(mesh, key):
 def test_fit_sums_gradients_and_moves_no_rows(mesh, key, monkeypatch):
     options, calls = {"batch_size": 16, "max_epochs": 3, "progress": False}, []
     expected = ardist.fit(key, *panel(), validation=0, **options)[1]["train"]
-    found = ardist.fit(key, *panel(splitter(mesh)), validation=0, **options)[1]["train"]
-    assert_allclose(found, expected, 1e-5)
+    losses = ardist.fit(key, *panel(splitter(mesh)), validation=0, **options)[1]["train"]
+    assert_allclose(losses, expected, 1e-5)
     monkeypatch.setattr(
         "ardist._fit.train._epoch", lambda *args: calls.append(args) or _epoch(*args)
     )
@@ -115,5 +115,5 @@ def test_scores_gradients_and_draws_are_the_same_under_shard_map(network, key):
         return jax.tree.leaves(eqx.filter_jit(eqx.filter_grad(total, has_aux=True))(d))
 
     split = jax.shard_map(mesh=mesh, in_specs=by_series, out_specs=by_series)
-    for found, expected in zip(results(split), results(lambda fn: fn), strict=True):
-        assert_allclose(found, expected, rtol=1e-3, atol=1e-4)
+    for actual, expected in zip(results(split), results(lambda fn: fn), strict=True):
+        assert_allclose(actual, expected, rtol=1e-3, atol=1e-4)
