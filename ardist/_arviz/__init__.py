@@ -1,1 +1,1 @@
-"""Fitted models as ArviZ data."""
+"""Converts fitted models to ArviZ data, and forecasts to tables."""

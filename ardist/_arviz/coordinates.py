@@ -1,10 +1,10 @@
-"""The names and labels of an observed series' axes."""
+"""Names and labels the axes of an observed series, for the arrays of a result."""
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
 
@@ -15,55 +15,76 @@ from .._data.result_axes import SERIES, VARIABLE, series_dim_for, with_attribute
 from .._data.timelines import Timeline
 from .._data.times import for_results
 from .._numpyro.series_sites import SeriesSite
-from .groups import Options, label
+from .groups import Coords, Options, arviz_name
 
 if TYPE_CHECKING:
     from pandas import Index
     from xarray import DataArray, Dataset
 
+Result = TypeVar("Result", "DataArray", "Dataset")
+
 
 @dataclass(frozen=True)
-class Axes:
-    """The axes of an observed site: those of the batch, of the positions and of a step."""
+class SiteAxes:
+    """The axes of an observed site: first the batch's, then the positions', then one step's.
+
+    Attributes:
+        site: The observed series.
+        labels: The labels of each dim, in the order of the axes. If the series of a panel have
+            different times, the dim of time only counts steps.
+        timeline: The time of each step. It is None if the data have no times, or if the user's
+            `coords` replace them.
+    """
 
     site: SeriesSite
-    labels: dict[str, Index]  # If the series have different times, that dim counts steps.
-    timeline: Timeline | None  # None if the data have no times, or `coords` gives others
+    labels: dict[str, Index]
+    timeline: Timeline | None
 
     @classmethod
-    def of(cls, site: SeriesSite, options: Options) -> Axes:
-        """The labels are the data's own, unless `coords` has others."""
-        shape, event_dim, coords = site.shape, site.d.event_dim, options.coords or {}
-        dims = _name_dims(site, options)
-        taken = "chain", "draw", f"{label(site.name)}_time", f"{label(site.name)}_step"
+    def of(cls, site: SeriesSite, options: Options) -> SiteAxes:
+        """Labels each axis from the user's `coords`, or else from the data, or else by a count."""
+        shape = site.shape
+        event_dim = site.d.event_dim
+        user_coords = options.coords or {}
+        dims = _dim_names(site, options)
+        site_name = arviz_name(site.name)
+        reserved = "chain", "draw", f"{site_name}_time", f"{site_name}_step"
         for i, dim in enumerate(dims):
-            refuse_taken_names([dim], [*taken, *dims[i + 1 :]], "A result")
-        labels = {dim: for_results(options.labels(dim, n)) for dim, n in zip(dims, shape)}
-        time, steps = dims[-event_dim], shape[-event_dim]
-        if len(labels[time]) == site.prefix_size + steps and site.prefix_lengths is None:
-            labels[time] = labels[time][-steps:]
+            refuse_taken_names([dim], [*reserved, *dims[i + 1 :]], "A result")
+
+        labels = {dim: for_results(options.labels(dim, size)) for dim, size in zip(dims, shape)}
+        time_dim, steps = dims[-event_dim], shape[-event_dim]
+        if len(labels[time_dim]) == site.prefix_size + steps and site.prefix_lengths is None:
+            labels[time_dim] = labels[time_dim][-steps:]  # The user labelled the prefix too.
         for dim, size in zip(dims, shape):
             if len(labels[dim]) != size:
                 raise ValueError(
                     f"`coords` must have {size} labels for '{dim}', but has {len(labels[dim])}."
                 )
-        ids, of_data = site.labels.ids, {dims[-1]: site.labels.names.get("columns")}
+
+        ids = site.labels.ids
+        labels_in_data = {dims[-1]: site.labels.names.get("columns")}
         if len(dims) > event_dim and not (ids is None or (only_counts(ids) and not ids.name)):
-            of_data[dims[-event_dim - 1]] = ids  # type: ignore[assignment]
-        for dim, names in of_data.items():
-            if names is not None and len(names) == len(labels[dim]):
-                labels[dim] = _in_order(labels[dim], names) if dim in coords else for_results(names)
-        timeline = None if time in coords else site.labels.timeline
+            labels_in_data[dims[-event_dim - 1]] = ids  # type: ignore[assignment]
+        for dim, data_labels in labels_in_data.items():
+            if data_labels is None or len(data_labels) != len(labels[dim]):
+                continue
+            if dim in user_coords:
+                labels[dim] = _in_order_of_data(labels[dim], data_labels)
+            else:
+                labels[dim] = for_results(data_labels)
+
+        timeline = None if time_dim in user_coords else site.labels.timeline
         if timeline is not None and timeline.is_shared:
-            labels[time] = for_results(timeline.time)[timeline.index]
+            labels[time_dim] = for_results(timeline.time)[timeline.index]
         axes = cls(site, labels, timeline)
-        others = [dim for dim in dims if dim not in axes.batch[-1:]]
-        refuse_taken_names(axes.id_columns, [*taken, *others, "lead", "path"], "A result")
+        other_dims = [dim for dim in dims if dim not in axes.batch_dims[-1:]]
+        refuse_taken_names(axes.id_columns, [*reserved, *other_dims, "lead", "path"], "A result")
         return axes
 
     @property
     def mask(self) -> np.ndarray:
-        """Which series count."""
+        """True for each series that NumPyro's `mask` leaves in the likelihood."""
         return np.asarray(self.site.mask)
 
     @property
@@ -75,128 +96,170 @@ class Axes:
         return list(self.labels)
 
     @property
-    def time(self) -> str:
+    def time_dim(self) -> str:
         """The dim of the positions, if they have one axis."""
         return self.dims[-self.site.d.event_dim]
 
     @property
-    def batch(self) -> list[str]:
+    def batch_dims(self) -> list[str]:
         return self.dims[: -self.site.d.event_dim]
 
     @property
     def ends_differ(self) -> bool:
-        """Whether the series end at different times, or if they have none, at different steps."""
-        lasts = np.broadcast_to(self.site.ends - 1, self.site.shape[: len(self.batch)])
-        if self.timeline is not None:
-            places = np.broadcast_to(self.timeline.index, (*lasts.shape, self.site.layout.steps))
-            lasts = np.take_along_axis(places, lasts[..., None], -1)
-        return bool(np.ptp(lasts))
+        """True if the series end at different times or, without times, at different steps."""
+        last_steps = np.broadcast_to(self.site.ends - 1, self.site.shape[: len(self.batch_dims)])
+        if self.timeline is None:
+            return bool(np.ptp(last_steps))
+        shape = (*last_steps.shape, self.site.layout.steps)
+        time_indices = np.broadcast_to(self.timeline.index, shape)
+        return bool(np.ptp(np.take_along_axis(time_indices, last_steps[..., None], -1)))
 
-    def with_roles(self, result: Any) -> Any:
-        """A `DataArray` or a `Dataset` whose coordinates say which count series and variables."""
-        ids, variables = self.site.labels.ids, self.dims[len(self.batch) + 1 :]
-        roles = dict.fromkeys(self.batch, SERIES) | dict.fromkeys(variables[-1:], VARIABLE)
+    def with_roles(self, result: Result) -> Result:
+        """Marks, in their attributes, the coordinates that count series and variables."""
+        variable_dims = self.dims[len(self.batch_dims) + 1 :]
+        roles = dict.fromkeys(self.batch_dims, SERIES) | dict.fromkeys(variable_dims[-1:], VARIABLE)
         for dim in roles.keys() & result.coords.keys():
             result = with_attributes(result, dim, role=roles[dim])
-        for dim in self.batch[-1:] if ids is not None and not has_columns(ids) else ():
-            if dim in result.coords:
-                column = dim if ids.name is None else str(ids.name)  # type: ignore[union-attr]
-                result = with_attributes(result, dim, column=column)
+        ids = self.site.labels.ids
+        if self.batch_dims and ids is not None and not has_columns(ids):
+            series_dim = self.batch_dims[-1]
+            if series_dim in result.coords:
+                column = series_dim if ids.name is None else str(ids.name)
+                result = with_attributes(result, series_dim, column=column)
         return result
 
-    def with_id_columns(self, result: Any) -> Any:
-        """A `DataArray` or a `Dataset` with a coordinate for each of several columns of ids."""
-        if not (self.batch and has_columns(ids := self.site.labels.ids)):
+    def with_id_columns(self, result: Result) -> Result:
+        """Adds a coordinate for each column of ids, if several columns identify a series."""
+        ids = self.site.labels.ids
+        if not (self.batch_dims and has_columns(ids)):
             return result
-        return with_columns_of(result, self.batch[-1], self.labels[self.batch[-1]], ids)  # type: ignore[arg-type]
+        series_dim = self.batch_dims[-1]
+        return with_columns_of(result, series_dim, self.labels[series_dim], ids)  # type: ignore[arg-type]
 
     @property
     def id_columns(self) -> list[str]:
+        """The names of the columns of ids, if several columns identify a series."""
         ids = self.site.labels.ids
         return list(map(str, ids.names)) if ids is not None and has_columns(ids) else []
 
     @property
-    def in_series(self) -> np.ndarray:
-        """`(..., steps)`: which steps come before the end of their series."""
+    def is_before_end(self) -> np.ndarray:
+        """A mask of shape `(..., steps)` that is False in the padding after each series."""
         return np.asarray(self.site.is_before(self.site.ends))
 
 
-def refuse_taken_names(dims: Iterable[str], taken: Collection[str], user: str) -> None:
-    """`dims` have the names of the user's plates and of the column of ids."""
-    if clashes := [dim for dim in dims if dim in taken]:
+def refuse_taken_names(names: Iterable[str], taken: Collection[str], needed_by: str) -> None:
+    """Raises if one of the user's `names`, of plates or of columns of ids, is in `taken`.
+
+    `needed_by` starts the error message.
+    """
+    if clashes := [name for name in names if name in taken]:
         raise ValueError(
-            f"{user} needs the name {clashes[0]!r} for something else, but a site, a plate or "
-            "the column of ids has it. Rename that."
+            f"{needed_by} needs the name {clashes[0]!r} for something else, but a site, a plate or "
+            "the column of ids has it. Rename that site, plate or column."
         )
 
 
-def of_draws(draws: np.ndarray, labels: Mapping[str, Any]) -> DataArray:
-    """`labels` are those of the axes after the chain and the draw."""
+def labelled_draws(draws: np.ndarray, labels: Coords) -> DataArray:
+    """Returns `draws` as a `DataArray`, with `labels` for the axes after the chain and the draw."""
     import xarray as xr
 
     return xr.DataArray(draws, labels, ["chain", "draw", *labels])
 
 
-def at_steps(
-    name: str, axes: Axes, keep: np.ndarray, array: np.ndarray, has_draws: bool
+def with_dim_replaced(labels: Coords, old_dim: str, new_dim: str, new_labels: np.ndarray) -> Coords:
+    """Returns `labels` with `new_dim` in the position of `old_dim`."""
+    return dict(
+        (new_dim, new_labels) if dim == old_dim else (dim, dim_labels)
+        for dim, dim_labels in labels.items()
+    )
+
+
+def select_steps(
+    name: str, axes: SiteAxes, is_selected: np.ndarray, array: np.ndarray, *, has_draws: bool
 ) -> DataArray:
-    """An array at the steps in `keep`. Unless those are a rectangle, they share one dim."""
+    """Returns the selected steps of an array that has the site's axes, with their labels.
+
+    If the selected steps form a rectangle of series and times, the array keeps its dims. Otherwise
+    the steps are flattened into the dim `<name>_step`, and the old dims become coordinates.
+    With `has_draws`, the array has chain and draw axes in front.
+    """
     import xarray as xr
 
-    dims = axes.dims[: array.ndim - 2 * has_draws]
-    whole = xr.DataArray(
-        array, {dim: axes.labels[dim] for dim in dims}, ["chain", "draw"] * has_draws + dims
+    sample_dims = ["chain", "draw"] if has_draws else []
+    dims = axes.dims[: array.ndim - len(sample_dims)]
+    all_steps = xr.DataArray(array, {dim: axes.labels[dim] for dim in dims}, sample_dims + dims)
+
+    # For each axis, the entries at which any step is selected.
+    mask_axes = range(is_selected.ndim)
+    is_used = [is_selected.any(tuple(set(mask_axes) - {axis})) for axis in mask_axes]
+    is_rectangle = is_selected[np.ix_(*is_used)].all()
+    if is_rectangle and axes.has_shared_times:
+        return all_steps.isel(dict(zip(dims, is_used)))
+
+    step_dim = f"{name}_step"
+    flattened = all_steps.isel(
+        {dim: xr.Variable(step_dim, indices) for dim, indices in zip(dims, is_selected.nonzero())}
     )
-    used = [keep.any(tuple(set(range(keep.ndim)) - {axis})) for axis in range(keep.ndim)]
-    if keep[np.ix_(*used)].all() and axes.has_shared_times:
-        return whole.isel(dict(zip(dims, used)))
-    flat = whole.isel({dim: xr.Variable(f"{name}_step", i) for dim, i in zip(dims, keep.nonzero())})
     if axes.timeline is None or axes.has_shared_times:
-        return flat
-    dates = np.broadcast_to(axes.timeline.dates, keep.shape)[keep]
-    return flat.assign_coords({axes.time: (f"{name}_step", dates)})
+        return flattened
+    dates = np.broadcast_to(axes.timeline.dates, is_selected.shape)[is_selected]
+    return flattened.assign_coords({axes.time_dim: (step_dim, dates)})
 
 
-def _in_order(labels: Index, names: Any) -> Index:
-    """The user's `coords`, in the order of the data's own labels if they are those."""
-    names = for_results(names) if has_columns(names) else names
-    given, own = list(map(str, labels)), list(map(str, names))
-    return labels[list(map(given.index, own))] if sorted(given) == sorted(set(own)) else labels
+def _in_order_of_data(user_labels: Index, data_labels: Index) -> Index:
+    """Sorts the user's labels into the data's order, if both hold the same labels."""
+    if has_columns(data_labels):
+        data_labels = for_results(data_labels)
+    user_texts = list(map(str, user_labels))
+    data_texts = list(map(str, data_labels))
+    if sorted(user_texts) != sorted(set(data_texts)):
+        return user_labels
+    return user_labels[[user_texts.index(text) for text in data_texts]]
 
 
-def with_labels_of(axes: Iterable[Axes], options: Options) -> Options:
-    """Options whose `coords` give every site under a plate of series the ids of those series."""
-    found = {dim: own.labels[dim] for own in axes for dim in own.batch}
-    return replace(options, coords=(options.coords or {}) | found)
+def with_series_coords(all_axes: Iterable[SiteAxes], options: Options) -> Options:
+    """Adds the ids of the series to `coords`, so that every site in their plate gets the ids."""
+    series_coords = {dim: axes.labels[dim] for axes in all_axes for dim in axes.batch_dims}
+    return replace(options, coords=(options.coords or {}) | series_coords)
 
 
-def with_id_columns(groups: dict[str, Dataset], axes: Iterable[Axes]) -> dict[str, Dataset]:
-    for own in axes:
-        groups = {name: own.with_id_columns(group) for name, group in groups.items()}
+def with_id_columns(groups: dict[str, Dataset], all_axes: Iterable[SiteAxes]) -> dict[str, Dataset]:
+    """Adds the columns of ids of every observed site to every group, as coordinates."""
+    for axes in all_axes:
+        groups = {name: axes.with_id_columns(group) for name, group in groups.items()}
     return groups
 
 
-def _name_dims(site: SeriesSite, options: Options) -> list[str]:
-    name, message, positions = label(site.name), site.message, len(site.layout.position_shape)
+def _dim_names(site: SeriesSite, options: Options) -> list[str]:
+    """Names each axis of a site. Each source of names below overrides the sources above it."""
+    name = arviz_name(site.name)
+    message = site.message
     dims = [f"{name}_dim_{i}" for i in range(len(site.shape))]
     batch_rank = len(dims) - site.d.event_dim
-    if positions == 1:
+    if len(site.layout.position_shape) == 1:
         dims[batch_rank] = "time"
-    if batch_rank and (ids := site.labels.ids) is not None and is_named(ids):
-        dims[batch_rank - 1] = label(series_dim_for(ids))
-    first_event_dim = len(dims) - message["fn"].event_dim
+    ids = site.labels.ids
+    if batch_rank and ids is not None and is_named(ids):
+        dims[batch_rank - 1] = arviz_name(series_dim_for(ids))
+
+    first_event_axis = len(dims) - message["fn"].event_dim
     for frame in message["cond_indep_stack"]:
-        dims[first_event_dim + frame.dim] = label(frame.name)
-    event_dims = (options.extra_event_dims or {}).get(name) or message["infer"].get(
-        "event_dims", []
-    )
-    dims[first_event_dim : first_event_dim + len(event_dims)] = event_dims
-    named = list((options.dims or {}).get(name, []))
-    return named + dims[len(named) :]
+        dims[first_event_axis + frame.dim] = arviz_name(frame.name)
+
+    event_dims = (options.extra_event_dims or {}).get(name)
+    if not event_dims:
+        event_dims = message["infer"].get("event_dims", [])
+    dims[first_event_axis : first_event_axis + len(event_dims)] = event_dims
+
+    user_dims = list((options.dims or {}).get(name, []))
+    return user_dims + dims[len(user_dims) :]
 
 
-def require_one_time_axis(what: str, layout: ValueLayout) -> None:
-    if len(shape := layout.position_shape) != 1:
+def require_one_time_axis(needed_by: str, layout: ValueLayout) -> None:
+    """Raises if the positions have several axes, as the pixels of an image do."""
+    shape = layout.position_shape
+    if len(shape) != 1:
         raise NotImplementedError(
-            f"{what} needs a series with one axis of positions, but has {shape}."
+            f"{needed_by} needs a series with one axis of positions, but has {shape}."
         )

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -10,37 +10,46 @@ from .._data.frames import show
 from .._posterior.saved_draws import group_of
 
 if TYPE_CHECKING:
+    from pandas import Series
     from xarray import DataArray, Dataset
 
 
-def _by_labels(terms: DataArray) -> Any:
-    """The first draw's terms, by their coordinates, whether or not the steps share one dim."""
-    first = terms.isel(chain=0, draw=0, drop=True)
-    keys = [k for k in first.coords if not str(k).endswith("_step")]
-    return first.to_dataframe("term").reset_index().set_index(sorted(map(str, keys)))["term"]
+def _first_draw_by_label(terms: DataArray) -> Series:
+    """Indexes the first draw's terms by ids and times, even if the steps are flattened."""
+    first_draw = terms.isel(chain=0, draw=0, drop=True)
+    coord_names = sorted(str(name) for name in first_draw.coords if not str(name).endswith("_step"))
+    return first_draw.to_dataframe("term").reset_index().set_index(coord_names)["term"]
 
 
-def refuse_another_past(earlier: Any, groups: dict[str, Dataset]) -> None:
-    """The draws hold only if the steps that were fitted still have the same terms."""
-    old, new = group_of(earlier, "posterior"), groups["posterior"]
-    if old is None:  # The fit is no saved one.
+def refuse_changed_past(source: object, groups: dict[str, Dataset]) -> None:
+    """Raises unless the steps that a saved fit scored have the same terms in the new `groups`.
+
+    The saved draws are a posterior only for those terms. If `source`, the first argument of
+    `to_arviz`, is not ArviZ data, there is nothing to check.
+    """
+    saved_posterior = group_of(source, "posterior")
+    new_posterior = groups["posterior"]
+    if saved_posterior is None:
         return
-    for dim in old.indexes.keys() & new.indexes.keys() - {"chain", "draw"}:
-        before, now = old.indexes[dim], new.indexes[dim]
-        if before.dtype.kind == now.dtype.kind == "O" and not before.equals(now):
+    for dim in saved_posterior.indexes.keys() & new_posterior.indexes.keys() - {"chain", "draw"}:
+        saved_labels, new_labels = saved_posterior.indexes[dim], new_posterior.indexes[dim]
+        are_names = saved_labels.dtype.kind == new_labels.dtype.kind == "O"
+        if are_names and not saved_labels.equals(new_labels):
             raise ValueError(
-                f"The fit is for {show(before)}, but the data have {show(now)}. Fit again."
+                f"The fit is for {show(saved_labels)}, but the data have {show(new_labels)}. Fit "
+                "again."
             )
-    for name, terms in (group_of(earlier, "log_likelihood") or {}).items():
+    for name, terms in (group_of(source, "log_likelihood") or {}).items():
         if name not in groups["log_likelihood"] or terms.ndim == 2:
             continue
-        before, now = _by_labels(terms), _by_labels(groups["log_likelihood"][name])
-        if before.index.nlevels != now.index.nlevels:
-            continue  # `az.from_numpyro` has one term for each series.
-        if not np.allclose(before, now.reindex(before.index), 1e-3, 1e-3):
+        saved_terms = _first_draw_by_label(terms)
+        new_terms = _first_draw_by_label(groups["log_likelihood"][name])
+        if saved_terms.index.nlevels != new_terms.index.nlevels:
+            continue  # A fit from `az.from_numpyro` has one term for each series, not each step.
+        if not np.allclose(saved_terms, new_terms.reindex(saved_terms.index), rtol=1e-3, atol=1e-3):
             raise ValueError(
-                f"The steps of '{name}' that were fitted are missing now, or have other terms: the "
-                "earlier values, the model, or a scale that it takes from the data have changed. "
-                "Keep those as they were, or fit again. To forecast with the old draws all the "
-                "same, use `Predictive(ardist.forecast(model, horizon), draws)`."
+                f"The steps of '{name}' that were fitted are missing now, or have other terms in "
+                "the log-likelihood. So a past value, the model, or a scale that the model takes "
+                "from the data has changed. Undo that change, or fit again. To forecast with the "
+                "old draws anyway, use `Predictive(ardist.forecast(model, horizon), draws)`."
             )

@@ -1,4 +1,4 @@
-"""Forecasts as a long frame."""
+"""Summarises the draws of a forecast as a long pandas frame."""
 
 from __future__ import annotations
 
@@ -11,40 +11,69 @@ from .._data.frames import frame_of, is_instance, with_plain_dtype
 from .._data.result_axes import VARIABLE, ResultAxes
 from .._posterior.saved_draws import group_of
 from ..distribution import AutoregressiveDistribution
-from .groups import label
-from .predictions import draws_of
+from .groups import arviz_name
+from .predictions import sample_forecast
 
 if TYPE_CHECKING:
-    from pandas import DataFrame
-    from xarray import DataArray
+    from arviz import InferenceData
+    from pandas import DataFrame, Index
+    from xarray import DataArray, DataTree
 
 
 def forecast_table(
-    data: Any, quantiles: Sequence[float] = (0.1, 0.5, 0.9), site: str | None = None
+    data: DataTree | InferenceData | DataArray | AutoregressiveDistribution,
+    quantiles: Sequence[float] = (0.1, 0.5, 0.9),
+    site: str | None = None,
 ) -> DataFrame:
-    """One row for each series and time of a forecast, with its `mean` and quantiles such as `q0.1`.
+    """Summarises a forecast as a table, with one row for each series and time.
 
-    The columns of ids and of times have your data's names. Vector steps add the column `variable`,
-    and a forecast without times has `lead`.
+    The mean and the quantiles are taken over all the chains, draws and paths.
 
     Args:
-        data: What `to_arviz` returned with a `horizon` or `until`, or the same from netCDF. Or any
-            `DataArray` of its predictions: selected, transformed, or summed by `totals`. Or the
-            result of `d.forecast`, of which it takes 1,000 draws with a fixed seed.
-        quantiles: Each from 0 to 1.
-        site: The site to tabulate, such as a latent series. By default the one that is observed.
+        data: The forecast, in one of these forms:
+
+            - What `to_arviz` returned with a `horizon` or `until`, or the same read from netCDF.
+            - A `DataArray` of its `predictions`, which may be selected, transformed, or summed by
+              `totals`.
+            - The distribution that `d.forecast` returned. The table then summarises 1,000 draws.
+        quantiles: The levels of the quantiles, each from 0 to 1.
+        site: The name of the site to tabulate, such as a latent series. It may be left out if the
+            model observes one series, which is then the default.
+
+    Returns:
+        A pandas frame with these columns:
+
+        - The ids and the time, under the names that they have in your data. A forecast without
+          times has `lead`, the number of steps ahead, in place of the time.
+        - `variable`, if each step is a vector.
+        - `mean`, and one column for each quantile, such as `q0.1`.
+
+    Examples:
+        A random walk that rises by 10 each month, with very little noise:
+
+        >>> from ardist import AutoregressiveDistribution, heads, networks
+        >>> months = pd.date_range("2024-01", periods=4, freq="MS", name="month")
+        >>> sales = ardist.TimeSeries(pd.Series([10.0, 20, 30, 40], months), condition_on=1)
+        >>> walk = networks.AR([1.0], 10.0)
+        >>> d = AutoregressiveDistribution(walk, heads.Gaussian(0.1), data=sales)
+        >>> table = ardist.forecast_table(d.forecast(sales, 2), quantiles=[0.05, 0.95])
+        >>> table.set_index("month").round()
+                    mean  q0.05  q0.95
+        month
+        2024-05-01  50.0   50.0   50.0
+        2024-06-01  60.0   60.0   60.0
     """
     draws = predictions_in(data, site)
-    if np.ndim(quantiles) != 1 or not all(0 <= q <= 1 for q in quantiles):
+    if np.ndim(quantiles) != 1 or not all(0 <= level <= 1 for level in quantiles):
         raise ValueError(f"`quantiles` must list numbers from 0 to 1, but got {quantiles}.")
     axes = ResultAxes.of(draws)
     pooled = axes.pooled()
     values = pooled.to_numpy()
-    columns = _labels(axes, pooled.isel(draw=0))
+    columns = _label_columns(axes, pooled.isel(draw=0))
     columns.append(("mean", values.mean(0, float).ravel()))
-    levels = list(dict.fromkeys(quantiles))
-    found = np.quantile(values.astype(float), levels, 0, overwrite_input=True)
-    columns += [(f"q{level:g}", cells.ravel()) for level, cells in zip(levels, found)]
+    levels = list(dict.fromkeys(quantiles))  # without repeats
+    by_level = np.quantile(values.astype(float), levels, 0, overwrite_input=True)
+    columns += [(f"q{level:g}", quantile.ravel()) for level, quantile in zip(levels, by_level)]
     names = [name for name, _ in columns]
     if clashes := [name for name in names if names.count(name) > 1]:
         raise ValueError(
@@ -55,44 +84,55 @@ def forecast_table(
 
 
 def predictions_in(data: Any, site: str | None) -> DataArray:
-    """The forecast of one site, which by default is the only one that is observed."""
+    """Returns the draws of one site's forecast, from any `data` that `forecast_table` takes.
+
+    If `site` is None, it is the only site that is observed.
+    """
     if is_instance(data, "xarray", "DataArray") and site in (None, data.name):
         return data
-    is_distribution = isinstance(data, AutoregressiveDistribution)
-    group: Any = {"y": draws_of(data)} if is_distribution else group_of(data, "predictions")
-    if not group:
+    forecasts: Any
+    if isinstance(data, AutoregressiveDistribution):
+        forecasts = {"y": sample_forecast(data)}
+    else:
+        forecasts = group_of(data, "predictions")
+    if not forecasts:
         raise ValueError(
             "`data` has no forecast. Pass what `to_arviz(..., horizon=n)` or `d.forecast` returned."
         )
-    observed = [name for name, array in group.items() if "observed" in array.attrs]
-    name = observed[0] if site is None and len(observed) == 1 else site and label(site)
-    if name not in group:
+    observed_names = [name for name, array in forecasts.items() if "observed" in array.attrs]
+    name = None
+    if site:
+        name = arviz_name(site)
+    elif site is None and len(observed_names) == 1:
+        name = observed_names[0]
+    if name not in forecasts:
         raise ValueError(
-            f"`site` must be one of {list(group)}, but got {site!r}. Or pass one array of "
+            f"`site` must be one of {list(forecasts)}, but got {site!r}. Or pass one array of "
             "`predictions`."
         )
-    return group[name]
+    return forecasts[name]
 
 
-def _labels(axes: ResultAxes, one_draw: DataArray) -> list[tuple[str, Any]]:
-    """The columns that say what each row is for: the ids, and then the other dims in order."""
+def _label_columns(axes: ResultAxes, one_draw: DataArray) -> list[tuple[str, Index | np.ndarray]]:
+    """Returns the named columns that identify each row: the ids, then the other dims in order."""
 
-    def cells(name: str) -> Any:
-        labels = one_draw[name].broadcast_like(one_draw).transpose(*one_draw.dims)
+    def label_of_each_row(coord: str) -> Index:
+        labels = one_draw[coord].broadcast_like(one_draw).transpose(*one_draw.dims)
         return with_plain_dtype(labels.to_numpy().ravel())
 
-    columns = [(column, cells(name)) for column, name in axes.ids.items()]
-    with_ids = {dim for name in axes.ids.values() for dim in one_draw[name].dims}
-    names = [str(dim) for dim in one_draw.dims if dim not in with_ids]
-    if axes.time is not None and axes.time not in names:
-        names.insert(names.index("lead") if "lead" in names else 0, axes.time)
-        names = [name for name in names if name != "lead"]
-    for name in names:
-        attributes = one_draw[name].attrs
-        if name == axes.time:
-            columns.append((attributes.get("column", name), axes.local_times(cells(name))))
+    columns = [(column, label_of_each_row(coord)) for column, coord in axes.ids.items()]
+    id_dims = {dim for coord in axes.ids.values() for dim in one_draw[coord].dims}
+    coords = [str(dim) for dim in one_draw.dims if dim not in id_dims]
+    if axes.time is not None and axes.time not in coords:  # The times then stand in for `lead`.
+        coords.insert(coords.index("lead") if "lead" in coords else 0, axes.time)
+        coords = [coord for coord in coords if coord != "lead"]
+    for coord in coords:
+        attributes = one_draw[coord].attrs
+        labels = label_of_each_row(coord)
+        if coord == axes.time:
+            columns.append((attributes.get("column", coord), axes.local_times(labels)))
+        elif attributes.get("role") == VARIABLE:
+            columns.append(("variable", labels))
         else:
-            columns.append(
-                ("variable" if attributes.get("role") == VARIABLE else name, cells(name))
-            )
+            columns.append((coord, labels))
     return columns

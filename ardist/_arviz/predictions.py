@@ -1,4 +1,4 @@
-"""The group `predictions`: forecasts with their times."""
+"""Builds the group `predictions`: it draws the forecasts, and labels them with their times."""
 
 from __future__ import annotations
 
@@ -23,63 +23,78 @@ from .._posterior.posterior import Posterior
 from .._posterior.step_axes import StepAxis
 from .._util.arrays import Shape
 from ..distribution import AutoregressiveDistribution, layout_of
-from .coordinates import Axes, of_draws, refuse_taken_names, require_one_time_axis
-from .groups import Options, label
-from .until import Future, Reach, with_covariates_until
+from .coordinates import (
+    SiteAxes,
+    labelled_draws,
+    refuse_taken_names,
+    require_one_time_axis,
+    with_dim_replaced,
+)
+from .groups import Coords, Options, arviz_name
+from .until import FutureTimes, Scenario, StepsUntil, Time, with_covariates_until
 
 if TYPE_CHECKING:
     from xarray import DataArray
 
 
-class Request(NamedTuple):
-    """The arguments of `to_arviz` that describe a forecast. It has `horizon` or else `until`."""
+class ForecastRequest(NamedTuple):
+    """The arguments of `to_arviz` that describe a forecast. Either `horizon` or `until` is None."""
 
     horizon: int | None
-    until: Any
-    covariates: Any
+    until: Time | None
+    covariates: Scenario | None
     paths_per_draw: int
 
 
-def predictions(
+def forecast_arrays(
     key: PRNGKeyArray,
     posterior: Posterior,
-    axes: dict[str, Axes],
+    axes_by_site: dict[str, SiteAxes],
     options: Options,
-    request: Request,
+    request: ForecastRequest,
 ) -> dict[str, DataArray]:
-    """The forecast of each observed series in `axes`, and of each site with an entry by step."""
-    horizon, until, covariates, paths = request
-    futures: dict[str, Future] = {k: partial(_future, own, options) for k, own in axes.items()}
+    """Forecasts each observed series, and each other site that has an entry for each step."""
+    horizon, until, covariates, paths_per_draw = request
+    future_times: dict[str, FutureTimes] = {
+        name: partial(_future_times_of_series, axes, options) for name, axes in axes_by_site.items()
+    }
     if horizon is None:
-        horizon = _horizon_until(futures, until)
+        assert until is not None
+        horizon = _horizon_until(future_times, until)
         posterior, covariates = with_covariates_until(posterior, until, horizon, covariates)
-    for name, site_axes in axes.items():
-        if site_axes.timeline is None:  # Only `coords` has the times.
+    for name, axes in axes_by_site.items():
+        if axes.timeline is None:  # Only `coords` can have the times.
             rows = covariates.get(name) if isinstance(covariates, dict) else covariates
-            _require_the_same_times(rows, futures[name](horizon))
-    forecasts, arrays = posterior.forecast(key, horizon, covariates, paths), {}
-    for name, site_axes in axes.items():
-        is_kept = site_axes.mask[(..., *[None] * site_axes.site.d.event_dim)]
-        draws = posterior.checked("forecast", name, *forecasts.draws[name], counts=is_kept)
-        array = _on_calendar(draws, site_axes.labels, site_axes, futures[name], until, True)
-        arrays[label(name)] = array.assign_attrs(observed=1)
+            _require_only_forecast_rows(rows, future_times[name](horizon))
+
+    forecasts = posterior.forecast(key, horizon, covariates, paths_per_draw)
+    arrays = {}
+    for name, axes in axes_by_site.items():
+        is_checked = axes.mask[(..., *[None] * axes.site.d.event_dim)]
+        draws = posterior.checked("forecast", name, *forecasts.draws[name], counts=is_checked)
+        array = _on_calendar(draws, axes.labels, axes, future_times[name], until, is_observed=True)
+        arrays[arviz_name(name)] = array.assign_attrs(observed=1)
     for name, step_axis in forecasts.step_axes.items():
         draws = posterior.checked("forecast", name, *forecasts.draws[name])
-        site_axes = axes_of(step_axis, axes)
-        labels = labels_by_step(name, draws.shape[2:], step_axis, site_axes, options)
-        future = partial(_future_of_steps, step_axis)
-        arrays[label(name)] = _on_calendar(draws, labels, site_axes, future, until, False)
-    return {name: _with_paths(array, paths) for name, array in arrays.items()}
+        axes = matching_axes(step_axis, axes_by_site)
+        labels = per_step_labels(name, draws.shape[2:], step_axis, axes, options)
+        site_times = partial(_future_times_of_step_axis, step_axis)
+        arrays[arviz_name(name)] = _on_calendar(
+            draws, labels, axes, site_times, until, is_observed=False
+        )
+    return {name: _with_path_dim(array, paths_per_draw) for name, array in arrays.items()}
 
 
-def _horizon_until(futures: Mapping[str, Future], until: Any) -> int:
-    reaches = {name: Reach.of(future, until) for name, future in futures.items()}
-    name = max(reaches, key=lambda name: reaches[name].leads.shape[-1])
-    reaches[name].require_a_step(until, futures[name](1))  # type: ignore[arg-type]
-    return reaches[name].leads.shape[-1]
+def _horizon_until(future_times: Mapping[str, FutureTimes], until: Time) -> int:
+    """Returns the number of steps that takes every series of every site to `until`."""
+    steps = {name: StepsUntil.of(times, until) for name, times in future_times.items()}
+    longest = max(steps, key=lambda name: steps[name].leads.shape[-1])
+    steps[longest].require_a_step(until, future_times[longest](1))  # type: ignore[arg-type]
+    return steps[longest].leads.shape[-1]
 
 
-def _future_of_steps(step_axis: StepAxis, horizon: int) -> Timeline | None:
+def _future_times_of_step_axis(step_axis: StepAxis, horizon: int) -> Timeline | None:
+    """Returns the next times of a site that has an entry for each step, or None if unknown."""
     schedule = schedule_of(step_axis.data)
     if step_axis.is_by_series:
         return schedule.future(horizon)
@@ -89,110 +104,136 @@ def _future_of_steps(step_axis: StepAxis, horizon: int) -> Timeline | None:
 
 
 def _on_calendar(
-    draws: np.ndarray, labels: dict[str, Any], axes: Axes, future: Future, until: Any, is_data: bool
+    draws: np.ndarray,
+    labels: Coords,
+    axes: SiteAxes,
+    future_times: FutureTimes,
+    until: Time | None,
+    *,
+    is_observed: bool,
 ) -> DataArray:
-    """Forecasts from each series' end, dated. If the site `is_data`, earlier steps are known."""
-    axis = 2 + list(labels).index(axes.time)
+    """Dates forecasts that start at each series' end.
+
+    With `until`, they are first moved onto one axis of times. An observed site then holds its data
+    at the times before a series' end.
+    """
+    time_axis = 2 + list(labels).index(axes.time_dim)
     if until is None:
-        timeline = future(draws.shape[axis])
+        timeline = future_times(draws.shape[time_axis])
     else:
-        reach = Reach.of(future, until)
-        known = _last_values(axes, reach.leads) if is_data else None
-        draws, timeline = reach.arranged(draws, axis, known), reach.timeline
-    return _dated(draws, labels, axes, timeline)
+        steps = StepsUntil.of(future_times, until)
+        observed = _last_values(axes, steps.leads) if is_observed else None
+        draws = steps.aligned(draws, time_axis, observed)
+        timeline = steps.timeline
+    return _labelled_forecast(draws, labels, axes, timeline)
 
 
-def _last_values(axes: Axes, leads: np.ndarray) -> np.ndarray:
-    """The values at negative `leads` from each series' end, or NaN where they are not known."""
-    site, axis = axes.site, len(axes.batch)
-    rows = np.broadcast_to(site.prefix_size + site.ends, site.shape[:axis])[..., None] + leads
+def _last_values(axes: SiteAxes, leads: np.ndarray) -> np.ndarray:
+    """Returns the values at negative `leads` from each series' end, with NaN where unknown."""
+    site = axes.site
+    time_axis = len(axes.batch_dims)
     history = site.history
-    values = np.take_along_axis(history, site.by_entry(rows.clip(0, history.shape[axis] - 1)), axis)
+    rows = np.broadcast_to(site.prefix_size + site.ends, site.shape[:time_axis])[..., None] + leads
+    rows_in_range = rows.clip(0, history.shape[time_axis] - 1)
+    values = np.take_along_axis(history, site.by_entry(rows_in_range), time_axis)
     return np.where(site.by_entry(rows >= 0), values, np.nan)
 
 
-def _with_paths(array: DataArray, paths: int) -> DataArray:
-    """The paths of each draw, which followed each other, as a dim."""
+def _with_path_dim(array: DataArray, paths_per_draw: int) -> DataArray:
+    """Splits the dim `draw`, in which the paths of one draw are adjacent, into draw and path."""
     import xarray as xr
 
-    if paths == 1:
+    if paths_per_draw == 1:
         return array
     refuse_taken_names(map(str, array.dims), ["path"], "`paths_per_draw`")
-    values = array.to_numpy().reshape(len(array), -1, paths, *array.shape[2:])
+    values = array.to_numpy().reshape(len(array), -1, paths_per_draw, *array.shape[2:])
     dims = "chain", "draw", "path", *array.dims[2:]
     return xr.DataArray(values, array.coords, dims, attrs=array.attrs)
 
 
-def draws_of(d: AutoregressiveDistribution) -> DataArray:
-    """1,000 draws of a forecast that `d.forecast` made, a few at a time to bound the memory."""
+def sample_forecast(d: AutoregressiveDistribution) -> DataArray:
+    """Returns 1,000 labelled draws of a distribution that `d.forecast` made."""
     require_one_time_axis("`forecast_table`", layout_of(d))
-    draws = np.concatenate(
-        [d.sample(key, (50,)) for key in jax.random.split(jax.random.key(0), 20)]
-    )
-    axes = Axes.of(site_outside_a_model(d, draws[0]), Options())
-    array = _dated(draws[None], axes.labels, axes, axes.timeline)
+    batch_keys = jax.random.split(jax.random.key(0), 20)  # Small batches bound the memory.
+    draws = np.concatenate([d.sample(batch_key, (50,)) for batch_key in batch_keys])
+    axes = SiteAxes.of(site_outside_a_model(d, draws[0]), Options())
+    array = _labelled_forecast(draws[None], axes.labels, axes, axes.timeline)
     return axes.with_id_columns(array).assign_attrs(observed=1)
 
 
-def axes_of(step_axis: StepAxis, axes: dict[str, Axes]) -> Axes:
-    """The axes of the observed site that has the same data, or else of the first."""
+def matching_axes(step_axis: StepAxis, axes_by_site: dict[str, SiteAxes]) -> SiteAxes:
+    """Returns the axes of the observed site with the times of `step_axis`, or else of the first."""
     schedule = schedule_of(step_axis.data)
-    return max(axes.values(), key=lambda site_axes: site_axes.site.labels.schedule == schedule)
+    for axes in axes_by_site.values():
+        if axes.site.labels.schedule == schedule:
+            return axes
+    return next(iter(axes_by_site.values()))
 
 
-def labels_by_step(
-    name: str, shape: Shape, step_axis: StepAxis, axes: Axes, options: Options
-) -> dict[str, Any]:
-    """The dims of a site that has an entry for each step. The caller labels that of time."""
-    dims = [f"{label(name)}_dim_{i}" for i in range(len(shape))]
-    known = [*axes.batch * step_axis.is_by_series, axes.time]
-    dims[step_axis.axis + 1 - len(known) : step_axis.axis + 1] = known
-    return {k: axes.labels.get(k, np.asarray(options.labels(k, n))) for k, n in zip(dims, shape)}
+def per_step_labels(
+    name: str, shape: Shape, step_axis: StepAxis, axes: SiteAxes, options: Options
+) -> Coords:
+    """Returns the dims and labels of a site that has an entry for each step.
+
+    The caller must replace the labels of the dim of time.
+    """
+    dims = [f"{arviz_name(name)}_dim_{i}" for i in range(len(shape))]
+    data_dims = [*axes.batch_dims, axes.time_dim] if step_axis.is_by_series else [axes.time_dim]
+    dims[step_axis.axis + 1 - len(data_dims) : step_axis.axis + 1] = data_dims
+    return {
+        dim: axes.labels.get(dim, np.asarray(options.labels(dim, size)))
+        for dim, size in zip(dims, shape)
+    }
 
 
-def _future(axes: Axes, options: Options, horizon: int) -> Timeline | None:
-    require_one_time_axis("`horizon`", (site := axes.site).layout)
+def _future_times_of_series(axes: SiteAxes, options: Options, horizon: int) -> Timeline | None:
+    """Continues the data's times, or else the times in `coords`, or else the count of steps."""
+    site = axes.site
+    require_one_time_axis("`horizon`", site.layout)
     if axes.timeline is not None:
         return future_of(site.lengths, site.labels, horizon)
     steps = site.layout.steps
-    times = with_plain_dtype(options.labels(axes.time, steps))[-steps:]
-    if axes.time in (options.coords or {}):
-        timeline = Timeline.of_rows(f"`coords['{axes.time}']`", times, "weekdays")
+    times = with_plain_dtype(options.labels(axes.time_dim, steps))[-steps:]
+    if axes.time_dim in (options.coords or {}):
+        timeline = Timeline.of_rows(f"`coords['{axes.time_dim}']`", times, "weekdays")
     else:
         timeline = Timeline(times, np.arange(steps), Calendar(times[0], 1), is_time=False)
     return timeline.following(site.lengths, horizon)
 
 
-def _require_the_same_times(covariates: Any, future: Timeline | None) -> None:
+def _require_only_forecast_rows(covariates: Any, future: Timeline | None) -> None:
+    """Raises if dated `covariates` have more rows than the forecast, whose dates are `future`."""
     if future is not None and future.is_time and future.time.dtype.kind not in "iuf":
-        selected = rows_in_time_order("covariates", covariates, future)
-        if np.shape(selected) != np.shape(covariates):
+        forecast_rows = rows_in_time_order("covariates", covariates, future)
+        if np.shape(forecast_rows) != np.shape(covariates):
             raise ValueError(
                 "`covariates` must have only the rows of the forecast, since the times come from "
                 f"`coords`, but has shape {np.shape(covariates)}."
             )
 
 
-def _dated(
-    draws: np.ndarray, labels: dict[str, Any], axes: Axes, future: Timeline | None
+def _labelled_forecast(
+    draws: np.ndarray, labels: Coords, axes: SiteAxes, future: Timeline | None
 ) -> DataArray:
-    """If the series' futures differ, or have no times, the dim of time becomes `lead`."""
-    time, axis = axes.time, list(labels).index(axes.time)
+    """Labels the draws of a forecast whose times are `future`.
+
+    If the times differ by series, or there are none, the dim of time becomes `lead`.
+    """
+    time_dim = axes.time_dim
+    time_axis = list(labels).index(time_dim)  # not counting the chain and the draw
     if future is not None and future.is_shared:
-        array = of_draws(draws, labels | {time: future.dates})
+        array = labelled_draws(draws, labels | {time_dim: future.dates})
     else:
         refuse_taken_names(labels, ["lead"], "A forecast without one axis of times")
-        leads = np.arange(1, draws.shape[2 + axis] + 1)
-        array = of_draws(
-            draws, dict(("lead", leads) if k == time else (k, x) for k, x in labels.items())
-        )
+        leads = np.arange(1, draws.shape[2 + time_axis] + 1)
+        array = labelled_draws(draws, with_dim_replaced(labels, time_dim, "lead", leads))
     array = axes.with_roles(array)
     if future is None:
         return with_attributes(array, "lead", ends_differ=int(axes.ends_differ))
     if not future.is_shared:
-        first = axis + 1 - future.index.ndim
-        dates = np.broadcast_to(future.dates, draws.shape[2 + first : 3 + axis])
-        array = array.assign_coords({time: (array.dims[2 + first : 3 + axis], dates)})
-    column = getattr(getattr(axes.timeline, "time", None), "name", None)
-    attributes = time_attributes(future.time.rename(time if column is None else column))
-    return with_attributes(array, time, **attributes, **future.surroundings())
+        series_and_lead = slice(3 + time_axis - future.index.ndim, 3 + time_axis)
+        dates = np.broadcast_to(future.dates, draws.shape[series_and_lead])
+        array = array.assign_coords({time_dim: (array.dims[series_and_lead], dates)})
+    column = None if axes.timeline is None else axes.timeline.time.name
+    attributes = time_attributes(future.time.rename(time_dim if column is None else column))
+    return with_attributes(array, time_dim, **attributes, **future.surroundings())

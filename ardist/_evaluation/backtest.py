@@ -1,4 +1,4 @@
-"""Forecasts from rolling origins."""
+"""Defines `backtest`, which refits a model and forecasts from each of a sequence of origins."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ from numpyro.infer import MCMC, SVI
 from tqdm.auto import tqdm
 
 from .._arviz.coordinates import require_one_time_axis
+from .._arviz.until import Time
 from .._numpyro.series_sites import series_site
 from .._numpyro.sites import Role, is_latent, role_of
 from .._posterior.per_series.panel_posterior import PanelPosterior
@@ -19,11 +20,11 @@ from .._posterior.refits import refittable
 from .._posterior.soundness import refuse_series_made_of_parameters
 from .._util.arrays import as_count, as_key
 from .._util.compiling import quick_jit
-from .each_series import EachSeries
+from .each_series import PerSeriesRolling
 from .leaks import refuse_leaks
-from .results import Results
+from .results import ForecastCollector
 from .rolling import Rolling, View, require_one_start, warn_of_divergences
-from .views import CHEAPER_VIEWS, Reach, with_cheapest_view
+from .views import CHEAPER_VIEWS, PlannedForecast, with_cheapest_view
 
 if TYPE_CHECKING:
     from xarray import Dataset
@@ -33,7 +34,7 @@ def backtest(
     key: PRNGKeyArray,
     mcmc: MCMC | SVI,
     *,
-    start: Any = None,
+    start: Time | None = None,
     min_observations: int | None = None,
     horizon: int = 1,
     stride: int = 1,
@@ -44,117 +45,185 @@ def backtest(
     progress: bool = True,
     **kwargs: Any,
 ) -> Dataset:
-    """Forecasts from a rolling origin, each from a posterior that saw only the steps before it.
+    """Forecasts from a rolling origin, and scores each forecast against what then happened.
 
-    Every observed series is cut at the origin, by date if it has dates. The model gets
-    `data.before(origin)` for each `TimeSeries` among its arguments, so it may take a scale or a
-    prior from that. Covariates are taken as known ahead. Any other dependence on a series' later
-    values is refused: through an argument, a variable that the model reads, or lags made by hand.
+    At each origin, the model is fitted again to only the steps before the origin, with the settings
+    of `mcmc`. It then forecasts the next `horizon` steps.
+
+    Every observed series is cut at the origin's date, and series without dates are taken to end
+    together. Covariates are taken as known ahead. For each `TimeSeries` among its arguments, the
+    model gets `data.before(origin)`, so it may take a scale or a prior from `data.values`. The
+    refits are compiled once if it does so with `jax.numpy`, and at every origin if with NumPy.
+
+    Every other array reaches the model uncut. So before any refit, a copy of the model runs with
+    other values after each origin, and an error is raised if a forecast would change. This test
+    covers arguments, globals, closures and lags made by hand. It cannot see a number that you took
+    from all the data beforehand, or a second copy of the series that is in other units.
 
     Args:
-        key: Seeds the refits, which use the settings of `mcmc`. They are compiled once, unless the
-            model needs a `TimeSeries`' values in NumPy.
+        key: Seeds the refits and the forecasts.
         mcmc: An `MCMC` that has run on all the data, with or without `PerSeries`, or an `SVI`.
-        start: The first time that is forecast.
-        min_observations: In place of `start`: how many steps the first fit sees, gaps too, not
-            counting the prefix. In a panel with late starts, it counts the times of `data.time`.
+        start: The first time that is forecast. Pass either this or `min_observations`.
+        min_observations: How many steps the first fit sees, counting gaps but not the prefix. In a
+            panel whose series start at different times, it counts the times of `data.time`.
         horizon: How many steps each forecast covers.
-        stride: The steps from one origin to the next.
-        refit_every: Refits at every so many origins. In between, the draws stay and the data grow.
-            A latent gap among the new rows brings a refit forward, and latent series need each.
-        window: A refit sees only so many of the latest steps of each `TimeSeries`.
-        paths_per_draw: How many forecasts each posterior draw gives. They all count as `draw`.
-        site: The series to forecast, if the model observes several.
-        progress: Shows a progress bar.
+        stride: The number of steps from one origin to the next.
+        refit_every: The number of origins from one refit to the next. In between, the data grow,
+            while the draws stay the same, as does any scale that the model takes from the data. A
+            latent gap among the new rows brings the next refit forward. A model with a latent
+            series needs `refit_every=1`, so give it a larger `stride` to save time.
+        window: How many of the latest steps of each `TimeSeries` a refit sees. By default, all.
+        paths_per_draw: How many forecasts to simulate from each posterior draw. They all lie along
+            the dim `draw`.
+        site: The name of the series to forecast, if the model observes several.
+        progress: If True, shows a progress bar.
         **kwargs: For an `SVI`: those of `to_arviz`, and `num_steps` for each refit.
 
     Returns:
-        `observed`, `crps` and `pit` over `origin` (the steps seen) and `lead` (from 1), and then
-        over any series and variables. `draws` has `draw` in front. The scores are NaN where no
-        value was observed. If the data have times, `time` labels what each forecast is for.
-        `history` has the data, of which each origin saw `rows_seen`, and `row_time` their times.
+        An `xarray.Dataset`, for `compare_backtests`, `totals` and `plots.backtest`:
+
+        | name | dims | holds |
+        |-|-|-|
+        | `draws` | `draw`, `origin`, `lead` | The forecasts, on the data's scale. |
+        | `observed` | `origin`, `lead` | What then happened. |
+        | `crps` | `origin`, `lead` | The continuous ranked probability score. Lower is better. |
+        | `pit` | `origin`, `lead` | The value's rank among the draws. Uniform if calibrated. |
+        | `history` | `row` | All the data, including the prefix. |
+        | `rows_seen` | `origin` | How many rows of `history` each origin saw. |
+        | `time` | `origin`, `lead` | The time that each forecast is for, if the data have times. |
+        | `row_time` | `row` | The time of each row of `history`, if the data have times. |
+
+        `origin` counts the steps seen after the prefix, and `lead` counts from 1. A panel's series
+        and a vector's variables are further dims. `observed` and the scores are NaN at a gap or a
+        censored value. A series has no forecast before it begins, or after it ends.
+
+    Examples:
+        A random walk with an unknown drift, on sales that rise by 10 each month:
+
+        >>> from numpyro.infer import MCMC, NUTS
+        >>> from ardist import AutoregressiveDistribution, heads, networks
+        >>> def model(data):
+        ...     walk = networks.AR([1.0], numpyro.sample("drift", dist.Normal(0, 20)))
+        ...     d = AutoregressiveDistribution(walk, heads.Gaussian(0.1), data=data)
+        ...     ardist.observe("sales", d, data)
+        >>> months = pd.date_range("2024-01", periods=8, freq="MS")
+        >>> sales = ardist.TimeSeries(pd.Series(10.0 * np.arange(8), months), condition_on=1)
+        >>> mcmc = MCMC(NUTS(model), num_warmup=100, num_samples=50, progress_bar=False)
+        >>> key = jax.random.key(0)
+        >>> mcmc.run(key, sales)
+        >>> result = ardist.backtest(key, mcmc, start="2024-06-01", horizon=2, progress=False)
+        >>> result["draws"].mean("draw").round().to_pandas()
+        lead       1     2
+        origin
+        4       50.0  60.0
+        5       60.0  70.0
     """
-    horizon, refit_every = as_count("horizon", horizon), as_count("refit_every", refit_every)
+    horizon = as_count("horizon", horizon)
+    refit_every = as_count("refit_every", refit_every)
     paths = as_count("paths_per_draw", paths_per_draw)
     require_one_start(start, min_observations)
     source_key, refit_key, draw_key, tie_key = jax.random.split(as_key(key), 4)
     posterior = refittable(source_key, mcmc, **kwargs)
-    one = posterior.representative
-    refuse_series_made_of_parameters(one.model, one.arguments, one.first_trace())
-    kind = EachSeries if isinstance(posterior, PanelPosterior) else Rolling
-    rolling = kind.of(posterior, site, start, min_observations, window)
-    reaches = _reaches(rolling, horizon, as_count("stride", stride), refit_every)
-    if isinstance(rolling, EachSeries):
+    representative = posterior.representative
+    refuse_series_made_of_parameters(
+        representative.model, representative.arguments, representative.first_trace()
+    )
+    rolling_type = PerSeriesRolling if isinstance(posterior, PanelPosterior) else Rolling
+    rolling = rolling_type.of(posterior, site, start, min_observations, window)
+    forecasts = _plan_forecasts(rolling, horizon, as_count("stride", stride), refit_every)
+    if isinstance(rolling, PerSeriesRolling):
         rolling.refuse_reading_the_padding()
-        view = _checked(*rolling.of_one_series(reaches), views=()).view
-        rolling = replace(rolling, view=view)
+        one_series = _with_checked_view(*rolling.of_one_series(forecasts), cheaper_views=())
+        rolling = replace(rolling, view=one_series.view)
     else:
-        rolling = _checked(rolling, reaches, views=CHEAPER_VIEWS)
+        rolling = _with_checked_view(rolling, forecasts, cheaper_views=CHEAPER_VIEWS)
 
-    forecast = quick_jit(lambda past, key: past.forecast(key, horizon, paths=paths).draws)
-    results, past, divergences = Results(rolling, horizon), posterior, 0
-    for reach in tqdm(reaches, desc="backtest", unit="origin", disable=not progress):
-        origin = rolling.shared(rolling.origin(*reach))
-        if reach.refit == reach.origin:
-            past = posterior.before(jax.random.fold_in(refit_key, reach.origin), origin)
-            divergences += int(past.divergences)
-        draws = forecast(past.at(origin), jax.random.fold_in(draw_key, reach.origin))
-        results.add(reach.origin, past, draws[origin.site])
+    draw_forecast = quick_jit(lambda refit, key: refit.forecast(key, horizon, paths=paths).draws)
+    collector = ForecastCollector(rolling, horizon)
+    refit = posterior  # The first origin always replaces this.
+    divergences = 0
+    for forecast in tqdm(forecasts, desc="backtest", unit="origin", disable=not progress):
+        origin = rolling.undated_if_possible(rolling.origin(*forecast))
+        if forecast.is_at_refit:
+            refit = posterior.before(jax.random.fold_in(refit_key, forecast.origin), origin)
+            divergences += int(refit.divergences)
+        draws = draw_forecast(refit.at(origin), jax.random.fold_in(draw_key, forecast.origin))
+        collector.add(forecast.origin, refit, draws[origin.site])
     warn_of_divergences(divergences)
-    return results.dataset(tie_key)
+    return collector.dataset(tie_key)
 
 
-def _reaches(rolling: Rolling, horizon: int, stride: int, refit_every: int) -> list[Reach]:
+def _plan_forecasts(
+    rolling: Rolling, horizon: int, stride: int, refit_every: int
+) -> list[PlannedForecast]:
+    """Lists the origins whose horizon lies within the data, each with the refit that it uses."""
     require_one_time_axis("`backtest`", rolling.site.layout)
-    first, count, reaches = rolling.first, rolling.calendar.count, list[Reach]()
-    for i, origin in enumerate(range(first, count - horizon + 1, stride)):
-        is_due = i % refit_every == 0 or _gains_latent_values(rolling, reaches[-1].refit, origin)
-        reaches.append(Reach(origin, horizon, origin if is_due else reaches[-1].refit))
-    if not reaches:
+    first_origin = rolling.first_origin
+    num_steps = rolling.calendar.count
+    forecasts = []
+    refit_origin = first_origin
+    for i, origin in enumerate(range(first_origin, num_steps - horizon + 1, stride)):
+        if i % refit_every == 0 or _gains_latent_values(rolling, refit_origin, origin):
+            refit_origin = origin
+        forecasts.append(PlannedForecast(origin, horizon, refit_origin))
+    if not forecasts:
         raise ValueError(
-            f"A first origin after {first} steps and `horizon` {horizon} need {first + horizon} "
-            f"steps, but '{rolling.site.name}' has {count}."
+            f"A first origin after {first_origin} steps and `horizon` {horizon} need "
+            f"{first_origin + horizon} steps, but '{rolling.site.name}' has {num_steps}. Start "
+            "earlier, or shorten `horizon`."
         )
-    return reaches
+    return forecasts
 
 
-def _gains_latent_values(rolling: Rolling, refit: int, origin: int) -> bool:
-    """Whether the rows between the two origins hold a latent gap or censored value."""
+def _gains_latent_values(rolling: Rolling, refit_origin: int, origin: int) -> bool:
+    """Returns True if the rows between the two origins hold a latent gap or censored value."""
     for name, site in rolling.sites.items():
-        is_new = (rolling.first_to_see[name] > refit) & (rolling.first_to_see[name] <= origin)
+        first_to_see = rolling.first_to_see[name]
+        is_new = (first_to_see > refit_origin) & (first_to_see <= origin)
         if (site.is_latent_entry & site.by_entry(is_new)).any():
             return True
     return False
 
 
-def _checked(rolling: Rolling, reaches: list[Reach], views: tuple[View, ...]) -> Rolling:
-    """With the first of `views` that is right, or else with slices. It raises before any refit."""
-    between_refits = [reach for reach in reaches if reach.refit != reach.origin]
-    if between_refits:
+def _with_checked_view(
+    rolling: Rolling, forecasts: list[PlannedForecast], cheaper_views: tuple[View, ...]
+) -> Rolling:
+    """Runs every check of the model, so that any error comes before the first refit.
+
+    Returns `rolling` with the first of `cheaper_views` that is right, or else with slices.
+    """
+    skips_refits = not all(forecast.is_at_refit for forecast in forecasts)
+    if skips_refits:
         _refuse_latent_steps(rolling)
-    origins = [reach.origin for reach in reaches]
-    rolling = with_cheapest_view(rolling, origins, dict.fromkeys((*views, View.SLICED), reaches))
-    if between_refits:
-        rolling.require_growing_data("`refit_every`")
-    refuse_leaks(rolling, origins, reaches[0].horizon)
+    origins = [forecast.origin for forecast in forecasts]
+    forecasts_by_view = dict.fromkeys((*cheaper_views, View.SLICED), forecasts)
+    rolling = with_cheapest_view(rolling, origins, forecasts_by_view)
+    if skips_refits:
+        rolling.refuse_derived_series("`refit_every`")
+    refuse_leaks(rolling, origins, forecasts[0].horizon)
     return rolling
 
 
 def _refuse_latent_steps(rolling: Rolling) -> None:
-    """Between refits the draws stay, so they must say all that the new rows need."""
+    """Raises if a latent site has a value for each step, which rows after a refit would lack."""
     if not any(site.has_inputs_by_step for site in rolling.sites.values()):
         return
-    shorter = rolling.sliced_trace(rolling.first) if rolling.view.is_sliced else rolling.trace
+    if rolling.view.is_sliced:
+        cut_trace = rolling.sliced_trace(rolling.first_origin)
+    else:
+        cut_trace = rolling.trace
     steps = rolling.site.layout.steps
-    sizes = range(steps - 1, steps + rolling.site.prefix_size + 1)
+    step_axis_sizes = range(steps - 1, steps + rolling.site.prefix_size + 1)
     names = []
     for name, site in rolling.trace.items():
         if is_latent(site) and role_of(site) is not Role.GAPS:
             shape = np.shape(site["value"])
-            shrinks = name not in shorter or np.shape(shorter[name]["value"]) != shape
-            # Bare arrays are never cut, so there only a size shows an axis of steps.
-            is_as_long = rolling.view is View.WHOLE and any(size in sizes for size in shape)
-            if shrinks or is_as_long or series_site(site) is not None:
+            shrinks = name not in cut_trace or np.shape(cut_trace[name]["value"]) != shape
+            # Bare arrays are never cut, so with those only its size reveals an axis of steps.
+            has_step_axis = rolling.view is View.WHOLE and any(
+                size in step_axis_sizes for size in shape
+            )
+            if shrinks or has_step_axis or series_site(site) is not None:
                 names.append(name)
     if names:
         raise ValueError(

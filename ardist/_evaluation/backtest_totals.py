@@ -1,11 +1,12 @@
-"""A backtest of totals, from that of their parts."""
+"""Sums a backtest over series and over time, and scores the totals as a new backtest."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Hashable, Sequence
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
+from jaxtyping import Int
 
 from .._data.blocks import whole_blocks
 from .._data.calendars import Calendar, as_offset
@@ -14,49 +15,59 @@ from .._data.result_axes import ResultAxes, time_attributes
 from .._data.times import for_results
 from .results import require_origins_and_leads
 from .scores import crps, pit
-from .sums import Groups, no_whole_block, require_dates
+from .sums import SeriesGroups, no_whole_block_error, require_dates, summed_blocks
 
 if TYPE_CHECKING:
-    from xarray import DataArray, Dataset
+    from pandas import Index
+    from xarray import DataArray, Dataset, Variable
 
 
-def backtest_totals(result: Dataset, by: str | Sequence[str], over: Any) -> Dataset:
+def backtest_totals(result: Dataset, by: str | Sequence[str], over: int | str | None) -> Dataset:
+    """Implements `totals` for a result of `backtest`."""
     import xarray as xr
 
     require_origins_and_leads(result)
     axes = ResultAxes.of(result["draws"])
-    groups = Groups.of(axes, by)
-    history, seen = _on_one_calendar(result, axes, groups)
-    parts = {
+    groups = SeriesGroups.of(axes, by)
+    history, row_coords = _history_on_one_calendar(result, axes, groups)
+    arrays = {
         "draws": groups.summed(result["draws"].drop_vars("rows_seen"), axes.time),
         "observed": groups.summed(result["observed"].reset_coords(drop=True)),
         "history": groups.summed(history),
     }
-    sums = xr.Dataset(parts, attrs=result.attrs).assign_coords(seen)
+    sums = xr.Dataset(arrays, attrs=result.attrs).assign_coords(row_coords)
     if over is not None:
-        sums = _over_time(sums, over)
-    draws, observed = sums["draws"].transpose("draw", ...), sums["observed"]
+        sums = _summed_over_time(sums, over)
+    draws = sums["draws"].transpose("draw", ...)
+    observed = sums["observed"]
     if not (np.isfinite(observed) & np.isfinite(draws[0])).any():
         raise ValueError(
             "No total can be scored, since each has a part without a forecast or without a value. "
             "Select the series that run throughout the backtest, with `result.sel`."
         )
-    ties = np.random.default_rng(0).random(observed.shape)
+    uniforms = np.random.default_rng(0).random(observed.shape)
     return sums.assign(
         crps=(observed.dims, crps(draws.values, observed.values)),
-        pit=(observed.dims, pit(draws.values, observed.values, ties)),
+        pit=(observed.dims, pit(draws.values, observed.values, uniforms)),
     )
 
 
-def _on_one_calendar(
-    result: Dataset, axes: ResultAxes, groups: Groups
-) -> tuple[DataArray, dict[str, Any]]:
-    """The history with a row for each time, and the coordinates that count those rows."""
+def _history_on_one_calendar(
+    result: Dataset, axes: ResultAxes, groups: SeriesGroups
+) -> tuple[DataArray, dict[str, object]]:
+    """Aligns the history so that each row is at one time in all the series, and can be summed.
+
+    Returns:
+        The history, and the coordinates `rows_seen` and `row_time` of its new rows.
+    """
     history = result["history"].reset_coords(drop=True)
-    if "row_time" not in result.coords or result["row_time"].dims == ("row",):
-        seen = result["rows_seen"].variable
-        coords = {"rows_seen": seen.max([dim for dim in seen.dims if dim in axes.series])}
-        return history, coords | {k: result[k].variable for k in ["row_time"] if k in result.coords}
+    if "row_time" not in result.coords or result["row_time"].dims == ("row",):  # It is aligned.
+        rows_seen = result["rows_seen"].variable
+        series_dims = [dim for dim in rows_seen.dims if dim in axes.series]
+        coords: dict[str, object] = {"rows_seen": rows_seen.max(series_dims)}
+        if "row_time" in result.coords:
+            coords["row_time"] = result["row_time"].variable
+        return history, coords
     if groups.has_sums and set(result["time"].dims) & set(axes.series):
         raise ValueError(
             "The series have different times and no calendar, so a total would add forecasts for "
@@ -65,91 +76,144 @@ def _on_one_calendar(
     history = history.transpose("row", ...)
     times = result["row_time"].broadcast_like(history).transpose(*history.dims).values
     calendar = np.unique(times)
-    _, *others = np.indices(history.shape, sparse=True)
+    _, *other_indices = np.indices(history.shape, sparse=True)
     by_time = np.full((len(calendar), *history.shape[1:]), np.nan)
-    # Rows in the padding repeat a time, so the earliest row is written last.
-    by_time[calendar.searchsorted(times)[::-1], *others] = history.values[::-1]
-    firsts = result["time"].isel(lead=0).variable
-    seen = calendar.searchsorted(firsts.min([dim for dim in firsts.dims if dim != "origin"]).values)
+    # Rows in the padding repeat a time, so the rows are written in reverse: the earliest wins.
+    by_time[calendar.searchsorted(times)[::-1], *other_indices] = history.values[::-1]
+    start_times = result["time"].isel(lead=0).variable
+    start_times = start_times.min([dim for dim in start_times.dims if dim != "origin"])
+    times_seen = calendar.searchsorted(start_times.values)
     history = history.isel(row=np.zeros(len(calendar), int)).copy(data=by_time)
-    return history, {"rows_seen": ("origin", seen), "row_time": ("row", calendar)}
+    return history, {"rows_seen": ("origin", times_seen), "row_time": ("row", calendar)}
 
 
-class _Cuts(NamedTuple):
-    """The blocks of one origin. Their bounds count rows of the history, as `seen` does."""
+class _OriginBlocks(NamedTuple):
+    """The blocks of time into which one origin's history and forecast are summed.
 
-    seen: int
-    bounds: np.ndarray
-    labels: Any
+    Attributes:
+        rows_seen: How many rows of the history the origin saw.
+        bounds: The row at which each block starts, and then the end of the last block.
+        labels: The time of each block, or None if the blocks are a number of steps.
+    """
+
+    rows_seen: int
+    bounds: Int[np.ndarray, " bounds"]
+    labels: Index | None
+
+    @property
+    def first_ahead(self) -> int:
+        """The index of the first block that starts at or after the origin."""
+        return int(np.searchsorted(self.bounds, self.rows_seen))
+
+    @property
+    def past_bounds(self) -> np.ndarray:
+        """The bounds of the blocks that lie wholly before the origin, as rows of the history."""
+        return self.bounds[self.bounds <= self.rows_seen]
+
+    def forecast_bounds(self, horizon: int) -> np.ndarray:
+        """Returns the bounds of the blocks that the forecast covers, as steps after the origin."""
+        bounds = self.bounds[self.first_ahead :] - self.rows_seen
+        return bounds[bounds <= horizon]
 
 
-def _over_time(sums: Dataset, over: Any) -> Dataset:
-    """Each origin has its own blocks, so the history gains the dim `origin`."""
+def _summed_over_time(sums: Dataset, over: int | str) -> Dataset:
+    """Sums a backtest in blocks of time. The leads and the rows of the result count blocks.
+
+    Each origin has its own blocks, so the history gains the dim `origin`.
+    """
     import xarray as xr
 
     if "origin" in sums["history"].dims:
         raise ValueError("This backtest is summed over time already. Sum the original one.")
-    horizon, seen = sums.sizes["lead"], sums["rows_seen"].values
+    horizon = sums.sizes["lead"]
     if not np.array_equal(sums["lead"], np.arange(horizon) + 1):
         raise ValueError(
             f"`over={over!r}` needs every lead from 1 on, but the backtest has "
             f"{show(sums['lead'].values)}. Select from the totals, after they are summed."
         )
     if isinstance(over, int):
-        cuts = [_Cuts(n, np.arange(n % over, n + horizon + 1, over), None) for n in seen]
-        season = int(sums.attrs.get("season", 1))
-        season = 1 if season % over else season // over
+        blocks_by_origin, season = _blocks_of_steps(sums, over)
     else:
-        cuts, season = _calendar_cuts(sums, over)
-    firsts = [int(np.searchsorted(own.bounds, own.seen)) for own in cuts]
-    ahead = [own.bounds[first:] - own.seen for own, first in zip(cuts, firsts)]
-    ahead = [bounds[bounds <= horizon] for bounds in ahead]
-    if (count := max(map(len, ahead)) - 1) < 1:
-        raise no_whole_block(over, horizon)
+        blocks_by_origin, season = _blocks_of_calendar(sums, over)
+    first_ahead = [blocks.first_ahead for blocks in blocks_by_origin]
+    forecast_bounds = [blocks.forecast_bounds(horizon) for blocks in blocks_by_origin]
+    num_blocks_ahead = [len(bounds) - 1 for bounds in forecast_bounds]
+    num_leads = max(num_blocks_ahead)
+    if num_leads < 1:
+        raise no_whole_block_error(over, horizon)
 
-    def by_origin(name: str, dim: str, all_bounds: list[np.ndarray], size: int) -> Any:
-        array = sums[name].variable
-        each = [array.isel(origin=i, missing_dims="ignore") for i in range(len(cuts))]
-        blocks = [_blocks(own, dim, bounds, size) for own, bounds in zip(each, all_bounds)]
-        return xr.Variable.concat(blocks, "origin").transpose(*array.dims, ...)
-
-    # A block that the origin cuts is neither past nor forecast, and so is a gap in the history.
-    past = [own.bounds[own.bounds <= own.seen] for own in cuts]
-    arrays = {name: by_origin(name, "lead", ahead, count) for name in ("draws", "observed")}
-    arrays["history"] = by_origin("history", "row", past, max(max(firsts), 1))
-    kept = {k: own.variable for k, own in sums.coords.items() if not {"lead", "row"} & {*own.dims}}
-    coords: dict[Any, Any] = kept | {"lead": np.arange(count) + 1, "rows_seen": ("origin", firsts)}
-    if isinstance(over, int) and "time" in sums.coords:
-        coords["time"] = sums["time"].variable.isel(lead=over * np.arange(count)).copy()
-        coords["time"].attrs.pop("steps", None)
-    elif not isinstance(over, int):
-        labels = cuts[0].labels.rename(sums["time"].attrs["column"])
-        places = np.minimum(np.add.outer(firsts, np.arange(count)), len(labels) - 1)
-        exists = np.arange(count) < np.array(list(map(len, ahead)))[:, None] - 1
-        times = np.where(exists, np.asarray(for_results(labels))[places], np.datetime64("NaT", "s"))
-        coords["time"] = ("origin", "lead"), times, time_attributes(labels)
+    # A block that contains the origin is neither past nor forecast, and so is NaN in the history.
+    past_bounds = [blocks.past_bounds for blocks in blocks_by_origin]
+    num_rows = max(*first_ahead, 1)
+    arrays = {
+        "draws": _summed_by_origin(sums["draws"], "lead", forecast_bounds, num_leads),
+        "observed": _summed_by_origin(sums["observed"], "lead", forecast_bounds, num_leads),
+        "history": _summed_by_origin(sums["history"], "row", past_bounds, num_rows),
+    }
+    coords: dict[Hashable, object] = {
+        name: coord.variable
+        for name, coord in sums.coords.items()
+        if "lead" not in coord.dims and "row" not in coord.dims
+    }
+    coords |= {"lead": np.arange(num_leads) + 1, "rows_seen": ("origin", first_ahead)}
+    if not isinstance(over, int):
+        labels = blocks_by_origin[0].labels.rename(sums["time"].attrs["column"])  # type: ignore[union-attr]
+        block_indices = np.minimum(np.add.outer(first_ahead, np.arange(num_leads)), len(labels) - 1)
+        exists = np.arange(num_leads) < np.array(num_blocks_ahead)[:, None]
+        block_times = np.asarray(for_results(labels))[block_indices]
+        block_times = np.where(exists, block_times, np.datetime64("NaT", "s"))
+        coords["time"] = ("origin", "lead"), block_times, time_attributes(labels)
+    elif "time" in sums.coords:
+        first_times = sums["time"].variable.isel(lead=over * np.arange(num_leads)).copy()
+        first_times.attrs.pop("steps", None)  # The calendar of single steps is out of date.
+        coords["time"] = first_times
     return xr.Dataset(arrays, coords, {"season": season, "horizon": horizon})
 
 
-def _calendar_cuts(sums: Dataset, over: Any) -> tuple[list[_Cuts], int]:
-    """The blocks are the same for each origin. It returns how many are in a season too."""
+def _blocks_of_steps(sums: Dataset, over: int) -> tuple[list[_OriginBlocks], int]:
+    """Returns blocks of `over` steps that line up with each origin, and the blocks in a season."""
+    horizon = sums.sizes["lead"]
+    blocks_by_origin = [
+        _OriginBlocks(rows_seen, np.arange(rows_seen % over, rows_seen + horizon + 1, over), None)
+        for rows_seen in sums["rows_seen"].values
+    ]
+    steps_per_season = int(sums.attrs.get("season", 1))
+    season = steps_per_season // over if steps_per_season % over == 0 else 1
+    return blocks_by_origin, season
+
+
+def _blocks_of_calendar(sums: Dataset, over: str) -> tuple[list[_OriginBlocks], int]:
+    """Returns the periods of the frequency `over` for each origin, and the periods in a season."""
     attributes = sums["time"].attrs if "time" in sums.coords else {}
     require_dates(over, attributes)
-    axes, steps = ResultAxes.of(sums["draws"]), np.asarray(attributes["steps"], "datetime64[us]")
-    places = steps.searchsorted(sums["row_time"].values[[0, -1]])
-    times = axes.local_times(steps[places[0] - 1 : places[1] + 2])
+    axes = ResultAxes.of(sums["draws"])
+    calendar = np.asarray(attributes["steps"], "datetime64[us]")
+    first_index, last_index = calendar.searchsorted(sums["row_time"].values[[0, -1]])
+    # One more step on each side of the history shows whether a period is whole.
+    times = axes.local_times(calendar[first_index - 1 : last_index + 2])
     blocks = whole_blocks(times[1:-1], over, times[0], times[-1])
     if not len(blocks.labels):
-        raise no_whole_block(over, sums.sizes["lead"])
-    first = blocks.labels[0].tz_localize(None)
-    season = min(Calendar(first, as_offset(over)).seasons(), default=1)
-    return [_Cuts(n, blocks.bounds, blocks.labels) for n in sums["rows_seen"].values], season
+        raise no_whole_block_error(over, sums.sizes["lead"])
+    first_label = blocks.labels[0].tz_localize(None)
+    season = min(Calendar(first_label, as_offset(over)).seasons(), default=1)
+    blocks_by_origin = [
+        _OriginBlocks(rows_seen, blocks.bounds, blocks.labels)
+        for rows_seen in sums["rows_seen"].values
+    ]
+    return blocks_by_origin, season
 
 
-def _blocks(array: Any, dim: str, bounds: np.ndarray, size: int) -> Any:
-    """The sums between neighbouring `bounds`, and then NaN up to `size` of them."""
-    array = array.transpose(dim, ...)
-    sums = np.full((size, *array.shape[1:]), np.nan)
-    if len(bounds) > 1:
-        sums[: len(bounds) - 1] = np.add.reduceat(array.values[: bounds[-1]], bounds[:-1])
-    return type(array)(array.dims, sums)
+def _summed_by_origin(
+    array: DataArray, dim: str, bounds_by_origin: list[np.ndarray], size: int
+) -> Variable:
+    """Sums `dim` between each origin's own bounds, and pads the sums with NaN to `size`."""
+    import xarray as xr
+
+    padded_sums = []
+    for i, bounds in enumerate(bounds_by_origin):
+        at_origin = array.isel(origin=i, missing_dims="ignore").transpose(dim, ...)
+        sums = np.full((size, *at_origin.shape[1:]), np.nan)
+        if len(bounds) > 1:
+            sums[: len(bounds) - 1] = summed_blocks(at_origin, dim, bounds).values
+        padded_sums.append(xr.Variable(at_origin.dims, sums))
+    return xr.Variable.concat(padded_sums, "origin").transpose(*array.dims, ...)

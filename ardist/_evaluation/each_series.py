@@ -1,4 +1,4 @@
-"""The origins of a backtest under `PerSeries`, whose refits all share one program."""
+"""Cuts the data of a `PerSeries` fit at each origin, so that all the refits share one program."""
 
 from __future__ import annotations
 
@@ -15,63 +15,82 @@ from .._posterior.origins import Origin, SlicedData, Slices
 from .._posterior.per_series.padding import refuse_reading_the_padding
 from .._posterior.per_series.panel_posterior import PanelPosterior
 from .rolling import Rolling
-from .views import Reach
+from .views import PlannedForecast
 
 
 @dataclass(frozen=True)
-class EachSeries(Rolling):
-    """The model gets each series as it stood at an origin, padded to one length at all of them."""
+class PerSeriesRolling(Rolling):
+    """A rolling origin for `PerSeries`.
+
+    The model gets each series as it stood at the origin, padded to the same length at all origins.
+    """
 
     posterior: PanelPosterior
 
     @cached_property
     def sliced_sites(self) -> dict[str, int | None]:
-        return dict.fromkeys(self.sites, 0)
+        return dict.fromkeys(self.sites, 0)  # The model has only one `TimeSeries`.
 
     @property
-    def steps(self) -> int:
-        return min(len(self.posterior.panel), self.window or len(self.posterior.panel))
+    def padded_length(self) -> int:
+        panel_length = len(self.posterior.panel)
+        return panel_length if self.window is None else min(panel_length, self.window)
 
-    def origin(self, index: int, horizon: int, refit: int | None = None) -> Origin:
-        origin, whole = super().origin(index, horizon, refit), self.posterior.panel
+    def origin(self, index: int, horizon: int, refit_origin: int | None = None) -> Origin:
+        origin = super().origin(index, horizon, refit_origin)
+        panel = self.posterior.panel
         assert isinstance(origin, SlicedData)
-        (fitted,), (longer,) = origin.slices.fitted, origin.slices.longer
-        steps = max(self.steps, len(fitted))
-        stacked = members(unmasked(longer), steps + horizon, whole)
+        (fitted,) = origin.slices.fitted
+        (longer,) = origin.slices.longer
+        length = max(self.padded_length, len(fitted))
+        padded_longer = members(unmasked(longer), length + horizon, panel)
         if isinstance(longer, MaskedSeries):
-            stacked = jax.vmap(MaskedSeries.of)(stacked, longer.lengths)  # type: ignore[assignment]
-        return replace(origin, slices=Slices([members(fitted, steps, whole)], [stacked]))
+            padded_longer = jax.vmap(MaskedSeries.of)(padded_longer, longer.lengths)  # type: ignore[assignment]
+        return replace(origin, slices=Slices([members(fitted, length, panel)], [padded_longer]))
 
-    def shared(self, origin: Origin) -> Origin:
-        return origin
+    def undated_if_possible(self, origin: Origin) -> Origin:
+        return origin  # The padded series share their programs already.
 
     def refuse_reading_the_padding(self) -> None:
-        (first,) = self.slices(self.first, self.first)
-        arguments = self.posterior.arguments.with_series([first])
+        """Raises if the model would depend on the padding at the first origin."""
+        (first_slice,) = self.slices(self.first_origin, self.first_origin)
+        arguments = self.posterior.arguments.with_series([first_slice])
         refuse_reading_the_padding(
-            self.posterior.model, arguments, self.steps, self.posterior.panel
+            self.posterior.model, arguments, self.padded_length, self.posterior.panel
         )
 
-    def of_one_series(self, reaches: list[Reach]) -> tuple[Rolling, list[Reach]]:
-        """The backtest of the series that has most of these forecasts, on which the checks run."""
-        panel, name = self.posterior.panel, self.site.name
-        by_series = np.array(
-            [[self.steps_before(k)[name] for k in (reach.origin, reach.refit)] for reach in reaches]
-        )
-        origins, refits = np.broadcast_to(
-            by_series.reshape(len(reaches), 2, -1), (len(reaches), 2, len(panel.lengths))
-        ).swapaxes(0, 1)
-        horizon = reaches[0].horizon
-        is_whole = (refits > 0) & (origins + horizon <= panel.lengths) & ~self.posterior.has_failed
-        if not is_whole.any():
+    def of_one_series(
+        self, forecasts: list[PlannedForecast]
+    ) -> tuple[Rolling, list[PlannedForecast]]:
+        """Returns the backtest of the one series that has the most of the `forecasts`.
+
+        The checks that run the model need concrete data, so they run on this series. The origins of
+        the returned forecasts count the steps of the series, not the times of the panel.
+        """
+        panel = self.posterior.panel
+        name = self.site.name
+        horizon = forecasts[0].horizon
+
+        def steps_of_each_series(origin: int) -> np.ndarray:
+            return np.broadcast_to(np.ravel(self.steps_before(origin)[name]), len(panel.lengths))
+
+        # These have the shape (forecasts, series).
+        origins = np.array([steps_of_each_series(forecast.origin) for forecast in forecasts])
+        refits = np.array([steps_of_each_series(forecast.refit_origin) for forecast in forecasts])
+        is_usable = (refits > 0) & (origins + horizon <= panel.lengths) & ~self.posterior.has_failed
+        if not is_usable.any():
             raise ValueError(
                 f"No series has both steps before an origin and {horizon} steps after it. Choose "
                 "another `start`, or a shorter `horizon`."
             )
-        series = int(np.lexsort([refits[0], is_whole.sum(0)])[-1])
-        own = [
-            Reach(int(origin), horizon, int(refit))
-            for origin, refit in np.c_[origins[:, series], refits[:, series]][is_whole[:, series]]
+        # A tie goes to the series with the most steps at the first refit.
+        series = int(np.lexsort([refits[0], is_usable.sum(0)])[-1])
+        series_forecasts = [
+            PlannedForecast(int(origins[i, series]), horizon, int(refits[i, series]))
+            for i in np.flatnonzero(is_usable[:, series])
         ]
-        posterior = self.posterior.of_series(series)
-        return Rolling.of(posterior, name, None, own[0].refit, self.window), own
+        first_origin = series_forecasts[0].refit_origin
+        rolling = Rolling.of(
+            self.posterior.of_series(series), name, None, first_origin, self.window
+        )
+        return rolling, series_forecasts

@@ -9,156 +9,205 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cache, partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
 from jaxtyping import PyTree
 
 from .._numpyro.continuation import continued
-from .._numpyro.series_sites import AutoregressiveSite, SeriesSite, observed_series, series_site
+from .._numpyro.series_sites import (
+    AutoregressiveSite,
+    Ends,
+    SeriesSite,
+    observed_series,
+    series_site,
+)
 from .._numpyro.sites import Role, Site, Trace, is_observed, role_of
 from .._posterior.future_cells import readers_of_the_future, reads_values
 from .._posterior.indices import check_indices_of_model, check_indices_of_parts
 from .._posterior.laws import cropped
+from .._posterior.origins import Origin
 from .._posterior.soundness import checked_continuation
-from .rolling import CANNOT_RUN, Rolling, View, first_trace
+from .rolling import CANNOT_RUN, Rolling, View, cropped_first_trace
 
-CHEAPER_VIEWS = View.WHOLE, View.MASKED
+CHEAPER_VIEWS = View.WHOLE, View.MASKED  # the cheapest first
 
 
-class Reach(NamedTuple):
-    """A forecast of `horizon` steps from `origin`, with the draws of the origin `refit`."""
+class PlannedForecast(NamedTuple):
+    """A forecast of `horizon` steps from `origin`, with the draws of a refit at `refit_origin`."""
 
     origin: int
     horizon: int
-    refit: int
+    refit_origin: int
+
+    @property
+    def is_at_refit(self) -> bool:
+        return self.origin == self.refit_origin
+
+
+Reach = PlannedForecast  # The manual's tests import the class under this name.
 
 
 def with_cheapest_view(
-    rolling: Rolling, origins: Sequence[int], reaches: dict[View, list[Reach]]
+    rolling: Rolling, origins: Sequence[int], forecasts_by_view: dict[View, list[PlannedForecast]]
 ) -> Rolling:
-    """Raises if no view gives the right forecasts.
+    """Returns `rolling` with the cheapest view that gives the right forecasts, or else raises.
 
     Args:
-        rolling: With the view that is always right.
-        origins: All those at which the model is fitted again.
-        reaches: For each view that may be taken, the forecasts that it would serve.
+        rolling: The rolling fit, with the view that is always right.
+        origins: All the origins at which the model may be fitted again.
+        forecasts_by_view: For each view that may be taken, the forecasts that it would serve.
     """
-    rolling.require_cut_data()
+    rolling.refuse_uncut_data()
     if rolling.view is View.WHOLE:
         return rolling
-    posterior, sliced = rolling.posterior, cache(rolling.sliced_trace)
+    posterior = rolling.posterior
+    sliced_trace = cache(rolling.sliced_trace)
     may_read_the_future = reads_values(posterior.model, posterior.arguments, rolling.whole_trace)
-    for view in (view for view in CHEAPER_VIEWS if view in reaches and rolling.window is None):
-        cheaper = replace(rolling, view=view)
-        if (
-            _can_be_traced(cheaper)
-            and all(_has_same_past(cheaper, sliced(origin), origin) for origin in origins)
-            and not (
-                may_read_the_future
-                and any(_reads_the_future(cheaper, reach) for reach in reaches[view])
-            )
-        ):
-            return cheaper
-    return _with_checked_slices(rolling, reaches[View.SLICED], may_read_the_future)
-
-
-def _with_checked_slices(rolling: Rolling, reaches: list[Reach], checks_each: bool) -> Rolling:
-    """Between refits, the model's own code sees the new values unless they change its past."""
-    at_refits = [reach for reach in reaches if reach.origin == reach.refit]
-    between = [reach for reach in reaches if reach.origin != reach.refit]
-    if not checks_each:
-        at_refits, between = at_refits[:1] + at_refits[1:][-1:], between[:1] + between[1:][-1:]
-    for reach in at_refits:
-        _require_a_future(rolling, reach)
-    for view in (View.SLICED, View.SLICED_AND_MASKED):
-        try:
-            for reach in between:
-                _require_a_future(replace(rolling, view=view), reach)
-        except ValueError as error:
-            if not checks_each:
-                raise
-            cause = error
+    for view in CHEAPER_VIEWS:
+        if view not in forecasts_by_view or rolling.window is not None:
             continue
-        furthest = max(reaches, key=lambda reach: reach.origin + reach.horizon)
-        _check_indices(rolling := replace(rolling, view=view), furthest)
-        return rolling
+        candidate = replace(rolling, view=view)
+        if not _can_be_traced(candidate):
+            continue
+        if not all(_has_same_past(candidate, sliced_trace(origin), origin) for origin in origins):
+            continue
+        if may_read_the_future and any(
+            _reads_the_future(candidate, forecast) for forecast in forecasts_by_view[view]
+        ):
+            continue
+        return candidate
+    return _with_checked_slices(rolling, forecasts_by_view[View.SLICED], may_read_the_future)
+
+
+def _with_checked_slices(
+    rolling: Rolling, forecasts: list[PlannedForecast], may_read_the_future: bool
+) -> Rolling:
+    """Returns `rolling` with a sliced view under which the model can make the `forecasts`.
+
+    Between refits the model's own code sees the new values, unless they would change its density
+    of the past, as through a scale. In that case they are masked.
+    """
+    at_refits = [forecast for forecast in forecasts if forecast.is_at_refit]
+    between_refits = [forecast for forecast in forecasts if not forecast.is_at_refit]
+    if not may_read_the_future:
+        at_refits = _first_and_last(at_refits)
+        between_refits = _first_and_last(between_refits)
+    for forecast in at_refits:
+        _check_continuation(rolling, forecast)
+    for view in (View.SLICED, View.SLICED_AND_MASKED):
+        candidate = replace(rolling, view=view)
+        try:
+            for forecast in between_refits:
+                _check_continuation(candidate, forecast)
+        except ValueError as error:
+            if not may_read_the_future:
+                raise
+            last_error = error
+            continue
+        furthest = max(forecasts, key=lambda forecast: forecast.origin + forecast.horizon)
+        _check_indices(candidate, furthest)
+        return candidate
     raise ValueError(
         "The model takes both lags and a scale or a prior from `data.values`. After a refit the "
         "lags would need new values, which would change that scale. Use `refit_every=1` in "
-        "`backtest` and `horizon=1` in `lfo`, or let a network such as `networks.Window` read them."
-    ) from cause
+        "`backtest` and `horizon=1` in `lfo`, or let a network such as `networks.Window` read the "
+        "lags."
+    ) from last_error
 
 
-def _require_a_future(rolling: Rolling, reach: Reach) -> None:
-    origin, posterior = rolling.origin(*reach), rolling.posterior
-    if origin.runs_again(past := rolling.sliced_trace(reach.refit)):
-        seen = reach.refit if rolling.view is View.SLICED_AND_MASKED else reach.origin
-        visible = [data.lengths for data in rolling.slices(seen, reach.refit)]
-        stretches, spans = origin.stretches(past, reach.horizon), origin.spans(past, reach.horizon)
-        longer = origin.longer(posterior.arguments)
-        checked_continuation(posterior.model, longer, visible, past, stretches, spans)
+def _first_and_last(forecasts: list[PlannedForecast]) -> list[PlannedForecast]:
+    return forecasts if len(forecasts) <= 2 else [forecasts[0], forecasts[-1]]
 
 
-def _check_indices(rolling: Rolling, reach: Reach) -> None:
-    origin, model, arguments = (
-        rolling.origin(*reach),
-        rolling.posterior.model,
-        rolling.posterior.arguments,
-    )
-    past = rolling.sliced_trace(reach.refit)
+def _check_continuation(rolling: Rolling, forecast: PlannedForecast) -> None:
+    """Raises if the model must run again on longer data, and would then forecast wrongly."""
+    origin = rolling.origin(*forecast)
+    past = rolling.sliced_trace(forecast.refit_origin)
+    if not origin.runs_again(past):
+        return
+    is_masked = rolling.view is View.SLICED_AND_MASKED
+    visible_until = forecast.refit_origin if is_masked else forecast.origin
+    visible = [data.lengths for data in rolling.slices(visible_until, forecast.refit_origin)]
+    stretches = origin.stretches(past, forecast.horizon)
+    spans = origin.spans(past, forecast.horizon)
+    longer_arguments = origin.longer(rolling.posterior.arguments)
+    checked_continuation(rolling.posterior.model, longer_arguments, visible, past, stretches, spans)
+
+
+def _check_indices(rolling: Rolling, forecast: PlannedForecast) -> None:
+    """Raises if the forecast would index an array past its end, in the model or in a part."""
+    origin = rolling.origin(*forecast)
+    model = rolling.posterior.model
+    past = rolling.sliced_trace(forecast.refit_origin)
     site = observed_series(past)[origin.site]
     if not origin.runs_again(past):
-        return check_indices_of_parts(site, origin.moved(site))
-    longer, stretches = origin.longer(arguments), origin.stretches(past, reach.horizon)
-    trace = continued(jax.random.key(0), model, longer, past, stretches)
-    check_indices_of_model(model, longer, trace)
-    check_indices_of_parts(site, observed_series(trace)[origin.site])
+        check_indices_of_parts(site, origin.moved(site))
+        return
+    longer_arguments = origin.longer(rolling.posterior.arguments)
+    stretches = origin.stretches(past, forecast.horizon)
+    longer_trace = continued(jax.random.key(0), model, longer_arguments, past, stretches)
+    check_indices_of_model(model, longer_arguments, longer_trace)
+    check_indices_of_parts(site, observed_series(longer_trace)[origin.site])
 
 
-def _reads_the_future(rolling: Rolling, reach: Reach) -> bool:
-    """In the whole view, the values up to the origin may be read between refits too."""
-    refit = reach.origin if rolling.view is View.WHOLE else reach.refit
-    origin, posterior = rolling.origin(reach.origin, reach.horizon, refit), rolling.posterior
-    trace, longer = first_trace(posterior.at(origin)), origin.longer(posterior.arguments)
-    spans, visible = origin.spans(trace, reach.horizon), rolling.visible(refit)
-    readers = readers_of_the_future(posterior.model, longer, visible, trace, trace, spans)
+def _reads_the_future(rolling: Rolling, forecast: PlannedForecast) -> bool:
+    """Returns True if a sample site would read values that the forecast may not see in this view.
+
+    The whole view shows the values up to the origin, and the masked view those up to the refit.
+    """
+    visible_until = forecast.origin if rolling.view is View.WHOLE else forecast.refit_origin
+    origin = rolling.origin(forecast.origin, forecast.horizon, visible_until)
+    posterior = rolling.posterior
+    trace = cropped_first_trace(posterior.at(origin))
+    longer_arguments = origin.longer(posterior.arguments)
+    spans = origin.spans(trace, forecast.horizon)
+    visible = rolling.visible_steps(visible_until)
+    readers = readers_of_the_future(posterior.model, longer_arguments, visible, trace, trace, spans)
     return any(trace[name]["type"] == "sample" for name in readers)
 
 
 def _can_be_traced(rolling: Rolling) -> bool:
-    """False if the model needs masked values in NumPy."""
+    """Returns False if the model passes the masked values, which are traced, to NumPy."""
     if rolling.view is View.WHOLE:
         return True
-    origin = rolling.origin(rolling.first, 0)
+    origin = rolling.origin(rolling.first_origin, 0)
+
+    def run_model(traced_origin: Origin) -> None:
+        rolling.posterior.at(traced_origin).first_trace()
+
     try:
-        jax.eval_shape(lambda at: rolling.posterior.at(at).first_trace() and None, origin)
+        jax.eval_shape(run_model, origin)
     except CANNOT_RUN:
         return False
     return True
 
 
-def _has_same_past(rolling: Rolling, sliced: Trace, index: int) -> bool:
-    """False too if the model cannot run in this view, as when a mean of masked values is NaN."""
-    origin, posterior = rolling.origin(index, 0), rolling.posterior
+def _has_same_past(rolling: Rolling, sliced_trace: Trace, index: int) -> bool:
+    """Returns True if this view gives a refit at the origin `index` the same model as slices do.
+
+    It returns False if the model cannot run in this view, as when a mean of masked values is NaN.
+    """
+    origin = rolling.origin(index, 0)
     try:
         if rolling.view is View.WHOLE:
-            return _is_same_model(sliced, rolling.whole_trace, origin.cutoffs, 0)
-        trace = first_trace(posterior.at(origin))
-        # What is masked cannot leak, but it is summed in float32 and in another order.
-        return _has_all_its_data(trace, rolling) and _is_same_model(
-            sliced, trace, origin.cutoffs, 1e-5
+            return _is_same_model(sliced_trace, rolling.whole_trace, origin.cutoffs, rtol=0)
+        masked_trace = cropped_first_trace(rolling.posterior.at(origin))
+        # Masked values cannot leak. A tolerance is needed because statistics of the visible ones
+        # are summed in float32, and in another order.
+        return _observes_all_the_data(masked_trace, rolling) and _is_same_model(
+            sliced_trace, masked_trace, origin.cutoffs, rtol=1e-5
         )
     except CANNOT_RUN:
         return False
 
 
-def _has_all_its_data(masked: Trace, rolling: Rolling) -> bool:
-    """The steps after a refit are scored or read too, so no site may observe masked values."""
+def _observes_all_the_data(masked_trace: Trace, rolling: Rolling) -> bool:
+    """Returns False if a site observes masked values, since its later steps are needed too."""
     return all(
-        _agree(_data_of(rolling.sites[name]), _data_of(site), 0)
-        for name, site in observed_series(masked).items()
+        _is_start_of(_data_of(rolling.sites[name]), _data_of(site), rtol=0)
+        for name, site in observed_series(masked_trace).items()
     )
 
 
@@ -166,56 +215,82 @@ def _data_of(site: SeriesSite) -> PyTree:
     return site.observation.values, site.observation.bounds
 
 
-def _agree(past: PyTree, other: PyTree, rtol: float) -> bool:
-    """Whether the arrays of `other` begin with those of `past`, wherever those have numbers."""
-    leaves = [jax.tree.leaves(tree) for tree in (past, other)]
-    if len(leaves[0]) != len(leaves[1]):
+def _is_start_of(shorter: PyTree, longer: PyTree, rtol: float) -> bool:
+    """Returns True if each array of `longer` begins with that of `shorter`, ignoring its NaNs."""
+    shorter_leaves = jax.tree.leaves(shorter)
+    longer_leaves = jax.tree.leaves(longer)
+    if len(shorter_leaves) != len(longer_leaves):
         return False
-    for a, b in zip(*leaves):
-        a, b = np.asarray(a, float), cropped(b, np.shape(a)).astype(float)
-        if a.shape != b.shape or not np.all(np.isclose(a, b, rtol=rtol, atol=0) | np.isnan(a)):
+    for shorter_leaf, longer_leaf in zip(shorter_leaves, longer_leaves):
+        expected = np.asarray(shorter_leaf, float)
+        actual = cropped(longer_leaf, np.shape(shorter_leaf)).astype(float)
+        if expected.shape != actual.shape:
+            return False
+        if not np.all(np.isclose(expected, actual, rtol=rtol, atol=0) | np.isnan(expected)):
             return False
     return True
 
 
-def _is_same_model(past: Trace, whole: Trace, cutoffs: Mapping[str, Any], rtol: float) -> bool:
-    """A latent site of `whole` may go on past the origin, where nothing that is scored reads it."""
-    past, whole = (
-        {k: s for k, s in trace.items() if s["type"] == "sample" and role_of(s) is not Role.GAPS}
-        for trace in (past, whole)
+def _is_same_model(sliced: Trace, whole: Trace, cutoffs: Mapping[str, Ends], rtol: float) -> bool:
+    """Returns True if the trace on full-length data, cut at `cutoffs`, equals the sliced trace.
+
+    A latent site of `whole` may go on past the origin, where nothing that is scored reads it.
+    """
+    sliced, whole = _sample_sites_but_gaps(sliced), _sample_sites_but_gaps(whole)
+    return sliced.keys() == whole.keys() and all(
+        _is_same_site(sliced[name], whole[name], cutoffs.get(name), rtol) for name in sliced
     )
-    return past.keys() == whole.keys() and all(
-        _is_same_site(past[name], whole[name], cutoffs.get(name), rtol) for name in past
-    )
 
 
-def _is_same_site(past: Site, whole: Site, cutoff: Any, rtol: float) -> bool:
-    agree, before, after = partial(_agree, rtol=rtol), series_site(past), series_site(whole)
-    if not agree(past["scale"], whole["scale"]):
-        return False
-    if before is None or after is None:
-        is_uncut = not is_observed(past) or np.shape(past["value"]) == np.shape(whole["value"])
-        return is_uncut and agree((past["fn"], past["value"]), (whole["fn"], whole["value"]))
-    if cutoff is None:
-        cutoff = before.layout.steps
-    after = after.up_to(cutoff)
-    if np.any(np.minimum(before.ends, cutoff) != after.ends) or not agree(before.mask, after.mask):
-        return False
-    if isinstance(before, AutoregressiveSite) and isinstance(after, AutoregressiveSite):
-        return _is_same_autoregression(before, after, rtol)
-    terms = before.up_to(cutoff).terms()
-    return np.allclose(terms, cropped(after.terms(), terms.shape), 1e-6 + 10 * rtol, 1e-6)
+def _sample_sites_but_gaps(trace: Trace) -> Trace:
+    return {
+        name: site
+        for name, site in trace.items()
+        if site["type"] == "sample" and role_of(site) is not Role.GAPS
+    }
 
 
-def _is_same_autoregression(past: AutoregressiveSite, cut: AutoregressiveSite, rtol: float) -> bool:
-    """It scores only in the whole's shapes, since each other shape would compile a program."""
-    # What came from a `TimeSeries` is the same by construction.
-    names = [k for k in ("prefix", "covariates", "context") if k not in past.labels.from_data]
-    inputs = ([getattr(site.d, name) for name in (*names, "transform")] for site in (past, cut))
-    if not _agree(next(inputs), next(inputs), rtol):
+def _is_same_site(sliced: Site, whole: Site, cutoff: Ends | None, rtol: float) -> bool:
+    """Returns True if the site on full-length data, cut at `cutoff`, equals the sliced site."""
+    is_start_of = partial(_is_start_of, rtol=rtol)
+    sliced_series, whole_series = series_site(sliced), series_site(whole)
+    if not is_start_of(sliced["scale"], whole["scale"]):
         return False
-    if not _agree(_data_of(past), _data_of(cut), rtol):
+    if sliced_series is None or whole_series is None:
+        if is_observed(sliced) and np.shape(sliced["value"]) != np.shape(whole["value"]):
+            return False  # Only a slice can cut this site's data.
+        return is_start_of((sliced["fn"], sliced["value"]), (whole["fn"], whole["value"]))
+    steps = sliced_series.layout.steps if cutoff is None else cutoff
+    cut_series = whole_series.up_to(steps)  # type: ignore[arg-type]
+    if np.any(np.minimum(sliced_series.ends, steps) != cut_series.ends):
         return False
-    # A function hides the numbers that it closes over, so the two must score alike.
-    moved = replace(cut, d=cut.d.replace(network=past.d.network, head=past.d.head))
-    return np.allclose(moved.terms(), cut.terms(), 10 * rtol, 10 * rtol)
+    if not is_start_of(sliced_series.mask, cut_series.mask):
+        return False
+    if isinstance(sliced_series, AutoregressiveSite) and isinstance(cut_series, AutoregressiveSite):
+        return _is_same_autoregression(sliced_series, cut_series, rtol)
+    terms = sliced_series.up_to(steps).terms()  # type: ignore[arg-type]
+    cut_terms = cropped(cut_series.terms(), terms.shape)
+    return np.allclose(terms, cut_terms, rtol=1e-6 + 10 * rtol, atol=1e-6)
+
+
+def _is_same_autoregression(
+    sliced: AutoregressiveSite, cut: AutoregressiveSite, rtol: float
+) -> bool:
+    """Returns True if the two sites have the same inputs and data, and parts that score alike.
+
+    Only the full-length site `cut` is scored, since each other shape would compile a program.
+    """
+    # Inputs that came from a `TimeSeries` are the same by construction.
+    names = [
+        name for name in ("prefix", "covariates", "context") if name not in sliced.labels.from_data
+    ]
+    names.append("transform")
+    sliced_inputs = [getattr(sliced.d, name) for name in names]
+    cut_inputs = [getattr(cut.d, name) for name in names]
+    if not _is_start_of(sliced_inputs, cut_inputs, rtol):
+        return False
+    if not _is_start_of(_data_of(sliced), _data_of(cut), rtol):
+        return False
+    # A function hides the numbers that it closes over, so the parts are compared by their terms.
+    with_sliced_parts = replace(cut, d=cut.d.replace(network=sliced.d.network, head=sliced.d.head))
+    return np.allclose(with_sliced_parts.terms(), cut.terms(), rtol=10 * rtol, atol=10 * rtol)

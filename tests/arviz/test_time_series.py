@@ -18,7 +18,7 @@ from scipy import stats
 import ardist
 from ardist import AutoregressiveDistribution, TimeSeries, filters, heads, networks
 from ardist._evaluation.rolling import Rolling, View
-from ardist._evaluation.views import Reach, with_cheapest_view
+from ardist._evaluation.views import PlannedForecast, with_cheapest_view
 from tests.catalog import slow_unless_oldest
 from tests.conjugate import at_point, exact
 
@@ -120,7 +120,10 @@ def test_a_level_taken_from_the_data_is_that_of_the_past(numpy, kind, view):
 
     mcmc = exact(centred, DATA, draws=2000)
     rolling = Rolling.of(mcmc, None, None, 4, None)
-    assert with_cheapest_view(rolling, [4, 8], dict.fromkeys(View, (Reach(4, 1, 4),))).view is view
+    assert (
+        with_cheapest_view(rolling, [4, 8], dict.fromkeys(View, (PlannedForecast(4, 1, 4),))).view
+        is view
+    )
     result = ardist.backtest(KEY, mcmc, min_observations=4, stride=4, progress=False)
     check_backtest(result, lambda day: SCORED["sales"][SCORED["day"] < day].mean())
 
