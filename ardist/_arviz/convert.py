@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import warnings
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import jax
 import numpy as np
-from jaxtyping import PRNGKeyArray
+from jaxtyping import ArrayLike, PRNGKeyArray
 from numpyro.diagnostics import split_gelman_rubin
 from numpyro.infer import MCMC, SVI, Predictive
+from numpyro.infer.svi import SVIRunResult
 
 from .._data.containers import Data
 from .._data.times import for_results
@@ -55,7 +57,6 @@ if TYPE_CHECKING:
 
 _MIN_DRAWS_FOR_R_HAT = 100
 _MAX_R_HAT = 1.2
-_SOURCE_KEYWORDS = frozenset({"svi_result", "model", "model_args", "model_kwargs", "num_samples"})
 
 
 def to_arviz(
@@ -68,8 +69,25 @@ def to_arviz(
     covariates: Data | dict[str, Data] | None = None,
     smooth: bool = False,
     progress: bool = True,
-    **kwargs: Any,
-) -> Any:
+    svi_result: SVIRunResult | None = None,
+    num_samples: int | None = None,
+    model: Callable[..., object] | None = None,
+    model_args: tuple[Any, ...] | None = None,
+    model_kwargs: dict[str, Any] | None = None,
+    coords: dict[str, Any] | None = None,
+    dims: dict[str, list[str]] | None = None,
+    pred_dims: dict[str, list[str]] | None = None,
+    extra_event_dims: dict[str, list[str]] | None = None,
+    index_origin: int | None = None,
+    log_likelihood: bool = True,
+    prior: dict[str, ArrayLike] | None = None,
+    posterior_predictive: dict[str, ArrayLike] | None = None,
+    predictions: dict[str, ArrayLike] | None = None,
+    constant_data: dict[str, ArrayLike] | None = None,
+    predictions_constant_data: dict[str, ArrayLike] | None = None,
+    sample_dims: list[str] | None = None,
+    num_chains: int | None = None,
+) -> DataTree | InferenceData:
     """Converts a fit to ArviZ data, with one log-likelihood term for each step, and forecasts.
 
     `az.from_numpyro` takes a whole series for one observation. Here each scored step is one, as
@@ -122,8 +140,28 @@ def to_arviz(
             given all the data, so a draw is not a joint path.
         progress: If True, shows a progress bar for any pass over the draws that takes more than
             three seconds.
-        **kwargs: The keywords of the source, and those of `az.from_numpyro`, such as `coords`,
-            `dims`, `prior` and `predictions`.
+        svi_result: For an `SVI`, what `svi.run` returned.
+        num_samples: For an `SVI`, how many draws to take from the guide. The default is 1,000.
+        model: For an earlier result, the model that was fitted.
+        model_args: The model's positional arguments. An `MCMC` remembers those of its run.
+        model_kwargs: The model's keyword arguments.
+        coords: The labels of each dim, such as `{"time": dates}`. They replace the data's labels.
+        dims: The names of each site's dims after `chain` and `draw`, such as `{"y": ["year"]}`.
+        pred_dims: The names of the dims of the arrays that you pass as `predictions` and
+            `predictions_constant_data`.
+        extra_event_dims: The names of each site's dims after its plates. Use it for a deterministic
+            site, which cannot declare `event_dims`.
+        index_origin: The first label of any dim that only counts. The default is ArviZ's setting.
+        log_likelihood: If False, the result has no group `log_likelihood`.
+        prior: Your own prior draws, by site, as `Predictive` returns them. The sites of the
+            posterior go into the group `prior`, and the others into `prior_predictive`.
+        posterior_predictive: Your own draws to add to that group, by site. They may not be of an
+            observed series, for which the group holds one-step draws.
+        predictions: Your own draws to add to that group, by name.
+        constant_data: Arrays without draws to add to that group, by name.
+        predictions_constant_data: Arrays without draws that go with `predictions`, by name.
+        sample_dims: Ignored. It is accepted because `az.from_numpyro` takes it.
+        num_chains: Ignored too, since the source knows its number of chains.
 
     Returns:
         An `xarray.DataTree` on ArviZ 1.x, or an `arviz.InferenceData` on 0.x, with these groups:
@@ -164,8 +202,27 @@ def to_arviz(
         [60.0, 70.0]
     """
     source_key, key = jax.random.split(jax.random.key(0) if key is None else as_key(key))
-    source_kwargs = {name: kwargs.pop(name) for name in kwargs.keys() & _SOURCE_KEYWORDS}
-    options = Options(**kwargs)
+    source_kwargs = without_none(
+        svi_result=svi_result,
+        num_samples=num_samples,
+        model=model,
+        model_args=model_args,
+        model_kwargs=model_kwargs,
+    )
+    _refuse_keywords_of_other_sources(mcmc, source_kwargs)
+    options = Options(
+        prior=prior,
+        posterior_predictive=posterior_predictive,
+        predictions=predictions,
+        constant_data=constant_data,
+        predictions_constant_data=predictions_constant_data,
+        log_likelihood=log_likelihood,
+        index_origin=index_origin,
+        coords=coords,
+        dims=dims,
+        pred_dims=pred_dims,
+        extra_event_dims=extra_event_dims,
+    )
     request = _forecast_request(horizon, until, covariates, paths_per_draw)
     if isinstance(mcmc, Predictive):
         _refuse_for_a_prior(horizon, until, smooth)
@@ -174,13 +231,33 @@ def to_arviz(
     if isinstance(mcmc, MCMC) and source_kwargs:
         # The draws are wanted on other data, so they are treated as an earlier result.
         source_kwargs = {"model": mcmc.sampler.model} | source_kwargs
-        source = to_arviz(mcmc, progress=progress, **kwargs)
+        source = to_arviz(mcmc, progress=progress, **vars(options))
     posterior = replace(_posterior_of(source_key, source, source_kwargs), shows_progress=progress)
     groups = _groups_of_fit(key, posterior, options, request, smooth, source)
     refuse_changed_past(source, groups)
     if not options.log_likelihood:
         del groups["log_likelihood"]
     return as_arviz(groups)
+
+
+def without_none(**keywords: object) -> dict[str, Any]:
+    """Returns the keywords that the caller passed, out of some whose default is None."""
+    return {name: value for name, value in keywords.items() if value is not None}
+
+
+def _refuse_keywords_of_other_sources(source: object, keywords: Iterable[str]) -> None:
+    """Raises if a keyword does not apply to this kind of source, as `svi_result` to an `MCMC`."""
+    accepted = ["model_args", "model_kwargs"]
+    if isinstance(source, SVI):
+        accepted += ["svi_result", "num_samples"]
+    elif not isinstance(source, Predictive):
+        accepted.append("model")
+    if refused := [name for name in keywords if name not in accepted]:
+        owner = "an earlier result" if refused[0] == "model" else "an `SVI`"
+        raise TypeError(
+            f"`{refused[0]}` is for {owner}, but the first argument has the type "
+            f"{type(source).__name__}. Leave `{refused[0]}` out."
+        )
 
 
 def _forecast_request(

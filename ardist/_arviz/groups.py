@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
 
@@ -18,7 +18,8 @@ from .._numpyro.sites import Trace
 from .._posterior.posterior import Posterior
 
 if TYPE_CHECKING:
-    from xarray import DataArray, Dataset
+    from arviz import InferenceData
+    from xarray import DataArray, Dataset, DataTree
 
 Arrays = dict[str, Any]  # an array of any library for each name
 Dims = dict[str, list[str]]  # the names of each array's dims
@@ -62,8 +63,6 @@ class Options:
     dims: Dims | None = None
     pred_dims: Dims | None = None
     extra_event_dims: Dims | None = None
-    sample_dims: list[str] | None = field(default=None, repr=False)  # The run itself says these.
-    num_chains: int | None = field(default=None, repr=False)
 
     def dataset(self, arrays: Arrays, dims: Dims, has_draws: bool = True) -> Dataset:
         """Returns `arrays` as a group. With `has_draws`, each starts with chain and draw axes."""
@@ -172,7 +171,7 @@ def posterior_and_user_groups(
     return groups
 
 
-def as_arviz(groups: dict[str, Dataset]) -> Any:
+def as_arviz(groups: dict[str, Dataset]) -> DataTree | InferenceData:
     """Returns the groups as an `InferenceData` on ArviZ 0.x, and as a `DataTree` on 1.x."""
     import arviz as az
     import xarray as xr

@@ -119,6 +119,22 @@ def test_mistakes(mcmc):
         ardist.to_arviz(mcmc, posterior_predictive={"y": np.zeros((600, 40))})
 
 
+def test_a_wrong_keyword_is_named(mcmc):
+    with pytest.raises(TypeError, match=r"to_arviz\(\) got an unexpected keyword argument 'cords'"):
+        ardist.to_arviz(mcmc, cords={})
+    with pytest.raises(TypeError, match=r"`num_samples` is for an `SVI`.* MCMC"):
+        ardist.to_arviz(mcmc, num_samples=10)
+    with pytest.raises(TypeError, match=r"`model` is for an earlier result.* Predictive"):
+        ardist.to_arviz(Predictive(model, num_samples=2), model=model)
+
+
+def test_the_keywords_of_arviz_go_with_the_arguments_of_the_model(mcmc, data):
+    keywords = {"dims": {"y": ["year"]}, "sample_dims": ["chain", "draw"], "num_chains": 2}
+    terms = ardist.to_arviz(mcmc, model_args=(1,), **keywords)["log_likelihood"]["y"]
+    assert terms.dims == ("chain", "draw", "year")
+    assert_allclose(terms, data["log_likelihood"]["y"], rtol=1e-6)
+
+
 @pytest.mark.slow
 def test_slashes_in_names_reach_arviz():
     def scoped():
