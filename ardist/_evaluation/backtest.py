@@ -9,8 +9,10 @@ import jax
 import numpy as np
 from jaxtyping import PRNGKeyArray
 from numpyro.infer import MCMC, SVI
+from numpyro.infer.svi import SVIRunResult
 from tqdm.auto import tqdm
 
+from .._arviz.convert import without_none
 from .._arviz.coordinates import require_one_time_axis
 from .._arviz.until import Time
 from .._numpyro.series_sites import series_site
@@ -43,7 +45,11 @@ def backtest(
     paths_per_draw: int = 1,
     site: str | None = None,
     progress: bool = True,
-    **kwargs: Any,
+    svi_result: SVIRunResult | None = None,
+    num_steps: int | None = None,
+    num_samples: int | None = None,
+    model_args: tuple[Any, ...] | None = None,
+    model_kwargs: dict[str, Any] | None = None,
 ) -> Dataset:
     """Forecasts from a rolling origin, and scores each forecast against what then happened.
 
@@ -77,7 +83,12 @@ def backtest(
             the dim `draw`.
         site: The name of the series to forecast, if the model observes several.
         progress: If True, shows a progress bar.
-        **kwargs: For an `SVI`: those of `to_arviz`, and `num_steps` for each refit.
+        svi_result: What `svi.run` returned on all the data. An `SVI` needs it.
+        num_steps: The number of optimisation steps in each refit, which starts afresh. An `SVI`
+            needs it.
+        num_samples: For an `SVI`, how many draws to take from each guide. The default is 1,000.
+        model_args: For an `SVI`, the model's positional arguments, with all the data.
+        model_kwargs: For an `SVI`, the model's keyword arguments.
 
     Returns:
         An `xarray.Dataset`, for `compare_backtests`, `totals` and `plots.backtest`:
@@ -123,7 +134,14 @@ def backtest(
     paths = as_count("paths_per_draw", paths_per_draw)
     require_one_start(start, min_observations)
     source_key, refit_key, draw_key, tie_key = jax.random.split(as_key(key), 4)
-    posterior = refittable(source_key, mcmc, **kwargs)
+    svi_kwargs = without_none(
+        svi_result=svi_result,
+        num_steps=num_steps,
+        num_samples=num_samples,
+        model_args=model_args,
+        model_kwargs=model_kwargs,
+    )
+    posterior = refittable(source_key, mcmc, **svi_kwargs)
     representative = posterior.representative
     refuse_series_made_of_parameters(
         representative.model, representative.arguments, representative.first_trace()

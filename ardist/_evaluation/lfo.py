@@ -10,8 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Int, PRNGKeyArray
 from numpyro.infer import MCMC, SVI
+from numpyro.infer.svi import SVIRunResult
 from tqdm.auto import tqdm
 
+from .._arviz.convert import without_none
 from .._arviz.tied_terms import without_ties
 from .._arviz.until import Time
 from .._data.times import for_results
@@ -46,7 +48,11 @@ def lfo(
     window: int | None = None,
     site: str | None = None,
     progress: bool = True,
-    **kwargs: Any,
+    svi_result: SVIRunResult | None = None,
+    num_steps: int | None = None,
+    num_samples: int | None = None,
+    model_args: tuple[Any, ...] | None = None,
+    model_kwargs: dict[str, Any] | None = None,
 ) -> ELPDData:
     """Estimates the expected log predictive density (ELPD) by leave-future-out cross-validation.
 
@@ -74,7 +80,12 @@ def lfo(
         site: The name of the series to score, if the model observes several. All are cut at the
             origin, and the future of the others is integrated out.
         progress: If True, shows a progress bar.
-        **kwargs: For an `SVI`: those of `to_arviz`, and `num_steps` for each refit.
+        svi_result: What `svi.run` returned on all the data. An `SVI` needs it.
+        num_steps: The number of optimisation steps in each refit, which starts afresh. An `SVI`
+            needs it.
+        num_samples: For an `SVI`, how many draws to take from each guide. The default is 1,000.
+        model_args: For an `SVI`, the model's positional arguments, with all the data.
+        model_kwargs: For an `SVI`, the model's keyword arguments.
 
     Returns:
         ArviZ's `ELPDData`, which `az.compare` takes. Its `elpd` is the sum, `se` is the standard
@@ -108,7 +119,14 @@ def lfo(
     horizon = as_count("horizon", horizon)
     require_one_start(start, min_observations)
     source_key, key = jax.random.split(as_key(key))
-    posterior = refittable(source_key, mcmc, **kwargs)
+    svi_kwargs = without_none(
+        svi_result=svi_result,
+        num_steps=num_steps,
+        num_samples=num_samples,
+        model_args=model_args,
+        model_kwargs=model_kwargs,
+    )
+    posterior = refittable(source_key, mcmc, **svi_kwargs)
     if isinstance(posterior, PanelPosterior):
         raise NotImplementedError(
             "`lfo` does not take a fit of `PerSeries`: it sums the terms of all the series, which "

@@ -67,6 +67,18 @@ def test_a_ragged_panel_with_gaps_and_a_future_that_would_show(capsys):
         assert_allclose(own["pit"], stats.norm.cdf(z), atol=0.04)
 
 
+@pytest.mark.parametrize("name", ["backtest", "lfo"])
+def test_a_mistyped_keyword_is_named(name):
+    with pytest.raises(TypeError, match=rf"{name}\(\) got an unexpected keyword argument 'horizn'"):
+        getattr(ardist, name)(KEY, exact(model, PANEL), min_observations=2, horizn=2)
+
+
+def test_only_an_svi_takes_its_keywords():
+    mcmc = MCMC(NUTS(model), num_warmup=1, num_samples=1)
+    with pytest.raises(TypeError, match=r"`SVI`.*\['num_steps'\]"):
+        ardist.backtest(KEY, mcmc, min_observations=2, num_steps=10)
+
+
 @pytest.mark.release
 def test_more_origins_trace_no_more():
     mcmc, counts = nuts(model, PANEL, draws=10), []
