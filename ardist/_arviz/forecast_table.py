@@ -5,11 +5,14 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+import jax
 import numpy as np
+from jaxtyping import PRNGKeyArray
 
 from .._data.frames import frame_of, is_instance, with_plain_dtype
 from .._data.result_axes import VARIABLE, ResultAxes
 from .._posterior.saved_draws import group_of
+from .._util.arrays import as_key
 from ..distribution import AutoregressiveDistribution
 from .groups import arviz_name
 from .predictions import sample_forecast
@@ -24,6 +27,8 @@ def forecast_table(
     data: DataTree | InferenceData | DataArray | AutoregressiveDistribution,
     quantiles: Sequence[float] = (0.1, 0.5, 0.9),
     site: str | None = None,
+    *,
+    key: PRNGKeyArray | None = None,
 ) -> DataFrame:
     """Summarises a forecast as a table, with one row for each series and time.
 
@@ -39,6 +44,8 @@ def forecast_table(
         quantiles: The levels of the quantiles, each from 0 to 1.
         site: The name of the site to tabulate, such as a latent series. It may be left out if the
             model observes one series, which is then the default.
+        key: Seeds the draws, if `data` is a distribution. By default the seed is fixed. The other
+            forms of `data` hold their draws already, and take no key.
 
     Returns:
         A pandas frame with these columns:
@@ -63,7 +70,12 @@ def forecast_table(
         2024-05-01  50.0   50.0   50.0
         2024-06-01  60.0   60.0   60.0
     """
-    draws = predictions_in(data, site)
+    if key is not None and not isinstance(data, AutoregressiveDistribution):
+        raise TypeError(
+            f"`key` seeds the draws of a distribution, but `data` has the type "
+            f"{type(data).__name__} and holds its draws already. Pass the key to `to_arviz`."
+        )
+    draws = predictions_in(data, site, key)
     if np.ndim(quantiles) != 1 or not all(0 <= level <= 1 for level in quantiles):
         raise ValueError(f"`quantiles` must list numbers from 0 to 1, but got {quantiles}.")
     axes = ResultAxes.of(draws)
@@ -83,16 +95,18 @@ def forecast_table(
     return frame_of(dict(columns))
 
 
-def predictions_in(data: Any, site: str | None) -> DataArray:
+def predictions_in(data: Any, site: str | None, key: PRNGKeyArray | None = None) -> DataArray:
     """Returns the draws of one site's forecast, from any `data` that `forecast_table` takes.
 
-    If `site` is None, it is the only site that is observed.
+    If `site` is None, it is the only site that is observed. `key` seeds the draws of a
+    distribution.
     """
     if is_instance(data, "xarray", "DataArray") and site in (None, data.name):
         return data
     forecasts: Any
     if isinstance(data, AutoregressiveDistribution):
-        forecasts = {"y": sample_forecast(data)}
+        key = jax.random.key(0) if key is None else as_key(key)
+        forecasts = {"y": sample_forecast(key, data)}
     else:
         forecasts = group_of(data, "predictions")
     if not forecasts:

@@ -151,10 +151,10 @@ def _with_path_dim(array: DataArray, paths_per_draw: int) -> DataArray:
     return xr.DataArray(values, array.coords, dims, attrs=array.attrs)
 
 
-def sample_forecast(d: AutoregressiveDistribution) -> DataArray:
+def sample_forecast(key: PRNGKeyArray, d: AutoregressiveDistribution) -> DataArray:
     """Returns 1,000 labelled draws of a distribution that `d.forecast` made."""
     require_one_time_axis("`forecast_table`", layout_of(d))
-    batch_keys = jax.random.split(jax.random.key(0), 20)  # Small batches bound the memory.
+    batch_keys = jax.random.split(key, 20)  # Small batches bound the memory.
     draws = np.concatenate([d.sample(batch_key, (50,)) for batch_key in batch_keys])
     axes = SiteAxes.of(site_outside_a_model(d, draws[0]), Options())
     array = _labelled_forecast(draws[None], axes.labels, axes, axes.timeline)

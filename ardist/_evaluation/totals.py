@@ -48,7 +48,8 @@ def totals(
 
             - What `to_arviz` returned with a `horizon` or `until`, or a `DataArray` of its
               `predictions`.
-            - The distribution that `d.forecast` returned, of which 1,000 draws are summed.
+            - The distribution that `d.forecast` returned, of which 1,000 draws are taken with a
+              fixed seed.
             - What `backtest` returned.
         by: The columns of ids to keep, from the `id=` of the `TimeSeries`. Series that agree in
             these columns are summed. By default all the series are summed.

@@ -191,3 +191,15 @@ def test_index_origin_starts_every_count(mcmc):
         assert data[group]["chain"].values.tolist() == [1, 2] and data[group]["draw"][0] == 1
     assert data["observed_data"]["y"]["time"].values.tolist() == list(range(1, 41))
     assert data["predictions"]["y"]["time"].values.tolist() == [41, 42]
+
+
+def test_a_key_seeds_the_table_of_a_distribution(data):
+    forecast = ar1(0.8, 41).forecast(SERIES, 2)
+    default, first, second = (
+        ardist.forecast_table(forecast, key=key)["mean"]
+        for key in (None, jax.random.key(0), jax.random.key(1))
+    )
+    assert (default == first).all() and (first != second).all()
+    assert_allclose(second, SERIES[-1] * np.array([0.8, 0.64]), atol=0.15)
+    with pytest.raises(TypeError, match="holds its draws already"):
+        ardist.forecast_table(data, key=jax.random.key(1))
