@@ -1,12 +1,12 @@
-"""Any callable as an `AbstractHead`. No other code inspects a head."""
+"""Adapts any callable to the `AbstractHead` interface. No other module inspects a head."""
 
 from __future__ import annotations
 
 import inspect
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from types import MappingProxyType
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -22,8 +22,8 @@ from ._interface import AbstractHead, Head, Noise, Position, Tempering, Traits, 
 from ._normals import NormalByLogScale, NormalByScale
 from ._plain_families import temper_family
 
-# By exact class, because a subclass may sample in another way.
-_NOISE = MappingProxyType(
+# This is looked up by exact class, because a subclass may sample in another way.
+_NOISE_BY_FAMILY = MappingProxyType(
     {
         dist.Normal: _noise.NORMAL,
         NormalByScale: _noise.NORMAL,
@@ -35,7 +35,9 @@ _NOISE = MappingProxyType(
 
 
 class _Adapted(AbstractHead):
-    head: Any
+    """Gives the whole interface to a callable, or passes a step's covariates to a head."""
+
+    head: Head
     covariates: Array | None = None  # the step's row, if the head asks for it
 
     @property
@@ -44,7 +46,7 @@ class _Adapted(AbstractHead):
 
     @property
     def _takes_position(self) -> bool:
-        # The inherited `__call__` takes one whether or not the head reads it, which does no harm.
+        # `AbstractHead.__call__` takes a position even if the head ignores it, which does no harm.
         return "position" in inspect.signature(self.head).parameters
 
     @property
@@ -59,26 +61,29 @@ class _Adapted(AbstractHead):
         return getattr(self.head, "num_params", None)
 
     def __call__(self, outputs: PyTree, position: Position | None = None) -> Distribution:
-        return self.distribution(outputs, position)  # It reads the outputs as they come.
+        return self.distribution(outputs, position)  # The callable takes the outputs unchecked.
 
     def distribution(self, outputs: PyTree, position: Position | None) -> Distribution:
-        given: dict[str, Any] = {"position": position} if self._takes_position else {}
+        kwargs = {"position": position} if self._takes_position else {}
         if self.covariates is None:
-            found = self.head(outputs, **given)
+            distribution = self.head(outputs, **kwargs)
         elif isinstance(self.head, AbstractHead) and not _takes_covariates(self.head):
-            given = given if self.head.traits.reads_position else {}
-            own = outputs if self.num_params is None else self.head._as_vector(outputs)
-            found = self.head.distribution(own, covariates=self.covariates, **given)
+            # `AbstractHead.__call__` takes no covariates, so its work is repeated here.
+            if not self.head.traits.reads_position:
+                kwargs = {}
+            if self.num_params is not None:
+                outputs = self.head._as_vector(outputs)
+            distribution = self.head.distribution(outputs, covariates=self.covariates, **kwargs)
         else:
-            found = self.head(outputs, covariates=self.covariates, **given)
-        if is_tfp(found):
-            return FromTFP(found)
-        if not isinstance(found, Distribution):
+            distribution = self.head(outputs, covariates=self.covariates, **kwargs)
+        if is_tfp(distribution):
+            return FromTFP(distribution)
+        if not isinstance(distribution, Distribution):
             raise TypeError(
                 f"`head` must return a NumPyro or TFP (JAX) distribution, but returned "
-                f"{found!r:.80}."
+                f"{distribution!r:.80}."
             )
-        return found
+        return distribution
 
     def temper(self, distribution: Distribution, settings: Tempering) -> Distribution:
         if isinstance(self.head, AbstractHead):
@@ -90,54 +95,65 @@ class _Adapted(AbstractHead):
             self.head.check_temperature(temperature)
 
     def noise(self, distribution: Distribution) -> Noise | None:
-        if isinstance(self.head, AbstractHead) and defining_classes(self.head, "noise")[0] is type(
-            self.head
-        ):
-            return self.head.noise(distribution)
-        return _NOISE.get(type(distribution))
+        # An inherited `noise` was written for the parent's family, so it is not trusted.
+        if isinstance(self.head, AbstractHead):
+            is_inherited = defining_classes(self.head, "noise")[0] is not type(self.head)
+            if not is_inherited:
+                return self.head.noise(distribution)
+        return _NOISE_BY_FAMILY.get(type(distribution))
 
 
 def as_head(head: Head) -> AbstractHead:
-    """`head` with the whole interface. A subclass with another distribution loses `noise`."""
+    """Returns `head` as an `AbstractHead`, and wraps it if necessary.
+
+    A subclass that overrides its parent's `distribution` or `__call__` is wrapped too, so that it
+    does not sample with its parent's `noise`.
+    """
     if not isinstance(head, AbstractHead | type) and hasattr(head, "temper"):
         raise TypeError(
             f"{name_of(head)} has `temper`, but is no `AbstractHead`, so that would not be used. "
             "Subclass `ardist.heads.AbstractHead`, and set `traits = heads.Traits(tempers=True)`."
         )
-    makers = set(defining_classes(head, "__call__") + defining_classes(head, "distribution")) - {
-        AbstractHead
-    }
-    return head if isinstance(head, AbstractHead) and len(makers) == 1 else _Adapted(head)
+    implementers = {*defining_classes(head, "__call__"), *defining_classes(head, "distribution")}
+    if isinstance(head, AbstractHead) and len(implementers - {AbstractHead}) == 1:
+        return head
+    return _Adapted(head)
 
 
-def _takes_covariates(fn: Any) -> bool:
-    with suppress(TypeError, ValueError):  # It is no function, or has no signature.
+def _takes_covariates(fn: Callable[..., object]) -> bool:
+    with suppress(TypeError, ValueError):  # A leaf may not be callable, or may have no signature.
         return "covariates" in inspect.signature(fn).parameters
     return False
 
 
-def _asks_for_covariates(node: Any) -> bool:
-    is_class = isinstance(node, AbstractHead)
-    return _takes_covariates(node) or (is_class and _takes_covariates(node.distribution))
+def _asks_for_covariates(node: PyTree) -> bool:
+    """Returns True if this node of a head's pytree has a `covariates` argument."""
+    if _takes_covariates(node):
+        return True
+    return isinstance(node, AbstractHead) and _takes_covariates(node.distribution)
 
 
 def reads_covariates(head: Head) -> bool:
-    """Whether it asks for `covariates=`, or a head inside it does."""
-    return any(map(_asks_for_covariates, jax.tree.leaves(head, _asks_for_covariates)))
+    """Returns True if `head`, or any head inside it, asks for `covariates=`."""
+    nodes = jax.tree.leaves(head, is_leaf=_asks_for_covariates)
+    return any(map(_asks_for_covariates, nodes))
 
 
 def with_covariates(head: AbstractHead, row: Array) -> AbstractHead:
-    """Gives a step's row to each head that asks for it, so that no wrapper need pass it on."""
+    """Binds a step's `row` of covariates to `head`, or to each head inside it that asks for them.
 
-    def given(node: Any) -> Any:
+    A wrapper such as `Joint` therefore need not pass the covariates on.
+    """
+
+    def bind_row(node: PyTree) -> PyTree:
         return _Adapted(node, row) if _asks_for_covariates(node) else node
 
-    return jax.tree.map(given, head, is_leaf=_asks_for_covariates)
+    return jax.tree.map(bind_row, head, is_leaf=_asks_for_covariates)
 
 
 def unless_stopped(distribution: Distribution, stop: Array) -> Distribution:
-    """A finite `distribution`, or the token `stop` for certain, unless that is -1."""
+    """Returns a point mass on the token `stop`, or the finite `distribution` if `stop` is -1."""
     logits = logits_of("`stop_token`", distribution)
-    certain = jnp.where(jnp.arange(len(logits)) == stop, 0, -jnp.inf)
-    kind = type(distribution) if isinstance(distribution, Classes) else Classes
-    return kind(jnp.where(stop >= 0, certain, logits))
+    point_mass_logits = jnp.where(jnp.arange(len(logits)) == stop, 0, -jnp.inf)
+    family = type(distribution) if isinstance(distribution, Classes) else Classes
+    return family(jnp.where(stop >= 0, point_mass_logits, logits))

@@ -1,4 +1,9 @@
-"""The distribution of a table's cell: a categorical, or a transformed Gaussian mixture."""
+"""The distribution of one cell of a table: a categorical, or a transformed Gaussian mixture.
+
+The column's `Scale` maps a number `x` to its standard value `z`, which is a mixture of normals.
+The column is traced, so a cell computes the result for every kind of column in the table, and then
+selects the one for its column's kind.
+"""
 
 from __future__ import annotations
 
@@ -32,28 +37,38 @@ from .._util.columns import CLASS, INTEGER, NONNEGATIVE, Scale
 from .._util.explained import ExplainedDistribution
 from ._finite import Classes, inside, pick
 
-# A loc stays within so many sds of the bounds, so that enough of its mass is between them.
+# A loc is kept within this many sds of the bounds, so that its component has mass between them.
 _FARTHEST_OUTSIDE = 4.0
 
 
-def _log_normal_mass(middle: Array, half: Array, is_first: Array, is_last: Array) -> Array:
-    """Log standard normal mass of the bin `middle ± half`. The end bins include the tails."""
+def _log_normal_mass(middle: Array, half_width: Array, is_first: Array, is_last: Array) -> Array:
+    """Returns the log of the standard normal mass in the bin `middle ± half_width`.
+
+    The first bin includes the lower tail, and the last bin the upper tail.
+    """
     threshold = 0.1 if jnp.finfo(middle.dtype).bits < 64 else 0.003
-    is_narrow = (half * (1 + jnp.abs(middle)) < threshold) & ~is_first & ~is_last
-    narrow_half = jnp.where(is_narrow, half, threshold)
+    is_narrow = (half_width * (1 + jnp.abs(middle)) < threshold) & ~is_first & ~is_last
+
     # In a narrow bin the difference of two CDFs loses precision, so use a Taylor series.
-    curvature = jnp.where(is_narrow, narrow_half**2 * (middle**2 - 1) / 6, 0)
-    narrow = norm.logpdf(middle) + jnp.log(2 * narrow_half) + jnp.log1p(curvature)
-    left = jnp.where(is_first, middle, jnp.where(is_last, -middle, -jnp.abs(middle)))
-    left, half = jnp.where(is_narrow, 0, left), jnp.where(is_narrow, 1, half)
-    upper, lower = log_ndtr(left + half), log_ndtr(left - half)
-    log_ratio = jnp.minimum(lower - upper, -threshold / 100)
-    wide = upper + jnp.where(is_first | is_last, 0, jnp.log(-jnp.expm1(log_ratio)))
-    return jnp.where(is_narrow, narrow, wide)
+    narrow_half_width = jnp.where(is_narrow, half_width, threshold)
+    curvature = jnp.where(is_narrow, narrow_half_width**2 * (middle**2 - 1) / 6, 0)
+    narrow_log_mass = norm.logpdf(middle) + jnp.log(2 * narrow_half_width) + jnp.log1p(curvature)
+
+    # Mirror a wide bin into the lower tail, where the CDF is accurate. An end bin is mirrored so
+    # that its open side is the lower one.
+    wide_middle = jnp.where(is_first, middle, jnp.where(is_last, -middle, -jnp.abs(middle)))
+    wide_middle = jnp.where(is_narrow, 0, wide_middle)
+    wide_half_width = jnp.where(is_narrow, 1, half_width)
+    log_cdf_upper = log_ndtr(wide_middle + wide_half_width)
+    log_cdf_lower = log_ndtr(wide_middle - wide_half_width)
+    log_ratio = jnp.minimum(log_cdf_lower - log_cdf_upper, -threshold / 100)
+    log_fraction_in_bin = jnp.where(is_first | is_last, 0, jnp.log(-jnp.expm1(log_ratio)))
+    wide_log_mass = log_cdf_upper + log_fraction_in_bin
+    return jnp.where(is_narrow, narrow_log_mass, wide_log_mass)
 
 
 class Mixture(NamedTuple):
-    """Normal components of a column's standard value. Each is truncated to the column's bounds."""
+    """The normal components of a standard value. Each is truncated to the column's bounds."""
 
     log_weights: Float[Array, "*batch components"]
     locs: Float[Array, "*batch components"]
@@ -61,15 +76,15 @@ class Mixture(NamedTuple):
 
 
 class Cell(Tails, ExplainedDistribution):
-    """The distribution of one cell.
+    """The distribution of one cell of a table.
 
     Args:
-        column: The fields of its `Scale`.
-        logits: Those of its classes.
-        mixture: That of its number.
-        gate: The logit of an exact zero.
-        kinds: Those of all the table's columns. No other is computed.
-        is_truncated: Whether any real column has a bound.
+        column: The fields of the column's `Scale`, as an array.
+        logits: The logits of the classes, for a column of classes.
+        mixture: The distribution of the standard value, for a column of numbers.
+        gate: The logit of an exact zero. It is -inf unless the column's kind is `NONNEGATIVE`.
+        kinds: The kinds of all the table's columns. The code for any other kind is skipped.
+        is_truncated: Whether any of the table's continuous columns has a bound.
     """
 
     pytree_data_fields = ("column", "logits", "log_weights", "locs", "sds", "gate")
@@ -84,12 +99,16 @@ class Cell(Tails, ExplainedDistribution):
         kinds: frozenset[int],
         is_truncated: bool,
     ) -> None:
-        self.column, self.logits, self.gate = column, logits, gate
+        self.column = column
+        self.logits = logits
         self.log_weights, self.locs, self.sds = mixture
-        self.kinds, self.is_truncated = kinds, is_truncated
+        self.gate = gate
+        self.kinds = kinds
+        self.is_truncated = is_truncated
         if is_truncated:
-            (low, high), reach = self._scale.standard_bounds, _FARTHEST_OUTSIDE * self.sds
-            self.locs = jnp.clip(self.locs, low - reach, high + reach)
+            low, high = self._scale.standard_bounds
+            margin = _FARTHEST_OUTSIDE * self.sds
+            self.locs = jnp.clip(self.locs, low - margin, high + margin)
         super().__init__(validate_args=False)
 
     @property
@@ -97,34 +116,40 @@ class Cell(Tails, ExplainedDistribution):
         return Scale.of(self.column)
 
     @property
-    def _for_components(self) -> Scale:
+    def _component_scale(self) -> Scale:
+        """The column's scale, with a last axis that broadcasts against the mixture's components."""
         return Scale.of(self.column[..., None, :])
 
     @property
-    def _limits(self) -> tuple[Array, Array]:
-        """The bounds, in each component's sds from its loc."""
+    def _bound_z_scores(self) -> tuple[Array, Array]:
+        """The column's two bounds as z-scores under each component."""
 
-        def distance(bound: Array) -> Array:
-            finite = (jnp.where(jnp.isinf(bound), 0, bound) - self.locs) / self.sds
-            return jnp.where(jnp.isinf(bound), bound, finite)
+        def z_score(bound: Array) -> Array:
+            finite_z_score = (jnp.where(jnp.isinf(bound), 0, bound) - self.locs) / self.sds
+            return jnp.where(jnp.isinf(bound), bound, finite_z_score)
 
-        low, high = self._for_components.standard_bounds
-        return distance(low), distance(high)
+        low, high = self._component_scale.standard_bounds
+        return z_score(low), z_score(high)
 
     @property
     def _masses_inside(self) -> Array:
-        """Each component's, before it is truncated. The side with the smaller tails is exact."""
-        low, high = self._limits
-        is_above = low > -high
-        return ndtr(jnp.where(is_above, -low, high)) - ndtr(jnp.where(is_above, -high, low))
+        """The mass that each component has between the bounds, before it is truncated."""
+        low, high = self._bound_z_scores
+        # The CDF is accurate in the lower tail, so an interval in the upper tail is mirrored.
+        is_mirrored = low > -high
+        return ndtr(jnp.where(is_mirrored, -low, high)) - ndtr(jnp.where(is_mirrored, -high, low))
 
     def _values_at(self, noise: Array) -> Array:
-        """Each component's quantile at the level that `noise` has under a standard normal."""
+        """Transforms standard normal `noise` into a value of the column under each component."""
         if self.is_truncated:
-            (low, high), mass = self._limits, self._masses_inside
-            below, above = ndtr(low) + mass * ndtr(noise), ndtr(-high) + mass * ndtr(-noise)
-            noise = jnp.where(below < above, 1, -1) * ndtri(jnp.minimum(below, above))
-        return self._for_components.value(self.locs + self.sds * noise)
+            low, high = self._bound_z_scores
+            mass_inside = self._masses_inside
+            lower_tail = ndtr(low) + mass_inside * ndtr(noise)
+            upper_tail = ndtr(-high) + mass_inside * ndtr(-noise)
+            # Invert the smaller tail, which has more digits.
+            sign = jnp.where(lower_tail < upper_tail, 1, -1)
+            noise = sign * ndtri(jnp.minimum(lower_tail, upper_tail))
+        return self._component_scale.value(self.locs + self.sds * noise)
 
     @constraints.dependent_property(event_dim=0)
     def support(self) -> constraints.Constraint:
@@ -136,85 +161,95 @@ class Cell(Tails, ExplainedDistribution):
         return softmax(self.logits)
 
     def log_prob(self, value: ArrayLike, intermediates: None = None) -> Array:
-        value, col, scale = as_floats(value), self._scale, self._for_components
+        value = as_floats(value)
+        kind = self._scale.kind
+        scale = self._component_scale
         x = jnp.where(jnp.isfinite(value), value, 0)[..., None]
         z = scale.standard(x)
-        terms = norm.logpdf(z, self.locs, self.sds) + scale.log_derivative(z)
+        component_log_probs = norm.logpdf(z, self.locs, self.sds) + scale.log_derivative(z)
         if self.is_truncated:
-            terms -= jnp.log(self._masses_inside)
+            component_log_probs -= jnp.log(self._masses_inside)
         if INTEGER in self.kinds:
-            counts = scale._replace(kind=INTEGER)
+            # An integer has the mass of the bin from `x - 1/2` to `x + 1/2`.
+            integer_scale = scale._replace(kind=INTEGER)
             x = jnp.where(scale.kind == INTEGER, x, scale.centre)
-            middle = (counts.standard(x - 0.5) + counts.standard(x + 0.5)) / 2
+            middle = (integer_scale.standard(x - 0.5) + integer_scale.standard(x + 0.5)) / 2
             is_integer = scale.kind == INTEGER
-            half = jnp.where(is_integer, counts.step(x), 1) / (2 * self.sds)
+            half_width = jnp.where(is_integer, integer_scale.step(x), 1) / (2 * self.sds)
             middle = (jnp.where(is_integer, middle, 0) - self.locs) / self.sds
-            masses = _log_normal_mass(middle, half, x == scale.low, x == scale.high)
-            masses = jnp.where((x < scale.low) | (x > scale.high), -jnp.inf, masses)
-            terms = jnp.where(is_integer, masses, terms)
-        log_p = logsumexp(self.log_weights + terms, -1)
+            log_masses = _log_normal_mass(middle, half_width, x == scale.low, x == scale.high)
+            log_masses = jnp.where((x < scale.low) | (x > scale.high), -jnp.inf, log_masses)
+            component_log_probs = jnp.where(is_integer, log_masses, component_log_probs)
+        log_p = logsumexp(self.log_weights + component_log_probs, -1)
         if NONNEGATIVE in self.kinds:
-            is_zero = (col.kind == NONNEGATIVE) & (value == 0)
+            is_zero = (kind == NONNEGATIVE) & (value == 0)
             log_p = jnp.where(is_zero, log_sigmoid(self.gate), log_sigmoid(-self.gate) + log_p)
         if CLASS in self.kinds:
-            log_p = jnp.where(col.kind == CLASS, pick(log_softmax(self.logits), value), log_p)
+            log_p = jnp.where(kind == CLASS, pick(log_softmax(self.logits), value), log_p)
         return inside(self.support, value, log_p)
 
     def log_tails(self, value: Array) -> LogTails:
-        col = self._scale
-        is_integer = col.kind == INTEGER
+        scale = self._scale
+        is_integer = scale.kind == INTEGER
         x = jnp.where(is_integer, jnp.floor(value) + 0.5, value)
-        z = (col.standard(x)[..., None] - self.locs) / self.sds
-        is_before = jnp.where(is_integer, value < col.low, col.is_log & (value <= 0))
-        is_after = (is_integer & (value >= col.high)) | (value == jnp.inf)
+        z = (scale.standard(x)[..., None] - self.locs) / self.sds
+        has_no_mass_below = jnp.where(is_integer, value < scale.low, scale.is_log & (value <= 0))
+        has_no_mass_above = (is_integer & (value >= scale.high)) | (value == jnp.inf)
         tails = mixed(self.log_weights, self._tails_of_components(z))
-        tails = either(is_before | is_after, certain(is_after), tails)
+        tails = either(has_no_mass_below | has_no_mass_above, certain(has_no_mass_above), tails)
         tails = with_extra_zeros(log_sigmoid(self.gate), log_sigmoid(-self.gate), value, tails)
-        return either(col.kind == CLASS, of_classes(log_softmax(self.logits), value), tails)
+        return either(scale.kind == CLASS, of_classes(log_softmax(self.logits), value), tails)
 
     def _tails_of_components(self, z: Array) -> LogTails:
         if not self.is_truncated:
             return normal(z)
-        low, high = self._limits
-        z, log_mass = jnp.clip(z, low, high), normal_between(low, high)
+        low, high = self._bound_z_scores
+        z = jnp.clip(z, low, high)
+        log_mass = normal_between(low, high)
         return LogTails(normal_between(low, z) - log_mass, normal_between(z, high) - log_mass)
 
     def icdf(self, q: ArrayLike) -> Array:
         return quantile(self, level_of(q))
 
     def sample(self, key: PRNGKeyArray, sample_shape: Shape = ()) -> Array:
-        keys, col = jax.random.split(key, 4), self._scale
-        choice = Classes(self.log_weights).sample(keys[0], sample_shape)
-        noise = jax.random.normal(keys[1], choice.shape, self.locs.dtype)
-        x = pick(self._values_at(noise[..., None]), choice)
-        x = jnp.where(jax.random.logistic(keys[2], choice.shape) < self.gate, 0, x)
+        component_key, noise_key, gate_key, class_key = jax.random.split(key, 4)
+        kind = self._scale.kind
+        component = Classes(self.log_weights).sample(component_key, sample_shape)
+        noise = jax.random.normal(noise_key, component.shape, self.locs.dtype)
+        x = pick(self._values_at(noise[..., None]), component)
+        x = jnp.where(jax.random.logistic(gate_key, component.shape) < self.gate, 0, x)
         if CLASS in self.kinds:
-            x = jnp.where(col.kind == CLASS, Classes(self.logits).sample(keys[3], sample_shape), x)
-        return jnp.where(choice < 0, jnp.nan, x)
+            x = jnp.where(kind == CLASS, Classes(self.logits).sample(class_key, sample_shape), x)
+        return jnp.where(component < 0, jnp.nan, x)
 
     @property
     def greedy_value(self) -> Array:
-        """The likeliest class, or the loc of the heaviest component, or a zero that is likelier."""
+        """The value at temperature 0.
+
+        For a class it is the likeliest one. For a number it is the loc of the component with the
+        largest weight, or 0 if an exact zero is more likely than not.
+        """
         number = self._scale.value(pick(self.locs, self.log_weights.argmax(-1)))
         number = jnp.where(self.gate > 0, 0, number)
         return jnp.where(self._scale.kind == CLASS, self.logits.argmax(-1), number)
 
     def _moment(self, centre: Array, power: int) -> Array:
-        """`E[(x - centre) ** power]` by the trapezoid rule. A class counts as its integer code."""
-        noise = np.linspace(-8, 8, 1025)
+        """Returns `E[(x - centre) ** power]` by the trapezoid rule. A class counts as its code."""
+        noise_grid = np.linspace(-8, 8, 1025)
 
-        def add(total: Array, node: Array) -> tuple[Array, None]:
-            x = self._values_at(node[0])
-            return total + node[1] * (x - centre[..., None]) ** power, None
+        def add_node(total: Array, node: Array) -> tuple[Array, None]:
+            noise, weight = node
+            x = self._values_at(noise)
+            return total + weight * (x - centre[..., None]) ** power, None
 
-        nodes = jnp.stack([noise, softmax(-(noise**2) / 2)], 1).astype(self.locs.dtype)
-        moments = loops.scan(add, jnp.zeros_like(self.locs), nodes)[0]
-        numeric, gate = (jnp.exp(self.log_weights) * moments).sum(-1), sigmoid(self.gate)
-        codes = (self.probs * (jnp.arange(self.logits.shape[-1]) - centre[..., None]) ** power).sum(
-            -1
-        )
-        numeric = (1 - gate) * numeric + gate * (-centre) ** power
-        return jnp.where(self._scale.kind == CLASS, codes, numeric)
+        nodes = jnp.stack([noise_grid, softmax(-(noise_grid**2) / 2)], 1).astype(self.locs.dtype)
+        component_moments, _ = loops.scan(add_node, jnp.zeros_like(self.locs), nodes)
+        mixture_moment = (jnp.exp(self.log_weights) * component_moments).sum(-1)
+        zero_prob = sigmoid(self.gate)
+        codes = jnp.arange(self.logits.shape[-1])
+        class_moment = (self.probs * (codes - centre[..., None]) ** power).sum(-1)
+        number_moment = (1 - zero_prob) * mixture_moment + zero_prob * (-centre) ** power
+        return jnp.where(self._scale.kind == CLASS, class_moment, number_moment)
 
     @property
     def mean(self) -> Array:

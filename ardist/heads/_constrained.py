@@ -1,4 +1,4 @@
-"""The head in which `constrained` wraps another."""
+"""The head in which `AutoregressiveDistribution.constrained` wraps the model's head."""
 
 from __future__ import annotations
 
@@ -18,14 +18,18 @@ from ._logits import temper_logits
 
 
 class AllowedClasses(Classes):
-    """Its logits are the log masses before the cut. If none is left, a draw fails."""
+    """A categorical distribution over the values that an automaton allows.
+
+    The logit of an allowed value is its log probability before the constraint, and that of any
+    other is -inf. If no allowed value has any mass, `log_prob` is -inf and a draw fails.
+    """
 
     def log_prob(self, value: ArrayLike, intermediates: None = None) -> Array:
         return jnp.where(self.logits.max(-1) == -jnp.inf, -jnp.inf, super().log_prob(value))
 
 
 class Constrained(AbstractHead):
-    """The head whose conditionals are those of `head`, cut to the values that are allowed."""
+    """A head whose conditionals are those of `head`, cut to the values that `automaton` allows."""
 
     head: Head
     automaton: Automaton
@@ -39,17 +43,19 @@ class Constrained(AbstractHead):
         return as_head(self.head).num_params
 
     def __call__(self, outputs: PyTree, position: Position | None = None) -> Distribution:
-        return self.distribution(outputs, position)  # The inner head reads and checks them.
+        return self.distribution(outputs, position)  # The inner head checks the outputs.
 
     def distribution(self, outputs: PyTree, position: Position | None) -> Distribution:
-        logits = log_softmax(logits_of("`constrained`", as_head(self.head)(outputs, position)))
-        if len(logits) != (size := self.automaton.transitions.shape[1]):
+        unconstrained = as_head(self.head)(outputs, position)
+        log_probs = log_softmax(logits_of("`constrained`", unconstrained))
+        num_columns = self.automaton.transitions.shape[1]
+        if len(log_probs) != num_columns:
             raise ValueError(
-                f"`transitions` needs a column for each of the head's {len(logits)} values, but "
-                f"has {size}."
+                f"`transitions` needs a column for each of the head's {len(log_probs)} values, but "
+                f"has {num_columns}."
             )
-        allowed = True if self.automaton.allowed is None else self.automaton.allowed
-        return AllowedClasses(jnp.where(allowed, logits, -jnp.inf))
+        is_allowed = True if self.automaton.allowed is None else self.automaton.allowed
+        return AllowedClasses(jnp.where(is_allowed, log_probs, -jnp.inf))
 
     def temper(self, distribution: Distribution, settings: Tempering) -> Distribution:
         return AllowedClasses(temper_logits(distribution.logits, settings))

@@ -1,4 +1,4 @@
-"""Heads with smooth densities."""
+"""The normal head and the mixture of normals."""
 
 from __future__ import annotations
 
@@ -26,10 +26,25 @@ from ._normals import NormalByLogScale, NormalByScale, total_log_density
 
 
 class Gaussian(AbstractHead):
-    """A normal distribution. Outputs: loc, then log scale.
+    """A normal distribution for real values.
+
+    The network gives two outputs for each step, a loc and a log scale:
+
+        x ~ Normal(loc, exp(log_scale))
+
+    A temperature `T` multiplies the standard deviation by `sqrt(T)`.
 
     Args:
-        scale: A fixed sd, of shape `(...)`. The network then gives the loc alone.
+        scale: A fixed standard deviation. The network then gives only the loc, as `networks.AR`
+            does. The axes of an array are batch axes, as for one scale for each series.
+
+    Examples:
+        >>> from ardist import heads, networks
+        >>> d = ardist.AutoregressiveDistribution(networks.AR([0.5]), heads.Gaussian(2.0), 3)
+        >>> print(d.conditionals([4.0, 6.0, 1.0]).mean)
+        [0. 2. 3.]
+        >>> heads.Gaussian().num_params, heads.Gaussian(2.0).num_params
+        (2, 1)
     """
 
     scale: Float[Array, "*batch"] | float | None = eqx.field(
@@ -44,14 +59,15 @@ class Gaussian(AbstractHead):
 
     @property
     def num_params(self) -> int:
-        return 1 + (self.scale is None)
+        return 2 if self.scale is None else 1
 
     def starting_values(self, moments: Moments, attempt: int) -> StartingValues:
         return {"scale": moments.sd[..., 0]}
 
     def distribution(self, outputs: Array) -> Distribution:
         if self.scale is None:
-            return NormalByLogScale(*jnp.unstack(outputs, axis=-1))
+            loc, log_scale = jnp.unstack(outputs, axis=-1)
+            return NormalByLogScale(loc, log_scale)
         return NormalByScale(outputs[..., 0], self.scale, validate_args=False)
 
     def total_log_prob(self, outputs: PyTree, values: Array, counted: Array) -> Array | None:
@@ -73,7 +89,7 @@ class Gaussian(AbstractHead):
 
 
 class Normals(ContinuousTails, dist.MixtureSameFamily):
-    """NumPyro's mixture, with both its tails and their inverse."""
+    """NumPyro's mixture of normals, with log tails, quantiles and reparameterised draws."""
 
     def __init__(self, logits: Array, locs: Array, scales: Array) -> None:
         components = dist.Normal(locs, scales, validate_args=False)
@@ -93,9 +109,26 @@ class Normals(ContinuousTails, dist.MixtureSameFamily):
 
 
 class GaussianMixture(AbstractHead):
-    """A mixture of normals. Outputs: `components` logits, as many locs, as many log scales.
+    """A mixture of normal distributions, for real values with several modes.
 
-    A tempered mixture has no closed form, so its weights and each component are tempered.
+    With `K` components, the network gives `3 * K` outputs for each step: `K` logits, then `K` locs,
+    then `K` log scales.
+
+        p(x) = sum over k of softmax(logits)[k] * Normal(x; locs[k], exp(log_scales[k]))
+
+    A tempered mixture has no closed form, so the temperature is applied to the weights and to each
+    component. Temperature 0 gives the loc of the component with the largest weight.
+
+    Args:
+        components: The number of normal distributions, `K`.
+
+    Examples:
+        Two components with equal weights, at -1 and 5, each with a scale of 1:
+
+        >>> from ardist import heads
+        >>> step = heads.GaussianMixture(2)(jnp.array([0.0, 0.0, -1.0, 5.0, 0.0, 0.0]))
+        >>> print(f"{step.mean:.1f} {step.variance:.1f}")
+        2.0 10.0
     """
 
     components: int = eqx.field(static=True, converter=partial(as_count, "components"))

@@ -1,4 +1,4 @@
-"""A piecewise-constant density on real values."""
+"""The `Discretized` head, which gives real values a histogram density."""
 
 from __future__ import annotations
 
@@ -26,17 +26,23 @@ from ._logits import temper_logits
 
 
 class Histogram(Tails, ExplainedDistribution):
-    """Uniform within each finite bin, and exponential in each infinite one.
+    """A density that is uniform within each finite bin, and exponential in an infinite one.
 
-    A tail's mean is `stretch` times the width of the bin next to it. A `stretch` of 0 stands
-    for a temperature that is 0 only at run time: draws are midpoints, and the density is NaN.
+    Args:
+        logits: The logits of the bins' masses.
+        stretch: The mean of an infinite bin's exponential, as a multiple of the next bin's width.
+            It is 1 until tempering multiplies it by the temperature. So 0 stands for a traced
+            temperature that turns out to be 0: draws are then midpoints, and the density is NaN.
+        edges: The edges of the bins, of which the first and the last may be infinite.
     """
 
     arg_constraints: ClassVar = {"logits": constraints.real_vector, "stretch": constraints.positive}
     pytree_aux_fields = ("edges",)
 
     def __init__(self, logits: Array, stretch: Scalar, edges: tuple[float, ...]) -> None:
-        self.logits, self.stretch, self.edges = logits, jnp.asarray(stretch, logits.dtype), edges
+        self.logits = logits
+        self.stretch = jnp.asarray(stretch, logits.dtype)
+        self.edges = edges
         super().__init__(logits.shape[:-1], validate_args=False)
 
     @constraints.dependent_property(is_discrete=False, event_dim=0)
@@ -44,59 +50,67 @@ class Histogram(Tails, ExplainedDistribution):
         low, high = self.edges[0], self.edges[-1]
         if np.isinf(low):
             return constraints.real if np.isinf(high) else constraints.less_than_eq(high)
-        return (
-            constraints.greater_than_eq(low) if np.isinf(high) else constraints.interval(low, high)
-        )
+        if np.isinf(high):
+            return constraints.greater_than_eq(low)
+        return constraints.interval(low, high)
 
     @property
     def is_tail(self) -> Array:
+        """True for each bin that is infinite."""
         return jnp.asarray(np.isinf(np.diff(self.edges)))
 
     @property
     def anchors(self) -> Array:
-        """Each bin's lower edge, or the finite edge of a lower tail."""
+        """The point from which each bin is measured: its lower edge, or a lower tail's upper."""
         return jnp.asarray(np.nan_to_num(self.edges[:-1], neginf=self.edges[1]))
 
     @property
     def directions(self) -> Array:
+        """The way in which each bin extends from its anchor: -1 for a lower tail, and else 1."""
         return jnp.asarray(np.where(np.isinf(self.edges[:-1]), -1, 1))
 
     @property
     def extents(self) -> Array:
-        """Each bin's mass over its greatest density: its width, or a tail's mean."""
+        """Each bin's mass divided by its greatest density: its width, or a tail's mean."""
         widths = np.diff(self.edges)
-        widths = np.pad(widths[np.isfinite(widths)], np.isinf(self.edges)[[0, -1]] * 1, "edge")
+        # A tail takes the width of the bin next to it.
+        tails_at_each_end = np.isinf(self.edges)[[0, -1]].astype(int)
+        widths = np.pad(widths[np.isfinite(widths)], tails_at_each_end, "edge")
         return jnp.where(self.is_tail, widths * self.stretch[..., None], widths)
 
     @property
     def mean(self) -> Array:
-        centres = self.anchors + self.extents * jnp.where(self.is_tail, self.directions, 0.5)
-        return (softmax(self.logits) * centres).sum(-1)
+        bin_means = self.anchors + self.extents * jnp.where(self.is_tail, self.directions, 0.5)
+        return (softmax(self.logits) * bin_means).sum(-1)
 
     def _locate(self, value: Array) -> tuple[Array, Array]:
-        """The bin of each value, and its distance from the bin's anchor in extents."""
+        """Returns each value's bin, and its depth: its distance from the anchor over the extent."""
         index = jnp.searchsorted(jnp.asarray(self.edges[1:-1]), value, side="right")
-        return index, self.directions[index] * (value - self.anchors[index]) / pick(
-            self.extents, index
-        )
+        distance = self.directions[index] * (value - self.anchors[index])
+        return index, distance / pick(self.extents, index)
 
     def log_prob(self, value: ArrayLike, intermediates: None = None) -> Array:
         value = jnp.asarray(value)
         index, depth = self._locate(value)
-        peak = pick(log_softmax(self.logits) - jnp.log(self.extents), index)
-        peak = jnp.where(self.stretch == 0, jnp.nan, peak)
-        return inside(self.support, value, peak - jnp.where(self.is_tail[index], depth, 0.0))
+        log_peak = pick(log_softmax(self.logits) - jnp.log(self.extents), index)
+        log_peak = jnp.where(self.stretch == 0, jnp.nan, log_peak)
+        return inside(self.support, value, log_peak - jnp.where(self.is_tail[index], depth, 0.0))
 
     def log_tails(self, value: Array) -> LogTails:
         value = jnp.clip(value, self.edges[0], self.edges[-1])
         index, depth = self._locate(value)
-        is_tail, upper_edge = self.is_tail[index], jnp.asarray(self.edges[1:])[index]
-        rest = jnp.where(is_tail, 1, upper_edge - value) / pick(self.extents, index)
-        flat = LogTails(safe_log(depth), safe_log(rest))
-        within = either(is_tail, from_one_tail(-depth, self.directions[index] < 0), flat)
-        bins, index = jnp.arange(self.logits.shape[-1]), index[..., None]
-        within = LogTails(*(tail[..., None] for tail in within))
-        return mixed(log_softmax(self.logits), either(bins == index, within, certain(bins < index)))
+        is_tail = self.is_tail[index]
+        upper_edge = jnp.asarray(self.edges[1:])[index]
+        fraction_above = jnp.where(is_tail, 1, upper_edge - value) / pick(self.extents, index)
+        uniform_tails = LogTails(safe_log(depth), safe_log(fraction_above))
+        exponential_tails = from_one_tail(-depth, self.directions[index] < 0)
+        tails_in_bin = either(is_tail, exponential_tails, uniform_tails)
+        # The histogram is a mixture of its bins. Each other bin is wholly below or above the value.
+        bins = jnp.arange(self.logits.shape[-1])
+        index = index[..., None]
+        tails_in_bin = LogTails(*(tail[..., None] for tail in tails_in_bin))
+        log_masses = log_softmax(self.logits)
+        return mixed(log_masses, either(bins == index, tails_in_bin, certain(bins < index)))
 
     def icdf(self, q: ArrayLike) -> Array:
         return jnp.clip(quantile(self, level_of(q)), self.edges[0], self.edges[-1])
@@ -107,25 +121,42 @@ class Histogram(Tails, ExplainedDistribution):
         uniform = jnp.where(self.stretch == 0, 0.5, jax.random.uniform(depth_key, index.shape))
         depth = jnp.where(self.is_tail[index], -jnp.log1p(-uniform), uniform)
         value = self.anchors[index] + self.directions[index] * depth * pick(self.extents, index)
-        return jnp.where(index < 0, jnp.nan, self._within(index, value))
+        return jnp.where(index < 0, jnp.nan, self._keep_in_bin(index, value))
 
-    def _within(self, index: Array, value: Array) -> Array:
+    def _keep_in_bin(self, index: Array, value: Array) -> Array:
         """Undoes any rounding onto the bin's upper edge, which belongs to the next bin."""
-        upper = np.asarray(self.edges[1:], value.dtype)
-        below = np.minimum(np.nextafter(upper, -np.inf), upper - np.finfo(upper.dtype).tiny)
-        return jnp.minimum(value, jnp.asarray(below)[index])
+        upper_edges = np.asarray(self.edges[1:], value.dtype)
+        tiny = np.finfo(upper_edges.dtype).tiny
+        # The float next below 0 is denormal, and would be flushed back to 0.
+        largest_in_bin = np.minimum(np.nextafter(upper_edges, -np.inf), upper_edges - tiny)
+        return jnp.minimum(value, jnp.asarray(largest_in_bin)[index])
 
 
 class Discretized(AbstractHead):
-    """A piecewise-constant density on real values. Outputs: one logit per bin.
+    """A histogram density, for real values of any shape.
 
-    Its log density is the log bin probability minus the log bin width, so it compares directly
-    with `Gaussian`. Tempering acts on the density: bins are ranked by it, and greedy is the
-    densest bin's midpoint (in a tail, its finite edge).
+    The network gives one logit for each bin. Within the finite bin `k` the density is constant:
+
+        p(x) = softmax(logits)[k] / (edges[k + 1] - edges[k])
+
+    This is a density and not a mass, so its `log_prob` can be compared with that of `Gaussian`.
+
+    `temperature`, `top_k`, `top_p` and `min_p` all act on the density, so bins are ranked by their
+    density and not by their mass. Temperature 0 gives the midpoint of the densest bin, or the
+    finite edge if that bin is infinite.
 
     Args:
-        edges: `(bins + 1,)` increasing numbers. Bins are `[low, high)`, and the last is closed.
-            An infinite outer edge gives an exponential tail whose mean is the next bin's width.
+        edges: The `bins + 1` edges, strictly increasing and not traced. Each bin is `[low, high)`,
+            and the last includes its upper edge too. The first edge may be -inf, and the last
+            inf. Such a bin holds an exponential tail, whose mean is the width of the next bin.
+
+    Examples:
+        Two bins with half of the mass each, whose widths are 1 and 2:
+
+        >>> from ardist import heads
+        >>> step = heads.Discretized([0.0, 1.0, 3.0])(jnp.zeros(2))
+        >>> print(jnp.exp(step.log_prob(jnp.array([0.5, 2.0]))).round(2))
+        [0.5  0.25]
     """
 
     edges: tuple[float, ...] = eqx.field(static=True)

@@ -1,18 +1,19 @@
-"""A TensorFlow Probability distribution as a NumPyro one.
+"""Presents a TensorFlow Probability distribution as a NumPyro distribution.
 
-NumPyro's own bridge gives many of them the wrong support, or none.
+NumPyro has a bridge for this, but it gives many of TFP's distributions the wrong support, or none.
 """
 
 from __future__ import annotations
 
 import warnings
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 from jaxtyping import Array, PRNGKeyArray
+from numpy.typing import DTypeLike
 from numpyro.distributions import Distribution, constraints
 
 from .._tails.log_space import LogTails
@@ -20,24 +21,30 @@ from .._tails.quantiles import Tails
 from .._util.arrays import Shape, as_floats, is_concrete
 from .._util.supports import integers
 
+# TFP is optional, so its classes are recognised by name and never imported.
+_TFPDistribution: TypeAlias = Any
+_TFPBijector: TypeAlias = Any
+
 _COUNTS = ("Poisson", "NegativeBinomial", "Geometric", "ZeroInflatedNegativeBinomial")
 
 
-def is_tfp(distribution: Distribution) -> bool:
-    names = (f"{kind.__module__}.{kind.__name__}" for kind in type(distribution).__mro__)
+def is_tfp(distribution: object) -> bool:
+    """Returns True for a distribution of TFP's JAX substrate."""
+    names = (f"{base.__module__}.{base.__name__}" for base in type(distribution).__mro__)
     return "tensorflow_probability.substrates.jax.distributions.distribution.Distribution" in names
 
 
-def _support(d: Any) -> constraints.Constraint:
+def _support(d: _TFPDistribution) -> constraints.Constraint:
+    """Returns the support of `d` as a NumPyro constraint, or raises an error if it is not known."""
     name = type(d).__name__.lstrip("_")
     if name in ("Independent", "Sample", "BatchBroadcast"):
-        inner = _support(d.distribution)
-        return constraints.independent(inner, len(d.event_shape) - inner.event_dim)
+        base_support = _support(d.distribution)
+        return constraints.independent(base_support, len(d.event_shape) - base_support.event_dim)
     if name == "MixtureSameFamily":
-        inner = _support(d.components_distribution)
-        bounds = jax.tree.leaves(inner)
+        base_support = _support(d.components_distribution)
+        bounds = jax.tree.leaves(base_support)
         if all(np.ndim(bound) == 0 for bound in bounds):
-            return inner
+            return base_support
     elif name in ("Bernoulli", "ProbitBernoulli"):
         return constraints.boolean
     elif name == "Categorical":
@@ -54,17 +61,19 @@ def _support(d: Any) -> constraints.Constraint:
         return constraints.simplex
     elif name.startswith(("MultivariateNormal", "MultivariateStudentT")):
         return constraints.real_vector
-    elif name in ("TruncatedNormal", "TruncatedCauchy"):  # whose bijectors need finite bounds
+    elif name in ("TruncatedNormal", "TruncatedCauchy"):  # Their bijectors need finite bounds.
         return _between(d.parameters["low"], d.parameters["high"])
-    elif len(d.event_shape) == 0 and (bijector := d.experimental_default_event_space_bijector()):
-        return _image(bijector, d.dtype)
+    elif len(d.event_shape) == 0:
+        bijector = d.experimental_default_event_space_bijector()
+        if bijector:
+            return _image(bijector, d.dtype)
     raise NotImplementedError(
         f"The support of TFP's {name} is not known. Return a NumPyro distribution from the head."
     )
 
 
-def _image(bijector: Any, dtype: Any) -> constraints.Constraint:
-    """The interval onto which a scalar bijector maps the real line."""
+def _image(bijector: _TFPBijector, dtype: DTypeLike) -> constraints.Constraint:
+    """Returns the interval onto which a scalar bijector maps the real line."""
     with jax.ensure_compile_time_eval():
         ends = [bijector.forward(np.array(end, dtype)) for end in (-np.inf, np.inf)]
         if is_concrete(ends) and np.isnan(ends).any():
@@ -75,21 +84,34 @@ def _image(bijector: Any, dtype: Any) -> constraints.Constraint:
         return _between(jnp.minimum(*ends), jnp.maximum(*ends))
 
 
-def _between(low: Any, high: Any) -> constraints.Constraint:
-    low, high = (float(x) if is_concrete(x) and not np.ndim(x) else x for x in (low, high))
-    has_low, has_high = (not (is_concrete(x) and np.isinf(x).all()) for x in (low, high))
-    if not has_low:
-        return constraints.less_than_eq(high) if has_high else constraints.real
-    return constraints.interval(low, high) if has_high else constraints.greater_than_eq(low)
+def _between(low: Array | float, high: Array | float) -> constraints.Constraint:
+    """Returns the constraint `low <= x <= high`, without any bound that is known to be infinite."""
+
+    def as_float_if_scalar(bound: Array | float) -> Array | float:
+        return float(bound) if is_concrete(bound) and not np.ndim(bound) else bound
+
+    def is_infinite(bound: Array | float) -> bool:
+        return is_concrete(bound) and bool(np.isinf(np.asarray(bound)).all())
+
+    low, high = as_float_if_scalar(low), as_float_if_scalar(high)
+    if is_infinite(low):
+        return constraints.real if is_infinite(high) else constraints.less_than_eq(high)
+    if is_infinite(high):
+        return constraints.greater_than_eq(low)
+    return constraints.interval(low, high)
 
 
 class FromTFP(Tails, Distribution):
-    """Discrete draws are integers, though TFP gives many of them as floats."""
+    """A NumPyro distribution that delegates to a TFP one.
+
+    Its discrete draws are integers, although TFP gives many of them as floats.
+    """
 
     pytree_data_fields = ("tfp", "_support")
 
-    def __init__(self, tfp: Any) -> None:
-        self.tfp, self._support = tfp, _support(tfp)
+    def __init__(self, tfp: _TFPDistribution) -> None:
+        self.tfp = tfp
+        self._support = _support(tfp)
         super().__init__(tuple(tfp.batch_shape), tuple(tfp.event_shape), validate_args=False)
 
     @property

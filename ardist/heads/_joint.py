@@ -1,10 +1,10 @@
-"""A vector step whose entries each have a head of their own."""
+"""The `Joint` head, which makes one vector step from a separate head for each entry."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from itertools import accumulate
-from typing import Any
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -35,6 +35,8 @@ from ._interface import (
 from ._per_position import member_log_prob
 from ._tempering import require_temper
 
+_Result = TypeVar("_Result")
+
 
 class Entries(Tails, ExplainedDistribution):
     """Scalar distributions of any families, side by side along a batch axis."""
@@ -45,13 +47,15 @@ class Entries(Tails, ExplainedDistribution):
         self.members = members
         super().__init__((len(members),), validate_args=False)
 
-    def _each(self, fn: Callable[..., Any], *values: ArrayLike) -> list[Any]:
-        """`fn(member, *its_entries)` for each member."""
-        arrays = [jnp.broadcast_to(x, (*jnp.shape(x)[:-1], len(self.members))) for x in values]
-        return [fn(own, *(x[..., i] for x in arrays)) for i, own in enumerate(self.members)]
+    def _map_members(self, fn: Callable[..., _Result], *vectors: ArrayLike) -> list[_Result]:
+        """Calls `fn` with each member, and with that member's entry of each of the `vectors`."""
+        size = len(self.members)
+        arrays = [jnp.broadcast_to(x, (*jnp.shape(x)[:-1], size)) for x in vectors]
+        return [fn(member, *(x[..., i] for x in arrays)) for i, member in enumerate(self.members)]
 
-    def _stacked(self, fn: Callable[..., Any], *values: ArrayLike) -> Array:
-        return jnp.stack(jnp.broadcast_arrays(*self._each(fn, *values)), -1)
+    def _stacked(self, fn: Callable[..., Array], *vectors: ArrayLike) -> Array:
+        """Stacks the results of `_map_members` along a last axis."""
+        return jnp.stack(jnp.broadcast_arrays(*self._map_members(fn, *vectors)), -1)
 
     @constraints.dependent_property(event_dim=0)
     def support(self) -> constraints.Constraint:
@@ -59,7 +63,7 @@ class Entries(Tails, ExplainedDistribution):
 
     @property
     def has_rsample(self) -> bool:
-        return all(own.has_rsample and not own.support.is_discrete for own in self.members)
+        return all(member.has_rsample and not member.support.is_discrete for member in self.members)
 
     @property
     def mean(self) -> Array:
@@ -73,13 +77,15 @@ class Entries(Tails, ExplainedDistribution):
         return self._stacked(lambda member: member.entropy())
 
     def icdf(self, q: ArrayLike) -> Array:
-        """NaN for a discrete entry."""
-        return self._stacked(
-            lambda own, q: jnp.nan * q if own.support.is_discrete else own.icdf(q), jnp.asarray(q)
-        )
+        """Returns the quantile of each entry, or NaN for an entry that is discrete."""
+
+        def member_icdf(member: Distribution, q: Array) -> Array:
+            return jnp.nan * q if member.support.is_discrete else member.icdf(q)
+
+        return self._stacked(member_icdf, jnp.asarray(q))
 
     def log_tails(self, value: Array) -> LogTails:
-        return stacked(self._each(log_tails, value))
+        return stacked(self._map_members(log_tails, value))
 
     def sample(self, key: PRNGKeyArray, sample_shape: Shape = ()) -> Array:
         keys = iter(jax.random.split(key, len(self.members)))
@@ -99,7 +105,7 @@ class Entries(Tails, ExplainedDistribution):
 
 
 class JointStep(dist.Independent):
-    """The entries as one event. Each one's own distribution is in `base_dist`."""
+    """The entries of a step as one event. Their separate distributions are in `base_dist`."""
 
     def __init__(self, entries: Entries) -> None:
         super().__init__(entries, 1, validate_args=False)
@@ -109,26 +115,46 @@ class JointStep(dist.Independent):
 
     def icdf(self, q: ArrayLike) -> Array:
         raise NotImplementedError(
-            "A vector has no quantile. For its entries', use `base_dist.icdf`."
+            "A vector has no quantile. For the quantiles of its entries, use `base_dist.icdf`."
         )
 
 
-def _is_a_head(given: Any) -> bool:
-    """A class of distributions is a function of the outputs, but a class of heads is not."""
-    return callable(given) and not (isinstance(given, type) and issubclass(given, AbstractHead))
+def _is_a_head(candidate: object) -> bool:
+    """Returns True for any callable, except a head's class that was not instantiated.
+
+    A class of distributions does count, since it is a function of the outputs.
+    """
+    is_head_class = isinstance(candidate, type) and issubclass(candidate, AbstractHead)
+    return callable(candidate) and not is_head_class
 
 
 class Joint(AbstractHead):
-    """A vector step whose entries have these heads, and are independent given the past.
+    """A vector step whose entries each have a separate head, and are independent given the past.
 
-    It suits an event's wait and mark, or a choice and its response time. Values are floats unless
-    every head is discrete.
+    It suits steps with entries of several kinds, such as a choice and its response time, or the
+    wait for an event and the event's mark. The values are floats unless every head is discrete.
 
-    Outputs: a tuple with an item for each head. Or all in a row, of which each head reads its
-    `num_params` in turn, and a plain function one.
+    The network may give its outputs in either of two forms:
+
+    - A tuple with one item for each head.
+    - One array. Each head in turn reads its `num_params` outputs, and a plain function reads one.
+
+    A temperature is applied by each head, so all of them must support it. `top_k`, `top_p` and
+    `min_p` are not supported.
 
     Args:
-        *heads: One head of scalar values for each entry.
+        *heads: One head of scalar values for each entry of a step.
+
+    Examples:
+        The first output is the normal's loc, and the second is the Bernoulli's logit:
+
+        >>> from ardist import heads
+        >>> head = heads.Joint(heads.Gaussian(1.0), heads.Bernoulli())
+        >>> step = head(jnp.array([3.0, 0.0]))
+        >>> step.event_shape
+        (2,)
+        >>> print(step.mean)
+        [3.  0.5]
     """
 
     heads: tuple[Head, ...]
@@ -145,9 +171,14 @@ class Joint(AbstractHead):
 
     @property
     def num_params(self) -> int | None:
-        """None if a head is a plain function, which does not say how many it reads."""
-        counts: list[Any] = [as_head(head).num_params for head in self.heads]
-        return None if None in counts else sum(counts)
+        """The heads' total, or None if one is a plain function, which does not declare a number."""
+        total = 0
+        for head in self.heads:
+            count = as_head(head).num_params
+            if count is None:
+                return None
+            total += count
+        return total
 
     def inner_moments(self, moments: Moments, attempt: int) -> dict[str, Moments]:
         return {
@@ -156,9 +187,10 @@ class Joint(AbstractHead):
         }
 
     def __call__(self, outputs: PyTree, position: Position | None = None) -> Distribution:
-        return self.distribution(outputs, position)  # Each head reads and checks its own.
+        return self.distribution(outputs, position)  # Each head checks its share of the outputs.
 
     def _split(self, outputs: PyTree) -> list[PyTree]:
+        """Returns the outputs of each head."""
         if isinstance(outputs, tuple | list) and len(outputs) == len(self.heads):
             return list(outputs)
         if isinstance(outputs, dict):
@@ -167,7 +199,8 @@ class Joint(AbstractHead):
                 f"gives a dict with the keys {list(outputs)}."
             )
         counts = [as_head(head).num_params or 1 for head in self.heads]
-        if (row := jnp.hstack(jax.tree.leaves(outputs))).shape != (sum(counts),):
+        row = jnp.hstack(jax.tree.leaves(outputs))
+        if row.shape != (sum(counts),):
             raise ValueError(
                 f"Joint needs {' + '.join(map(str, counts))} outputs per step, or a tuple with an "
                 f"item for each head, but the network gives {row.shape}."
@@ -176,12 +209,14 @@ class Joint(AbstractHead):
 
     def distribution(self, outputs: PyTree, position: Position | None) -> Distribution:
         members = []
-        for head, own in zip(self.heads, self._split(outputs)):
-            members.append(as_head(head)(squeeze_single_output(own), position))
-            if shape := members[-1].shape():
+        for head, head_outputs in zip(self.heads, self._split(outputs)):
+            member = as_head(head)(squeeze_single_output(head_outputs), position)
+            if member.shape():
                 raise ValueError(
-                    f"Joint needs heads of scalars, but {name_of(head)} gives the shape {shape}."
+                    f"Joint needs heads of scalars, but {name_of(head)} gives the shape "
+                    f"{member.shape()}."
                 )
+            members.append(member)
         return JointStep(Entries(members))
 
     def check_temperature(self, temperature: Scalar) -> None:
@@ -194,5 +229,6 @@ class Joint(AbstractHead):
         pairs = zip(self.heads, distribution.base_dist.members)
         entries = Entries([as_head(head).temper(member, settings) for head, member in pairs])
         if any(isinstance(member, Greedy) for member in entries.members):
+            # At temperature 0 every entry is a point mass, so the key does not matter.
             return Greedy(entries.sample(jax.random.key(0)), distribution)
         return JointStep(entries)

@@ -1,4 +1,4 @@
-"""The noise of the families whose value is a simple function of it."""
+"""The `Noise` of the families whose draws are a simple function of standard noise."""
 
 from __future__ import annotations
 
@@ -20,6 +20,7 @@ def _shift_and_correlate(distribution: Distribution, noise: Array) -> Array:
 
 
 def _threshold(distribution: Distribution, noise: Array) -> Array:
+    """Returns a Bernoulli draw from logistic `noise`, or -1 for a logit that is NaN."""
     return jnp.where(jnp.isnan(distribution.logits), -1, noise < distribution.logits)
 
 

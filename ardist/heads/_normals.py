@@ -1,8 +1,6 @@
-"""The normal distribution by its scale and by its log scale, each with a cheap gradient."""
+"""Normal distributions with cheap gradients: one that takes a scale, and one a log scale."""
 
 from __future__ import annotations
-
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -21,28 +19,41 @@ def _log_density(value: Array, loc: Array, scale: Array) -> Array:
 
 
 @_log_density.defjvp
-def _log_density_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
-    """On a large panel each intermediate array costs a pass over memory, and autodiff has many."""
+def _log_density_jvp(
+    primals: tuple[Array, Array, Array], tangents: tuple[Array, Array, Array]
+) -> tuple[Array, Array]:
+    """Computes the derivative with fewer intermediate arrays than autodiff would make.
+
+    On a large panel, each intermediate array costs a pass over memory.
+    """
     value, loc, scale = primals
+    d_value, d_loc, d_scale = tangents
     z = (value - loc) / scale
-    tangent = z * ((tangents[1] - tangents[0]) / scale) + (z**2 - 1) * (tangents[2] / scale)
+    tangent = z * ((d_loc - d_value) / scale) + (z**2 - 1) * (d_scale / scale)
     return -0.5 * z**2 - (jnp.log(scale) + LOG_ROOT_2PI), tangent
 
 
 def total_log_density(errors: Float[Array, " steps"], scale: Array, count: Array) -> Array:
-    """The log density of `count` errors with one scale. The others are 0."""
-    # The squares of the errors and of the scale might overflow, so both are in a fixed unit.
+    """Returns the summed log density of `count` normal errors that share one `scale`.
+
+    The entries of `errors` that are not counted must be 0.
+    """
+    # The squares of the errors and of the scale might overflow, so both are divided by a constant.
     unit = lax.stop_gradient(scale)
-    squares = ((errors * (1 / unit)) ** 2).sum()
-    return -0.5 * squares / (scale / unit) ** 2 - count * (jnp.log(scale) + LOG_ROOT_2PI)
+    sum_of_squares = ((errors * (1 / unit)) ** 2).sum()
+    return -0.5 * sum_of_squares / (scale / unit) ** 2 - count * (jnp.log(scale) + LOG_ROOT_2PI)
 
 
 class NormalByScale(dist.Normal):
+    """NumPyro's normal distribution, with a hand-written derivative of its log density."""
+
     def log_prob(self, value: ArrayLike, intermediates: None = None) -> Array:
         return _log_density(as_floats(value), self.loc, self.scale)
 
 
 class NormalByLogScale(dist.Normal):
+    """NumPyro's normal distribution, which keeps its log scale so that `log_prob` takes no log."""
+
     pytree_data_fields = ("loc", "scale", "log_scale")
 
     def __init__(self, loc: Array, log_scale: Array) -> None:

@@ -1,9 +1,8 @@
-"""A head for each column of a table."""
+"""The `PerPosition` head, which has a separate head for each column of a table."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -19,20 +18,32 @@ from .._util.explained import ExplainedDistribution
 from .._util.parameters import Scalar
 from .._util.supports import OneOf, finite_range, select
 from ._adapter import as_head
-from ._interface import AbstractHead, Greedy, Head, Position, Tempering, Traits
+from ._interface import (
+    AbstractHead,
+    Greedy,
+    Head,
+    Position,
+    Tempering,
+    Traits,
+    squeeze_single_output,
+)
 from ._tempering import require_temper
 
 
-def member_log_prob(member: Distribution, value: Array, is_own: Array | bool = True) -> Array:
-    """-inf for a value outside its support or meant for another, with no NaN in the gradient."""
-    fits = is_own & member.support(value)
-    value = jnp.where(fits, value, member.support.feasible_like(value))
+def member_log_prob(member: Distribution, value: Array, is_selected: Array | bool = True) -> Array:
+    """Scores `value` under one of several distributions whose supports and dtypes may differ.
+
+    The result is -inf if the value is outside the member's support, or if `is_selected` is False.
+    Such a value is replaced before it is scored, so that no NaN reaches the gradient.
+    """
+    is_valid = is_selected & member.support(value)
+    value = jnp.where(is_valid, value, member.support.feasible_like(value))
     value = value.astype(int) if member.support.is_discrete else as_floats(value)
-    return jnp.where(fits, member.log_prob(value), -jnp.inf)
+    return jnp.where(is_valid, member.log_prob(value), -jnp.inf)
 
 
 class Column(Tails, ExplainedDistribution):
-    """`members[index]`, where the index is traced."""
+    """The distribution `members[index]`, where `index` is traced."""
 
     pytree_data_fields = ("index", "members")
 
@@ -40,7 +51,8 @@ class Column(Tails, ExplainedDistribution):
         self.index, self.members = index, members
         super().__init__(validate_args=False)
 
-    def _own(self, fn: Callable[[Any], Any]) -> Array:
+    def _of_selected(self, fn: Callable[[Distribution], Array | float]) -> Array:
+        """Returns `fn(members[index])`. Since the index is traced, `fn` runs on every member."""
         return select(self.index, [fn(member) for member in self.members])
 
     @constraints.dependent_property(event_dim=0)
@@ -48,49 +60,67 @@ class Column(Tails, ExplainedDistribution):
         supports = [member.support for member in self.members]
         if all(support is supports[0] for support in supports):
             return supports[0]
-        ranges = [bounds for support in supports if (bounds := finite_range(support))]
-        if len(ranges) == len(supports):
-            return constraints.integer_interval(*(select(self.index, b) for b in zip(*ranges)))
+        ranges = [finite_range(support) for support in supports]
+        if all(ranges):
+            lows, highs = zip(*ranges)
+            return constraints.integer_interval(select(self.index, lows), select(self.index, highs))
         return OneOf(self.index, supports)
 
     @property
     def has_rsample(self) -> bool:
-        return all(m.has_rsample and not m.support.is_discrete for m in self.members)
+        return all(member.has_rsample and not member.support.is_discrete for member in self.members)
 
     @property
     def mean(self) -> Array:
-        return self._own(lambda member: member.mean)
+        return self._of_selected(lambda member: member.mean)
 
     @property
     def variance(self) -> Array:
-        return self._own(lambda member: member.variance)
+        return self._of_selected(lambda member: member.variance)
 
     def log_tails(self, value: Array) -> LogTails:
         below, above = zip(*(log_tails(member, value) for member in self.members))
         return LogTails(select(self.index, below), select(self.index, above))
 
     def icdf(self, q: ArrayLike) -> Array:
-        """NaN in a discrete column."""
-        return self._own(lambda member: jnp.nan if member.support.is_discrete else member.icdf(q))
+        """Returns the quantile, or NaN in a column that is discrete."""
+        return self._of_selected(
+            lambda member: jnp.nan if member.support.is_discrete else member.icdf(q)
+        )
 
     def sample(self, key: PRNGKeyArray, sample_shape: Shape = ()) -> Array:
-        return self._own(lambda member: member.sample(key, sample_shape))
+        return self._of_selected(lambda member: member.sample(key, sample_shape))
 
     def log_prob(self, value: ArrayLike, intermediates: None = None) -> Array:
-        value, members = jnp.asarray(value), enumerate(self.members)
-        return select(
-            self.index, [member_log_prob(own, value, self.index == i) for i, own in members]
-        )
+        value = jnp.asarray(value)
+        log_probs = [
+            member_log_prob(member, value, self.index == i) for i, member in enumerate(self.members)
+        ]
+        return select(self.index, log_probs)
 
 
 class PerPosition(AbstractHead):
-    """One head for each stored position, for rows that mix real, count and categorical columns.
+    """A separate head for each position, for rows that mix real, count and categorical columns.
 
-    Outputs: as many as the widest head reads. Each head reads the first `num_params` of them,
-    and a plain function the first one. Values are floats unless every head is discrete.
+    The network gives as many outputs for each step as the widest head reads. Each head reads the
+    first `num_params` of them, and a plain function reads only the first. The values are floats
+    unless every head is discrete. A tempering setting works if all the heads support it.
+
+    To build a model of a raw data frame, see `ardist.tabular`.
 
     Args:
-        heads: One head of scalar values per position.
+        heads: One head of scalar values for each position. They are listed in the order in which
+            the values are stored, whatever the order of generation is.
+
+    Examples:
+        >>> from ardist import heads, networks
+        >>> head = heads.PerPosition([heads.Gaussian(), heads.Poisson(), heads.Categorical(4)])
+        >>> head.num_params
+        4
+        >>> network = networks.MADE(3, head.num_params, width=8, depth=1, key=jax.random.key(0))
+        >>> d = ardist.AutoregressiveDistribution(network, head, 3)
+        >>> d.step_log_probs([0.5, 7, 2]).shape
+        (3,)
     """
 
     heads: tuple[Head, ...]
@@ -114,15 +144,19 @@ class PerPosition(AbstractHead):
     def traits(self) -> Traits:
         return Traits(tempers=True, reads_position=True, num_positions=self.num_positions)
 
-    def _distinct(self) -> tuple[list[Head], list[int]]:
-        """The distinct heads, and each position's index into them. All run at every position."""
-        keys = [
-            head if all(map(callable, jax.tree.leaves(head))) else i
-            for i, head in enumerate(self.heads)
-        ]
-        distinct = dict(zip(keys, self.heads))
-        ranks = {key: rank for rank, key in enumerate(distinct)}
-        return list(distinct.values()), [ranks[key] for key in keys]
+    def _distinct_heads(self) -> tuple[list[Head], list[int]]:
+        """Returns the distinct heads, and for each position the index of its head among them.
+
+        The position is traced, so every distinct head runs at every position. Equal heads are
+        merged to save that work, unless they hold numbers, which may be traced too.
+        """
+        keys: list[Head | int] = []
+        for position, head in enumerate(self.heads):
+            holds_only_functions = all(map(callable, jax.tree.leaves(head)))
+            keys.append(head if holds_only_functions else position)
+        head_by_key = dict(zip(keys, self.heads))
+        index_by_key = {key: index for index, key in enumerate(head_by_key)}
+        return list(head_by_key.values()), [index_by_key[key] for key in keys]
 
     def __call__(self, outputs: PyTree, position: Position | None = None) -> Distribution:
         return self.distribution(jnp.hstack(jax.tree.leaves(outputs)), position)
@@ -135,26 +169,32 @@ class PerPosition(AbstractHead):
                 f"PerPosition needs {self.num_params} output(s) per step, as its widest head "
                 f"does, but the network gives {outputs.shape}."
             )
-        heads, by_position = self._distinct()
-        index, members = jnp.array(by_position)[position], []
+        heads, index_by_position = self._distinct_heads()
+        index = jnp.array(index_by_position)[position]
+        members = []
         for i, head in enumerate(map(as_head, heads)):
-            own = jnp.where(index == i, outputs[: head.num_params or 1], 0)
-            members.append(head(own[0] if len(own) == 1 else own, position))
-            if members[-1].shape():
+            # The other heads get zeros, since outputs that are not meant for them might overflow.
+            head_outputs = jnp.where(index == i, outputs[: head.num_params or 1], 0)
+            member = head(squeeze_single_output(head_outputs), position)
+            if member.shape():
                 raise ValueError(
-                    f"PerPosition needs scalar heads, but one has {members[-1].shape()}."
+                    f"PerPosition needs scalar heads, but one has the shape {member.shape()}."
                 )
+            members.append(member)
         return Column(index, members)
 
     def check_temperature(self, temperature: Scalar) -> None:
-        for head in self._distinct()[0]:
+        heads, _ = self._distinct_heads()
+        for head in heads:
             require_temper(head)
             as_head(head).check_temperature(temperature)
 
     def temper(self, distribution: Column, settings: Tempering) -> Distribution:
-        heads = map(as_head, self._distinct()[0])
-        members = [head.temper(old, settings) for head, old in zip(heads, distribution.members)]
+        heads, _ = self._distinct_heads()
+        pairs = zip(heads, distribution.members)
+        members = [as_head(head).temper(member, settings) for head, member in pairs]
         column = Column(distribution.index, members)
         if any(isinstance(member, Greedy) for member in members):
+            # At temperature 0 every member is a point mass, so the key does not matter.
             return Greedy(column.sample(jax.random.key(0)), distribution)
         return column

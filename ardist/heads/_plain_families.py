@@ -1,14 +1,14 @@
-"""Tempers what a plain function returns, as the built-in head of that family would."""
+"""Tempers the distribution that a plain function returns, with the built-in head of its family."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from types import MappingProxyType
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpyro.distributions as dist
+from jaxtyping import Array
 from numpyro.distributions import Distribution
 
 from .._tails.log_space import safe_log
@@ -22,41 +22,57 @@ from ._normals import NormalByLogScale, NormalByScale
 from ._positive import LogNormal, LogNormalAmounts
 from ._student import Student, StudentT
 
-# A head, and the distribution in the form that it tempers.
-Rule = Callable[[Any], tuple[AbstractHead, Distribution]]
+# A rule returns the built-in head of a distribution's family, and the distribution converted to the
+# class which that head's `temper` expects.
+Rule = Callable[[Distribution], tuple[AbstractHead, Distribution]]
 
 
-def _normal(d: Any) -> tuple[AbstractHead, Distribution]:
+def _normal(d: Distribution) -> tuple[AbstractHead, Distribution]:
     return Gaussian(), d
 
 
-def _student(d: Any) -> tuple[AbstractHead, Distribution]:
+def _student(d: Distribution) -> tuple[AbstractHead, Distribution]:
     return StudentT(), d
 
 
-def _vector_t(d: Any) -> tuple[AbstractHead, Distribution]:
+def _multivariate_student(d: Distribution) -> tuple[AbstractHead, Distribution]:
     return MultivariateStudentT(*d.event_shape), d
 
 
-def _bernoulli(d: Any) -> tuple[AbstractHead, Distribution]:
+def _bernoulli(d: Distribution) -> tuple[AbstractHead, Distribution]:
     # NumPyro's own logits of probabilities are clamped, so that none is impossible.
-    of_probs = isinstance(d, dist.BernoulliProbs)
-    return Bernoulli(), Bit(safe_log(d.probs) - safe_log(1 - d.probs) if of_probs else d.logits)
+    if isinstance(d, dist.BernoulliProbs):
+        # NumPyro's `logits` clamps the probabilities, which would leave no value impossible.
+        return Bernoulli(), Bit(safe_log(d.probs) - safe_log(1 - d.probs))
+    return Bernoulli(), Bit(d.logits)
 
 
-def _logits(d: Any) -> Any:
+def _logits(d: Distribution) -> Array:
+    """Returns the logits of a categorical distribution, with -inf for a probability of 0."""
     return safe_log(d.probs) if isinstance(d, dist.CategoricalProbs) else as_floats(d.logits)
 
 
-def _categorical(d: Any) -> tuple[AbstractHead, Distribution]:
+def _categorical(d: Distribution) -> tuple[AbstractHead, Distribution]:
     return Categorical(_logits(d).shape[-1]), Classes(_logits(d))
 
 
-def _negative_binomial(d: Any) -> tuple[AbstractHead, Distribution]:
+def _multivariate_normal(d: Distribution) -> tuple[AbstractHead, Distribution]:
+    return MultivariateGaussian(*d.event_shape), d
+
+
+def _log_normal(d: Distribution) -> tuple[AbstractHead, Distribution]:
+    return LogNormal(), LogNormalAmounts(as_floats(d.loc), jnp.log(d.scale))
+
+
+def _poisson(d: Distribution) -> tuple[AbstractHead, Distribution]:
+    return Poisson(), PoissonCounts(jnp.log(d.mean))
+
+
+def _negative_binomial(d: Distribution) -> tuple[AbstractHead, Distribution]:
     return NegativeBinomial(), NegativeBinomialCounts(jnp.log(d.mean), jnp.log(d.concentration))
 
 
-def _mixture(d: Any) -> tuple[AbstractHead, Distribution]:
+def _mixture(d: Distribution) -> tuple[AbstractHead, Distribution]:
     components = d.component_distribution
     if _RULES.get(type(components)) is not _normal:
         raise _no_tempered_form(f"mixture of {name_of(components)}s")
@@ -64,19 +80,17 @@ def _mixture(d: Any) -> tuple[AbstractHead, Distribution]:
     return GaussianMixture(d.mixture_size), Normals(*jnp.broadcast_arrays(*parameters))
 
 
-# By exact class, because a subclass may have another density.
+# A rule is looked up by exact class, because a subclass may have another density.
 _RULES: Mapping[type, Rule] = MappingProxyType(
     dict.fromkeys((dist.Normal, NormalByScale, NormalByLogScale), _normal)
     | dict.fromkeys((dist.StudentT, Student), _student)
-    | dict.fromkeys((dist.MultivariateStudentT, MultivariateStudent), _vector_t)
+    | dict.fromkeys((dist.MultivariateStudentT, MultivariateStudent), _multivariate_student)
     | dict.fromkeys((dist.BernoulliLogits, dist.BernoulliProbs, Bit), _bernoulli)
     | dict.fromkeys(
         (dist.CategoricalLogits, dist.CategoricalProbs, dist.OrderedLogistic, Classes), _categorical
     )
     | dict.fromkeys((dist.MixtureSameFamily, Normals), _mixture)
-    | dict.fromkeys(
-        (dist.Poisson, PoissonCounts), lambda d: (Poisson(), PoissonCounts(jnp.log(d.mean)))
-    )
+    | dict.fromkeys((dist.Poisson, PoissonCounts), _poisson)
     | dict.fromkeys(
         (
             dist.GammaPoisson,
@@ -87,28 +101,29 @@ _RULES: Mapping[type, Rule] = MappingProxyType(
         ),
         _negative_binomial,
     )
-    | dict.fromkeys(
-        (dist.LogNormal, LogNormalAmounts),
-        lambda d: (LogNormal(), LogNormalAmounts(as_floats(d.loc), jnp.log(d.scale))),
-    )
-    | {dist.MultivariateNormal: lambda d: (MultivariateGaussian(*d.event_shape), d)}
+    | dict.fromkeys((dist.LogNormal, LogNormalAmounts), _log_normal)
+    | {dist.MultivariateNormal: _multivariate_normal}
 )
 
 
 def temper_family(distribution: Distribution, settings: Tempering) -> Distribution:
+    """Tempers `distribution`, or raises an error if no built-in head tempers its family."""
     if type(distribution) is dist.Independent:
         settings.refuse_truncation_of_entries()
         entries = temper_family(distribution.base_dist, settings)
         if isinstance(entries, Greedy):
             return Greedy(entries.sample(jax.random.key(0)), distribution)
         return entries.to_event(distribution.reinterpreted_batch_ndims)
-    if type(distribution) is dist.DiscreteUniform and settings.greedy:  # a count's mode already
+    if type(distribution) is dist.DiscreteUniform and settings.greedy:
+        # This is how a count that was made greedy before holds its mode.
         return dist.DiscreteUniform(distribution.low, distribution.low, validate_args=False)
-    if (rule := _RULES.get(type(distribution))) is None:
+    rule = _RULES.get(type(distribution))
+    if rule is None:
+        # The name of one of ardist's private classes would mean nothing to the user.
         is_built_in = type(distribution).__module__.startswith("ardist.")
         raise _no_tempered_form("distribution" if is_built_in else name_of(distribution))
-    head, own = rule(distribution)
-    return head.temper(own, settings)
+    head, converted_distribution = rule(distribution)
+    return head.temper(converted_distribution, settings)
 
 
 def _no_tempered_form(family: str) -> NotImplementedError:

@@ -1,4 +1,4 @@
-"""Heads for amounts above 0."""
+"""Heads for positive amounts."""
 
 from __future__ import annotations
 
@@ -27,15 +27,17 @@ from ._finite import inside
 from ._interface import AbstractHead, Greedy, Tempering, Traits, require_family
 from ._normals import NormalByLogScale
 
-_LARGEST_LOG = 80.0
+_LARGEST_LOG = 80.0  # Its exponential is still finite in float32.
 
 
-def _log(value: ArrayLike) -> Array:
-    """It is 0 outside the support, so that no gradient is NaN."""
+def _log_if_positive(value: ArrayLike) -> Array:
+    """Returns the log of a positive value, and 0 for any other, so that no gradient is NaN."""
     return jnp.log(jnp.where(jnp.asarray(value) > 0, as_floats(value), 1))
 
 
 class LogNormalAmounts(Tails, ExplainedDistribution):
+    """A log-normal distribution that is parameterised by the loc and the log scale of its log."""
+
     arg_constraints: ClassVar = {"loc": constraints.real, "log_scale": constraints.real}
     reparametrized_params: ClassVar = list(arg_constraints)
     support = constraints.positive
@@ -58,7 +60,8 @@ class LogNormalAmounts(Tails, ExplainedDistribution):
 
     def log_prob(self, value: ArrayLike, intermediates: None = None) -> Array:
         normal = NormalByLogScale(self.loc, self.log_scale)
-        return inside(self.support, value, normal.log_prob(_log(value)) - _log(value))
+        log_prob = normal.log_prob(_log_if_positive(value)) - _log_if_positive(value)
+        return inside(self.support, value, log_prob)
 
     def log_tails(self, value: Array) -> LogTails:
         return of_amounts(value, lambda x: normal((jnp.log(x) - self.loc) / self.scale))
@@ -72,6 +75,8 @@ class LogNormalAmounts(Tails, ExplainedDistribution):
 
 
 class GammaAmounts(ContinuousTails, ExplainedDistribution):
+    """A gamma distribution that is parameterised by its log mean and its log concentration."""
+
     arg_constraints: ClassVar = {
         "log_mean": constraints.real,
         "log_concentration": constraints.real,
@@ -80,9 +85,10 @@ class GammaAmounts(ContinuousTails, ExplainedDistribution):
     support = constraints.positive
 
     def __init__(self, log_mean: Array, log_concentration: Array) -> None:
-        capped = jnp.minimum(log_concentration, _LARGEST_LOG)
-        self.log_mean, self.log_concentration = promote_shapes(log_mean, capped)
-        super().__init__(jnp.broadcast_shapes(log_mean.shape, capped.shape), validate_args=False)
+        log_concentration = jnp.minimum(log_concentration, _LARGEST_LOG)
+        self.log_mean, self.log_concentration = promote_shapes(log_mean, log_concentration)
+        batch_shape = jnp.broadcast_shapes(log_mean.shape, log_concentration.shape)
+        super().__init__(batch_shape, validate_args=False)
 
     @property
     def concentration(self) -> Array:
@@ -97,26 +103,44 @@ class GammaAmounts(ContinuousTails, ExplainedDistribution):
         return self.mean**2 / self.concentration
 
     def _standardised(self, value: ArrayLike) -> tuple[Array, Array, Array]:
-        log_shape, log_ratio = floored(self.log_concentration), _log(value) - self.log_mean
-        return log_shape, log_ratio, log_shape + log_ratio
+        """Returns the logs of the concentration, of `value / mean`, and of their product."""
+        log_concentration = floored(self.log_concentration)
+        log_ratio = _log_if_positive(value) - self.log_mean
+        return log_concentration, log_ratio, log_concentration + log_ratio
 
     def log_prob(self, value: ArrayLike, intermediates: None = None) -> Array:
-        log_prob = integrals.gamma_log_density(*self._standardised(value)) - _log(value)
+        log_prob = integrals.gamma_log_density(*self._standardised(value)) - _log_if_positive(value)
         return inside(self.support, value, log_prob)
 
     def log_tails(self, value: Array) -> LogTails:
         return of_amounts(value, lambda x: integrals.gamma(*self._standardised(x)))
 
     def sample(self, key: PRNGKeyArray, sample_shape: Shape = ()) -> Array:
-        logs = draw_log_gamma(key, self.log_concentration, self.shape(sample_shape))
-        return positive(self.log_mean + logs)
+        log_ratios = draw_log_gamma(key, self.log_concentration, self.shape(sample_shape))
+        return positive(self.log_mean + log_ratios)
 
 
 class LogNormal(AbstractHead):
-    """Amounts whose log is normal. Outputs: the loc and the log scale of that log.
+    """A log-normal distribution, for positive amounts.
+
+    The network gives two outputs for each step, the loc and the log scale of the value's log:
+
+        log(x) ~ Normal(loc, exp(log_scale))
+
+    The network still reads the values themselves. To let it read their logs, wrap it in
+    `networks.Transformed`. A temperature is exact, and 0 gives the mode.
 
     Args:
-        scale: A fixed sd of the log, of shape `(...)`. The network then gives the loc alone.
+        scale: A fixed standard deviation of `log(x)`. The network then gives only the loc. The
+            axes of an array are batch axes, as for one scale for each series.
+
+    Examples:
+        The median is `exp(loc)`, and the mean is `exp(loc + scale**2 / 2)`:
+
+        >>> from ardist import heads
+        >>> step = heads.LogNormal(scale=1.0)(jnp.log(100.0))
+        >>> print(f"{step.icdf(0.5):.0f} {step.mean:.0f}")
+        100 165
     """
 
     scale: Float[Array, "*batch"] | float | None = eqx.field(
@@ -129,7 +153,7 @@ class LogNormal(AbstractHead):
 
     @property
     def num_params(self) -> int:
-        return 1 + (self.scale is None)
+        return 2 if self.scale is None else 1
 
     def distribution(self, outputs: Array) -> Distribution:
         log_scale = outputs[..., 1] if self.scale is None else jnp.log(self.scale)
@@ -145,10 +169,24 @@ class LogNormal(AbstractHead):
 
 
 class Gamma(AbstractHead):
-    """Amounts with variance `mean**2 / concentration`. Outputs: log mean, log concentration.
+    """A gamma distribution, for positive amounts.
+
+    The network gives two outputs for each step, the log mean and the log concentration.
+
+        variance = mean**2 / concentration
+
+    The concentration is the gamma's shape parameter, so 1 gives an exponential distribution. This
+    head cannot be tempered.
 
     Args:
-        concentration: A fixed one, of shape `(...)`. The network then gives the log mean alone.
+        concentration: A fixed concentration. The network then gives only the log mean. The axes of
+            an array are batch axes, as for one concentration for each series.
+
+    Examples:
+        >>> from ardist import heads
+        >>> step = heads.Gamma(concentration=4.0)(jnp.log(10.0))
+        >>> print(f"{step.mean:.1f} {step.variance:.1f}")
+        10.0 25.0
     """
 
     concentration: Float[Array, "*batch"] | float | None = eqx.field(
@@ -160,8 +198,9 @@ class Gamma(AbstractHead):
 
     @property
     def num_params(self) -> int:
-        return 1 + (self.concentration is None)
+        return 2 if self.concentration is None else 1
 
     def distribution(self, outputs: Array) -> Distribution:
-        fixed = self.concentration
-        return GammaAmounts(outputs[..., 0], outputs[..., 1] if fixed is None else jnp.log(fixed))
+        if self.concentration is None:
+            return GammaAmounts(outputs[..., 0], outputs[..., 1])
+        return GammaAmounts(outputs[..., 0], jnp.log(self.concentration))

@@ -1,4 +1,4 @@
-"""The head in which `tempered` wraps another."""
+"""The head in which `AutoregressiveDistribution.tempered` wraps the model's head."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ from ._logits import temper_logits
 
 
 class Tempered(AbstractHead):
-    """The head whose conditionals are those of `head` after `head.temper`."""
+    """A head whose conditionals are those of `head`, passed through `head.temper`."""
 
     head: Head
     temperature: Scalar
@@ -51,7 +51,8 @@ class Tempered(AbstractHead):
         self.head = head
         self.temperature = as_parameter("temperature", temperature)
         self.top_k = None if top_k is None else as_count("top_k", top_k)
-        self.top_p, self.min_p = as_parameter("top_p", top_p), as_parameter("min_p", min_p)
+        self.top_p = as_parameter("top_p", top_p)
+        self.min_p = as_parameter("min_p", min_p)
         if temperature is None or any(map(np.ndim, (self.temperature, self.top_p, self.min_p))):
             raise ValueError(
                 "`temperature`, `top_p` and `min_p` must be single numbers, but got "
@@ -77,16 +78,16 @@ class Tempered(AbstractHead):
         return as_head(self.head).num_params
 
     def __call__(self, outputs: PyTree, position: Position | None = None) -> Distribution:
-        return self.distribution(outputs, position)  # The inner head reads and checks them.
+        return self.distribution(outputs, position)  # The inner head checks the outputs.
 
     def distribution(self, outputs: PyTree, position: Position | None) -> Distribution:
         settings = Tempering(self.temperature, self.top_k, self.top_p, self.greedy, self.min_p)
-        found = self.temper(as_head(self.head)(outputs, position), settings)
-        if self.min_p is None or self.greedy or isinstance(found, Tails):
-            return found
-        # A user's own `temper` need not know of min-p.
-        alone = Tempering(1.0, None, None, False, self.min_p)
-        return Classes(temper_logits(logits_of("`min_p`", found), alone))
+        tempered = self.temper(as_head(self.head)(outputs, position), settings)
+        if self.min_p is None or self.greedy or isinstance(tempered, Tails):
+            return tempered
+        # The built-in heads return `Tails`, and have applied min-p. A user's `temper` may not have.
+        only_min_p = Tempering(1.0, top_k=None, top_p=None, greedy=False, min_p=self.min_p)
+        return Classes(temper_logits(logits_of("`min_p`", tempered), only_min_p))
 
     def temper(self, distribution: Distribution, settings: Tempering) -> Distribution:
         if isinstance(distribution, Greedy):
@@ -98,9 +99,10 @@ class Tempered(AbstractHead):
 
 
 def require_temper(head: Head) -> None:
+    """Raises an error unless `head` declares that it can be tempered."""
     if not as_head(head).traits.tempers:
         raise NotImplementedError(
             f"The head {name_of(head)} has no `temper` method, so it cannot do `temperature`, "
-            "`top_k` or `top_p`. Use a head from `ardist.heads` that has, or subclass "
+            "`top_k` or `top_p`. Use a head from `ardist.heads` that has one, or subclass "
             "`AbstractHead` and add it."
         )

@@ -1,4 +1,4 @@
-"""Zero-inflated and hurdle heads, and the distributions that they return."""
+"""The zero-inflated and hurdle heads, and the distributions that they return."""
 
 from __future__ import annotations
 
@@ -29,12 +29,20 @@ from ._tempering import require_temper
 
 
 class ZeroInflatedCounts(Tails, ExplainedDistribution):
-    """0 with the probability `gate`, and otherwise a draw of `base`."""
+    """A mixture that is 0 with the probability `gate`, and otherwise a draw from `base`.
+
+    Args:
+        base: The distribution of the other draws.
+        log_gate: `log(gate)`.
+        log_rest: `log(1 - gate)`.
+    """
 
     pytree_data_fields = ("base", "log_gate", "log_rest")
 
     def __init__(self, base: Distribution, log_gate: Array, log_rest: Array) -> None:
-        self.base, self.log_gate, self.log_rest = base, log_gate, log_rest  # of `1 - gate`
+        self.base = base
+        self.log_gate = log_gate
+        self.log_rest = log_rest
         shape = jnp.broadcast_shapes(base.batch_shape, jnp.shape(log_gate))
         super().__init__(shape, validate_args=False)
 
@@ -56,36 +64,38 @@ class ZeroInflatedCounts(Tails, ExplainedDistribution):
 
     def log_prob(self, value: ArrayLike, intermediates: None = None) -> Array:
         value = jnp.asarray(value)
-        from_base = self.log_rest + self.base.log_prob(value)
-        return jnp.where(value == 0, log_add(self.log_gate, from_base), from_base)
+        log_mass_from_base = self.log_rest + self.base.log_prob(value)
+        return jnp.where(value == 0, log_add(self.log_gate, log_mass_from_base), log_mass_from_base)
 
     def log_tails(self, value: Array) -> LogTails:
-        base = log_tails(self.base, value)
-        return with_extra_zeros(self.log_gate, self.log_rest, value, base)
+        base_tails = log_tails(self.base, value)
+        return with_extra_zeros(self.log_gate, self.log_rest, value, base_tails)
 
     def sample(self, key: PRNGKeyArray, sample_shape: Shape = ()) -> Array:
         gate_key, base_key = jax.random.split(key)
         draws = self.base.expand(self.batch_shape).sample(base_key, sample_shape)
-        is_extra = jax.random.uniform(gate_key, draws.shape) < self.gate
-        failure = jnp.nan if jnp.issubdtype(draws.dtype, jnp.floating) else -1
-        failed = jnp.isnan(self.gate) | jnp.isnan(draws) | (draws == -1)
-        return jnp.where(failed, failure, jnp.where(is_extra, 0, draws))
+        is_extra_zero = jax.random.uniform(gate_key, draws.shape) < self.gate
+        # A draw that failed is NaN, or -1 if it is an integer. An extra zero must not hide it.
+        failure_marker = jnp.nan if jnp.issubdtype(draws.dtype, jnp.floating) else -1
+        has_failed = jnp.isnan(self.gate) | jnp.isnan(draws) | (draws == -1)
+        return jnp.where(has_failed, failure_marker, jnp.where(is_extra_zero, 0, draws))
 
 
 class ZeroOrAmount(ZeroInflatedCounts):
-    """0 with the probability `gate`, and otherwise a draw of a positive `base`."""
+    """A mixture that is 0 with the probability `gate`, and otherwise a positive `base` draw."""
 
     support = zero_or_positive
     has_rsample = False
 
     def log_prob(self, value: ArrayLike, intermediates: None = None) -> Array:
         value = as_floats(value)
-        amount = self.log_rest + self.base.log_prob(jnp.where(value > 0, value, self._safe_value))
-        return jnp.where(value > 0, amount, jnp.where(value == 0, self.log_gate, -jnp.inf))
+        amount = jnp.where(value > 0, value, self._safe_value)
+        log_density = self.log_rest + self.base.log_prob(amount)
+        return jnp.where(value > 0, log_density, jnp.where(value == 0, self.log_gate, -jnp.inf))
 
     @property
     def _safe_value(self) -> Array:
-        """A stand-in for masked values: the base's mean, where `log_prob` has a finite gradient."""
+        """The mean of `base`. It replaces a masked value, since the gradient there is finite."""
         return jax.lax.stop_gradient(jnp.nan_to_num(getattr(self.base, "mean", 1.0), posinf=1))
 
     def icdf(self, q: ArrayLike) -> Array:
@@ -107,10 +117,11 @@ class ZeroTruncated(Tails, ExplainedDistribution):
 
     @property
     def _log_nonzero(self) -> Array:
-        """`log(1 - P(0))`. Where that underflows, `log P(1)` is a close approximation."""
-        at_zero, at_one = (self.base.log_prob(jnp.array(k)) for k in (0, 1))
-        is_tiny = at_zero > -(jnp.finfo(at_zero.dtype).tiny ** 0.5)
-        return jnp.where(is_tiny, at_one, jnp.log(-jnp.expm1(jnp.where(is_tiny, -1, at_zero))))
+        """`log(1 - P(0))` under `base`. Where that underflows, `log P(1)` approximates it well."""
+        log_p0 = self.base.log_prob(jnp.array(0))
+        log_p1 = self.base.log_prob(jnp.array(1))
+        is_tiny = log_p0 > -(jnp.finfo(log_p0.dtype).tiny ** 0.5)
+        return jnp.where(is_tiny, log_p1, jnp.log(-jnp.expm1(jnp.where(is_tiny, -1, log_p0))))
 
     @property
     def mean(self) -> Array:
@@ -128,23 +139,31 @@ class ZeroTruncated(Tails, ExplainedDistribution):
         return without_zero(value, lambda count: log_tails(self.base, count))
 
     def sample(self, key: PRNGKeyArray, sample_shape: Shape = ()) -> Array:
-        """Redraws each 0 by the inverse CDF, since rejection sampling could take very long."""
-        first_key, second_key = jax.random.split(key)
-        first = self.base.sample(first_key, sample_shape)
-        rest = jax.random.uniform(second_key, first.shape, minval=1e-7, maxval=1 - 1e-7)
-        second = jax.lax.stop_gradient(quantile(self, level_of(rest).swapped()))
-        fits = second < 0.99 * jnp.iinfo(first.dtype).max
-        return jnp.where(first == 0, jnp.where(fits, second, -1).astype(first.dtype), first)
+        """Draws from `base`, and replaces each 0 with a draw by the inverse CDF.
+
+        Rejection sampling could take very long if `base` is nearly always 0.
+        """
+        base_key, redraw_key = jax.random.split(key)
+        draws = self.base.sample(base_key, sample_shape)
+        upper_tail = jax.random.uniform(redraw_key, draws.shape, minval=1e-7, maxval=1 - 1e-7)
+        redraws = jax.lax.stop_gradient(quantile(self, level_of(upper_tail).swapped()))
+        is_representable = redraws < 0.99 * jnp.iinfo(draws.dtype).max
+        return jnp.where(
+            draws == 0, jnp.where(is_representable, redraws, -1).astype(draws.dtype), draws
+        )
 
 
 class _WithGate(AbstractHead):
+    """The base class of the heads that add a probability of 0, the gate, to another head."""
+
     head: Head
     gate: Scalar | None
 
     def __init__(self, head: Head, gate: Data | None = None) -> None:
         if not callable(head) or isinstance(head, type):
             raise TypeError(f"`head` must be a head, such as `Poisson()`, but got {head!r:.80}.")
-        self.head, self.gate = head, as_parameter("gate", gate)
+        self.head = head
+        self.gate = as_parameter("gate", gate)
 
     @property
     def arg_constraints(self) -> dict[str, constraints.Constraint]:
@@ -152,20 +171,23 @@ class _WithGate(AbstractHead):
 
     @property
     def num_params(self) -> int:
-        return (as_head(self.head).num_params or 1) + (self.gate is None)
+        num_inner_params = as_head(self.head).num_params or 1
+        return num_inner_params + 1 if self.gate is None else num_inner_params
 
     def _base(self, outputs: Array, position: Position | None) -> tuple[Distribution, bool]:
-        """The inner head's distribution, and whether it is scalar, discrete and can be 0."""
+        """Returns the inner head's distribution, and whether it is a scalar count that can be 0."""
         head = as_head(self.head)
         params = outputs[..., 0] if head.num_params is None else outputs[..., : head.num_params]
         base = head(params, position)
         with jax.ensure_compile_time_eval():
-            is_count = base.event_shape == () and base.support.is_discrete
-            return base, is_count and (
-                not is_concrete(base.support) or bool(np.all(base.support(0)))
-            )
+            if base.event_shape != () or not base.support.is_discrete:
+                return base, False
+            # A support whose bounds are traced cannot be tested, and is trusted.
+            can_be_zero = not is_concrete(base.support) or bool(np.all(base.support(0)))
+            return base, can_be_zero
 
     def _log_gate_and_rest(self, outputs: Array) -> tuple[Array, Array]:
+        """Returns `log(gate)` and `log(1 - gate)`."""
         if self.gate is None:
             return log_sigmoid(outputs[..., -1]), log_sigmoid(-outputs[..., -1])
         log_gate = jnp.where(jnp.asarray(self.gate) < 0, jnp.nan, safe_log(self.gate))
@@ -173,15 +195,29 @@ class _WithGate(AbstractHead):
 
 
 class Hurdle(_WithGate):
-    """A hurdle model: 0 with some probability, and otherwise a positive draw from `head`.
+    """A hurdle model: 0 with the probability `gate`, and otherwise a positive draw from `head`.
 
-    The network outputs the parameters of `head`, and then the logit of the probability of 0.
+        P(x = 0) = gate
+        p(x) = (1 - gate) * p_head(x | x > 0)    for x > 0
+
+    Unlike in `ZeroInflated`, every zero comes from the gate. The network gives the outputs of
+    `head`, and then the logit of `gate`. This head cannot be tempered, and its model cannot have a
+    `transform`.
 
     Args:
-        head: A head of counts, which is zero-truncated, or of positive amounts such as `Gamma()`.
-            For amounts, `log_prob` is a log mass at 0 and a log density above 0. A head that is a
-            plain function is passed one output.
-        gate: A fixed probability of 0, of shape `(...)`. The network then gives no logit.
+        head: A head of counts, which is truncated at zero, or a head of positive amounts such as
+            `Gamma()`. For amounts, `log_prob` is a log mass at 0 and a log density above 0. A head
+            that is a plain function is passed one output.
+        gate: A fixed probability of 0. The network then gives no logit. The axes of an array are
+            batch axes.
+
+    Examples:
+        Rainfall that is 0 on three days in four, and has a mean of 8 on the others:
+
+        >>> from ardist import heads
+        >>> step = heads.Hurdle(heads.Gamma(2.0), gate=0.75)(jnp.log(8.0))
+        >>> print(f"{jnp.exp(step.log_prob(0.0)):.2f} {step.mean:.2f}")
+        0.75 2.00
     """
 
     _hints = Hints(link="log")
@@ -192,8 +228,8 @@ class Hurdle(_WithGate):
 
     def distribution(self, outputs: Array, position: Position | None = None) -> Distribution:
         base, is_count = self._base(outputs, position)
-        lower = getattr(base.support, "lower_bound", None)
-        if base.event_shape or not (is_concrete(lower) and np.all(lower == 0)):
+        lower_bound = getattr(base.support, "lower_bound", None)
+        if base.event_shape or not (is_concrete(lower_bound) and np.all(lower_bound == 0)):
             raise ValueError(
                 f"Hurdle needs a head of scalar counts from 0, or of amounts above 0, but "
                 f"{name_of(self.head)} has the support {base.support}."
@@ -204,14 +240,27 @@ class Hurdle(_WithGate):
 
 
 class ZeroInflated(_WithGate):
-    """Counts with extra zeros.
+    """Counts with extra zeros: 0 with the probability `gate`, and otherwise a draw from `head`.
 
-    The network outputs the parameters of `head`, then the logit of an extra zero's probability.
+        P(x = 0) = gate + (1 - gate) * P_head(0)
+        P(x = k) = (1 - gate) * P_head(k)    for k > 0
+
+    The network gives the outputs of `head`, and then the logit of `gate`. Temperature 0 gives the
+    mode, and there is no other tempered form. For positive amounts with zeros, use `Hurdle`.
 
     Args:
-        head: A head of scalar counts. A head that is a plain function is passed one output.
-        gate: A fixed probability of an extra zero, of shape `(...)`. The network then gives no
-            logit.
+        head: A head of scalar counts, such as `Poisson()`. A head that is a plain function is
+            passed one output.
+        gate: A fixed probability of an extra zero. The network then gives no logit. The axes of an
+            array are batch axes.
+
+    Examples:
+        A Poisson with a mean of 1 and a gate of 1/2, so that `P(0) = 0.5 + 0.5 * exp(-1)`:
+
+        >>> from ardist import heads
+        >>> step = heads.ZeroInflated(heads.Poisson())(jnp.array([0.0, 0.0]))
+        >>> print(f"{jnp.exp(step.log_prob(0)):.2f} {step.mean:.2f}")
+        0.68 0.50
     """
 
     @property
@@ -234,9 +283,10 @@ class ZeroInflated(_WithGate):
                 "ZeroInflated has no tempered form, so it cannot do `top_k`, `top_p`, or a "
                 "`temperature` other than 0 and 1."
             )
-        if isinstance(distribution, dist.DiscreteUniform):
+        if isinstance(distribution, dist.DiscreteUniform):  # It was made greedy before.
             return distribution
-        base_mode = as_head(self.head).temper(distribution.base, settings).sample(jax.random.key(0))
+        greedy_base = as_head(self.head).temper(distribution.base, settings)
+        base_mode = greedy_base.sample(jax.random.key(0))  # A point mass ignores the key.
         mode = jnp.where(distribution.log_prob(0) >= distribution.log_prob(base_mode), 0, base_mode)
-        mode = jnp.where(base_mode == -1, -1, mode)
+        mode = jnp.where(base_mode == -1, -1, mode)  # -1 marks a draw that failed.
         return dist.DiscreteUniform(mode, mode, validate_args=False)

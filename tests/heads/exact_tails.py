@@ -1,4 +1,7 @@
-"""Tails in 60-digit arithmetic, from textbook formulas. Each is (P(X <= x), P(X > x))."""
+"""Tail probabilities in 60-digit arithmetic, from textbook formulas.
+
+The function of each family returns the pair `(P(X <= x), P(X > x))`.
+"""
 
 from mpmath import mp
 
@@ -8,14 +11,17 @@ def swapped(tails):
 
 
 def of_upper(above):
+    """Returns both tails, given the upper one."""
     return 1 - above, above
 
 
 def of_hazard(hazard):
+    """Returns both tails, given the cumulative hazard."""
     return -mp.expm1(-hazard), mp.exp(-hazard)
 
 
 def symmetric(z, tail):
+    """Returns both tails at `z` of a symmetric distribution, whose upper tail is `tail`."""
     return of_upper(tail(z)) if z > 0 else swapped(of_upper(tail(-z)))
 
 
@@ -38,7 +44,7 @@ def laplace(z, mass_below=0.5, left=1, right=1):
 
 
 def _continued_fraction(term):
-    """`1 / (1 + term(1) / (1 + term(2) / ...))`, by Lentz's method."""
+    """Returns `1 / (1 + term(1) / (1 + term(2) / ...))`, by Lentz's method."""
     value, c, d, n = mp.one, mp.one, mp.zero, 0
     while n < 3 or abs(c * d - 1) > 1e-45:
         n += 1
@@ -87,12 +93,15 @@ def mixture(weights, *components):
 
 
 def _mass(at_low, at_high):
+    """Returns the mass between two points from their tails, using the pair that does not cancel."""
     return at_high[0] - at_low[0] if at_high[0] < 0.5 else at_low[1] - at_high[1]
 
 
 def truncated(tails, low, high, x):
-    low, high = (0, 1) if low is None else tails(low), (1, 0) if high is None else tails(high)
-    return _mass(low, tails(x)) / _mass(low, high), _mass(tails(x), high) / _mass(low, high)
+    at_low = (0, 1) if low is None else tails(low)
+    at_high = (1, 0) if high is None else tails(high)
+    total = _mass(at_low, at_high)
+    return _mass(at_low, tails(x)) / total, _mass(tails(x), at_high) / total
 
 
 def folded(tails, x):

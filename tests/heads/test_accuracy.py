@@ -1,4 +1,4 @@
-"""Every head against 120-digit arithmetic, far into its tails: values and gradients."""
+"""Compares each head's values and gradients with 120-digit arithmetic, far into its tails."""
 
 from functools import partial
 
@@ -37,7 +37,7 @@ def logistic_level(x, loc, log_scale):
 
 
 def histogram(x, *logits):
-    """For the edges -inf, 0, 0.5, 2, inf."""
+    """Returns the log density of a histogram with the edges -inf, 0, 0.5, 2 and inf."""
     index = sum(x >= edge for edge in (0, 0.5, 2))
     width = mp.mpf([0.5, 0.5, 1.5, 1.5][index])
     return log_softmax(logits)[index] - mp.log(width) - max(-x, x - 2, 0) / width
@@ -67,10 +67,10 @@ def gamma(x, log_mean, log_k):
 
 def hurdle(inner, is_count):
     def log_prob(x, *outputs):
-        *own, logit = outputs
-        at_zero, rest = log_softmax([logit, 0])
-        kept = mp.log(-mp.expm1(inner(0, *own))) if is_count else 0
-        return at_zero if x == 0 else rest + inner(x, *own) - kept
+        *inner_outputs, logit = outputs
+        log_gate, log_rest = log_softmax([logit, 0])
+        log_nonzero = mp.log(-mp.expm1(inner(0, *inner_outputs))) if is_count else 0
+        return log_gate if x == 0 else log_rest + inner(x, *inner_outputs) - log_nonzero
 
     return log_prob
 
@@ -79,7 +79,7 @@ def bivariate(x, a, b, below, log_a, log_b):
     return normal(x[0], a, log_a) + normal(x[1], b + below * (x[0] - a) / mp.exp(log_a), log_b)
 
 
-# Each point is a value and then the outputs.
+# Each case is a head, its exact log density, and points. A point is a value and then the outputs.
 CASES = {
     "Gaussian": (heads.Gaussian(), normal, [(1e4, 0, -5), (1, 1, -60), (1e20, 0, 40)]),
     "Gaussian(scale)": (
@@ -190,6 +190,16 @@ CASES = {
 }
 
 
+def assert_matches_exact(value, gradient, exact, outputs, tolerance, message):
+    """Compares a value and its gradient with those of the mpmath function `exact` at `outputs`."""
+    outputs = [mp.mpf(output) for output in outputs.tolist()]
+    derivative_orders = np.eye(len(outputs), dtype=int).tolist()
+    exact_gradient = [float(mp.diff(exact, outputs, orders)) for orders in derivative_orders]
+    assert_allclose(value, float(exact(*outputs)), tolerance, tolerance, err_msg=message)
+    size = max(1, *np.abs(exact_gradient))
+    assert_allclose(gradient, exact_gradient, 0, 10 * tolerance * size, err_msg=message)
+
+
 @pytest.mark.slow(after=9)
 @pytest.mark.parametrize("name", CASES)
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
@@ -197,23 +207,17 @@ def test_values_and_gradients(name, dtype):
     head, exact, points = CASES[name]
     tolerance = 2e-5 if dtype is np.float32 else 1e-11
     with mp.workdps(120), jax.enable_x64(dtype is np.float64):
-        ours = jax.jit(jax.value_and_grad(lambda outputs, x: head(outputs).log_prob(x)))
+        value_and_grad = jax.jit(jax.value_and_grad(lambda outputs, x: head(outputs).log_prob(x)))
         for x, *outputs in points:
             x, outputs = np.array(x, dtype), np.array(outputs, dtype)
-            value, gradient = ours(outputs, x)
-            given = [mp.mpf(output) for output in outputs.tolist()]
-            at = partial(exact, x.tolist() if x.ndim else mp.mpf(x.item()))
-            slopes = [
-                float(mp.diff(at, given, order)) for order in np.eye(len(given), dtype=int).tolist()
-            ]
+            value, gradient = value_and_grad(outputs, x)
+            exact_at_x = partial(exact, x.tolist() if x.ndim else mp.mpf(x.item()))
             message = f"at {x} given {outputs}"
-            assert_allclose(value, float(at(*given)), tolerance, tolerance, err_msg=message)
-            size = max(1, *np.abs(slopes))
-            assert_allclose(gradient, slopes, 0, 10 * tolerance * size, err_msg=message)
+            assert_matches_exact(value, gradient, exact_at_x, outputs, tolerance, message)
 
 
 def one_count(head, outputs):
-    """A batch of one-step events, whose `log_prob` picks its formula by the largest count."""
+    """Returns a batch of one-step events, each with its row of `outputs`."""
     return AutoregressiveDistribution(lambda x, context: context[None], head, 1, context=outputs)
 
 
@@ -235,14 +239,11 @@ def test_small_and_large_counts_are_accurate(name, dtype, largest):
     counts, outputs = np.hsplit(np.array(points, dtype), [1])
     tolerance = 2e-5 if dtype is np.float32 else 1e-11
     with mp.workdps(120), jax.enable_x64(dtype is np.float64):
-        values, pull = jax.vjp(lambda at: one_count(head, at).log_prob(counts), outputs)
-        (gradients,) = pull(jnp.ones_like(values))
-        for k, given, value, gradient in zip(counts, outputs.tolist(), values, gradients):
-            at, given = partial(exact, mp.mpf(k.item())), list(map(mp.mpf, given))
-            slopes = [float(mp.diff(at, given, n)) for n in np.eye(len(given), dtype=int).tolist()]
-            message, size = f"at {k} given {given}", max(1, *np.abs(slopes))
-            assert_allclose(value, float(at(*given)), tolerance, tolerance, err_msg=message)
-            assert_allclose(gradient, slopes, 0, 10 * tolerance * size, err_msg=message)
+        values, pullback = jax.vjp(lambda rows: one_count(head, rows).log_prob(counts), outputs)
+        (gradients,) = pullback(jnp.ones_like(values))
+        for k, row, value, gradient in zip(counts, outputs, values, gradients):
+            exact_at_k = partial(exact, mp.mpf(k.item()))
+            assert_matches_exact(value, gradient, exact_at_k, row, tolerance, f"at {k} given {row}")
 
 
 @pytest.mark.parametrize("head", [heads.Poisson(), heads.NegativeBinomial(2.0)])
@@ -259,12 +260,12 @@ def test_counts_at_a_mean_that_is_zero_infinite_or_nan(head):
 
 
 def test_the_extremes_of_counts_in_float32():
-    found = [
+    log_probs = [
         heads.NegativeBinomial(1e8)(np.log(4)).log_prob(3),
         heads.NegativeBinomial(2.0)(-100.0).log_prob(1),
         heads.Poisson()(np.log(1e6)).log_prob(1_000_000),
     ]
-    assert_allclose(found, [-1.6328764, -100, -7.8266939], rtol=2e-6)
+    assert_allclose(log_probs, [-1.6328764, -100, -7.8266939], rtol=2e-6)
 
 
 @pytest.mark.slow(after=1)
@@ -303,5 +304,5 @@ def test_a_million_steps_keep_their_accuracy():
     ],
 )
 def test_the_moments_and_the_mode_of_a_count_are_scipys(head, exact):
-    found = jax.jit(lambda step: (step.mean, step.variance, step.mode))(head(np.log(6.5)))
-    assert_allclose(found, [*exact.stats(), exact.pmf(np.arange(30)).argmax()], rtol=1e-5)
+    summaries = jax.jit(lambda step: (step.mean, step.variance, step.mode))(head(np.log(6.5)))
+    assert_allclose(summaries, [*exact.stats(), exact.pmf(np.arange(30)).argmax()], rtol=1e-5)

@@ -1,3 +1,5 @@
+"""The histogram head, against SciPy's histogram and exponential distributions."""
+
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -9,10 +11,8 @@ from ardist import heads
 
 def test_finite_bins_equal_scipys_histogram():
     edges, probs = [0, 1, 1.5, 4], np.array([0.2, 0.5, 0.3])
-    d, oracle = (
-        heads.Discretized(edges)(jnp.log(probs)),
-        stats.rv_histogram((probs, edges), density=False),
-    )
+    d = heads.Discretized(edges)(jnp.log(probs))
+    oracle = stats.rv_histogram((probs, edges), density=False)
     x = np.array([-0.1, 0, 0.5, 1, 1.5, 3.9, 4.1])
     assert_allclose(np.exp(d.log_prob(x)), oracle.pdf(x), rtol=1e-6)
     assert_allclose(d.cdf(x), oracle.cdf(x), rtol=1e-6)

@@ -1,3 +1,5 @@
+"""The heads with finitely many values: their masses, draws and entropies."""
+
 import jax.numpy as jnp
 import numpy as np
 from numpy.testing import assert_allclose

@@ -1,3 +1,5 @@
+"""The hurdle head, over counts and over positive amounts."""
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -18,11 +20,12 @@ AMOUNTS = AutoregressiveDistribution(networks.AR([-0.2]), heads.Hurdle(heads.Gam
     ("mean", "r"), [(1e-9, 1.0), pytest.param(1.5, 2.0, marks=pytest.mark.release), (500.0, 0.01)]
 )
 def test_counts_past_the_hurdle_follow_the_truncated_distribution(mean, r, key):
-    d, theirs = heads.Hurdle(heads.NegativeBinomial(r), 0.3), stats.nbinom(r, r / (r + mean))
-    draws = np.asarray(jax.jit(lambda x: d(x).sample(key, (8000,)))(jnp.log(mean)))
+    head = heads.Hurdle(heads.NegativeBinomial(r), 0.3)
+    oracle = stats.nbinom(r, r / (r + mean))
+    draws = np.asarray(jax.jit(lambda x: head(x).sample(key, (8000,)))(jnp.log(mean)))
     bounds = np.array([0, 1, 2, 10, 1000])
     assert_allclose(
-        (draws > bounds[:, None]).mean(1), 0.7 * theirs.sf(bounds) / theirs.sf(0), 0, 0.02
+        (draws > bounds[:, None]).mean(1), 0.7 * oracle.sf(bounds) / oracle.sf(0), 0, 0.02
     )
 
 
@@ -33,8 +36,8 @@ def test_the_checks_count_the_mass_at_zero(key):
 
 
 def test_the_residuals_of_zeros_are_normal_too(key):
-    found = AMOUNTS.residuals(jax.random.key(1), AMOUNTS.sample(key, (1000,)))
-    assert stats.kstest(np.ravel(found), "norm").pvalue > 0.01
+    residuals = AMOUNTS.residuals(jax.random.key(1), AMOUNTS.sample(key, (1000,)))
+    assert stats.kstest(np.ravel(residuals), "norm").pvalue > 0.01
 
 
 @pytest.mark.parametrize(("gate", "output"), [(np.nan, 0.0), (0.9, np.nan)])

@@ -20,7 +20,7 @@ from tests.conjugate import at_point
 KEY, RNG = jax.random.key(0), np.random.default_rng(0)
 HEAD = heads.Joint(heads.LogNormal(), heads.Bernoulli(), heads.Poisson())
 X = np.array([[0.5, 1, 2], [1.5, 0, 0], [0.2, 1, 4]])
-BEFORE = np.r_[np.zeros((1, 3)), X[:-1]]
+PREVIOUS_STEPS = np.r_[np.zeros((1, 3)), X[:-1]]
 
 
 def outputs_of(window):
@@ -34,7 +34,8 @@ def trials(pack=lambda outputs: outputs, head=HEAD, **arguments):
 
 
 def by_scipy():
-    time, choice, count = BEFORE.T
+    """Returns SciPy's distribution of each entry, given the previous steps of `X`."""
+    time, choice, count = PREVIOUS_STEPS.T
     times = stats.lognorm(np.exp(-0.5), scale=np.exp(time / 2))
     return times, stats.bernoulli(special.expit(choice - count)), stats.poisson(1 + count)
 
@@ -47,8 +48,8 @@ def test_the_density_is_that_of_independent_entries_however_the_outputs_come():
     plain = heads.Joint(lambda pair: dist.LogNormal(pair[0], jnp.exp(pair[1])), *HEAD.heads[1:])
     assert_allclose(trials(head=plain).step_log_probs(X), expected, rtol=1e-5)
     steps = trials().conditionals(X)
-    assert_allclose(steps.mean, np.transpose([own.mean() for own in by_scipy()]), rtol=1e-5)
-    cdfs = [own.cdf(x) for own, x in zip(by_scipy(), X.T)]
+    assert_allclose(steps.mean, np.transpose([oracle.mean() for oracle in by_scipy()]), rtol=1e-5)
+    cdfs = [oracle.cdf(x) for oracle, x in zip(by_scipy(), X.T)]
     assert_allclose(steps.cdf(X), np.prod(cdfs, 0), rtol=1e-4)
     assert_array_equal(trials().support([X, X + np.array([0, 0, 0.5]), -X]), [True, False, False])
 
@@ -57,8 +58,8 @@ def test_each_entry_has_a_residual():
     levels = special.ndtr(trials().residuals(KEY, X))
     times, *discrete = by_scipy()
     assert_allclose(levels[:, 0], times.cdf(X[:, 0]), rtol=1e-4)
-    for own, x, level in zip(discrete, X.T[1:], levels.T[1:]):
-        assert (own.cdf(x - 1) < level).all() and (level < own.cdf(x)).all()
+    for oracle, x, level in zip(discrete, X.T[1:], levels.T[1:]):
+        assert (oracle.cdf(x - 1) < level).all() and (level < oracle.cdf(x)).all()
 
 
 def test_draws_are_integers_only_if_every_entry_is():
@@ -119,11 +120,13 @@ def test_fit_trains_each_heads_parameters_in_its_own_units():
     head = heads.Joint(heads.Gaussian(1.0), heads.Gaussian(1.0))
     d = AutoregressiveDistribution(networks.VAR(np.zeros((1, 2, 2))), head, y.shape)
     fitted, _ = ardist.fit(KEY, d, y, trainable="head", progress=False)
-    assert_allclose([own.scale for own in fitted.head.heads], np.sqrt((y**2).mean(0)), rtol=1e-3)
+    assert_allclose(
+        [member.scale for member in fitted.head.heads], np.sqrt((y**2).mean(0)), rtol=1e-3
+    )
 
 
 @pytest.mark.slow
-def test_it_passes_the_checks():
+def test_a_joint_head_passes_the_checks():
     report = trials(lambda outputs: jax.tree.map(jnp.tanh, outputs)).check(KEY)
     assert report.passed and not report["sampling"].skipped, report
 
@@ -137,7 +140,7 @@ def test_a_transform_may_not_move_a_discrete_entry():
 
 
 @pytest.mark.slow
-def test_a_neural_network_is_trained_under_it_and_its_residuals_are_plotted():
+def test_a_neural_network_is_trained_with_a_joint_head_and_its_residuals_are_plotted():
     x = np.stack([RNG.normal(size=60), RNG.random(60) < 0.9], 1)
     head = heads.Joint(heads.Gaussian(), heads.Bernoulli())
     d = AutoregressiveDistribution(networks.GRU(3, width=4, in_size=2, key=KEY), head, x.shape)
@@ -155,10 +158,10 @@ def test_a_function_among_its_heads_may_read_covariates_that_the_network_does_no
     assert_allclose(d.step_log_probs(X[:, [0, 2]]), expected, rtol=1e-5)
 
 
-def test_what_is_no_list_of_scalar_heads_is_refused():
-    for given in [], [[heads.Poisson()]], [heads.Poisson]:
+def test_anything_but_scalar_heads_with_enough_outputs_is_refused():
+    for arguments in [], [[heads.Poisson()]], [heads.Poisson]:
         with pytest.raises(TypeError, match="one head for each entry"):
-            heads.Joint(*given)
+            heads.Joint(*arguments)
     with pytest.raises(ValueError, match=r"needs 2 \+ 1 \+ 1 outputs per step.*gives \(2,\)"):
         trials(lambda outputs: outputs[0])
     with pytest.raises(ValueError, match="heads of scalars, but MultivariateGaussian"):
@@ -166,7 +169,7 @@ def test_what_is_no_list_of_scalar_heads_is_refused():
 
 
 class Wait(dist.Distribution):
-    """That of a Hawkes process with the base rate 0.5, whose excitement decays at the rate 1."""
+    """The wait in a Hawkes process with the base rate 0.5, whose excitement decays at rate 1."""
 
     support, pytree_data_fields = dist.constraints.positive, ("excess",)
 
@@ -175,8 +178,8 @@ class Wait(dist.Distribution):
         super().__init__(jnp.shape(excess))
 
     def log_prob(self, wait):
-        left = self.excess * jnp.exp(-wait)
-        return jnp.log(0.5 + left) - 0.5 * wait - self.excess + left
+        remaining_excess = self.excess * jnp.exp(-wait)
+        return jnp.log(0.5 + remaining_excess) - 0.5 * wait - self.excess + remaining_excess
 
 
 TIMES = np.sort(np.random.default_rng(3).uniform(0, 4, 12))
@@ -227,11 +230,11 @@ def test_a_head_without_a_sampler_is_fitted_checked_and_saved(tmp_path):
 @pytest.mark.skipif(not hasattr(az, "lfo_cv"), reason="It needs ArviZ 1.3.")
 def test_lfo_needs_no_sampler():
     posterior = at_point(clustered, values={"jump": 0.8}, draws=50)
-    found = ardist.lfo(KEY, posterior, min_observations=9, method="exact", progress=False)
-    assert_allclose(found.elpd_i, hawkes(0.8).step_log_probs(WAITS)[9:], atol=0.01)
+    result = ardist.lfo(KEY, posterior, min_observations=9, method="exact", progress=False)
+    assert_allclose(result.elpd_i, hawkes(0.8).step_log_probs(WAITS)[9:], atol=0.01)
 
 
-def test_what_such_an_entry_lacks_is_named():
+def test_an_entry_without_a_sampler_or_a_cdf_is_named_in_the_error():
     network = networks.Window(lambda window: 1 + 0 * window[0], 1)
     d = AutoregressiveDistribution(network, heads.Joint(Wait, heads.Poisson()), (1, 2))
     with pytest.raises(NotImplementedError, match="Wait has no `sample`"):

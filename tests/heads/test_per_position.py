@@ -1,3 +1,5 @@
+"""A separate head for each column of a table."""
+
 import jax
 import jax.numpy as jnp
 import numpy as np

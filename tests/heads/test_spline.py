@@ -1,3 +1,5 @@
+"""The spline head, against TFP's spline and against quadrature."""
+
 import jax
 import numpy as np
 import pytest
@@ -39,13 +41,13 @@ def test_the_density_and_the_cdf_are_those_of_tfp_s_spline():
 @pytest.mark.parametrize("temperature", [1.0, 0.3, 4.0])
 def test_mass_moments_and_draws_agree_with_quadrature(temperature, key, x64):
     network = networks.Window(lambda window: OUTPUTS, 0)
-    whole = AutoregressiveDistribution(network, HEAD, 1).tempered(temperature)
-    d, grid = whole.conditionals([0.0]), np.linspace(-30, 30, 600_001)
+    model = AutoregressiveDistribution(network, HEAD, 1).tempered(temperature)
+    d, grid = model.conditionals([0.0]), np.linspace(-30, 30, 600_001)
     density = np.exp(d.log_prob(grid))
     mass, mean, square = (integrate.trapezoid(grid**k * density, grid) for k in range(3))
     assert_allclose([1, *d.mean, *d.variance], [mass, mean, square - mean**2], rtol=1e-3)
-    assert stats.kstest(whole.sample(key, (20_000,))[:, 0], d.cdf).pvalue > 1e-3
-    assert_allclose(whole.sample(key, temperature=0), d.icdf(0.5), rtol=1e-5)
+    assert stats.kstest(model.sample(key, (20_000,))[:, 0], d.cdf).pvalue > 1e-3
+    assert_allclose(model.sample(key, temperature=0), d.icdf(0.5), rtol=1e-5)
 
 
 @pytest.mark.slow
@@ -54,9 +56,9 @@ def test_extreme_bends_invert_and_have_gradients(size):
     outputs = np.c_[np.zeros((200, 2)), size * weights(200, 14)]
     q = np.random.default_rng(0).uniform(1e-3, 1 - 1e-3, 200)
     values = HEAD(outputs).icdf(q)
-    # Within what the value's own rounding moves its cdf.
-    blur = 1e-5 + 2e-6 * np.exp(HEAD(outputs).log_prob(values))
-    assert (np.abs(HEAD(outputs).cdf(values) - q) < blur).all()
+    # Rounding a value moves its cdf by an amount that grows with the density.
+    tolerance = 1e-5 + 2e-6 * np.exp(HEAD(outputs).log_prob(values))
+    assert (np.abs(HEAD(outputs).cdf(values) - q) < tolerance).all()
     for x in (values, 3.0, -3.0, 1e6):
         assert np.isfinite(jax.grad(lambda o, x=x: HEAD(o).log_prob(x).sum())(outputs)).all()
     assert np.isfinite(jax.grad(lambda o: HEAD(o).icdf(q).sum())(outputs)).all()

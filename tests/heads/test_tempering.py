@@ -1,3 +1,5 @@
+"""Temperature, top-k and top-p under each head, and under plain functions."""
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -28,7 +30,7 @@ def probabilities(probs, **settings):
 
 
 @pytest.mark.parametrize(
-    ("settings", "kept", "largest", "entropy"),
+    ("settings", "num_kept", "largest", "entropy"),
     [
         ({"temperature": 1}, 10, 0.400, 1.790),
         ({"temperature": 0.5}, 10, 0.697, 1.007),
@@ -37,9 +39,9 @@ def probabilities(probs, **settings):
         ({"top_p": 0.9}, 6, 0.440, 1.514),
     ],
 )
-def test_the_worked_table(settings, kept, largest, entropy):
+def test_the_worked_table(settings, num_kept, largest, entropy):
     probs = probabilities(PROBS, **settings)
-    assert (probs > 0).sum() == kept
+    assert (probs > 0).sum() == num_kept
     assert_allclose([probs.max(), stats.entropy(probs)], [largest, entropy], atol=6e-4)
 
 
@@ -58,9 +60,9 @@ def test_boundaries_and_ties():
 def test_temperature_then_top_k_then_top_p_equals_sorting(seed):
     probs = np.random.default_rng(seed).dirichlet(np.ones(50))
     ranking = np.argsort(-probs)[:20]
-    kept = probs[ranking] ** (1 / 0.7) / (probs[ranking] ** (1 / 0.7)).sum()
-    kept[np.searchsorted(kept.cumsum(), 0.8) + 1 :] = 0
-    expected = np.bincount(ranking, kept / kept.sum(), 50)
+    top_probs = probs[ranking] ** (1 / 0.7) / (probs[ranking] ** (1 / 0.7)).sum()
+    top_probs[np.searchsorted(top_probs.cumsum(), 0.8) + 1 :] = 0
+    expected = np.bincount(ranking, top_probs / top_probs.sum(), 50)
     assert_allclose(probabilities(probs, temperature=0.7, top_k=20, top_p=0.8), expected, 1e-5)
 
 
@@ -112,10 +114,8 @@ def test_bernoulli():
 @pytest.mark.slow
 @pytest.mark.parametrize("head", ["Categorical", "LogisticMixture"])
 def test_the_score_is_that_of_the_distribution_sampled(head, key):
-    d, settings = (
-        build("Window", head, 2, 1, validate_args=False),
-        {"temperature": 0.6, "top_p": 0.6},
-    )
+    d = build("Window", head, 2, 1, validate_args=False)
+    settings = {"temperature": 0.6, "top_p": 0.6}
     draws = np.asarray(d.sample(key, (20_000,), **settings))
     expected = np.exp(d.tempered(**settings).log_prob(list(np.ndindex(3, 3))))
     assert_allclose(np.bincount(draws @ [3, 1], minlength=9) / 20_000, expected, atol=0.012)
@@ -153,6 +153,7 @@ PLAIN = {
 
 
 def at_a_half(head, step_shape=()):
+    """Returns a one-step model whose network always gives 0.5."""
     network = networks.Window(lambda window: 0.5 + 0 * window[0], 1)
     return AutoregressiveDistribution(network, head, (1, *step_shape))
 
