@@ -1,4 +1,8 @@
-"""Plots of forecasts and of a model's fit. Each takes and returns Matplotlib axes."""
+"""Plots of forecasts and of a model's fit.
+
+Each function draws in the Matplotlib axes that you pass, or in a new figure, and returns the axes.
+Matplotlib is installed by the extra `ardist[plots]`.
+"""
 
 from ._backtests import backtest
 from ._components import components

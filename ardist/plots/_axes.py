@@ -1,25 +1,45 @@
-"""Helpers that the plots share. Matplotlib is loaded only when one is drawn."""
+"""Helpers that the plots share. Matplotlib is imported only when a plot is drawn."""
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, TypeAlias
 
 import numpy as np
 
 from .._data.times import for_results
 
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from pandas import Index, Series
 
-def new_axes(given: Any, columns: int = 1, size: tuple[float, float] = (9, 3.2)) -> Any:
+# The labels of a plot's horizontal axis, such as dates.
+Times: TypeAlias = "Index | Series | np.ndarray | Sequence[object]"
+
+
+def one_panel(ax: Axes | None, size: tuple[float, float] = (9, 3.2)) -> Axes:
+    """Returns the caller's `ax`, or the axes of a new figure if it is None."""
     import matplotlib.pyplot as plt
 
-    return (
-        plt.subplots(1, columns, figsize=size, layout="constrained")[1] if given is None else given
-    )
+    if ax is None:
+        _, ax = plt.subplots(figsize=size, layout="constrained")
+    return ax
 
 
-def as_time(time: Any, count: int) -> np.ndarray:
-    time = np.arange(count) if time is None else time
-    time = np.asarray(for_results(time))
-    if time.shape != (count,):
-        raise ValueError(f"`time` must have shape ({count},), but has {time.shape}.")
-    return time
+def row_of_panels(
+    axes: Sequence[Axes] | None, count: int, size: tuple[float, float] = (9, 3.2)
+) -> Sequence[Axes]:
+    """Returns the caller's `axes`, or `count` axes side by side in a new figure if it is None."""
+    import matplotlib.pyplot as plt
+
+    if axes is not None:
+        return axes
+    return plt.subplots(1, count, figsize=size, layout="constrained")[1]
+
+
+def as_time(time: Times | None, count: int) -> np.ndarray:
+    """Returns `count` labels that Matplotlib can plot. If `time` is None, they count from 0."""
+    labels = np.asarray(for_results(np.arange(count) if time is None else time))
+    if labels.shape != (count,):
+        raise ValueError(f"`time` must have shape ({count},), but has {labels.shape}.")
+    return labels

@@ -1,4 +1,4 @@
-"""The fan chart of a forecast, after the data that it continues."""
+"""The fan chart of a forecast, drawn after the data that the forecast continues."""
 
 from __future__ import annotations
 
@@ -23,37 +23,65 @@ from .._data.result_axes import (
 from .._data.timelines import Timeline
 from .._data.times import for_results, is_time, show_time
 from .._data.timeseries.record import TimeSeries, schedule_of
-from ._axes import as_time, new_axes
+from ._axes import Times, as_time, one_panel
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 
 class _Past(NamedTuple):
+    """The observed values that the chart shows, and their times if they have any."""
+
     values: Any
     timeline: Timeline | None = None
 
 
-def forecast(observed: Data, draws: Data, *, time: Any = None, ax: Axes | None = None) -> Axes:
-    """The data, then the forecast's median with its central 50% and 90%.
+def forecast(
+    observed: Data, draws: Data, *, time: Times | None = None, ax: Axes | None = None
+) -> Axes:
+    """Plots a series, followed by its forecast's median and central 50% and 90% intervals.
+
+    If `observed` is a `TimeSeries` of several series or variables, the labels of `draws` decide
+    which past is shown:
+
+    | `draws` | the past |
+    |-|-|
+    | one series or variable of the predictions, as from `.sel(shop="north")` | the same one |
+    | one series of `ardist.totals` | the data, summed over the same series and steps |
+    | any other `DataArray` that names no series | the sum of all the series |
 
     Args:
-        observed: A `TimeSeries`, or `(steps,)` values. A NaN leaves a gap. If it has times, so does
-            the axis.
-        draws: `(draws, horizon)` paths that follow them. Or one series of `to_arviz`'s
-            `predictions` or of `totals`. That picks its id and its variable from a `TimeSeries`,
-            whose series and steps are summed as `totals` summed its own. Any other array that
-            names no series is taken for the grand total.
-        time: `(steps + horizon,)` labels of the horizontal axis, such as dates.
-        ax: Where to draw.
+        observed: The past, as a `TimeSeries` or as values of shape `(steps,)`. A NaN leaves a gap
+            in the line. If the values have times, those label the horizontal axis.
+        draws: The simulated paths of one series. This is an array of shape `(draws, horizon)`, or a
+            `DataArray` from the `predictions` of `to_arviz` or from `totals`.
+        time: Labels for the horizontal axis, such as dates, of shape `(steps + horizon,)`. They
+            replace the data's times.
+        ax: The Matplotlib axes to draw in. By default a new figure is made.
+
+    Returns:
+        The axes. To save the plot, call `ax.figure.savefig(path)`.
+
+    Examples:
+        >>> from ardist import heads, networks
+        >>> y = np.array([1.0, 3.0, 2.0, 4.0])
+        >>> d = ardist.AutoregressiveDistribution(networks.AR([0.8]), heads.Gaussian(1.0), 4)
+        >>> paths = d.forecast(y, 3).sample(jax.random.key(0), (200,))
+        >>> ax = ardist.plots.forecast(y, paths)
+        >>> [text.get_text() for text in ax.get_legend().get_texts()]
+        ['observed', 'median', '50%', '90%']
     """
-    axes, future = ResultAxes.of(draws) if has_draws(draws) else None, None  # type: ignore[arg-type]
-    if axes is not None:
-        draws = (pooled := axes.pooled()).to_numpy()
-        future = None if axes.time is None else np.ravel(pooled[axes.time])
-        draws = draws[:, None] if draws.ndim == 1 and axes.time is not None else draws
+    result_axes = ResultAxes.of(draws) if has_draws(draws) else None  # type: ignore[arg-type]
+    future_dates = None
+    if result_axes is not None:
+        pooled_draws = result_axes.pooled()
+        draws = pooled_draws.to_numpy()
+        if result_axes.time is not None:
+            future_dates = np.ravel(pooled_draws[result_axes.time])
+            if draws.ndim == 1:  # One time was selected, so the horizon is 1.
+                draws = draws[:, None]
     draws = np.asarray(as_array("draws", draws))
-    past = _past_of(observed, axes if draws.ndim == 2 else None)
+    past = _past_of(observed, result_axes if draws.ndim == 2 else None)
     values = np.asarray(as_array("observed", past.values))
     if values.ndim != 1 or draws.ndim != 2:
         raise ValueError(
@@ -61,125 +89,161 @@ def forecast(observed: Data, draws: Data, *, time: Any = None, ax: Axes | None =
             f"{values.shape} and {draws.shape}. Pick one series, as with `draws.sel(shop=name)`, "
             "or sum them with `ardist.totals`."
         )
-    ax, horizon = new_axes(ax), draws.shape[1]
+    ax = one_panel(ax)
+    horizon = draws.shape[1]
     if time is None and past.timeline is not None:
-        if future is None and (later := _following(observed, past.timeline, horizon)):
-            future = later.dates
-        if future is None:
+        if future_dates is None:
+            future_dates = _future_dates(observed, past.timeline, horizon)
+        if future_dates is None:
             _label_rows(ax, past.timeline.dates)
         else:
-            time = np.r_[past.timeline.dates, future]
-    earlier, later_times = np.split(as_time(time, len(values) + horizon), [len(values)])
-    ax.plot(earlier, values, color="black", linewidth=1, label="observed")
-    _fan(ax, later_times, draws)
+            time = np.r_[past.timeline.dates, future_dates]
+    past_times, future_times = np.split(as_time(time, len(values) + horizon), [len(values)])
+    ax.plot(past_times, values, color="black", linewidth=1, label="observed")
+    _draw_fan(ax, future_times, draws)
     return ax
 
 
-def _fan(ax: Axes, time: np.ndarray, draws: np.ndarray) -> None:
-    is_point = len(time) == 1  # which a line or a filled band would not show
-    ax.plot(time, np.median(draws, 0), "o" if is_point else "-", color="C0", label="median")
+def _draw_fan(ax: Axes, time: np.ndarray, draws: np.ndarray) -> None:
+    is_one_step = len(time) == 1  # A line or a filled band through one point would be invisible.
+    ax.plot(time, np.median(draws, 0), "o" if is_one_step else "-", color="C0", label="median")
     for mass, alpha in ((0.5, 0.45), (0.9, 0.25)):
-        band = np.quantile(draws, [0.5 - mass / 2, 0.5 + mass / 2], axis=0)
-        shade, width = (ax.vlines, 8) if is_point else (ax.fill_between, 0)
-        shade(time, *band, color="C0", alpha=alpha, linewidth=width, label=f"{mass:.0%}")
-    ax.margins(y=0.15)  # room for the legend
+        lower, upper = np.quantile(draws, [0.5 - mass / 2, 0.5 + mass / 2], axis=0)
+        label = f"{mass:.0%}"
+        if is_one_step:
+            ax.vlines(time, lower, upper, color="C0", alpha=alpha, linewidth=8, label=label)
+        else:
+            ax.fill_between(time, lower, upper, color="C0", alpha=alpha, linewidth=0, label=label)
+    ax.margins(y=0.15)  # This leaves room for the legend.
     ax.legend(ncols=4, frameon=False)
 
 
-def _following(observed: Any, timeline: Timeline, horizon: int) -> Timeline | None:
-    is_one_series = isinstance(observed, TimeSeries) and np.ndim(observed.lengths) == 0
-    return (
-        schedule_of(observed).future(horizon)
-        if is_one_series
-        else timeline.following(None, horizon)
-    )
+def _future_dates(observed: Data, timeline: Timeline, horizon: int) -> np.ndarray | None:
+    """Returns the times of the next `horizon` steps, or None if there is no calendar to extend."""
+    if isinstance(observed, TimeSeries) and np.ndim(observed.lengths) == 0:
+        future = schedule_of(observed).future(horizon)
+    else:
+        future = timeline.following(None, horizon)
+    return None if future is None else future.dates
 
 
 def _label_rows(ax: Axes, dates: np.ndarray) -> None:
-    """Without a calendar the axis counts rows. Its ticks show their times, and then the lead."""
+    """Labels an axis that counts rows, because the times follow no calendar.
+
+    A tick in the past shows its row's time, and a tick in the future shows its lead, as in "+2".
+    """
     from matplotlib.ticker import MaxNLocator
 
     times = with_plain_dtype(dates)
 
-    def label(row: float, _: Any) -> str:
+    def label(row: float, _: object) -> str:
+        if row < 0:
+            return ""
         lead = round(row) - len(times) + 1
-        return "" if row < 0 else f"+{lead}" if lead > 0 else show_time(times[round(row)])
+        return f"+{lead}" if lead > 0 else show_time(times[round(row)])
 
     ax.xaxis.set_major_locator(MaxNLocator(6, integer=True))
     ax.xaxis.set_major_formatter(label)
 
 
-def _past_of(observed: Any, axes: ResultAxes | None) -> _Past:
+def _past_of(observed: Data, result_axes: ResultAxes | None) -> _Past:
+    """Returns the past that the draws continue. `result_axes` is None if they have no labels."""
     if isinstance(observed, TimeSeries):
         timeline = schedule_of(observed).timeline
-        if axes is None:
+        if result_axes is None:
             return _Past(observed.values, timeline)
-        past = _Past(_matching_values(observed, axes), timeline)
-        return _in_blocks(_on_its_times(observed, past, axes), axes)
+        past = _Past(_select_variable(observed, result_axes), timeline)
+        return _sum_over_time(_sum_over_series(observed, past, result_axes), result_axes)
     labels = axis_labels(observed)
     if len(labels) != 1 or labels[0] is None:
         return _Past(observed)
-    if not is_time(labels[0]):
-        is_dated = axes is not None and axes.time is not None
-        return _Past(observed, Timeline(labels[0], np.arange(len(labels[0]))) if is_dated else None)
-    return _Past(observed, Timeline.of_rows("`observed`", labels[0], "any"))
+    index = labels[0]
+    if is_time(index):
+        return _Past(observed, Timeline.of_rows("`observed`", index, "any"))
+    # Other labels, such as years, count as times only if the draws have times to continue them.
+    if result_axes is not None and result_axes.time is not None:
+        return _Past(observed, Timeline(index, np.arange(len(index))))
+    return _Past(observed)
 
 
-def _matching_values(data: TimeSeries, axes: ResultAxes) -> np.ndarray:
-    """Those of the variable that the draws are for."""
-    for own in axes.array.coords.values():
-        if own.attrs.get("role") == VARIABLE and data.columns is not None and not own.ndim:
-            return data.values[..., list(map(str, data.columns)).index(str(own.item()))]
+def _select_variable(data: TimeSeries, result_axes: ResultAxes) -> np.ndarray:
+    """Returns the values of the variable that was selected from the draws, or else all values."""
+    for coord in result_axes.array.coords.values():
+        if coord.attrs.get("role") == VARIABLE and data.columns is not None and not coord.ndim:
+            column = list(map(str, data.columns)).index(str(coord.item()))
+            return data.values[..., column]
     return data.values
 
 
-def _on_its_times(data: TimeSeries, past: _Past, axes: ResultAxes) -> _Past:
-    """The sum of the series that the draws are for, at each time from the first to the last."""
-    timeline, schedule = past.timeline, schedule_of(data)
+def _sum_over_series(data: TimeSeries, past: _Past, result_axes: ResultAxes) -> _Past:
+    """Sums the series that the draws are for, at each time at which any of them has a step.
+
+    The sum is NaN at a time at which one of those series has no value.
+    """
+    timeline = past.timeline
+    schedule = schedule_of(data)
     if not schedule.batch_shape or past.values.ndim != data.time_index.ndim:
         return past
     assert timeline is not None
-    is_chosen = _chosen_series(data, axes)
-    values, places = (schedule.flat(x)[is_chosen] for x in (past.values, data.time_index))
-    exists = np.arange(len(data)) < schedule.lengths[is_chosen, None]
-    index, places = np.unique(places[exists], return_inverse=True)
-    sums = np.bincount(places, values[exists])
-    sums = np.where(np.bincount(places) == is_chosen.sum(), sums, np.nan)
-    return _Past(sums, Timeline(timeline.time, index, timeline.calendar, timeline.offset))
+    is_chosen = _chosen_series(data, result_axes)
+    values = schedule.flat(past.values)[is_chosen]
+    time_index = schedule.flat(data.time_index)[is_chosen]
+    is_in_series = np.arange(len(data)) < schedule.lengths[is_chosen, None]
+    unique_index, group = np.unique(time_index[is_in_series], return_inverse=True)
+    sums = np.bincount(group, values[is_in_series])
+    sums = np.where(np.bincount(group) == is_chosen.sum(), sums, np.nan)
+    return _Past(sums, Timeline(timeline.time, unique_index, timeline.calendar, timeline.offset))
 
 
-def _chosen_series(data: TimeSeries, axes: ResultAxes) -> np.ndarray:
-    """Those that `totals` summed, and that have the ids by which the draws were selected."""
+def _chosen_series(data: TimeSeries, result_axes: ResultAxes) -> np.ndarray:
+    """Marks the series that `totals` summed and that have the ids selected from the draws."""
     ids = data.ids
-    is_chosen = is_member(axes.array, ids, len(schedule_of(data).lengths))
-    scalars = {k: own for k, own in axes.array.coords.items() if not own.ndim}
+    is_chosen = is_member(result_axes.array, ids, len(schedule_of(data).lengths))
+    # Selecting one label from a dim leaves a scalar coordinate.
+    selections = {name: coord for name, coord in result_axes.array.coords.items() if not coord.ndim}
     if ids is None:
-        places = [own.item() for own in scalars.values() if own.attrs.get("role") == SERIES]
-        return is_chosen if not places else np.arange(len(is_chosen)) == places[-1]
+        positions = [
+            coord.item() for coord in selections.values() if coord.attrs.get("role") == SERIES
+        ]
+        if positions:
+            return np.arange(len(is_chosen)) == positions[-1]
+        return is_chosen
     for level, column in enumerate(ids.names):
         labels = for_results(ids.get_level_values(level))
-        names = [axes.ids[k] for k in axes.ids if k == str(column) or not has_columns(ids)]
-        for name in scalars.keys() & {*names, column}:
-            is_chosen &= np.asarray(labels == scalars[name].values)
+        coord_names = [
+            coord_name
+            for id_name, coord_name in result_axes.ids.items()
+            if id_name == str(column) or not has_columns(ids)
+        ]
+        for name in selections.keys() & {*coord_names, column}:
+            is_chosen &= np.asarray(labels == selections[name].values)
     if not is_chosen.any():
-        raise ValueError(f"`observed` has no series with the ids of `draws`, {list(axes.ids)}.")
+        raise ValueError(
+            f"`observed` has no series with the ids of `draws`, {list(result_axes.ids)}."
+        )
     return is_chosen
 
 
-def _in_blocks(past: _Past, axes: ResultAxes) -> _Past:
-    """Summed over time, as `totals` summed the draws."""
-    over, timeline = axes.array.attrs.get("over"), past.timeline
+def _sum_over_time(past: _Past, result_axes: ResultAxes) -> _Past:
+    """Sums the past in the same blocks of time in which `totals` summed the draws, if it did."""
+    over = result_axes.array.attrs.get("over")
+    timeline = past.timeline
     if over is None or timeline is None or past.values.ndim != 1:
         return past
     if isinstance(over, str):
+        # These times include one step before the past and one step after it.
         steps = timeline.surroundings()["steps"].astype("datetime64[us]")
         times = local_times(steps, time_attributes(timeline.time))
         labels, bounds = whole_blocks(times[1:-1], over, times[0], times[-1])
         timeline = Timeline(labels, np.arange(len(labels)))
     else:
-        first = None if axes.time is None else np.ravel(axes.array[axes.time])[0]
-        count = len(past.values) if first is None else timeline.dates.searchsorted(first)
-        bounds = np.arange(count % over, count + 1, over)
+        # The blocks are counted back from the start of the forecast.
+        if result_axes.time is None:
+            end = len(past.values)
+        else:
+            first_forecast_time = np.ravel(result_axes.array[result_axes.time])[0]
+            end = timeline.dates.searchsorted(first_forecast_time)
+        bounds = np.arange(end % over, end + 1, over)
         timeline = Timeline(timeline.time, timeline.index[bounds[:-1]])
     sums = np.array([past.values[start:stop].sum() for start, stop in pairwise(bounds)])
     return _Past(sums, timeline)

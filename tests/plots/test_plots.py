@@ -1,3 +1,5 @@
+"""Each plot draws the numbers that it should."""
+
 import jax
 import matplotlib.pyplot as plt
 import numpy as np
@@ -86,8 +88,8 @@ def test_components_show_means_bands_and_chances():
     assert_allclose(mixed, (parts["trend"].mean + smoothed(3.0)["trend"].mean) / 2, rtol=1e-5)
     regimes = build("hidden Markov", "binary regimes", 4).smooth([0, 0, 1, 1])
     states = build("StateSpace", "MultivariateGaussian", 4).smooth(np.ones((4, 2)))
-    first, second = plots.components(regimes | states)
-    assert (len(first.collections), len(second.lines)) == (2, 3)
+    regime_ax, state_ax = plots.components(regimes | states)
+    assert (len(regime_ax.collections), len(state_ax.lines)) == (2, 3)
     with pytest.raises(ValueError, match=r"has \(2, 4\). Smooth one series"):
         plots.components(build("hidden Markov", "binary regimes", 4).smooth(np.zeros((2, 4))))
 
