@@ -1,4 +1,4 @@
-"""A frame in, and a frame out."""
+"""`tabular` models a raw frame, and its draws come back as a frame of the same types."""
 
 import copy
 import io
@@ -41,6 +41,7 @@ def tabular(frame, **options):
 
 
 def perturbed(d):
+    """Returns `d` with noise in its weights, so that each column depends on the variants."""
     return d.replace(network=jax.tree.map(lambda a: a + weights(*a.shape) / 8, d.network))
 
 
@@ -62,7 +63,7 @@ def test_the_masses_and_densities_sum_to_one_in_the_columns_own_units():
 @pytest.mark.parametrize(
     "network", release_except([networks.AnyOrder], [networks.AnyOrder, networks.MADE])
 )
-def test_it_passes_every_check(network):
+def test_a_table_passes_every_check(network):
     report = perturbed(tabular(FRAME, network=network)).check(KEY)
     assert report.passed and not report["normalization"].skipped, report
 
@@ -92,44 +93,46 @@ def test_values_come_back_as_they_went_also_through_a_file(library, tmp_path):
     )
     ardist.save(tmp_path / "d", tabular(frame))
     d = ardist.load(tmp_path / "d")
-    back = d.to_frame(d.impute(KEY, frame, None, 1).draws)
-    assert type(back) is type(frame)
+    restored = d.to_frame(d.impute(KEY, frame, None, 1).draws)
+    assert type(restored) is type(frame)
     if library == "pandas":
-        assert back.dtypes.equals(frame.dtypes)
+        assert restored.dtypes.equals(frame.dtypes)
     else:
-        assert list(map(str, back.schema)) == list(map(str, frame.schema))
-        assert library == "pyarrow" or back.dtypes == frame.dtypes
-        back, frame = back.to_pandas(), frame.to_pandas()
-    assert back.notna().all(axis=None)
-    assert ((back.astype(object) == frame.astype(object).fillna(-99)) | frame.isna()).all(axis=None)
+        assert list(map(str, restored.schema)) == list(map(str, frame.schema))
+        assert library == "pyarrow" or restored.dtypes == frame.dtypes
+        restored, frame = restored.to_pandas(), frame.to_pandas()
+    assert restored.notna().all(axis=None)
+    assert ((restored.astype(object) == frame.astype(object).fillna(-99)) | frame.isna()).all(
+        axis=None
+    )
 
 
 def test_neither_the_library_nor_any_order_nor_the_marker_of_a_gap_matters(d):
     expected = d.log_prob(GAPPY)
     shuffled, text = GAPPY[GAPPY.columns[::-1]], GAPPY.to_csv(index=False)
-    others = [convert(shuffled) for convert in CONVERTERS.values()]
-    others += [pd.read_csv(io.StringIO(text)), pl.read_csv(io.StringIO(text))]
-    others += [GAPPY.astype(object).fillna({"plan": " "})]
-    for other in others:
-        assert_allclose(d.log_prob(other), expected, rtol=1e-6)
+    variants = [convert(shuffled) for convert in CONVERTERS.values()]
+    variants += [pd.read_csv(io.StringIO(text)), pl.read_csv(io.StringIO(text))]
+    variants += [GAPPY.astype(object).fillna({"plan": " "})]
+    for variant in variants:
+        assert_allclose(d.log_prob(variant), expected, rtol=1e-6)
     assert_allclose(perturbed(tabular(FRAME[::-1])).log_prob(GAPPY), expected, rtol=1e-6)
-    first = FRAME[:5].assign(height=np.nan, spend=None)
-    assert_allclose(d.log_prob(first), d.step_log_probs(FRAME[:5])[:, :4].sum(1), rtol=1e-5)
+    first_columns = FRAME[:5].assign(height=np.nan, spend=None)
+    assert_allclose(d.log_prob(first_columns), d.step_log_probs(FRAME[:5])[:, :4].sum(1), rtol=1e-5)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("unit", "level"), [(1e-12, 0), (1e12, 0), (1, 1e4)])
 def test_units_and_levels_change_only_the_jacobian(d, unit, level):
     frame = FRAME.assign(height=level + unit * FRAME["height"])
-    found = perturbed(tabular(frame, kinds={"height": "real"})).log_prob(frame) + np.log(unit)
-    assert_allclose(found, d.log_prob(FRAME), atol=0.01)
+    log_probs = perturbed(tabular(frame, kinds={"height": "real"})).log_prob(frame) + np.log(unit)
+    assert_allclose(log_probs, d.log_prob(FRAME), atol=0.01)
 
 
 @pytest.mark.slow
 def test_fit_learns_the_dependence_however_classes_are_coded():
     d, _ = ardist.fit(KEY, ardist.tabular(KEY, GAPPY, width=32), GAPPY, progress=False)
-    drawn = d.to_frame(d.impute(KEY, FRAME.assign(plan=None), None, 5).draws)
-    assert ((drawn["plan"] == "gold") == np.tile(PLAN == "gold", 5)).mean() > 0.95
+    draws = d.to_frame(d.impute(KEY, FRAME.assign(plan=None), None, 5).draws)
+    assert ((draws["plan"] == "gold") == np.tile(PLAN == "gold", 5)).mean() > 0.95
     rows = d.to_frame(d.sample(KEY, (3000,)))
     gold = rows[rows["plan"] == "gold"]
     assert_allclose([gold["visits"].mean(), gold["height"].mean()], [9, 180], atol=0.8)
@@ -162,9 +165,9 @@ HARD = {
 def test_hard_columns_and_few_rows_work(rows):
     frame = pd.DataFrame(HARD)[:rows]
     d, _ = ardist.fit(KEY, tabular(frame), frame, progress=False)
-    drawn = d.to_frame(d.sample(KEY, (500,)))
-    assert np.isfinite(d.log_prob(frame)).all() and (drawn["constant"] == 2.5).all()
-    assert stats.ks_2samp(drawn["large counts"], frame["large counts"]).statistic < 0.2
+    draws = d.to_frame(d.sample(KEY, (500,)))
+    assert np.isfinite(d.log_prob(frame)).all() and (draws["constant"] == 2.5).all()
+    assert stats.ks_2samp(draws["large counts"], frame["large counts"]).statistic < 0.2
     exact = stats.poisson.logpmf(frame["counts near a billion"], 1e9).mean()
     assert_allclose(d.step_log_probs(frame)[:, 1].mean(), exact, atol=0.3)
 
@@ -212,11 +215,13 @@ def test_rows_that_do_not_suit_the_model_are_refused_by_name(d):
 @pytest.mark.slow
 def test_each_of_several_gaps_is_predicted_from_the_observed_cells_alone(d):
     rows = FRAME[:5].assign(height=None)
-    both = d.conditionals(rows.assign(change=None, spend=None)).mean
+    means = d.conditionals(rows.assign(change=None, spend=None)).mean
     for column in "change", "spend":
         i = FRAME.columns.get_loc(column)
         order = [0, 1, 2, i, *{3, 4, 5} - {i}]
-        assert_allclose(both[:, i], d.replace(order=order).conditionals(FRAME[:5]).mean[:, i], 1e-5)
+        assert_allclose(
+            means[:, i], d.replace(order=order).conditionals(FRAME[:5]).mean[:, i], 1e-5
+        )
 
 
 @pytest.mark.slow
@@ -291,10 +296,10 @@ def test_arrow_types_come_back_with_their_order_also_through_a_file(in_pandas, t
     frame = table.to_pandas(types_mapper=pd.ArrowDtype) if in_pandas else table
     ardist.save(tmp_path / "d", tabular(frame))
     d = ardist.load(tmp_path / "d")
-    back = d.to_frame(read_unrounded(d, "x", frame)[1])
-    back = pa.Table.from_pandas(back) if in_pandas else back
-    assert back.schema.equals(table.schema) and back.to_pydict() == table.to_pydict()
-    assert back["ordered"].chunk(0).dictionary.to_pylist() == LEVELS
+    restored = d.to_frame(read_unrounded(d, "x", frame)[1])
+    restored = pa.Table.from_pandas(restored) if in_pandas else restored
+    assert restored.schema.equals(table.schema) and restored.to_pydict() == table.to_pydict()
+    assert restored["ordered"].chunk(0).dictionary.to_pylist() == LEVELS
 
 
 def test_half_precision_comes_back():
@@ -315,11 +320,11 @@ def test_a_gap_means_the_same_eager_and_traced(d):
 @pytest.mark.parametrize("dtype", ["int64", "Int64", "int64[pyarrow]", "category"])
 def test_integers_that_are_modelled_as_reals_come_back_as_floats(dtype, library):
     frame = CONVERTERS[library](pd.DataFrame({"a": [1, 2, 3] * 4}, dtype=dtype))
-    back = tabular(frame, kinds={"a": "real"}).to_frame([[1.75], [-0.5]])
-    assert np.asarray(back["a"]).tolist() == [1.75, -0.5]
+    restored = tabular(frame, kinds={"a": "real"}).to_frame([[1.75], [-0.5]])
+    assert np.asarray(restored["a"]).tolist() == [1.75, -0.5]
 
 
 def test_a_decimal_is_widened_for_a_draw_that_needs_it():
     money = pa.array([Decimal("1.25"), Decimal("9.99"), Decimal("4.5")] * 4, pa.decimal128(3, 2))
-    back = tabular(pa.table({"a": money})).to_frame([[10.016], [2]])
-    assert back["a"].to_pylist() == [Decimal("10.02"), 2]
+    restored = tabular(pa.table({"a": money})).to_frame([[10.016], [2]])
+    assert restored["a"].to_pylist() == [Decimal("10.02"), 2]

@@ -115,7 +115,7 @@ def test_a_categorical_keeps_its_declared_classes_in_their_order(in_polars):
 @pytest.mark.slow
 def test_a_table_is_tempered(d):
     row, cold = FRAME[:1], d.tempered(0.25)
-    before, after = (np.asarray(own.conditionals(row).probs[0, 4, :3]) for own in (d, cold))
+    before, after = (np.asarray(model.conditionals(row).probs[0, 4, :3]) for model in (d, cold))
     assert_allclose(after, special.softmax(4 * np.log(before)), atol=1e-5)
     draws = cold.sample(KEY, (2000,))
     assert np.isfinite(cold.log_prob(draws)).all()
@@ -133,7 +133,8 @@ def test_before_training_the_linear_path_gives_least_squares(network):
     x = RNG.lognormal(size=(ROWS, 2)) * [1, 1000]
     frame = pd.DataFrame(x, columns=["a", "b"])
     frame["c"] = x @ [3, -0.002] + RNG.normal(0, 0.1, ROWS)
-    gappy = frame.mask(RNG.random(frame.shape) < 0.1 * (network is networks.AnyOrder))
+    missing_share = 0.1 if network is networks.AnyOrder else 0.0
+    gappy = frame.mask(RNG.random(frame.shape) < missing_share)
     d = tabular(gappy, network=network)
     errors = d.conditionals(frame).mean[:, 2] - frame["c"].to_numpy()
     assert errors.std() < 0.12 < 0.03 * frame["c"].std()
@@ -150,8 +151,8 @@ def test_a_table_learns_from_a_context_in_any_units(tmp_path):
     frame = pd.DataFrame({"rent": context["income"] / 50 + RNG.normal(0, 20, ROWS)})
     d, _ = ardist.fit(KEY, tabular(frame, context=context), frame, progress=False)
     ardist.save(tmp_path / "d", d)
-    new = pd.DataFrame({"noise": 0.5, "income": [4e4, 6e4]}, [7, 3])
-    draws = ardist.load(tmp_path / "d").replace(context=new).sample(KEY, (500,))
+    new_context = pd.DataFrame({"noise": 0.5, "income": [4e4, 6e4]}, [7, 3])
+    draws = ardist.load(tmp_path / "d").replace(context=new_context).sample(KEY, (500,))
     assert_allclose(draws.mean(0)[:, 0], [800, 1200], atol=25)
     with pytest.raises(ValueError, match=r"`context` must have shape \(400, C\)"):
         tabular(frame, context=context[:5])
@@ -159,21 +160,26 @@ def test_a_table_learns_from_a_context_in_any_units(tmp_path):
 
 @pytest.mark.slow
 def test_the_unconstrained_form_has_the_right_jacobian_and_the_columns_scale(reals):
-    transform, free = biject_to(reals.support), RNG.normal(size=(200, 3)).astype(np.float32)
-    rows = transform(free)
+    transform, unconstrained = (
+        biject_to(reals.support),
+        RNG.normal(size=(200, 3)).astype(np.float32),
+    )
+    rows = transform(unconstrained)
     assert reals.support(rows).all()
     assert_allclose(np.log(np.std(rows, 0) / REALS.std()), 0, atol=0.7)
-    assert_allclose(transform.inv(rows), free, atol=2e-3)
-    slopes = jax.jvp(transform, (free,), (np.ones_like(free),))[1]
-    assert_allclose(transform.log_abs_det_jacobian(free, rows), np.log(slopes).sum(1), atol=1e-3)
+    assert_allclose(transform.inv(rows), unconstrained, atol=2e-3)
+    slopes = jax.jvp(transform, (unconstrained,), (np.ones_like(unconstrained),))[1]
+    assert_allclose(
+        transform.log_abs_det_jacobian(unconstrained, rows), np.log(slopes).sum(1), atol=1e-3
+    )
 
 
 @pytest.mark.slow
 def test_a_table_of_reals_is_a_prior_under_nuts(reals):
     mcmc = MCMC(NUTS(lambda: numpyro.sample("row", reals)), num_warmup=300, num_samples=1500)
     mcmc.run(KEY)
-    for found, drawn in zip(mcmc.get_samples()["row"].T, reals.sample(KEY, (5000,)).T):
-        assert stats.ks_2samp(found, drawn).statistic < 0.12
+    for nuts_draws, exact_draws in zip(mcmc.get_samples()["row"].T, reals.sample(KEY, (5000,)).T):
+        assert stats.ks_2samp(nuts_draws, exact_draws).statistic < 0.12
 
 
 @pytest.mark.slow
@@ -181,15 +187,15 @@ def test_a_table_of_reals_is_a_prior_under_nuts(reals):
 def test_observe_returns_the_rows_with_their_latent_gaps_filled(network):
     d, rows = tabular(FRAME, network=network).tempered(0.9), FRAME[:3].copy()
     rows.loc[0, "wait"] = rows.loc[2, "share"] = np.nan
-    returned = []
+    observe_results = []
 
     def model():
-        returned.append(ardist.observe("x", d, rows[rows.columns[::-1]], gaps="latent"))
+        observe_results.append(ardist.observe("x", d, rows[rows.columns[::-1]], gaps="latent"))
 
-    found, _ = log_density(model, (), {}, {"x_missing": np.array([2e-6, 40])})
+    log_joint, _ = log_density(model, (), {}, {"x_missing": np.array([2e-6, 40])})
     filled = rows.fillna({"wait": 2e-6, "share": 40})
-    assert_allclose(found, d.log_prob(filled).sum(), rtol=1e-5)
-    assert_allclose(d.to_frame(returned[0])[REALS.columns], filled[REALS.columns], rtol=1e-6)
+    assert_allclose(log_joint, d.log_prob(filled).sum(), rtol=1e-5)
+    assert_allclose(d.to_frame(observe_results[0])[REALS.columns], filled[REALS.columns], rtol=1e-6)
     start = initialize_model(KEY, model).param_info
     assert np.isfinite(start.potential_energy) and np.isfinite(start.z_grad["x_missing"]).all()
 
@@ -207,8 +213,8 @@ def test_latent_classes_are_sampled_by_gibbs(d):
     mcmc.run(KEY)
     joint = d.log_prob(pd.concat([row.assign(plan=plan) for plan in d.classes["plan"]]))
     expected = special.softmax(joint + stats.norm.logpdf(2, np.arange(3), np.sqrt(2)))
-    found = np.bincount(np.asarray(mcmc.get_samples()["x_missing"], int)[:, 0], minlength=3)
-    assert_allclose(found / 3000, expected, atol=0.05)
+    counts = np.bincount(np.asarray(mcmc.get_samples()["x_missing"], int)[:, 0], minlength=3)
+    assert_allclose(counts / 3000, expected, atol=0.05)
 
 
 @pytest.mark.slow
