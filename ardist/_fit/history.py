@@ -1,4 +1,4 @@
-"""The losses of a fit so far, and its best weights."""
+"""Records the losses of a fit, and keeps its best weights."""
 
 from __future__ import annotations
 
@@ -10,27 +10,31 @@ from typing import Self
 from jaxtyping import Array
 from tqdm.auto import tqdm
 
-Weights = dict[str, Array]
+Weights = dict[str, Array]  # by name, such as `network.coef`
 
 
 class History:
-    """As a context manager, it closes its progress bar, and turns Ctrl-C into a warning.
+    """The loss after each epoch, the best unconstrained weights so far, and a progress bar.
 
-    `validate` gives the validation loss of some weights, where `record` is not told it.
+    `validate` computes the validation loss of some weights, and is None without a validation set.
+    As a context manager, a `History` closes its progress bar and turns Ctrl-C into a warning.
     """
 
     def __init__(self, bar: tqdm, validate: Callable[[Weights], float] | None) -> None:
-        self.bar, self.validate = bar, validate
+        self.bar = bar
+        self.validate = validate
         self.losses: dict[str, list[float]] = {"train": [], "validation": []}
         self.best: Weights | None = None
-        self.best_loss, self.epochs_since_best = math.inf, 0
+        self.best_loss = math.inf
+        self.epochs_since_best = 0
 
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
+    def __exit__(self, error_type: object, error: BaseException | None, traceback: object) -> bool:
         self.bar.close()
-        if is_interrupted := isinstance(error, KeyboardInterrupt):
+        is_interrupted = isinstance(error, KeyboardInterrupt)
+        if is_interrupted:
             self.warn(f"Training was interrupted after {len(self)} epochs")
         return is_interrupted
 
@@ -38,10 +42,12 @@ class History:
         return len(self.losses["train"])
 
     def record(self, weights: Weights, train: float, validation: float | None = None) -> None:
-        """Records one epoch."""
+        """Records one epoch. It computes the validation loss if the caller passes none."""
         if validation is None and self.validate is not None:
             validation = self.validate(weights)
-        losses = {"train": train} | ({} if validation is None else {"validation": validation})
+        losses = {"train": train}
+        if validation is not None:
+            losses["validation"] = validation
         for name, loss in losses.items():
             self.losses[name].append(float(loss))
         self.bar.update()
@@ -52,7 +58,10 @@ class History:
 
     def keep_if_best(self, weights: Weights, loss: float) -> None:
         if loss < self.best_loss and math.isfinite(loss):
-            self.best, self.best_loss, self.epochs_since_best = weights, loss, 0
+            self.best = weights
+            self.best_loss = loss
+            self.epochs_since_best = 0
 
-    def warn(self, what: str) -> None:
-        warnings.warn(f"{what}. `fit` returns the best weights so far.", stacklevel=5)
+    def warn(self, reason: str) -> None:
+        """Warns that the fit ended early for this `reason`."""
+        warnings.warn(f"{reason}. `fit` returns the best weights so far.", stacklevel=5)

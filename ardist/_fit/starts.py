@@ -10,9 +10,10 @@ from .._util.weights import is_under, modules_of
 
 
 def starting_values(parts: dict[str, PyTree], moments: Moments, attempt: int) -> StartingValues:
-    """The starting value of each weight that has one, under the name that `weights_of` gives it.
+    """Returns the starting value of each weight that has one, under its name in `weights_of`.
 
-    The values have the data's batch axes.
+    The values have the data's batch axes. A part gets the moments that the nearest enclosing part
+    declared for it in `inner_moments`, and otherwise the data's `moments`.
     """
     values: StartingValues = {}
     moments_by_prefix = dict.fromkeys(parts, moments)
@@ -26,5 +27,5 @@ def starting_values(parts: dict[str, PyTree], moments: Moments, attempt: int) ->
         values |= {f"{name}.{field}": value for field, value in part_values.items()}
         inner_moments = part.inner_moments(part_moments, attempt)
         require_fields(part, "inner_moments", inner_moments)
-        moments_by_prefix |= {f"{name}.{path}": x for path, x in inner_moments.items()}
+        moments_by_prefix |= {f"{name}.{path}": inner for path, inner in inner_moments.items()}
     return values

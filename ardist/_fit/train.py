@@ -17,14 +17,16 @@ from .._util.compiling import quick_jit
 from .estimate import at_a_maximum
 from .history import History, Weights
 from .losses import Dataset
-from .policy import FEW_WEIGHTS, Kind, count_numbers
+from .policy import FEW_WEIGHTS, Kind, count_entries
 from .task import DEFAULT_BATCH_SIZE, Outcome, Task
 from .unconstrained import unconstrained
 
 LBFGS = optax.lbfgs(memory_size=30)
 # The learning rate is 1 here, because `_epoch` multiplies the updates by `TrainingSchedule.rate`.
 ADAM = optax.chain(optax.clip_by_global_norm(1.0), optax.adam(1.0))
-_EPOCHS, _LBFGS_EPOCHS = 1000, 10_000
+# The defaults of `max_epochs`.
+_EPOCHS = 1000
+_LBFGS_EPOCHS = 10_000
 # The moving average of the weights spans about the last tenth of the steps so far.
 _AVERAGING_RATIO = 10
 _WARM_UP_STEPS = 20
@@ -38,45 +40,55 @@ class TrainingSchedule(NamedTuple):
 
     @classmethod
     def of(cls, weights: Weights, data: Dataset, is_neural: bool) -> TrainingSchedule:
-        """The rate falls with the network's size. The decay, like a prior, fades as data grow."""
-        size, values = sum(a.size for a in weights.values()), math.prod(data.shape) * data.steps
-        return cls(0.01 * min(1, math.sqrt(1e5 / size)), is_neural * min(0.3, 2000 / values))
+        """Returns the first schedule for these weights and data.
+
+        A larger network gets a lower rate. The decay, like a prior, fades as the data grow.
+        """
+        num_weights = sum(array.size for array in weights.values())
+        num_values = math.prod(data.shape) * data.num_steps
+        rate = 0.01 * min(1, math.sqrt(1e5 / num_weights))
+        decay = min(0.3, 2000 / num_values) if is_neural else 0.0
+        return cls(rate, decay)
 
 
 class _State(NamedTuple):
     weights: Weights
-    average: Weights  # the moving average, which is what gets validated and returned
+    average: Weights  # The moving average of the weights, which is what is validated and returned.
     optimizer: optax.OptState
-    has_had_gradient: dict[str, ArrayLike]  # Any other array is a buffer, which must not decay.
+    # An array that has never had a gradient is a buffer, which must not decay.
+    has_had_gradient: dict[str, ArrayLike]
 
 
 def train(
     task: Task, kind: Kind, optimizer: optax.GradientTransformation | None, patience: int
 ) -> Outcome:
-    """Fits a network, or any model by the user's `optimizer`, in JAX's precision."""
+    """Fits a network, or any model under the user's `optimizer`, in JAX's default precision."""
     if jax.config.jax_enable_x64:
         task = task.in_float64()
-    free = unconstrained(task.data.d, task.start)
+    free_start = unconstrained(task.data.d, task.start)
     prefers_lbfgs = optimizer is None and _suits_lbfgs(task)
     batch_size = math.inf if prefers_lbfgs else DEFAULT_BATCH_SIZE
     training, held_out = task.datasets(batch_size, shifts_windows=True)
     if optimizer is None:
-        optimizer = LBFGS if prefers_lbfgs and training.batches == 1 else ADAM
-    schedule = TrainingSchedule.of(free, training, kind is Kind.NEURAL)
+        optimizer = LBFGS if prefers_lbfgs and training.num_batches == 1 else ADAM
+    schedule = TrainingSchedule.of(free_start, training, kind is Kind.NEURAL)
     with task.new_history(held_out) as history:
-        _run_epochs(task, free, optimizer, schedule, training, held_out, patience, history)
-        if history.validate is not None:  # A fitted model is not made worse.
-            history.keep_if_best(free, history.validate(free))
-    outcome = Outcome.of(history, training, free)
+        _run_epochs(task, free_start, optimizer, schedule, training, held_out, patience, history)
+        if history.validate is not None:  # The start competes too, so a good one is not lost.
+            history.keep_if_best(free_start, history.validate(free_start))
+    outcome = Outcome.of(history, training, free_start)
     if kind is Kind.STATISTICAL and held_out is None and task.max_epochs is None:
         return outcome._replace(weights=at_a_maximum(task, outcome.weights))
     return outcome
 
 
 def _suits_lbfgs(task: Task) -> bool:
-    """Its line search needs the same loss at every call, and pays only for a few weights."""
+    """Returns True if the loss is deterministic and there are few weights.
+
+    The line search of L-BFGS needs the same loss at every call, and pays off only in a small model.
+    """
     is_random = task.data.has_random_loss or task.window is not None
-    return not is_random and count_numbers(task.start) <= FEW_WEIGHTS
+    return not is_random and count_entries(task.start) <= FEW_WEIGHTS
 
 
 def _run_epochs(
@@ -89,11 +101,16 @@ def _run_epochs(
     patience: int,
     history: History,
 ) -> None:
-    epochs = task.max_epochs or (_LBFGS_EPOCHS if optimizer is LBFGS else _EPOCHS)
+    """Trains until the loss stops improving, and records each epoch in `history`."""
+    max_epochs = task.max_epochs or (_LBFGS_EPOCHS if optimizer is LBFGS else _EPOCHS)
     state = _State(
-        weights, weights, _init_optimizer(optimizer, weights), dict.fromkeys(weights, np.False_)
+        weights=weights,
+        average=weights,
+        optimizer=_init_optimizer(optimizer, weights),
+        has_had_gradient=dict.fromkeys(weights, np.False_),
     )
-    for epoch in range(epochs):
+    epochs_per_halving = max(patience // 4, 1)
+    for epoch in range(max_epochs):
         state, epoch_losses = _epoch(optimizer, state, data, held_out, schedule, task.key, epoch)
         losses = {name: float(loss) for name, loss in epoch_losses.items()}
         history.record(state.average, **losses)
@@ -107,10 +124,10 @@ def _run_epochs(
             return history.warn(message)
         if history.epochs_since_best >= patience:
             return None
-        if history.epochs_since_best and history.epochs_since_best % max(patience // 4, 1) == 0:
+        if history.epochs_since_best and history.epochs_since_best % epochs_per_halving == 0:
             schedule = schedule._replace(rate=schedule.rate / 2)
     if task.max_epochs is None:
-        history.warn(f"The loss was still falling after {epochs} epochs: raise `max_epochs`")
+        history.warn(f"The loss was still falling after {max_epochs} epochs: raise `max_epochs`")
 
 
 @partial(quick_jit, static_argnums=(0,))
@@ -128,37 +145,51 @@ def _epoch(
     key: PRNGKeyArray,
     epoch: int,
 ) -> tuple[_State, dict[str, Array]]:
+    """Takes one step for each mini-batch. Returns the new state and the epoch's losses."""
+
     def step(state: _State, batch: tuple[Array, Array, PRNGKeyArray]) -> tuple[_State, Array]:
-        count, indices, key = batch
-        loss_of = lambda weights: data.loss(weights, indices, key)  # noqa: E731
-        loss, grad = jax.value_and_grad(loss_of)(state.weights)
+        step_number, picks, key = batch
+
+        def batch_loss(weights: Weights) -> Array:
+            return data.loss(weights, picks, key)
+
+        loss, grad = jax.value_and_grad(batch_loss)(state.weights)
         updates, opt_state = optax.with_extra_args_support(optimizer).update(
-            grad, state.optimizer, state.weights, value=loss, grad=grad, value_fn=loss_of
+            grad, state.optimizer, state.weights, value=loss, grad=grad, value_fn=batch_loss
         )
         if optimizer is ADAM:
-            rate = schedule.rate * jnp.minimum(1, (count + 1) / _WARM_UP_STEPS)
-            updates = jax.tree.map(
-                lambda u, w: rate * (u - schedule.decay * (w.ndim > 1) * w), updates, state.weights
-            )
-        is_live = {
-            name: had | (grad[name] != 0).any() for name, had in state.has_had_gradient.items()
+            rate = schedule.rate * jnp.minimum(1, (step_number + 1) / _WARM_UP_STEPS)
+
+            def with_rate_and_decay(update: Array, weight: Array) -> Array:
+                is_matrix = weight.ndim > 1  # Biases and other vectors do not decay.
+                return rate * (update - schedule.decay * is_matrix * weight)
+
+            updates = jax.tree.map(with_rate_and_decay, updates, state.weights)
+        has_had_gradient = {
+            name: had_gradient | (grad[name] != 0).any()
+            for name, had_gradient in state.has_had_gradient.items()
         }
-        updates = {name: jnp.where(is_live[name], update, 0) for name, update in updates.items()}
+        updates = {
+            name: jnp.where(has_had_gradient[name], update, 0) for name, update in updates.items()
+        }
         weights = optax.apply_updates(state.weights, updates)
         if optimizer is not ADAM:
-            return _State(weights, weights, opt_state, is_live), loss
-        step_size = _AVERAGING_RATIO / (count + _AVERAGING_RATIO)
-        moves = jax.tree.map(lambda new, old: step_size * (new - old), weights, state.average)
-        return _State(weights, optax.apply_updates(state.average, moves), opt_state, is_live), loss
+            return _State(weights, weights, opt_state, has_had_gradient), loss
+        step_size = _AVERAGING_RATIO / (step_number + _AVERAGING_RATIO)
+        average_updates = jax.tree.map(
+            lambda weight, mean: step_size * (weight - mean), weights, state.average
+        )
+        average = optax.apply_updates(state.average, average_updates)
+        return _State(weights, average, opt_state, has_had_gradient), loss
 
     order_key, noise_key = jax.random.split(jax.random.fold_in(key, epoch))
-    in_order = jnp.tile(jnp.arange(data.batches)[:, None], data.batch_size)
-    indices = jax.random.permutation(order_key, in_order, independent=True)
-    counts = epoch * data.batches + jnp.arange(data.batches)
+    in_order = jnp.tile(jnp.arange(data.num_batches)[:, None], data.batch_size)
+    picks = jax.random.permutation(order_key, in_order, independent=True)
+    step_numbers = epoch * data.num_batches + jnp.arange(data.num_batches)
     state, losses = jax.lax.scan(
-        step, state, (counts, indices, jax.random.split(noise_key, data.batches))
+        step, state, (step_numbers, picks, jax.random.split(noise_key, data.num_batches))
     )
     if held_out is None:
         return state, {"train": data.mean_loss(state.average, key)}
-    running = losses.mean() * data.steps
-    return state, {"train": running, "validation": held_out.mean_loss(state.average, key)}
+    running_loss = losses.mean() * data.num_steps
+    return state, {"train": running_loss, "validation": held_out.mean_loss(state.average, key)}
