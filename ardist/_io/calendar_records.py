@@ -1,4 +1,4 @@
-"""The time zone and the step of a calendar as JSON, and back."""
+"""Encodes the time zone and the step of a calendar as JSON, and decodes them."""
 
 from __future__ import annotations
 
@@ -8,15 +8,19 @@ from typing import Any
 import numpy as np
 
 from .._data.zones import zone_name
+from .parts import Node
 
 
 def encode_zone(zone: dt.tzinfo | None) -> str | None:
-    if zone is not None and zone_name(zone) is None:
+    if zone is None:
+        return None
+    name = zone_name(zone)
+    if name is None:
         raise ValueError(
             f"The time zone {zone!r} has no name by which another machine could find it. Give the "
             'times a named one, as with `tz_convert("Europe/Berlin")`.'
         )
-    return None if zone is None else zone_name(zone)
+    return name
 
 
 def decode_zone(name: str | None) -> dt.tzinfo | None:
@@ -25,18 +29,22 @@ def decode_zone(name: str | None) -> dt.tzinfo | None:
     return pd.Timestamp(0, tz=name).tz
 
 
-def encode_step(step: Any) -> Any:
-    """A number, a duration, or a pandas offset with all that it knows, such as holidays."""
+def encode_step(step: object) -> Node:
+    """Encodes a number, a duration, or a pandas offset with all its settings, such as holidays."""
     import pandas as pd
 
     if not isinstance(step, pd.offsets.BaseOffset):
         return _encode_setting(step)
     settings = dict(step.kwds)
-    if (workdays := settings.pop("calendar", None)) is not None:
-        settings["weekmask"] = "".join("01"[is_open] for is_open in workdays.weekmask.tolist())
+    workdays = settings.pop("calendar", None)
+    if workdays is not None:
+        settings["weekmask"] = "".join(
+            "1" if is_open else "0" for is_open in workdays.weekmask.tolist()
+        )
         settings["holidays"] = tuple(workdays.holidays.astype(str).tolist())
     settings |= {"n": step.n, "normalize": step.normalize}
-    if getattr(pd.offsets, kind := type(step).__name__, None) is not type(step):
+    kind = type(step).__name__
+    if getattr(pd.offsets, kind, None) is not type(step):
         raise ValueError(
             f"The frequency {step!r} is not one of pandas' own, so a file cannot hold it. Use one "
             "of `pd.offsets`, such as `CustomBusinessDay(holidays=...)`."
@@ -44,7 +52,7 @@ def encode_step(step: Any) -> Any:
     return {"offset": kind, "settings": {k: _encode_setting(x) for k, x in settings.items()}}
 
 
-def _encode_setting(value: Any) -> Any:
+def _encode_setting(value: object) -> Node:
     import pandas as pd
     from dateutil.relativedelta import weekday  # type: ignore[import-untyped]
 
@@ -59,7 +67,8 @@ def _encode_setting(value: Any) -> Any:
     return value.item() if isinstance(value, np.generic) else value
 
 
-def decode_step(node: Any) -> Any:
+def decode_step(node: Node) -> Any:
+    """Inverts `encode_step`, for a step or for one of its settings."""
     import pandas as pd
     from dateutil.relativedelta import weekday
 

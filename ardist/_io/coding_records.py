@@ -1,4 +1,4 @@
-"""The classes and the calendar features of a distribution's covariates as JSON, and back."""
+"""Encodes the classes and the calendar features of a distribution's covariates as JSON."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ def _is_built_in(feature: Feature) -> bool:
 
 
 def foreign_features(coding: Coding | None) -> list[str]:
-    """The user's own functions, which a file cannot hold."""
+    """Describes the covariates that are the user's own functions, which a file cannot hold."""
     return [
         f"the covariate `{getattr(feature, '__name__', type(feature).__name__)}`"
         for feature in (coding.features if coding else ())
@@ -23,22 +23,31 @@ def foreign_features(coding: Coding | None) -> list[str]:
 
 
 def encode_coding(coding: Coding) -> dict[str, Any]:
-    return {
-        "covariates": [[str(own.name), own.classes, own.feature] for own in coding.covariates],
-        "features": [
-            [type(own).__name__, asdict(own)] if _is_built_in(own) else None  # type: ignore[call-overload]
-            for own in coding.features
-        ],
-    }
+    covariates = [
+        [str(covariate.name), covariate.classes, covariate.feature]
+        for covariate in coding.covariates
+    ]
+    feature_nodes = [_encode_feature(feature) for feature in coding.features]
+    return {"covariates": covariates, "features": feature_nodes}
+
+
+def _encode_feature(feature: Feature) -> list[Any] | None:
+    if not _is_built_in(feature):
+        return None
+    return [type(feature).__name__, asdict(feature)]  # type: ignore[call-overload]
 
 
 def decode_coding(node: dict[str, Any]) -> Coding:
-    """A function of the user's own comes back as None: such a file needs `like=`, which has it."""
+    """Inverts `encode_coding`.
+
+    A user's own function comes back as None. Such a file needs `like=`, which has the function.
+    """
     covariates = tuple(
         Covariate(name, classes and tuple(classes), feature)
         for name, classes, feature in node["covariates"]
     )
-    return Coding(covariates, tuple(own and _decode_feature(*own) for own in node["features"]))
+    decoded_features = tuple(feature and _decode_feature(*feature) for feature in node["features"])
+    return Coding(covariates, decoded_features)
 
 
 def _decode_feature(kind: str, arguments: dict[str, Any]) -> Feature:

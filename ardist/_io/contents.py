@@ -8,6 +8,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
+from jaxtyping import PyTree
+from numpyro.distributions.transforms import Transform
 
 from .._core.arguments import ALL_ARRAYS, build_events
 from .._data.labelled_parameters import parameter_labels, with_parameter_labels
@@ -19,34 +22,40 @@ from ..distribution import AutoregressiveDistribution, events_of, from_events, l
 from .coding_records import foreign_features
 from .fingerprint import fingerprint
 from .label_records import decode_axes, decode_labels, encode_axes, encode_labels
-from .parts import Decoder, Stored, encode
+from .parts import Decoder, Node, Stored, encode
 
 Tensors = dict[str, np.ndarray]
 Header = dict[str, Any]
-PARTS, INPUTS = ("network", "head"), ("order", *ALL_ARRAYS)
+PARTS = ("network", "head")
+_INPUTS = ("order", *ALL_ARRAYS)
 # Limits on the sizes that a file may declare, unless it holds that many array entries.
-_LARGEST_SETTING, LARGEST_EVENTS = 2**20, 2**26
+_LARGEST_SETTING = 2**20
+_LARGEST_EVENTS = 2**26
 
 
-def is_key(value: Any) -> bool:
+def is_key(value: object) -> bool:
+    """Returns True if `value` is a typed random key, which a file holds as its raw data."""
     return isinstance(value, jax.Array) and jnp.issubdtype(value.dtype, jax.dtypes.prng_key)
 
 
-def as_tensor(value: Any) -> np.ndarray:
+def as_tensor(value: ArrayLike) -> np.ndarray:
     return np.array(jax.random.key_data(value) if is_key(value) else value, order="C")
 
 
-def encode_transform(d: AutoregressiveDistribution, foreign: list[str]) -> tuple[Any, Tensors]:
+def encode_transform(d: AutoregressiveDistribution, foreign: list[str]) -> tuple[Node, Tensors]:
+    """Returns the node and tensors of `d.transform`, and adds any foreign object to `foreign`."""
     arrays = jax.tree.leaves(d.transform)
     tensors = {f"transform[{i}]": as_tensor(array) for i, array in enumerate(arrays)}
-    named = jax.tree.unflatten(jax.tree.structure(d.transform), map(Stored, tensors))
-    return encode(named, "transform", foreign), tensors
+    with_tensor_names = jax.tree.unflatten(jax.tree.structure(d.transform), map(Stored, tensors))
+    return encode(with_tensor_names, "transform", foreign), tensors
 
 
 def contents(d: AutoregressiveDistribution) -> tuple[Tensors, Header]:
+    """Returns the tensors and the header that describe `d`."""
     d = d.replace()  # This turns the axes that `vmap` stacked into batch axes.
     # `foreign` collects the objects that a file cannot describe, which `load` takes from `like=`.
-    parts, foreign = {name: getattr(d, name) for name in PARTS}, list[str]()
+    foreign: list[str] = []
+    parts = {name: getattr(d, name) for name in PARTS}
     weights = weights_of(**parts)
     tensors = {name: as_tensor(weight.value) for name, weight in weights.items()}
     header = {name: encode(part, name, foreign) for name, part in parts.items()}
@@ -55,17 +64,18 @@ def contents(d: AutoregressiveDistribution) -> tuple[Tensors, Header]:
             "The network and the head hold no arrays to save. A function hides those that it "
             "closes over: use an Equinox module or `jax.tree_util.Partial`."
         )
-    header["transform"], parameters = encode_transform(d, foreign)
-    arrays = {name: unpack(getattr(events_of(d), name)) for name in INPUTS} | {"order": d.order}
+    header["transform"], transform_tensors = encode_transform(d, foreign)
+    arrays = {name: unpack(getattr(events_of(d), name)) for name in _INPUTS} | {"order": d.order}
     inputs = {name: x for name, x in arrays.items() if x is not None}
     nonlocal_inputs = [name for name, x in inputs.items() if not _is_local(x)]
-    tensors |= parameters | {k: as_tensor(x) for k, x in inputs.items() if k not in nonlocal_inputs}
+    tensors |= transform_tensors
+    tensors |= {name: as_tensor(x) for name, x in inputs.items() if name not in nonlocal_inputs}
     labels, label_tensors = encode_labels(labels_of(d))
     tensors |= label_tensors
+    foreign_inputs = foreign_features(labels_of(d).coding)
+    foreign_inputs += [f"`{name}` (split over processes)" for name in nonlocal_inputs]
     header |= {
-        "foreign": foreign
-        + foreign_features(labels_of(d).coding)
-        + [f"`{name}` (split over processes)" for name in nonlocal_inputs],
+        "foreign": foreign + foreign_inputs,
         "event_shape": d.event_shape,
         "batch_shape": d.batch_shape,
         "ranks": dict(zip(weights, events_of(d).network.ranks + events_of(d).head.ranks)),
@@ -76,27 +86,29 @@ def contents(d: AutoregressiveDistribution) -> tuple[Tensors, Header]:
     }
     # Built-in functions need a fingerprint too, since `like=` may supply a user's own instead.
     has_code = any(callable(leaf) for leaf in jax.tree.leaves(parts)) or bool(foreign)
-    if has_code and not nonlocal_inputs and math.prod(d.event_shape) <= LARGEST_EVENTS:
+    if has_code and not nonlocal_inputs and math.prod(d.event_shape) <= _LARGEST_EVENTS:
         header["fingerprint"] = [array.tolist() for array in fingerprint(events_of(d))]
     return tensors, header
 
 
-def _is_local(array: Any) -> bool:
+def _is_local(array: ArrayLike) -> bool:
+    """Returns True if this process can read the whole array."""
     return (
         not isinstance(array, jax.Array) or array.is_fully_addressable or array.is_fully_replicated
     )
 
 
 def restore(tensors: Tensors, header: Header) -> AutoregressiveDistribution:
-    """Rebuilds a distribution from the file alone, which needs all its parts to be built in."""
+    """Rebuilds a distribution from a file alone. All its parts must be built in."""
     decode = decoder_of(tensors, header)
     arrays = dict(decode.tensors)
-    labels = decode_axes(header["labels"].get("weights", {}))
-    parts = with_parameter_labels(labels, **{name: decode(header[name]) for name in PARTS})
+    weight_labels = decode_axes(header["labels"].get("weights", {}))
+    parts = with_parameter_labels(weight_labels, **{name: decode(header[name]) for name in PARTS})
     return assemble([parts[name] for name in PARTS], decode(header["transform"]), arrays, header)
 
 
 def decoder_of(tensors: Tensors, header: Header) -> Decoder:
+    """Returns the decoder of a file's nodes, with a limit on sizes that suits the file."""
     largest = max(_LARGEST_SETTING, sum(tensor.size for tensor in tensors.values()))
     return Decoder(as_arrays(tensors, header), header["ranks"], largest)
 
@@ -117,25 +129,25 @@ def as_arrays(tensors: Tensors, header: Header) -> dict[str, jax.Array]:
 
 
 def assemble(
-    parts: list[Any], transform: Any, arrays: dict[str, jax.Array], header: Header
+    parts: list[PyTree], transform: Transform | None, arrays: dict[str, jax.Array], header: Header
 ) -> AutoregressiveDistribution:
     """Builds a distribution from `parts` (network, head) and the saved shapes and inputs."""
-    event_shape, batch_shape = tuple(header["event_shape"]), tuple(header["batch_shape"])
+    event_shape = tuple(header["event_shape"])
+    batch_shape = tuple(header["batch_shape"])
     packed = []
     for name, part in zip(PARTS, parts):
-        ranks = zip(weights_of(**{name: part}), Packed.of(part).ranks)
-        packed.append(
-            Packed.of(part, [header["ranks"].get(weight, rank) for weight, rank in ranks])
-        )
-    batches = [shape for part in packed for shape in part.batch_shapes]
-    stored = max(array.size for array in arrays.values()) if arrays else 0
-    shapes = {"event": event_shape, "batch": np.broadcast_shapes(batch_shape, *batches)}
-    for what, shape in shapes.items():
-        if math.prod(max(size, 1) for size in shape) > max(LARGEST_EVENTS, stored):
+        default_ranks = zip(weights_of(**{name: part}), Packed.of(part).ranks)
+        ranks = [header["ranks"].get(weight, rank) for weight, rank in default_ranks]
+        packed.append(Packed.of(part, ranks))
+    weight_batch_shapes = [shape for part in packed for shape in part.batch_shapes]
+    largest_array = max(array.size for array in arrays.values()) if arrays else 0
+    shapes = {"event": event_shape, "batch": np.broadcast_shapes(batch_shape, *weight_batch_shapes)}
+    for kind, shape in shapes.items():
+        if math.prod(max(size, 1) for size in shape) > max(_LARGEST_EVENTS, largest_array):
             raise ValueError(
-                f"its {what} shape is {shape}, and the limit is {LARGEST_EVENTS:,} entries"
+                f"its {kind} shape is {shape}, and the limit is {_LARGEST_EVENTS:,} entries"
             )
-    inputs: dict[str, Any] = {name: arrays.get(name) for name in INPUTS}
+    inputs: dict[str, Any] = {name: arrays.get(name) for name in _INPUTS}
     inputs |= {
         "transform": transform,
         "stop_token": header.get("stop_token"),

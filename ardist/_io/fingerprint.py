@@ -1,4 +1,4 @@
-"""The terms of a test event, by which `load` notices that a user's functions have changed."""
+"""Scores a test event, so that `load` can notice when a user's functions have changed."""
 
 from __future__ import annotations
 
@@ -15,29 +15,36 @@ _STEPS = 32
 
 
 def fingerprint(events: Events, x: np.ndarray | None = None) -> tuple[np.ndarray, np.ndarray]:
-    """The first steps of an event, which are made up unless given, and their terms."""
+    """Returns the first steps of a test event, and their log densities under `events`.
+
+    The steps are `x` if it is passed, and are otherwise made up. Under a head that has no density,
+    the sums of the network's outputs stand in for the log densities.
+    """
     layout = events.layout
     if 0 in (*events.shape, layout.steps):
         return np.zeros(0), np.zeros(0)
     member = unpadded(events.member((0,) * len(events.shape)))
     if x is None:
-        # Positive, for the sake of a network that reads logs.
+        # The noise is positive, because the network may read the logs of the values.
         noise = np.random.default_rng(0).uniform(size=(_STEPS, *layout.step_shape))
-        x = np.asarray(member.map(_made_up, (noise, noise.ndim)), float)
-    return x, np.asarray(member.map(_terms, (x, x.ndim)), float)
+        x = np.asarray(member.map(_synthetic_steps, (noise, noise.ndim)), float)
+    return x, np.asarray(member.map(_first_terms, (x, x.ndim)), float)
 
 
-def _made_up(event: Event, noise: Array) -> Array:
-    """At each step, the last of a few moves from the filler that stays in the support."""
+def _synthetic_steps(event: Event, noise: Array) -> Array:
+    """Returns varied values that are in the support.
+
+    It tries a few shifts of the event's filler value, and each step keeps the last valid one.
+    """
     x = filler = event.filler()
     noise = jnp.resize(noise, filler.shape)
-    for move in (jnp.round(noise), jnp.round(3 * noise), noise / 2, 3 * noise):
-        moved, is_valid = event.clean(filler + move)
-        x = jnp.where(per_row(is_valid, x), moved, x)
+    for shift in (jnp.round(noise), jnp.round(3 * noise), noise / 2, 3 * noise):
+        shifted, is_valid = event.clean(filler + shift)
+        x = jnp.where(per_row(is_valid, x), shifted, x)
     return x[:_STEPS]
 
 
-def _terms(event: Event, first: Array) -> Array:
-    x = event.filler().at[: len(first)].set(first.astype(event.layout.dtype))
+def _first_terms(event: Event, first_steps: Array) -> Array:
+    x = event.filler().at[: len(first_steps)].set(first_steps.astype(event.layout.dtype))
     terms = event.terms(x) if event.layout.has_density else flatten_rows(event.outputs(x)).sum(1)
-    return terms[: len(first)]
+    return terms[: len(first_steps)]

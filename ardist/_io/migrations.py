@@ -1,8 +1,14 @@
-"""What the files of earlier formats mean today. It reads no class, so that classes can change.
+"""Converts the headers of earlier file formats to the current format.
 
-Format 1 has only the weights. Format 2 lists each class's fields, where format 3 has its arguments.
-Format 3 says only whether its times have a calendar, where format 4 holds the calendar.
-Format 4 also bounds a table's real columns, and says whether a sequence has stopped.
+This module works on JSON and looks at no network or head class, so those classes are free to
+change.
+
+| format | what it added |
+|-|-|
+| 1 | The weights and the settings. It has no header. |
+| 2 | A header that lists the fields of each class. |
+| 3 | Constructors' arguments in place of fields, and whether the times have a calendar. |
+| 4 | The calendar itself, bounds on a table's real columns, and whether a sequence has stopped. |
 """
 
 from __future__ import annotations
@@ -24,30 +30,33 @@ from ..distribution import AutoregressiveDistribution, with_prefix_settings
 from .calendar_records import decode_zone
 from .contents import PARTS, Header, Tensors
 from .label_records import decode_index, encode_calendar
+from .parts import Node
 
-_RENAMED = MappingProxyType(
+_RENAMED_CLASSES = MappingProxyType(
     {
         "Tempered": "tempered",
         "NormalOfAnySize": "StateSpace.head",
         "OfRegimes": "Switching.head",
     }
 )
-_ROLES = MappingProxyType({"prefix": "columns", "data": "columns"})
-_NEURAL = ("AnyOrder", "CausalConv", "GRU", "MADE", "PixelCNN", "Transformer")
-_LAYERS = ("Dense", "Encoder", "LayerNorm")
+_RENAMED_ROLES = MappingProxyType({"prefix": "columns", "data": "columns"})
+_NEURAL_CLASSES = ("AnyOrder", "CausalConv", "GRU", "MADE", "PixelCNN", "Transformer")
+_LAYER_CLASSES = ("Dense", "Encoder", "LayerNorm")
+# The code of the first real kind of table column. Those with higher codes are never negative.
 _FIRST_REAL_KIND = 2
-_UNBIASED = (".context", ".covariates", ".link")
+_LAYERS_WITHOUT_BIAS = (".context", ".covariates", ".link")
 _DEFAULTS = MappingProxyType(
     {"intercept": 0.0, "mean": 0.0, "state_intercept": 0.0, "damping": 1.0}
 )
 
 
 def with_old_defaults(like: AutoregressiveDistribution) -> AutoregressiveDistribution:
-    """Before format 3, a volatility's recursion held no row back."""
+    """Gives `like` the default from before format 3: a volatility model holds no row back."""
     return with_prefix_settings(like, 0)
 
 
 def from_format_3(header: Header) -> Header:
+    """Converts a header of format 3 to the current format."""
     labels = _with_zone_names(header["labels"])
     if "time" in labels:
         labels["time"]["calendar"] = _calendar_of(labels)
@@ -56,37 +65,47 @@ def from_format_3(header: Header) -> Header:
     return header | {"labels": labels}
 
 
-def _without_real_bounds(node: Any) -> Any:
-    """Format 3 holds a range for each column of a table, and applies it only to integers."""
+def _without_real_bounds(node: Node) -> Node:
+    """Widens the range of each real column of a table to the whole support of its kind.
+
+    Format 3 holds a range for every column, but applied it only to columns of integers.
+    """
     if isinstance(node, list):
         return list(map(_without_real_bounds, node))
     if not isinstance(node, dict):
         return node
     if node.get("class") in ("tabular.network", "tabular.head"):
-        for row in (row["tuple"] for row in node["arguments"]["scales"]["tuple"]):
-            if row[0] >= _FIRST_REAL_KIND:
-                row[1:3] = -math.inf if row[0] == _FIRST_REAL_KIND else 0.0, math.inf
+        for column_node in node["arguments"]["scales"]["tuple"]:
+            column = column_node["tuple"]  # It starts with the kind and the two bounds.
+            if column[0] >= _FIRST_REAL_KIND:
+                lower = -math.inf if column[0] == _FIRST_REAL_KIND else 0.0
+                column[1:3] = lower, math.inf
     return {key: _without_real_bounds(child) for key, child in node.items()}
 
 
 def without_scales_of_columns(settings: dict[str, str]) -> dict[str, str]:
-    """Those of a table have changed with its bounds, and so cannot be compared as text."""
-    return {k: x for k, x in settings.items() if k not in ("network.scales", "head.scales")}
+    """Drops a table's scales from `settings`, since widening its bounds changes their text."""
+    return {
+        name: text
+        for name, text in settings.items()
+        if name not in ("network.scales", "head.scales")
+    }
 
 
 def with_stopped_prefix(header: Header, tensors: Tensors) -> Tensors:
-    """In format 3, a prefix that ends in the stop token has stopped its sequence."""
-    stop, prefix = header.get("stop_token"), tensors.get("prefix")
-    if stop is None or prefix is None or not prefix.shape[-1]:
+    """Adds `stopped_with`. In format 3, a prefix that ends in the stop token has stopped."""
+    stop_token = header.get("stop_token")
+    prefix = tensors.get("prefix")
+    if stop_token is None or prefix is None or not prefix.shape[-1]:
         return tensors
-    ends = tensors.get("prefix_lengths", np.array(prefix.shape[-1]))
-    is_last = np.arange(1, prefix.shape[-1] + 1) == ends[..., None]
-    has_stopped = (is_last & (prefix == stop)).any(-1)
-    return tensors | {"stopped_with": np.where(has_stopped, stop, -1).astype(np.int32)}
+    prefix_lengths = tensors.get("prefix_lengths", np.array(prefix.shape[-1]))
+    is_last = np.arange(1, prefix.shape[-1] + 1) == prefix_lengths[..., None]
+    has_stopped = (is_last & (prefix == stop_token)).any(-1)
+    return tensors | {"stopped_with": np.where(has_stopped, stop_token, -1).astype(np.int32)}
 
 
 def _calendar_of(labels: dict[str, Any]) -> dict[str, Any] | None:
-    """The calendar that the times show. A calendar of holidays may show none."""
+    """Infers the calendar from the saved times. Times that skip holidays may give None."""
     if not labels["time"]["has_calendar"]:
         return None
     schedule = labels.get("schedule", {})
@@ -97,22 +116,27 @@ def _calendar_of(labels: dict[str, Any]) -> dict[str, Any] | None:
     return None
 
 
-def _with_zone_names(node: Any) -> Any:
+def _with_zone_names(node: Node) -> Node:
+    """Replaces each time zone in `node` by a name that `decode_zone` accepts."""
     if isinstance(node, list):
         return list(map(_with_zone_names, node))
     if not isinstance(node, dict):
         return node
     if "zone" in node and "values" in node:
-        return node | {"zone": node["zone"] and _zone_name(node["zone"])}
+        zone = node["zone"]
+        return node | {"zone": _zone_name(zone) if zone else zone}
     return {key: _with_zone_names(child) for key, child in node.items()}
 
 
 def _zone_name(text: str) -> str:
-    """Format 3 holds a zone as Python prints it. Of a bare name such as CEST, UTC is all it has."""
-    if fixed := re.fullmatch(r"tzoffset\(.*, (-?\d+)\)", text):
-        return str(timezone(timedelta(seconds=int(fixed[1]))))
-    if fixed := re.fullmatch(r"pytz.FixedOffset\((-?\d+)\)", text):
-        return str(timezone(timedelta(minutes=int(fixed[1]))))
+    """Returns the name of a time zone that format 3 stored as Python prints it.
+
+    A bare abbreviation such as CEST identifies no zone, so it becomes UTC.
+    """
+    if offset := re.fullmatch(r"tzoffset\(.*, (-?\d+)\)", text):
+        return str(timezone(timedelta(seconds=int(offset[1]))))
+    if offset := re.fullmatch(r"pytz.FixedOffset\((-?\d+)\)", text):
+        return str(timezone(timedelta(minutes=int(offset[1]))))
     name = key_in_path(text) or text
     with suppress(LookupError, ValueError):
         decode_zone(name)
@@ -121,27 +145,39 @@ def _zone_name(text: str) -> str:
 
 
 def from_format_2(header: Header, tensors: Tensors) -> Header:
-    foreign, ranks = list(header["foreign"]), dict[str, int]()
-    for part, own in zip(PARTS, header["ranks"], strict=True):
-        # The ranks are in the order of the weights, which a user's own class does not show.
+    """Converts a header of format 2 to the current format."""
+    foreign = list(header["foreign"])
+    ranks: dict[str, int] = {}
+    for part, part_ranks in zip(PARTS, header["ranks"], strict=True):
+        # The ranks are listed in the order of the weights. The header does not list the weights of
+        # a user's class, and then the ranks cannot be matched to names.
         names = [name for name, _ in _leaves(header[part], part) if name in tensors]
-        ranks |= dict(zip(names, own)) if len(names) == len(own) else {}
-    nodes = {k: _node(header[k], k, tensors, foreign) for k in (*PARTS, "transform")}
-    names_by_role = {_ROLES.get(k, k): _names(text) for k, text in header["names"].items()}
+        if len(names) == len(part_ranks):
+            ranks |= dict(zip(names, part_ranks))
+    nodes = {k: _migrate_node(header[k], k, tensors, foreign) for k in (*PARTS, "transform")}
+    names_by_role = {
+        _RENAMED_ROLES.get(k, k): _decode_names(text) for k, text in header["names"].items()
+    }
     return header | nodes | {"foreign": foreign, "ranks": ranks, "labels": {"names": names_by_role}}
 
 
-def _names(text: str) -> list[str]:
-    """Format 2 holds 32 bytes for each name, in hex: its first 28, and its CRC-32."""
-    found, rows = [], bytes.fromhex(text)
-    for row in (rows[i : i + 32] for i in range(0, len(rows), 32)):
-        start, checksum = row[:28].decode(errors="ignore").rstrip(), int.from_bytes(row[28:])
-        is_whole = zlib.crc32(start.encode()) == checksum
-        found.append(start if is_whole else f"{start}...{checksum:08x}")
-    return found
+def _decode_names(text: str) -> list[str]:
+    """Decodes the names of columns that format 2 stored in hex.
+
+    Each name has 32 bytes: its first 28 bytes, and its CRC-32. A longer name comes back shortened.
+    """
+    names = []
+    records = bytes.fromhex(text)
+    for record in (records[i : i + 32] for i in range(0, len(records), 32)):
+        start = record[:28].decode(errors="ignore").rstrip()
+        checksum = int.from_bytes(record[28:])
+        is_complete = zlib.crc32(start.encode()) == checksum
+        names.append(start if is_complete else f"{start}...{checksum:08x}")
+    return names
 
 
-def _leaves(node: Any, name: str) -> Iterator[tuple[str, Any]]:
+def _leaves(node: Node, name: str) -> Iterator[tuple[str, Node]]:
+    """Yields the path and the node of each leaf under a node of format 2, whose path is `name`."""
     match node:
         case {"fields": dict(nodes)}:
             children = {f"{name}.{key}": x for key, x in nodes.items()}
@@ -152,34 +188,46 @@ def _leaves(node: Any, name: str) -> Iterator[tuple[str, Any]]:
         case _:
             children = {}
             yield name, node
-    for own, child in children.items():
-        yield from _leaves(child, own)
+    for path, child in children.items():
+        yield from _leaves(child, path)
 
 
-def _node(node: Any, name: str, tensors: Tensors, foreign: list[str]) -> Any:
-    def inside(child: Any, place: str) -> Any:
-        return _node(child, name + place, tensors, foreign)
+def _migrate_node(node: Node, name: str, tensors: Tensors, foreign: list[str]) -> Node:
+    """Converts a node of format 2, and adds what cannot be rebuilt from it to `foreign`."""
+
+    def migrate_child(child: Node, suffix: str) -> Node:
+        return _migrate_node(child, name + suffix, tensors, foreign)
 
     match node:
         case {"list": list(nodes)} | {"tuple": list(nodes)}:
-            return {next(iter(node)): [inside(x, f"[{i}]") for i, x in enumerate(nodes)]}
+            return {next(iter(node)): [migrate_child(x, f"[{i}]") for i, x in enumerate(nodes)]}
         case {"dict": dict(nodes)}:
-            return {"dict": {key: inside(x, f"[{key!r}]") for key, x in nodes.items()}}
+            return {"dict": {key: migrate_child(x, f"[{key!r}]") for key, x in nodes.items()}}
         case {"transform": str(kind), "fields": dict(fields)}:
-            own = {"transform" if k == "inv" else k: inside(x, "") for k, x in fields.items()}
-            return {"class": kind, "arguments": own}
-        case {"module": str(kind)} if kind in _NEURAL and _is_as_built(node, name):
-            return {"class": kind, "arguments": _sizes(node, name, tensors), "weights": name}
-        case {"module": str(kind)} if kind in _NEURAL + _LAYERS:
+            arguments = {
+                "transform" if k == "inv" else k: migrate_child(x, "") for k, x in fields.items()
+            }
+            return {"class": kind, "arguments": arguments}
+        case {"module": str(kind)} if kind in _NEURAL_CLASSES and _is_as_built(node, name):
+            return {
+                "class": kind,
+                "arguments": _neural_arguments(node, name, tensors),
+                "weights": name,
+            }
+        case {"module": str(kind)} if kind in _NEURAL_CLASSES + _LAYER_CLASSES:
             foreign.append(f"`{name}` ({kind})")
             return {"foreign": kind}
         case {"module": str(kind), "fields": dict(fields)}:
-            own = {key: inside(x, f".{key}") for key, x in fields.items()}
-            return {"class": _RENAMED.get(kind, kind), "arguments": _arguments(kind, own)}
+            arguments = {key: migrate_child(x, f".{key}") for key, x in fields.items()}
+            return {
+                "class": _RENAMED_CLASSES.get(kind, kind),
+                "arguments": _arguments_from_fields(kind, arguments),
+            }
     return node
 
 
-def _arguments(kind: str, fields: dict[str, Any]) -> dict[str, Any]:
+def _arguments_from_fields(kind: str, fields: dict[str, Any]) -> dict[str, Any]:
+    """Converts the fields of the class `kind` in format 2 to the arguments of its constructor."""
     if kind == "Table" and not fields["_axes_are_positions"]:
         del fields["order"]
     if kind == "Reordered":
@@ -188,46 +236,72 @@ def _arguments(kind: str, fields: dict[str, Any]) -> dict[str, Any]:
         del fields["state_intercept"]
     if kind in ("GARCH", "EGARCH"):
         fields["hold_back"] = 0
-    kept = {
+    arguments = {
         key: node
         for key, node in fields.items()
         if key[0] != "_" and key != "greedy" and node != _DEFAULTS.get(key, math.nan)
     }
-    return kept.pop("parts")["dict"] | kept if kind == "Structural" else kept
+    if kind == "Structural":  # Its components are keyword arguments.
+        components = arguments.pop("parts")["dict"]
+        return components | arguments
+    return arguments
 
 
-def _is_as_built(node: Any, name: str) -> bool:
-    """Whether no layer of a neural network was replaced by one that its constructor cannot give."""
+def _is_as_built(node: Node, name: str) -> bool:
+    """Returns True if every layer of a neural network is one that its constructor builds."""
     leaves = dict(_leaves(node, name))
-    biases = {k.removeprefix(name): x for k, x in leaves.items() if k.endswith(".bias")}
+    has_only_tensors = not any(
+        isinstance(leaf, dict) and "tensor" not in leaf for leaf in leaves.values()
+    )
+    epsilons = (leaf for path, leaf in leaves.items() if path.endswith(".eps"))
+    head_counts = (leaf for path, leaf in leaves.items() if path.endswith(".num_heads"))
+    has_usual_biases = all(
+        (leaf is None) == any(layer in path.removeprefix(name) for layer in _LAYERS_WITHOUT_BIAS)
+        for path, leaf in leaves.items()
+        if path.endswith(".bias")
+    )
     return (
-        not any(isinstance(x, dict) and "tensor" not in x for x in leaves.values())
-        and {x for k, x in leaves.items() if k.endswith(".eps")} <= {1e-5}
-        and len({x for k, x in leaves.items() if k.endswith(".num_heads")}) <= 1
-        and all((x is None) == any(s in k for s in _UNBIASED) for k, x in biases.items())
+        has_only_tensors
+        and set(epsilons) <= {1e-5}
+        and len(set(head_counts)) <= 1
+        and has_usual_biases
     )
 
 
-def _sizes(node: Any, name: str, tensors: Tensors) -> dict[str, Any]:
-    def last(weight: str, axis: int = -1) -> int:
+def _neural_arguments(node: Node, name: str, tensors: Tensors) -> dict[str, Any]:
+    """Infers the arguments of a neural network's constructor from its node of format 2."""
+
+    def axis_size(weight: str, axis: int = -1) -> int:
         return tensors[f"{name}.{weight}"].shape[axis]
 
     kind, fields = node["module"], node["fields"]
-    inputs = (fields if kind == "MADE" else fields["encoder"]["fields"])["inputs"]["fields"]
+    encoder_fields = fields if kind == "MADE" else fields["encoder"]["fields"]
+    inputs = encoder_fields["inputs"]["fields"]
     layers = next(fields[key]["list"] for key in ("layers", "cells", "blocks") if key in fields)
     if kind == "MADE":
-        own = {"size": fields["size"], "out_size": last("direct"), "depth": len(layers) - 1}
-        return inputs | own | {"width": last("layers[0].weight")}
-    sizes = inputs | {"width": last("encoder.values"), "depth": len(layers)}
+        made_sizes = {
+            "size": fields["size"],
+            "out_size": axis_size("direct"),
+            "depth": len(layers) - 1,
+        }
+        return inputs | made_sizes | {"width": axis_size("layers[0].weight")}
+    sizes = inputs | {"width": axis_size("encoder.values"), "depth": len(layers)}
     if kind == "AnyOrder":
-        return sizes | {"size": last("pairs"), "out_size": last("output"), "depth": len(layers) + 1}
-    sizes["out_size"] = last("output.weight")
+        return sizes | {
+            "size": axis_size("pairs"),
+            "out_size": axis_size("output"),
+            "depth": len(layers) + 1,
+        }
+    sizes["out_size"] = axis_size("output.weight")
     if kind == "CausalConv":
         lags = [layer["fields"]["lags"]["tuple"] for layer in layers]
         del sizes["depth"]
         sizes |= {"dilations": {"list": [(*x, 1)[1] for x in lags]}, "kernel_size": len(lags[0])}
     if kind == "Transformer":
-        sizes |= {"num_heads": layers[0]["fields"]["num_heads"], "max_steps": last("positions", -2)}
+        sizes |= {
+            "num_heads": layers[0]["fields"]["num_heads"],
+            "max_steps": axis_size("positions", -2),
+        }
     if kind == "PixelCNN":
         sizes["out_size"] //= math.prod(fields["image_shape"]["tuple"][2:])
         sizes["image_shape"] = fields["image_shape"]
