@@ -1,1 +1,1 @@
-"""Sites, handlers and reparameterisers for NumPyro models."""
+"""The sites, handlers, kernel and reparameteriser that ardist adds to NumPyro models."""

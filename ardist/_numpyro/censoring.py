@@ -1,4 +1,4 @@
-"""Censored values, which are only known to lie at or beyond a bound."""
+"""Finds and scores censored values, which are only known to lie at or beyond a bound."""
 
 from __future__ import annotations
 
@@ -17,9 +17,9 @@ from .._util.arrays import Mask, Shape, as_floats, is_concrete
 from .._util.compiling import quick_jit
 from ..heads._counts import NegativeBinomialCounts, PoissonCounts
 
-# Their tails are integrals, which cost too much to compute where nothing is censored. All their
-# parameters are scalars, so the censored steps can be picked out of them.
-_COSTLY = (
+# The tails of these families are integrals, which cost too much to compute at the steps that are
+# not censored. All their parameters are scalars, so indexing can pick out the censored steps.
+_FAMILIES_WITH_COSTLY_TAILS = (
     dist.StudentT,
     dist.Gamma,
     dist.Chi2,
@@ -40,30 +40,55 @@ _VECTOR_WIDTH = 16
 
 
 class Censoring(NamedTuple):
-    """Both have the values' shape. They are NumPy arrays while they are concrete."""
+    """Records which values are censored, and at which bounds.
 
-    side: Any  # -1 where a value is at or below its lower bound, 1 at or above its upper, else 0
-    bound: Any  # that bound, or NaN
+    Both fields have the shape of the values. They are NumPy arrays unless they are traced.
+
+    Attributes:
+        side: -1 where a value is at or below its lower bound, 1 where it is at or above its upper
+            bound, and 0 where it is not censored.
+        bound: The bound at which each value is censored, or NaN where `side` is 0.
+    """
+
+    side: Any
+    bound: Any
 
     @classmethod
-    def of(cls, y: Array, low: Any, high: Any, exists: Mask, is_discrete: bool) -> Censoring | None:
-        """The bounds are NaN where there is none. The result is None if no value is censored."""
-        is_known = is_concrete(y, low, high, exists)
-        numpy: Any = np if is_known else jnp
-        y, low, high, exists = numpy.broadcast_arrays(*map(numpy.asarray, (y, low, high, exists)))
-        if is_known and (is_crossed := (low >= high) & exists).any():
-            raise ValueError(
-                f"`lower` must be below `upper`, but got {low[is_crossed][0]} and "
-                f"{high[is_crossed][0]}."
-            )
+    def of(
+        cls,
+        y: Array,
+        lower: Array | np.ndarray | float,
+        upper: Array | np.ndarray | float,
+        exists: Mask,
+        is_discrete: bool,
+    ) -> Censoring | None:
+        """Compares the values `y` with their bounds, which are NaN where there is no bound.
+
+        Returns None if the inputs are concrete and no value is censored.
+        """
+        are_concrete = is_concrete(y, lower, upper, exists)
+        numpy: Any = np if are_concrete else jnp
+        y, low, high, exists = numpy.broadcast_arrays(
+            *map(numpy.asarray, (y, lower, upper, exists))
+        )
+        if are_concrete:
+            is_crossed = (low >= high) & exists
+            if is_crossed.any():
+                raise ValueError(
+                    f"`lower` must be below `upper`, but got {low[is_crossed][0]} and "
+                    f"{high[is_crossed][0]}."
+                )
         side = numpy.where(exists, 1 * (y >= high) - 1 * (y <= low), 0)
         if is_discrete:
             low, high = numpy.floor(low), numpy.ceil(high)
         bound = numpy.where(side < 0, low, numpy.where(side > 0, high, np.nan))
-        return None if is_known and not side.any() else cls(side, bound)
+        if are_concrete and not side.any():
+            return None
+        return cls(side, bound)
 
 
 def require_tails(steps: Distribution) -> None:
+    """Raises an error unless the steps are scalars whose tail probabilities can be computed."""
     if steps.event_dim:
         raise NotImplementedError(
             f"Censoring needs scalar steps, but got a {type(steps).__name__}."
@@ -77,32 +102,37 @@ def require_tails(steps: Distribution) -> None:
         )
 
 
-def log_probs_beyond(steps: Distribution, censoring: Censoring, values: Array) -> Array:
-    """The log probability of each of the `values` that is censored, and 0 elsewhere."""
+def censored_log_probs(steps: Distribution, censoring: Censoring, values: Array) -> Array:
+    """Returns the log tail probability of each censored value, and 0 for the other `values`."""
     side, bound = censoring
-    if type(steps) not in _COSTLY or not is_concrete(side):
-        inside = steps.support.feasible_like(as_floats(values))
-        tails = _log_tail(steps, jnp.where(side == 0, inside, bound), side > 0)
+    if type(steps) not in _FAMILIES_WITH_COSTLY_TAILS or not is_concrete(side):
+        placeholder = steps.support.feasible_like(as_floats(values))
+        tails = _log_tail(steps, jnp.where(side == 0, placeholder, bound), side > 0)
         return jnp.where(side == 0, 0, tails)
-    at = np.nonzero(side)
-    return _log_probs_at(steps, at, bound[at], side[at] > 0, side.shape)
+    indices = np.nonzero(side)
+    return _log_tails_at(steps, indices, bound[indices], side[indices] > 0, side.shape)
 
 
 @partial(quick_jit, static_argnums=(4,))
-def _log_probs_at(
-    steps: Distribution, at: tuple[Array, ...], bound: Array, is_upper: Array, shape: Shape
+def _log_tails_at(
+    steps: Distribution, indices: tuple[Array, ...], bound: Array, is_upper: Array, shape: Shape
 ) -> Array:
+    """Returns an array of `shape` with log tail probabilities at `indices`, and 0 elsewhere."""
     count = len(bound)
-    picks = np.resize(np.arange(count), count + -count % _VECTOR_WIDTH)
-    cells = tuple(index[picks] for index in at)
-    censored = jax.tree.map(lambda parameter: jnp.broadcast_to(parameter, shape)[cells], steps)
-    tails = _log_tail(censored, bound[picks], is_upper[picks])
-    return jnp.zeros(shape).at[at].add(tails[:count])
+    # Repeating some entries pads their number to a multiple of the vector width.
+    padded = np.resize(np.arange(count), count + -count % _VECTOR_WIDTH)
+    cells = tuple(index[padded] for index in indices)
+    censored_steps = jax.tree.map(
+        lambda parameter: jnp.broadcast_to(parameter, shape)[cells], steps
+    )
+    tails = _log_tail(censored_steps, bound[padded], is_upper[padded])
+    return jnp.zeros(shape).at[indices].add(tails[:count])
 
 
-def _log_tail(steps: Distribution, bound: Any, is_upper: Any) -> Array:
-    """The log probability of `bound` or more where `is_upper`, and else of `bound` or less."""
-    # The upper tail leaves out its own value, and a continuous family may have a mass at 0.
-    just_below = 1 if steps.support.is_discrete else 1e-30 * (bound == 0)
-    below, above = log_tails(steps, as_floats(bound) - just_below * is_upper)
-    return jnp.where(is_upper, above, below)
+def _log_tail(steps: Distribution, bound: Array, is_upper: Mask) -> Array:
+    """Returns log P(X >= bound) where `is_upper`, and log P(X <= bound) elsewhere."""
+    # `log_tails` gives P(X > value), so a bound with a mass is moved down to include that mass.
+    # Even a continuous family may have a mass at 0.
+    shift = 1 if steps.support.is_discrete else 1e-30 * (bound == 0)
+    log_lower_tail, log_upper_tail = log_tails(steps, as_floats(bound) - shift * is_upper)
+    return jnp.where(is_upper, log_upper_tail, log_lower_tail)

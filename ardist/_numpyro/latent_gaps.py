@@ -1,4 +1,4 @@
-"""Missing values as latent variables."""
+"""Defines the distribution of the site `<name>_missing`, which makes missing values latent."""
 
 from __future__ import annotations
 
@@ -41,52 +41,60 @@ from .sites import Site
 
 
 def gaps_of(
-    d: AutoregressiveDistribution, y: Array, censoring: Censoring | None, are_latent: bool
+    d: AutoregressiveDistribution, y: Array, censoring: Censoring | None, force_latent: bool
 ) -> Gaps | None:
-    """The distribution of the latent entries of `y`: censored ones, and gaps that are not left out.
+    """Returns the distribution of the latent entries of `y`, or None if `y` has none.
 
-    `are_latent` asks for those that `d` could integrate out too.
+    The latent entries are the censored values, and the gaps that `d` does not integrate out. With
+    `force_latent`, the gaps are latent even if `d` could integrate them out.
     """
-    if integrates_gaps(events_of(d)) and censoring is None and not are_latent:
+    if integrates_gaps(events_of(d)) and censoring is None and not force_latent:
         return None
-    if not is_concrete(y, exists := events_of(d).exists, censoring):
+    exists = events_of(d).exists
+    if not is_concrete(y, exists, censoring):
         raise TypeError(
             "`observe` must see where the gaps are, but `y`, `lengths` or a bound is traced. Keep "
             "them NumPy arrays, since slicing a JAX array in a model traces it, and do not use "
             "subsampling or `jit_model_args`."
         )
     values, exists = np.broadcast_arrays(np.asarray(y), exists)
-    gaps = np.isnan(values) & exists
+    is_gap = np.isnan(values) & exists
     if censoring is not None:
         values = np.where(censoring.side == 0, values, censoring.bound)
-    elif not gaps.any():
+    elif not is_gap.any():
         return None
-    side = np.zeros(gaps.shape, int) if censoring is None else censoring.side
-    is_latent, known = gaps | (side != 0), np.where(exists, values, np.nan)
+    side = np.zeros(is_gap.shape, int) if censoring is None else censoring.side
+    is_latent = is_gap | (side != 0)
+    known_values = np.where(exists, values, np.nan)
     refuse_unscored_gaps("y", is_latent.any(layout_of(d).step_axes), events_of(d))
-    is_discrete = _are_discrete(d, is_latent)
-    if (scales := scales_in(d.head)) is None:
-        guess = interpolated(known, layout_of(d).steps, d.step_shape, is_discrete)
+    is_discrete = _has_discrete_latent_entries(d, is_latent)
+    if (column_scales := scales_in(d.head)) is None:
+        guess = interpolated(known_values, layout_of(d).steps, d.step_shape, is_discrete)
     else:
-        guess = _typical_cells(known, scales)
-    guess = np.where(gaps | (~exists & is_discrete), guess, values)
-    if d.is_discrete:  # A fraction is refused here, before it is rounded below.
+        guess = _column_medians(known_values, column_scales)
+    guess = np.where(is_gap | (~exists & is_discrete), guess, values)
+    if d.is_discrete:  # A fraction must be refused here, before the cast below hides it.
         checked_data(d, "y", as_array("y", guess))
-    return (DiscreteGaps if is_discrete else Gaps)(d, guess.astype(d.dtype), is_latent, side)
+    gaps_class = DiscreteGaps if is_discrete else Gaps
+    return gaps_class(d, guess.astype(d.dtype), is_latent, side)
 
 
-def _are_discrete(d: AutoregressiveDistribution, is_latent: np.ndarray) -> bool:
-    """Whether the latent entries are. It raises unless they are of one kind, and can be sampled."""
-    layout, schema = layout_of(d), labels_of(d).schema
-    if d.is_discrete or not layout.has_masses:
+def _has_discrete_latent_entries(d: AutoregressiveDistribution, is_latent: np.ndarray) -> bool:
+    """Returns True if the latent entries are all discrete, and False if they are all continuous.
+
+    No kernel can sample any other mix of entries at one site, so that raises an error.
+    """
+    if d.is_discrete or not layout_of(d).has_masses:
         return d.is_discrete
+    schema = labels_of(d).schema
     if schema is not None:
-        names, kinds = schema.names, [column.kind for column in schema.columns]
-        is_whole = np.isin(kinds, ["class", "integer"])
-        has_masses = is_whole | np.isin(kinds, ["nonnegative"])
+        names = schema.names
+        kinds = [column.kind for column in schema.columns]
+        is_discrete = np.isin(kinds, ["class", "integer"])
+        has_masses = is_discrete | np.isin(kinds, ["nonnegative"])
     elif isinstance(support := before_transform(d.support), ByEntry):
         names = labels_of(d).names.get("columns") or tuple(map(str, support.index))
-        is_whole = np.array([member.is_discrete for member in support.members])
+        is_discrete = np.array([member.is_discrete for member in support.members])
         has_masses = np.array(list(map(has_any_mass, support.members)))
     else:
         raise NotImplementedError(
@@ -94,65 +102,77 @@ def _are_discrete(d: AutoregressiveDistribution, is_latent: np.ndarray) -> bool:
             "others a density. Use `d.impute`, or for a table, `ardist.tabular`."
         )
     has_gaps = is_latent.reshape(-1, len(names)).any(0)
-    if is_whole[has_gaps].all() or not has_masses[has_gaps].any():
-        return bool(is_whole[has_gaps].all())
-    fix = " For a table, `kinds=` can make a column of numbers 'real'." * (schema is not None)
+    if is_discrete[has_gaps].all():
+        return True
+    if not has_masses[has_gaps].any():
+        return False
+    advice = "" if schema is None else " For a table, `kinds=` can make a column of numbers 'real'."
     raise NotImplementedError(
         f"The gaps in the columns {np.array(names)[has_gaps & has_masses].tolist()} cannot be "
         "latent: the gaps of one site must be all real, with no mass at 0, or else all classes and "
-        f"integers.{fix} Or fill some of them first, with `d.impute`."
+        f"integers. You can fill some of the gaps first, with `d.impute`.{advice}"
     )
 
 
-def _typical_cells(values: np.ndarray, scales: Rows) -> np.ndarray:
-    """For each column of a table, its middle value. Its neighbours in the row say nothing of it."""
-    typical = []
-    for column, scale in zip(values.reshape(-1, values.shape[-1]).T, scales):
-        known = np.sort(column[np.isfinite(column)])
-        with jax.ensure_compile_time_eval():
-            typical.append(
-                known[len(known) // 2] if known.size else Scale(*scale).value(jnp.zeros(()))
-            )
-    return np.array(typical)
+def _column_medians(values: np.ndarray, column_scales: Rows) -> np.ndarray:
+    """Returns the middle value of each column of a table, as a guess for the column's gaps.
+
+    Interpolation would not do, since a cell's neighbours in its row say nothing about its value.
+    """
+    medians = []
+    for column, scale in zip(values.reshape(-1, values.shape[-1]).T, column_scales):
+        sorted_values = np.sort(column[np.isfinite(column)])
+        if sorted_values.size:
+            medians.append(sorted_values[len(sorted_values) // 2])
+        else:
+            with jax.ensure_compile_time_eval():
+                medians.append(Scale(*scale).value(jnp.zeros(())))
+    return np.array(medians)
 
 
 def guessed_gaps(site: Site) -> np.ndarray | None:
-    """For `substitute`: plausible values for a site of gaps, which cost no draws."""
+    """A `substitute_fn` that gives a site of gaps plausible values, without drawing any."""
     fn = site.get("fn")
     return fn.guess[fn.gaps] if isinstance(fn, Gaps) else None
 
 
-def started_gaps(site: Site) -> Array | None:
-    """For `substitute`: a start for discrete gaps, which NumPyro's strategies leave to a draw."""
-    is_due = isinstance(site.get("fn"), DiscreteGaps) and site["value"] is None
-    return site["fn"].start(site["kwargs"]["rng_key"]) if is_due else None
+def initial_discrete_gaps(site: Site) -> Array | None:
+    """A `substitute_fn` that starts discrete gaps, which NumPyro's strategies would just sample."""
+    if isinstance(site.get("fn"), DiscreteGaps) and site["value"] is None:
+        return site["fn"].start(site["kwargs"]["rng_key"])
+    return None
 
 
 def has_latent_bounds(d: AutoregressiveDistribution) -> bool:
-    is_table = scales_in(d.head) is not None and d.transform is None  # whose bounds are fixed
+    """Returns True if the bounds of the support of `d` may depend on latent values."""
+    is_table = scales_in(d.head) is not None and d.transform is None  # A table's bounds are fixed.
     return not (d.is_discrete or is_table) and has_array_bounds(d.support.base_constraint)
 
 
 def interpolated(
     values: np.ndarray, steps: int, step_shape: Shape, is_discrete: bool
 ) -> np.ndarray:
-    """Fills the gaps of each series linearly, or for discrete data with the nearest values."""
+    """Fills the gaps of each series linearly, or with the nearest values if they are discrete."""
     columns = values.reshape(-1, steps, math.prod(step_shape)).swapaxes(1, 2).copy()
-    for column in (column for series in columns for column in series):
-        known = np.flatnonzero(np.isfinite(column))
-        if not known.size:
-            column[:] = 0
-        elif is_discrete:
-            column[:] = column[
-                known[np.interp(np.arange(steps), known, range(len(known))).round().astype(int)]
-            ]
-        else:
-            column[:] = np.interp(np.arange(steps), known, column[known])
+    for series in columns:
+        for column in series:
+            known_steps = np.flatnonzero(np.isfinite(column))
+            if not known_steps.size:
+                column[:] = 0
+            elif is_discrete:
+                nearest = np.interp(np.arange(steps), known_steps, range(len(known_steps)))
+                column[:] = column[known_steps[nearest.round().astype(int)]]
+            else:
+                column[:] = np.interp(np.arange(steps), known_steps, column[known_steps])
     return columns.swapaxes(1, 2).reshape(values.shape)
 
 
 class _Free(transforms.Transform):
-    """`centre + spread * u`. Where `side` is 1 or -1, it stays above or below `centre`."""
+    """Maps an unconstrained `u` to `centre + spread * u`.
+
+    Where `side` is 1 or -1, `side * softplus(u)` takes the place of `u`. That keeps a censored
+    value above or below its bound, which is its `centre`.
+    """
 
     def __init__(self, centre: Array, spread: Array, side: Array) -> None:
         self.centre, self.spread, self.side = centre, spread, side
@@ -162,8 +182,8 @@ class _Free(transforms.Transform):
 
     def _inverse(self, y: Array) -> Array:
         z = (y - self.centre) / self.spread
-        beyond = jnp.maximum(jnp.where(self.side == 0, 1, self.side * z), 1e-6)
-        return jnp.where(self.side == 0, z, beyond + jnp.log(-jnp.expm1(-beyond)))
+        excess = jnp.maximum(jnp.where(self.side == 0, 1, self.side * z), 1e-6)
+        return jnp.where(self.side == 0, z, excess + jnp.log(-jnp.expm1(-excess)))
 
     def log_abs_det_jacobian(self, u: Array, y: Array, intermediates: None = None) -> Array:
         return jnp.log(self.spread) - jnp.where(self.side == 0, 0, softplus(-u))
@@ -173,9 +193,10 @@ class _Free(transforms.Transform):
 
 
 class _CentredConstraint(constraints.Constraint):
-    """The constraint `base`, whose unconstrained form is centred on a guess.
+    """The constraint `base`, with an unconstrained form that `free` centres on a guess.
 
-    NumPyro starts every latent within 2 of 0 in that form, whatever the units of the data.
+    NumPyro starts every latent value within 2 of 0 in the unconstrained form, whatever the units of
+    the data. The centring puts that start near the data.
     """
 
     def __init__(self, base: constraints.Constraint, free: _Free) -> None:
@@ -192,38 +213,47 @@ class _CentredConstraint(constraints.Constraint):
 
 
 @biject_to.register(_CentredConstraint)
-def _from_unconstrained(centred: _CentredConstraint) -> transforms.Transform:
-    return transforms.ComposeTransform([centred.free, biject_to(centred.base)])
+def _from_unconstrained(constraint: _CentredConstraint) -> transforms.Transform:
+    return transforms.ComposeTransform([constraint.free, biject_to(constraint.base)])
 
 
 def _support_of_gaps(
-    d: AutoregressiveDistribution, guess: np.ndarray, gaps: np.ndarray, side: np.ndarray
+    d: AutoregressiveDistribution, guess: np.ndarray, is_gap: np.ndarray, side: np.ndarray
 ) -> _CentredConstraint:
+    """Returns the support of `d` at each gap, centred on `guess` and scaled to the data."""
     base = without_masses(d.support.base_constraint)
     if base.event_dim or not has_unconstrained_form(base):
         raise NotImplementedError(
-            f"`observe` needs a support that bounds each number alone, but the head's is {base}. "
-            "Use `d.impute`."
+            "For latent gaps, `observe` needs a support that bounds each number alone, but the "
+            f"head's support is {base}. Use `d.impute`."
         )
-    base = jax.tree.map(lambda bound: jnp.broadcast_to(bound, gaps.shape)[gaps], base)
-    centre = jnp.nan_to_num(biject_to(base).inv(guess[gaps]), posinf=0, neginf=0)
-    spread: Any = 1.0
+    base = jax.tree.map(lambda bound: jnp.broadcast_to(bound, is_gap.shape)[is_gap], base)
+    centre = jnp.nan_to_num(biject_to(base).inv(guess[is_gap]), posinf=0, neginf=0)
+    spread: Array | float = 1.0
     if constraints.real in members_of(base) and scales_in(d.head) is None:
-        is_plain = of_member(base, lambda member: member is constraints.real)
+        # An unbounded entry is in the data's units, so its spread is that of the series' changes.
+        is_unbounded = of_member(base, lambda member: member is constraints.real)
         changes = np.diff(guess.reshape(-1, layout_of(d).steps, math.prod(d.step_shape)), axis=1)
-        sds = np.ma.masked_invalid(changes).std((0, 1)).filled(0).reshape(d.step_shape)
-        spread = jnp.where(
-            is_plain, np.broadcast_to(np.where(sds > 0, sds, 1), gaps.shape)[gaps], 1
-        )
-    rises = jnp.sign(jax.jvp(biject_to(base), (centre,), (jnp.ones_like(centre),))[1])
-    return _CentredConstraint(base, _Free(centre, jnp.asarray(spread), side[gaps] * rises))
+        stds = np.ma.masked_invalid(changes).std((0, 1)).filled(0).reshape(d.step_shape)
+        gap_stds = np.broadcast_to(np.where(stds > 0, stds, 1), is_gap.shape)[is_gap]
+        spread = jnp.where(is_unbounded, gap_stds, 1)
+    # Where the bijection decreases, a censored value is on the other side in unconstrained space.
+    slope_sign = jnp.sign(jax.jvp(biject_to(base), (centre,), (jnp.ones_like(centre),))[1])
+    return _CentredConstraint(base, _Free(centre, jnp.asarray(spread), side[is_gap] * slope_sign))
 
 
 class Gaps(dist.Distribution):
-    """The flat density of the gaps, which the observed site then scores.
+    """The distribution of the latent entries of an observed series, as one vector.
 
-    Its draws are imputations, for `Predictive`. Where `side` is not 0 the value is censored, and
-    `guess` is its bound.
+    Its density is flat, because the observed site scores the filled series. Its draws are
+    imputations, for `Predictive`.
+
+    Attributes:
+        series: The distribution of the observed series.
+        guess: The data, with a plausible value at each gap and the bound at each censored value.
+        gaps: A mask of the latent entries, in the shape of the data.
+        side: The `Censoring.side` of each entry of the data, which is 0 unless it is censored.
+        cutoff: How many steps of each series the observed site scores, or None if it scores all.
     """
 
     pytree_data_fields = ("series", "guess", "gaps", "side", "_support", "cutoff")
@@ -244,68 +274,79 @@ class Gaps(dist.Distribution):
         return _support_of_gaps(self.series, self.guess, self.gaps, self.side)
 
     def filled(self, values: Array) -> Array:
-        """The data, with these values in its gaps."""
+        """Returns the data, with `values` in the gaps."""
         return jnp.asarray(self.guess).at[self.gaps.nonzero()].set(values)
 
     def respects_bounds(self, values: Array) -> Array:
+        """Returns False for each censored entry of `values` on the wrong side of its bound."""
         return self.side[self.gaps] * (values - self.guess[self.gaps]) >= 0
 
     def scored_before(self, cutoff: Array) -> Gaps:
-        """If the series is scored only before `cutoff`, later gaps need a density of their own."""
-        gaps = copy.copy(self)
-        gaps.cutoff = cutoff
-        return gaps
+        """Returns the distribution for a series that is scored only before the step `cutoff`.
+
+        The series then gives the later gaps no density, which would leave the posterior improper.
+        So `log_prob` makes them standard normal in their unconstrained form.
+        """
+        prior = copy.copy(self)
+        prior.cutoff = cutoff
+        return prior
 
     def log_prob(self, value: Array, intermediates: None = None) -> Array:
         if self.cutoff is None:
             return jnp.zeros(jnp.shape(value)[:-1])
         transform = biject_to(self._support.base_constraint)
-        free = transform.inv(value)
-        log_probs = dist.Normal().log_prob(free) - transform.log_abs_det_jacobian(free, value)
-        positions = layout_of(self.series).position_shape
-        rank, where = self.gaps.ndim - self.series.event_dim, self.gaps.nonzero()
-        cutoffs = jnp.broadcast_to(self.cutoff, self.gaps.shape[:rank])[where[:rank]]
-        is_later = np.ravel_multi_index(where[rank:][: len(positions)], positions) >= cutoffs
-        return jnp.where(is_later, log_probs, 0).sum(-1)
+        u = transform.inv(value)
+        log_probs = dist.Normal().log_prob(u) - transform.log_abs_det_jacobian(u, value)
+        position_shape = layout_of(self.series).position_shape
+        batch_rank = self.gaps.ndim - self.series.event_dim
+        indices = self.gaps.nonzero()
+        cutoffs = jnp.broadcast_to(self.cutoff, self.gaps.shape[:batch_rank])[indices[:batch_rank]]
+        position_indices = indices[batch_rank:][: len(position_shape)]
+        is_after_cutoff = np.ravel_multi_index(position_indices, position_shape) >= cutoffs
+        return jnp.where(is_after_cutoff, log_probs, 0).sum(-1)
 
-    def _imputed(self, key: PRNGKeyArray, sample_shape: Shape) -> tuple[Array, Array]:
-        """Draws of the gaps, and which of them are reliable."""
+    def _impute(self, key: PRNGKeyArray, sample_shape: Shape) -> tuple[Array, Array]:
+        """Returns draws of the gaps, and a mask of the gaps whose draws are reliable."""
         draws, is_reliable = draws_of_latent_entries(
             events_of(self.series), key, self.guess, self.gaps, self.side, math.prod(sample_shape)
         )
         is_reliable = is_reliable[(..., *[None] * self.series.event_dim)]
-        by_gap = jnp.broadcast_to(is_reliable, self.gaps.shape)[self.gaps]
-        return draws[..., self.gaps].reshape(self.shape(sample_shape)), by_gap
+        is_gap_reliable = jnp.broadcast_to(is_reliable, self.gaps.shape)[self.gaps]
+        return draws[..., self.gaps].reshape(self.shape(sample_shape)), is_gap_reliable
 
     def sample(self, key: PRNGKeyArray, sample_shape: Shape = ()) -> Array:
-        """NaN (for integers, -1) in a series whose data are too unlikely to impute its gaps."""
-        draws, is_reliable = self._imputed(key, sample_shape)
+        """Imputes the gaps. A series whose data are too unlikely gets NaN, or -1 for integers."""
+        draws, is_reliable = self._impute(key, sample_shape)
         return jnp.where(is_reliable, draws, jnp.nan if is_float(draws) else -1)
 
     def start(self, key: PRNGKeyArray, sample_shape: Shape = ()) -> Array:
-        """Values from which a chain can start, whatever the parameters."""
+        """Returns values from which a chain can start, whatever the parameters are."""
         guess = biject_to(self._support)(jnp.zeros(self.event_shape))
         return jnp.broadcast_to(guess, self.shape(sample_shape))
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        # Only `numpyro.sample` asks for intermediates. NumPyro's starting strategies do not.
+        # Only `numpyro.sample` asks for intermediates, so any other caller is one of NumPyro's
+        # starting strategies.
         if kwargs.get("sample_intermediates"):
             return super().__call__(*args, **kwargs)
         return self.start(kwargs["rng_key"], kwargs.get("sample_shape") or ())
 
 
 class DiscreteGaps(Gaps):
-    """The gaps in discrete data, which `GapGibbs` updates."""
+    """The distribution of the gaps in discrete data, which `GapGibbs` updates."""
 
     def _entry_support(self) -> constraints.Constraint:
         return integers
 
     def start(self, key: PRNGKeyArray, sample_shape: Shape = ()) -> Array:
-        """The guess may be impossible, and one particle that survives is enough."""
-        draws = self._imputed(key, sample_shape)[0]
+        """Starts from an imputation, because the guess may have no mass.
+
+        Even an unreliable imputation will do, since a start needs only one surviving particle.
+        """
+        draws, _ = self._impute(key, sample_shape)
         return jnp.where(self.respects_bounds(draws), draws, self.guess[self.gaps])
 
-    def _needs_its_kernel(self) -> ValueError:
+    def _wrong_kernel_error(self) -> ValueError:
         return ValueError(
             f"`y` holds {self.event_shape[0]} NaN or censored values, but NUTS alone cannot sample "
             "a gap in discrete data. Fill gaps with `d.impute`, or sample them with "
@@ -314,16 +355,18 @@ class DiscreteGaps(Gaps):
 
     @property
     def has_enumerate_support(self) -> bool:
-        # Any other kernel or guide asks this of a discrete site, and could not say what to do.
-        raise self._needs_its_kernel()
+        # Every other kernel or guide reads this property of a discrete site. NumPyro's error would
+        # not tell the user what to do.
+        raise self._wrong_kernel_error()
 
     def mask(self, mask: Data) -> DiscreteGaps:
-        return self  # Its density is flat already, and NumPyro's wrapper would ask the above.
+        # The density is flat already, and NumPyro's wrapper would read `has_enumerate_support`.
+        return self
 
     def scored_before(self, cutoff: Array) -> Gaps:
         return self  # A later gap needs no density: nothing reads it, and NUTS does not move it.
 
     def sample(self, key: PRNGKeyArray | None, sample_shape: Shape = ()) -> Array:
         if key is None:
-            raise self._needs_its_kernel()
+            raise self._wrong_kernel_error()
         return super().sample(key, sample_shape)

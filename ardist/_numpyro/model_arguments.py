@@ -1,4 +1,4 @@
-"""A model's arguments, and each `TimeSeries` among them."""
+"""Holds the arguments of a model, and finds or replaces each `TimeSeries` among them."""
 
 from __future__ import annotations
 
@@ -15,16 +15,19 @@ def _is_series(node: object) -> bool:
 
 
 class Arguments(NamedTuple):
+    """The positional and keyword arguments with which a model is called."""
+
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
 
     @property
     def series(self) -> list[TimeSeries]:
+        """Every `TimeSeries` among the arguments, including those inside containers."""
         return list(filter(_is_series, jax.tree.leaves(self, _is_series)))
 
-    def with_series(self, series: Iterable[Any]) -> Arguments:
-        """The same arguments, with these in the places of `self.series`."""
-        remaining = iter(series)
+    def with_series(self, series: Iterable[object]) -> Arguments:
+        """Returns the arguments with the items of `self.series` replaced by `series`, in order."""
+        replacements = iter(series)
         return jax.tree.map(
-            lambda x: next(remaining) if _is_series(x) else x, self, is_leaf=_is_series
+            lambda x: next(replacements) if _is_series(x) else x, self, is_leaf=_is_series
         )

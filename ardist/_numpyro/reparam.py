@@ -1,4 +1,4 @@
-"""Non-centred latent series."""
+"""Defines `InnovationReparam`, which non-centres a latent series."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ from ..heads._interface import Head, Position
 from ..heads._spline import SplineTransformedNormal
 from .sites import ROLE, Role, for_latent_draws, rewrap, unwrap
 
-_LOCATION_SCALE = (
+_LOCATION_SCALE_FAMILIES = (
     dist.Normal,
     dist.StudentT,
     dist.Cauchy,
@@ -40,21 +40,42 @@ _LOCATION_SCALE = (
     dist.MultivariateStudentT,
 )
 
-_FAR = 3.5  # of an innovation
+_MAX_ICDF_INNOVATION = 3.5  # For a larger normal innovation, `icdf` is not accurate enough.
 
 
 class InnovationReparam(Reparam):
-    """Non-centres a latent series, in `numpyro.handlers.reparam`.
+    """Non-centres a latent series, as a reparameteriser for `numpyro.handlers.reparam`.
 
-    It samples the standardised innovations as `<name>_base`, with the series' shape, and runs
-    the recursion on them. They are of the head's own family if that is a location-scale one with a
-    fixed shape. Under any other continuous head they are normal, and pass through its quantiles.
+    The model samples the standardised innovations as the site `<name>_base`, which has the shape of
+    the series. The series is computed from them step by step, and becomes the deterministic site
+    `<name>`. This works for any network and any continuous head:
+
+    | the head gives | the innovation `e[t]` is | the value `x[t]` is |
+    |-|-|-|
+    | a location-scale family of fixed shape | standard in that family | `loc + scale * e[t]` |
+    | any other scalar family, with CDF `F` | standard normal | `F^-1(Phi(e[t]))` |
+
+    Non-centre a series when one observation says less about its step than the previous step does,
+    as with small counts or volatility. For counts in the hundreds, leave the series centred.
+    Non-centring also lets NumPyro's Gibbs kernels and autoguides fit a series with latent bounds.
+
+    Examples:
+        One unit innovation under a scale of 2 gives a value of 2, which this AR then halves:
+
+        >>> from numpyro import handlers
+        >>> from ardist import AutoregressiveDistribution, heads, networks
+        >>> @handlers.reparam(config={"x": ardist.InnovationReparam()})
+        ... def model():
+        ...     d = AutoregressiveDistribution(networks.AR([0.5]), heads.Gaussian(2.0), 3)
+        ...     return numpyro.sample("x", d)
+        >>> handlers.substitute(model, {"x_base": jnp.array([1.0, 0.0, 0.0])})().tolist()
+        [2.0, 1.0, 0.5]
     """
 
     def __call__(
         self, name: str, fn: Distribution, obs: Data | None
     ) -> tuple[Distribution | None, Data | None]:
-        if obs is not None or _is_set_outside(name, fn):
+        if obs is not None or _is_fixed_by_outer_handler(name, fn):
             return fn, obs
         d, _ = unwrap(fn)
         if not isinstance(d, AutoregressiveDistribution):
@@ -72,9 +93,10 @@ class InnovationReparam(Reparam):
                 f"The latent series '{name}' has `scored`, so its other steps would have no "
                 "density. Leave `scored` out."
             )
-        # The padding has innovations too, and neither they nor their density read the network.
+        # The padding has innovations too. Its covariates may be NaN, and can be replaced because
+        # neither the innovations nor their density depend on the network's outputs.
         covariates = None if d.covariates is None else jnp.nan_to_num(d.covariates)
-        innovations = with_arguments(
+        innovations_d = with_arguments(
             d,
             head=_Standardized(d.head),
             lengths=None,
@@ -82,56 +104,65 @@ class InnovationReparam(Reparam):
             transform=None,
             covariates=covariates,
         )
-        prior = rewrap(fn, innovations.expand(d.batch_shape))
-        base = numpyro.sample(f"{name}_base", prior, infer={ROLE: Role.INNOVATIONS})
-        driven = with_arguments(d, head=_GivenInnovations(d.head, base, d.event_dim), observed=None)
-        return None, for_latent_draws(driven).sample(jax.random.key(0))
+        prior = rewrap(fn, innovations_d.expand(d.batch_shape))
+        innovations = numpyro.sample(f"{name}_base", prior, infer={ROLE: Role.INNOVATIONS})
+        point_mass_head = _GivenInnovations(d.head, innovations, d.event_dim)
+        deterministic_d = with_arguments(d, head=point_mass_head, observed=None)
+        # Every step is a point mass, so the key has no effect.
+        return None, for_latent_draws(deterministic_d).sample(jax.random.key(0))
 
 
-def _is_set_outside(name: str, fn: Distribution) -> bool:
-    """Whether a handler outside `reparam` fixes the site, which it cannot do to a deterministic."""
+def _is_fixed_by_outer_handler(name: str, fn: Distribution) -> bool:
+    """Returns True if a `condition` or `do` handler outside `reparam` fixes the site.
+
+    Such a site must stay a sample site, because those handlers cannot fix a deterministic one.
+    """
     site = {"type": "sample", "name": name, "fn": fn, "is_observed": False, "infer": {}}
-    for outer in dropwhile(lambda h: not isinstance(h, handlers.reparam), active_handlers()[::-1]):
-        if isinstance(outer, handlers.scope | handlers.condition):
-            outer.process_message(site)
-        elif isinstance(outer, handlers.do) and site["name"] in (outer.data or ()):
+    innermost_first = active_handlers()[::-1]
+    for handler in dropwhile(lambda h: not isinstance(h, handlers.reparam), innermost_first):
+        if isinstance(handler, handlers.scope | handlers.condition):
+            handler.process_message(site)
+        elif isinstance(handler, handlers.do) and site["name"] in (handler.data or ()):
             return True
     return bool(site["is_observed"])
 
 
-def _location_scale(head: Head, outputs: PyTree, position: Position) -> Distribution | None:
-    """The step's distribution, if it is of such a family and the past does not set its shape."""
+def _location_scale_step(head: Head, outputs: PyTree, position: Position) -> Distribution | None:
+    """Returns a step's distribution if only its location and scale depend on the past, or None."""
 
-    def unwrapped(outputs: PyTree) -> Distribution:
+    def step_at(outputs: PyTree) -> Distribution:
         step = as_head(head)(outputs, position)
         return step.base_dist if isinstance(step, dist.Independent) else step
 
-    if not isinstance(step := unwrapped(outputs), _LOCATION_SCALE):
+    step = step_at(outputs)
+    if not isinstance(step, _LOCATION_SCALE_FAMILIES):
         return None
-    is_t = isinstance(step, dist.StudentT | dist.MultivariateStudentT)
-    moves = is_t and depends_on(lambda x: unwrapped(x).df, outputs)
-    return None if moves else step
+    is_student_t = isinstance(step, dist.StudentT | dist.MultivariateStudentT)
+    has_varying_df = is_student_t and depends_on(lambda x: step_at(x).df, outputs)
+    return None if has_varying_df else step
 
 
 class _Standardized(eqx.Module):
-    """The distribution of one step's innovation."""
+    """A head that gives the distribution of the standardised innovation of each step of `head`."""
 
     head: Head
 
     def __call__(self, outputs: PyTree, position: Position) -> dist.Distribution:
         shape = as_head(self.head)(outputs, position).event_shape
-        inner = _location_scale(self.head, outputs, position)
-        if inner is None or isinstance(inner, dist.Normal | dist.MultivariateNormal):
+        step = _location_scale_step(self.head, outputs, position)
+        if step is None or isinstance(step, dist.Normal | dist.MultivariateNormal):
             return dist.Normal(jnp.zeros(shape)).to_event()
-        standard = copy.copy(inner)
-        if inner.event_shape:
-            standard.loc, standard.scale_tril = jnp.zeros(shape), jnp.eye(*shape)
+        standard = copy.copy(step)
+        standard.loc = jnp.zeros(shape)
+        if step.event_shape:
+            standard.scale_tril = jnp.eye(*shape)
             return standard
-        standard.loc, standard.scale = jnp.zeros(shape), jnp.ones(shape)
+        standard.scale = jnp.ones(shape)
         return standard.to_event(len(shape))
 
 
 def _from_normal(step: Distribution, noise: Array) -> Array:
+    """Maps standard normal `noise` to the value at the same quantile of `step`."""
     if isinstance(step, SplineTransformedNormal):
         return step.from_noise(noise)
     if step.event_shape:
@@ -147,14 +178,14 @@ def _from_normal(step: Distribution, noise: Array) -> Array:
         return step.icdf(ndtr(noise))
     # An `icdf` is faster than bisection, but loses the upper tail as its argument rounds to 1.
     return loops.cond(
-        jnp.abs(noise) < _FAR,
-        lambda: step.icdf(ndtr(jnp.clip(noise, -_FAR, _FAR))),
+        jnp.abs(noise) < _MAX_ICDF_INNOVATION,
+        lambda: step.icdf(ndtr(jnp.clip(noise, -_MAX_ICDF_INNOVATION, _MAX_ICDF_INNOVATION))),
         lambda: quantile(step, normal(noise)),
     )
 
 
 class _GivenInnovations(AbstractHead):
-    """The head whose only value at each position is the one that these innovations give."""
+    """A head that puts all of a step's mass on the value that its innovation gives under `head`."""
 
     head: Head
     innovations: Array
@@ -169,12 +200,14 @@ class _GivenInnovations(AbstractHead):
 
     def distribution(self, outputs: PyTree, position: Position) -> Distribution:
         step = as_head(self.head)(outputs, position)
-        noise = self.innovations.reshape(-1, *step.event_shape)
-        noise = noise[position] if len(noise) else noise.sum(0)
-        if (inner := _location_scale(self.head, outputs, position)) is None:
+        innovations = self.innovations.reshape(-1, *step.event_shape)
+        # A series without steps cannot be indexed, but its sum has the shape of one step.
+        noise = innovations[position] if len(innovations) else innovations.sum(0)
+        location_scale = _location_scale_step(self.head, outputs, position)
+        if location_scale is None:
             value = _from_normal(step, noise)
+        elif location_scale.event_shape:
+            value = location_scale.loc + location_scale.scale_tril @ noise
         else:
-            value = inner.loc + (
-                inner.scale_tril @ noise if inner.event_shape else inner.scale * noise
-            )
+            value = location_scale.loc + location_scale.scale * noise
         return dist.Delta(value, event_dim=step.event_dim, validate_args=False)

@@ -1,4 +1,4 @@
-"""The record of a site that holds a series, whether its steps are autoregressive or single."""
+"""Defines `SeriesSite`, one view of a site that holds autoregressive steps or single steps."""
 
 from __future__ import annotations
 
@@ -35,18 +35,19 @@ from .sites import (
     OBSERVATION,
     NumPyroWrapper,
     Observation,
+    SeriesDistribution,
     Site,
     Trace,
     refuse_repeated_series,
     unwrap,
 )
 
-Ends = Int[Array | np.ndarray, "*batch"]  # how many steps of each series are known
+Ends = Int[Array | np.ndarray, "*batch"]  # For each series, this counts the steps that are known.
 D = TypeVar("D", AutoregressiveDistribution, SingleSteps)
 
 
 class Draws(NamedTuple):
-    """Under `jit` a draw that fails cannot raise, so its entries are flagged."""
+    """Holds draws, and a mask of the entries that failed, since under `jit` those cannot raise."""
 
     values: Array
     failed: Mask
@@ -54,13 +55,13 @@ class Draws(NamedTuple):
 
 @dataclass(frozen=True)
 class SeriesSite(ABC, Generic[D]):
-    """An observed or latent series.
+    """A site that holds an observed or latent series, or a batch of them.
 
     Attributes:
-        message: NumPyro's own record of the site.
-        d: The distribution, without NumPyro's wrappers.
+        message: NumPyro's message for the site.
+        d: The site's distribution, without NumPyro's wrappers.
         mask: Which series those wrappers keep.
-        value: The values, with any latent entries filled.
+        value: The site's values, with any latent entries filled.
     """
 
     message: Site
@@ -79,7 +80,7 @@ class SeriesSite(ABC, Generic[D]):
     @property
     @abstractmethod
     def exists(self) -> Mask:
-        """Which entries are data or latent values: no padding, and no gap that is left out."""
+        """A mask of the data and the latent values. It is False at padding and at other gaps."""
 
     @property
     @abstractmethod
@@ -89,31 +90,31 @@ class SeriesSite(ABC, Generic[D]):
     @property
     @abstractmethod
     def has_inputs_by_step(self) -> bool:
-        """Whether the model computes something for each step, which later steps need too."""
+        """Whether the model computes an input for each step, as a forecast then must too."""
 
     @abstractmethod
     def terms(self) -> Float[Array, "*batch steps"]:
-        """Each step's log density given the earlier ones."""
+        """Returns the log density of each step, given the earlier steps."""
 
     @abstractmethod
     def one_step_draws(self, key: PRNGKeyArray) -> Array:
-        """A draw of each step's true value, given the values before it."""
+        """Draws the uncensored value of each step, given the values before that step."""
 
     @abstractmethod
     def up_to(self, ends: Ends) -> Self:
-        """The site that scores only so many steps of each series."""
+        """Returns a copy of the site that scores only the first `ends` steps of each series."""
 
     @abstractmethod
     def scoring_all_after(self, ends: Ends) -> Self:
-        """The site that scores `value` from `ends` on, even where the data have no value."""
+        """Returns a copy that scores `value` at every step from `ends` on, even at a gap."""
 
     @abstractmethod
     def draw_after(self, key: PRNGKeyArray, ends: Ends, horizon: int) -> Draws:
-        """The `horizon` steps from `ends` on, given only the values before those."""
+        """Draws the `horizon` steps from `ends` on, given only the values before `ends`."""
 
     @abstractmethod
     def with_parameters_of(self, other: Self) -> Self:
-        """The site with its own data, gaps and bounds, under the distribution of `other`."""
+        """Returns a copy with the same data, gaps and bounds, under the distribution of `other`."""
 
     @property
     def name(self) -> str:
@@ -129,17 +130,18 @@ class SeriesSite(ABC, Generic[D]):
 
     @property
     def lengths(self) -> Lengths:
+        """The number of steps in each series, or None if no series is padded."""
         return self.d.lengths
 
     @property
     def ends(self) -> Ends:
-        """`lengths`, also where every series is whole."""
+        """The number of steps in each series. Unlike `lengths`, this is never None."""
         lengths = self.layout.steps if self.lengths is None else self.lengths
         return np.asarray(lengths) if is_concrete(lengths) else lengths  # type: ignore[return-value]
 
     @property
     def shape(self) -> Shape:
-        """That of all the series, to which both the distribution and the values broadcast."""
+        """The shape of all the series, to which the distribution and the values both broadcast."""
         return np.broadcast_shapes(self.d.shape(), np.shape(self.value))
 
     @property
@@ -153,7 +155,7 @@ class SeriesSite(ABC, Generic[D]):
 
     @property
     def asks_for_terms(self) -> Mask:
-        """Which positions are not only read. It broadcasts against `(..., *positions)`."""
+        """A mask of the positions that `scored=` keeps. It broadcasts to `(..., *positions)`."""
         return self.observation.scored
 
     @property
@@ -162,22 +164,23 @@ class SeriesSite(ABC, Generic[D]):
 
     @property
     def is_latent_entry(self) -> np.ndarray:
-        """Which entries of an observed series are drawn at its site of gaps."""
-        flags = self.observation.is_latent
-        return np.zeros(self.layout.event_shape, bool) if flags is None else flags
+        """A mask of the entries of an observed series that are drawn at its site of gaps."""
+        is_latent = self.observation.is_latent
+        return np.zeros(self.layout.event_shape, bool) if is_latent is None else is_latent
 
     @property
     def is_scored(self) -> np.ndarray:
-        """Which positions hold data that the likelihood counts, `(..., *positions)`."""
-        positions, step_axes = self.layout.position_shape, self.layout.step_axes
-        has_values = np.asarray(self.exists).any(step_axes) & ~self.is_latent_entry.any(step_axes)
-        is_kept = np.reshape(self.mask, np.shape(self.mask) + (1,) * len(positions))
-        has_values = has_values & np.asarray(self.asks_for_terms)
-        return has_values & is_kept & np.ones(self.d.batch_shape + positions, bool)
+        """A mask of the positions whose data count in the likelihood, `(..., *positions)`."""
+        position_shape = self.layout.position_shape
+        step_axes = self.layout.step_axes
+        has_data = np.asarray(self.exists).any(step_axes) & ~self.is_latent_entry.any(step_axes)
+        is_unmasked = np.reshape(self.mask, np.shape(self.mask) + (1,) * len(position_shape))
+        has_term = has_data & np.asarray(self.asks_for_terms)
+        return has_term & is_unmasked & np.ones(self.d.batch_shape + position_shape, bool)
 
     @property
     def true_values(self) -> np.ndarray:
-        """The data, with NaN at the gaps and where the true value is censored."""
+        """The data, with NaN at the gaps and at the censored values."""
         is_known = np.asarray(self.exists) & ~self.is_latent_entry
         if isinstance(self.d, SingleSteps) and self.d.censoring is not None:
             is_known = is_known & (np.asarray(self.d.censoring.side) == 0)
@@ -186,45 +189,51 @@ class SeriesSite(ABC, Generic[D]):
 
     @property
     def history(self) -> np.ndarray:
-        """The prefix, and then the `true_values`."""
-        if not (size := self.prefix_size):
+        """The prefix followed by `true_values`."""
+        prefix_size = self.prefix_size
+        if not prefix_size:
             return self.true_values
-        axis: int = -self.d.event_dim
-        prefix = np.broadcast_to(self.prefix, (*self.shape[:axis], size, *self.layout.step_shape))
-        if self.prefix_lengths is not None:  # Its rows do not all lead up to the first step.
-            is_whole = np.asarray(self.prefix_lengths)[(..., *[None] * self.d.event_dim)] == size
-            prefix = np.where(is_whole, prefix, np.nan)
-        return np.concatenate([prefix, self.true_values], axis)
+        time_axis: int = -self.d.event_dim
+        prefix_shape = (*self.shape[:time_axis], prefix_size, *self.layout.step_shape)
+        prefix = np.broadcast_to(self.prefix, prefix_shape)
+        if self.prefix_lengths is not None:
+            # A shorter prefix becomes NaN, since padding separates its rows from the first step.
+            prefix_lengths = np.asarray(self.prefix_lengths)[(..., *[None] * self.d.event_dim)]
+            prefix = np.where(prefix_lengths == prefix_size, prefix, np.nan)
+        return np.concatenate([prefix, self.true_values], time_axis)
 
     def is_before(self, ends: Ends) -> Mask:
-        """Which positions come before `ends`, `(..., *positions)`."""
+        """Returns a mask of the positions that come before `ends`, `(..., *positions)`."""
         steps = np.arange(self.layout.steps).reshape(self.layout.position_shape)
         return steps < ends.reshape(ends.shape + (1,) * steps.ndim)
 
     def by_entry(self, flags: Any) -> Any:
-        """Flags of positions, with axes that broadcast against the entries of each step."""
+        """Adds axes to a mask of positions, so that it broadcasts against each step's entries."""
         return flags[(..., *[None] * len(self.layout.step_shape))]
 
-    def take(self, array: Any, ends: Ends, horizon: int) -> Array:
-        """The `horizon` steps from `ends` on, of an array in the shape of the values."""
+    def take(self, array: Array | np.ndarray, ends: Ends, horizon: int) -> Array:
+        """Returns the `horizon` steps from `ends` on, of an `array` that is shaped like `value`."""
         return take_steps(array, ends[..., None] + np.arange(horizon), len(self.layout.step_shape))
 
     def drawn_after(self, ends: Ends, horizon: int) -> Draws:
-        """The steps from `ends` on, where `value` holds draws of them already."""
-        failed = failed_entries(self.d, self.value)
-        return Draws(self.take(self.value, ends, horizon), self.take(failed, ends, horizon))
+        """Returns the `horizon` steps from `ends` on, when `value` already holds draws of them."""
+        has_failed = failed_entries(self.d, self.value)
+        return Draws(self.take(self.value, ends, horizon), self.take(has_failed, ends, horizon))
 
-    def with_value(self, value: Any) -> Self:
+    def with_value(self, value: Array | np.ndarray) -> Self:
         return replace(self, value=value)
 
     def as_recorded(self, values: Array) -> Array:
-        """True values as the site would record them: at the bound, where they are censored."""
-        if (bounds := self.observation.bounds) is None:
+        """Clips true `values` to the bounds of censoring, as the data would record them."""
+        if self.observation.bounds is None:
             return values
-        return jnp.fmin(jnp.fmax(values, bounds[0]), bounds[1]).astype(values.dtype)
+        lower, upper = self.observation.bounds
+        return jnp.fmin(jnp.fmax(values, lower), upper).astype(values.dtype)
 
 
 class AutoregressiveSite(SeriesSite[AutoregressiveDistribution]):
+    """A site whose distribution is an `AutoregressiveDistribution`."""
+
     @property
     def layout(self) -> Layout:
         return layout_of(self.d)
@@ -250,7 +259,7 @@ class AutoregressiveSite(SeriesSite[AutoregressiveDistribution]):
         return self.layout.has_sampler
 
     @property
-    def prefix(self) -> Any:
+    def prefix(self) -> Array | None:
         return self.d.prefix
 
     @property
@@ -272,7 +281,7 @@ class AutoregressiveSite(SeriesSite[AutoregressiveDistribution]):
         return replace(self, d=with_arguments(self.d, lengths=jnp.minimum(self.ends, ends)))
 
     def scoring_all_after(self, ends: Ends) -> Self:
-        d = self._unchecked()
+        d = self._unchecked_distribution()
         if d.observed is not None:
             d = with_arguments(d, observed=d.observed | self.by_entry(~self.is_before(ends)))
         if d.scored is not None:
@@ -282,23 +291,23 @@ class AutoregressiveSite(SeriesSite[AutoregressiveDistribution]):
         return replace(self, d=d)
 
     def draw_after(self, key: PRNGKeyArray, ends: Ends, horizon: int) -> Draws:
-        rows = None
+        future_covariates = None
         if self.d.covariates is not None:
-            steps = self.layout.prefix_size + ends[..., None] + np.arange(horizon)
+            rows = self.layout.prefix_size + ends[..., None] + np.arange(horizon)
             # Only a gap or the padding may lack covariates, and no caller keeps their draws.
-            rows = jnp.nan_to_num(take_steps(self.d.covariates, steps, 1))
-        past = replace(self, d=self._unchecked()).up_to(ends).d
-        return draw_series(key, past.forecast(self.value, horizon, covariates=rows))
+            future_covariates = jnp.nan_to_num(take_steps(self.d.covariates, rows, 1))
+        past_d = replace(self, d=self._unchecked_distribution()).up_to(ends).d
+        return draw_series(key, past_d.forecast(self.value, horizon, covariates=future_covariates))
 
     def with_parameters_of(self, other: Self) -> Self:
         return replace(self, d=other.d)
 
     def moved_to(self, data: TimeSeries) -> Self:
-        """The site on `data` that go on from its own. It keeps its values of latent entries.
+        """Returns the site on `data`, which extend the site's data, with the same latent values.
 
-        Every step then has a term, of which the caller takes those that it scores.
+        Every step then has a term, so the caller must select the terms that it scores.
         """
-        # A series that has begun since then moves, which the times would refuse.
+        # The times are dropped, because their check would refuse a series that has only now begun.
         d = with_events(self.d, events_of(self.d), self.labels.without_times())
         d = with_arguments(d.replace(validate_args=False), data=data, scored=None)
         d, values = read_data(d, "value", data)
@@ -307,12 +316,14 @@ class AutoregressiveSite(SeriesSite[AutoregressiveDistribution]):
         message = self.message | {"infer": {}, "fn": d, "value": values}
         return replace(self, message=message, d=d, value=values)
 
-    def _unchecked(self) -> AutoregressiveDistribution:
-        """Without labels or validation, since a series that is cut may not have begun."""
+    def _unchecked_distribution(self) -> AutoregressiveDistribution:
+        """Returns `d` without labels or validation, since a cut series may not have begun yet."""
         return with_events(self.d, events_of(self.d), Labels()).replace(validate_args=False)
 
 
 class SingleStepsSite(SeriesSite[SingleSteps]):
+    """A site at which `observe` was given a distribution of single steps."""
+
     @property
     def layout(self) -> ValueLayout:
         return self.d.layout
@@ -326,7 +337,7 @@ class SingleStepsSite(SeriesSite[SingleSteps]):
         return self.d.exists
 
     @property
-    def prefix(self) -> Any:
+    def prefix(self) -> Array | np.ndarray | None:
         data = self.observation.data
         return None if data is None else unmasked(data).prefix
 
@@ -357,14 +368,19 @@ class SingleStepsSite(SeriesSite[SingleSteps]):
 
 
 def series_site(message: Site) -> SeriesSite | None:
-    """The record of a site, or None if it holds no series."""
-    d, mask = unwrap(message["fn"]) if message["type"] == "sample" else (None, True)
+    """Returns the `SeriesSite` of a NumPyro message, or None if the site holds no series."""
+    if message["type"] != "sample":
+        return None
+    d, mask = unwrap(message["fn"])
+    if d is None:
+        return None
     if isinstance(d, AutoregressiveDistribution):
         return AutoregressiveSite(message, d, mask, message["value"])
-    return None if d is None else SingleStepsSite(message, d, mask, message["value"])
+    return SingleStepsSite(message, d, mask, message["value"])
 
 
-def site_outside_a_model(d: AutoregressiveDistribution | SingleSteps, value: Any) -> SeriesSite:
+def site_outside_a_model(d: SeriesDistribution, value: Array | np.ndarray) -> SeriesSite:
+    """Returns the site that would observe `value` under `d`, without running a model."""
     message = {"type": "sample", "name": "y", "fn": d, "value": value, "is_observed": True}
     site = series_site(message | {"infer": {}, "cond_indep_stack": []})
     assert site is not None
@@ -372,25 +388,30 @@ def site_outside_a_model(d: AutoregressiveDistribution | SingleSteps, value: Any
 
 
 def series_sites(trace: Trace) -> dict[str, SeriesSite]:
+    """Returns the observed and latent series of a trace, by name."""
     sites = {name: series_site(message) for name, message in trace.items()}
     return {name: site for name, site in sites.items() if site is not None}
 
 
 def observed_series(trace: Trace) -> dict[str, SeriesSite]:
-    """The observed series of a model. It raises if there is none, or if one has no clear steps."""
+    """Returns the observed series of a trace, by name.
+
+    It raises an error if there are none, or if a series is counted repeatedly or hides its steps.
+    """
     refuse_repeated_series(trace)
-    observed = [name for name, site in trace.items() if site.get("is_observed")]
-    if hidden := [name for name in observed if _is_transformed(trace[name]["fn"])]:
+    observed_names = [name for name, site in trace.items() if site.get("is_observed")]
+    hidden_names = [name for name in observed_names if _is_transformed_series(trace[name]["fn"])]
+    if hidden_names:
         raise ValueError(
-            f"The steps of {hidden} are hidden inside a `TransformedDistribution`. Pass the "
+            f"The steps of {hidden_names} are hidden inside a `TransformedDistribution`. Pass the "
             "transform to the AutoregressiveDistribution itself, as `transform=`."
         )
     if series := {name: site for name, site in series_sites(trace).items() if site.is_observed}:
         return series
-    if observed:
+    if observed_names:
         raise ValueError(
             f"The model observes no series, so there is nothing to continue or to score by step. "
-            f"If one of {observed} has a distribution for each step, write "
+            f"If one of {observed_names} has a distribution for each step, write "
             "`ardist.observe(name, d, data)` in place of `numpyro.sample(name, d, obs=...)`."
         )
     raise ValueError(
@@ -400,30 +421,33 @@ def observed_series(trace: Trace) -> dict[str, SeriesSite]:
 
 
 def check_starts(trace: Trace) -> None:
-    """Raises if an observed series starts too far from its network's lags of zero."""
+    """Raises an error if an observed series starts too far from the zeros that fill its lags."""
     for name, site in observed_series(trace).items():
         if isinstance(site, AutoregressiveSite):
             check_first_values(f"'{name}'", site.value, events_of(site.d))
 
 
-def _is_transformed(fn: Distribution) -> bool:
-    """Whether it is ours inside a `TransformedDistribution`, where no step can be told apart."""
+def _is_transformed_series(fn: Distribution) -> bool:
+    """Returns True if `fn` is a `TransformedDistribution` of a series, which hides the steps."""
     if isinstance(fn, NumPyroWrapper):
-        return _is_transformed(fn.base_dist)
+        return _is_transformed_series(fn.base_dist)
     return isinstance(fn, TransformedDistribution) and unwrap(fn.base_dist)[0] is not None
 
 
 @partial(quick_jit, static_argnums=(2,))
-def take_steps(array: Any, steps: Any, step_rank: int) -> Array:
-    """`array[..., steps, :]` with `step_rank` last axes, where `steps` has batch axes too."""
+def take_steps(array: Array, steps: Int[Array, "..."], step_rank: int) -> Array:
+    """Indexes the time axis of `array`, which is followed by the `step_rank` axes of one step.
+
+    `steps` may have batch axes, to take other steps from each series. Indices are clipped.
+    """
     index = steps[(..., *[None] * step_rank)]
     rank = max(array.ndim, index.ndim)
     array, index = (x.reshape((1,) * (rank - x.ndim) + x.shape) for x in (array, index))
     return jnp.take_along_axis(array, index, -1 - step_rank, mode="clip")
 
 
-def failed_entries(d: AutoregressiveDistribution | SingleSteps, draws: Array) -> Mask:
-    """Which entries of draws of `d` stand for a failure. Among integers that is a stray -1."""
+def failed_entries(d: SeriesDistribution, draws: Array) -> Mask:
+    """Returns a mask of the `draws` of `d` that failed: NaN, inf, or a -1 outside the support."""
     support = d.support.base_constraint
     numpy: Any = np if is_concrete(draws, support) else jnp  # JAX would compile each operation.
     draws = numpy.asarray(draws)
@@ -433,8 +457,9 @@ def failed_entries(d: AutoregressiveDistribution | SingleSteps, draws: Array) ->
 
 
 def draw_series(key: PRNGKeyArray, d: AutoregressiveDistribution) -> Draws:
+    """Samples `d`, and flags the entries that failed."""
     values = d.sample(key)
-    failed = failed_entries(d, values)
-    if d.is_discrete:  # -1 may be in the support, so the density is asked too.
-        failed |= per_row(jnp.isnan(d.step_log_probs(values)), values)
-    return Draws(values, failed)
+    has_failed = failed_entries(d, values)
+    if d.is_discrete:  # The support may include -1, so a failure may show only in the density.
+        has_failed |= per_row(jnp.isnan(d.step_log_probs(values)), values)
+    return Draws(values, has_failed)

@@ -1,4 +1,4 @@
-"""A series whose steps are independent, given the latent values that their parameters hold."""
+"""Turns a NumPyro distribution of independent single steps into the distribution of a series."""
 
 from __future__ import annotations
 
@@ -26,18 +26,22 @@ from .._util.overflow import with_finite_gradients
 from .._util.partial_steps import has_marginals, marginal_log_prob, require_marginals
 from .._util.supports import PaddedSupport
 from ..heads._counts import NegativeBinomialCounts, PoissonCounts
-from .censoring import Censoring, log_probs_beyond
+from .censoring import Censoring, censored_log_probs
 
+# The log densities of these families are finite at any placeholder value.
 _FINITE_EVERYWHERE = dist.Normal, dist.StudentT, PoissonCounts, NegativeBinomialCounts
 
 
 class SingleSteps(Distribution):
-    """What `observe` makes of a distribution of single steps. A whole series is one event.
+    """The distribution of a series whose steps are independent, given their parameters.
+
+    `observe` wraps a distribution of single steps in this class, so that a whole series is one
+    event.
 
     Attributes:
-        steps: The distribution of each step. It broadcasts to the values.
-        exists: Which entries are neither gaps nor padding, in the shape of the values.
-        lengths: Each series' steps, gaps included, or None if all the series are whole.
+        steps: The distribution of each step, which broadcasts to the values.
+        exists: A mask of the entries that are neither gaps nor padding, in the shape of the values.
+        lengths: The number of steps in each series, gaps included, or None if none is padded.
         censoring: Which values are censored, or None.
         layout: The shape and the kind of one series' values.
         labels: The ids, times and names of the values.
@@ -61,13 +65,18 @@ class SingleSteps(Distribution):
 
     @classmethod
     def of(cls, steps: Distribution, y: Data) -> tuple[Self, Array | np.ndarray]:
-        """The distribution of the series `y`, and that as an array with all its digits."""
-        shape = y.shape if isinstance(y, TimeSeries) else as_array("y", y).shape
-        step_rank = (y.columns is not None) if isinstance(y, TimeSeries) else steps.event_dim
+        """Returns the distribution of the series `y`, and the values of `y`, unrounded."""
+        if isinstance(y, TimeSeries):
+            shape = y.shape
+            step_rank = 0 if y.columns is None else 1
+        else:
+            shape = as_array("y", y).shape
+            step_rank = steps.event_dim
         while steps.event_dim > step_rank and isinstance(steps, dist.Independent):
             steps = steps.base_dist
         _require_broadcast(steps, shape, step_rank)
-        time_axis, is_discrete = len(shape) - 1 - step_rank, steps.support.is_discrete
+        time_axis = len(shape) - 1 - step_rank
+        is_discrete = steps.support.is_discrete
         layout = ValueLayout(
             position_shape=(shape[time_axis],),
             step_shape=shape[time_axis + 1 :],
@@ -77,19 +86,23 @@ class SingleSteps(Distribution):
         )
         labels, values = read_single_steps("y", y, layout)
         exists = ~(np.isnan(np.asarray(values)) if is_concrete(values) else jnp.isnan(values))
-        is_ragged = isinstance(y, TimeSeries) and facts_of(unmasked(y)).is_ragged
-        lengths = unmasked(y).lengths if is_ragged else None  # type: ignore[arg-type]
-        _refuse_unusable(steps := _accurate(steps), exists)
+        lengths = None
+        if isinstance(y, TimeSeries) and facts_of(unmasked(y)).is_ragged:
+            lengths = unmasked(y).lengths
+        steps = _with_accurate_counts(steps)
+        _check_steps(steps, exists)
         return cls(steps, exists, lengths, layout, labels), values
 
-    def replace(self, **fields: Any) -> Self:
-        new = copy.copy(self)
-        new.__dict__.update(fields)
-        return new
+    def replace(self, **fields: object) -> Self:
+        """Returns a copy in which the given attributes have new values."""
+        d = copy.copy(self)
+        d.__dict__.update(fields)
+        return d
 
     def step_log_probs(self, x: Data) -> Float[Array, "*batch steps"]:
-        """Each step's term, which is 0 at a gap and in the padding."""
-        x, steps, censoring = as_array("y", x), self.steps, self.censoring
+        """Returns the log density of each step, which is 0 at a gap and in the padding."""
+        x = as_array("y", x)
+        steps, censoring = self.steps, self.censoring
         is_scored = self.exists.any(-1) if steps.event_dim else self.exists
         is_exact = is_scored if censoring is None else is_scored & (censoring.side == 0)
         if has_marginals(steps):
@@ -97,18 +110,20 @@ class SingleSteps(Distribution):
             x = jnp.where(self.exists, x, placeholder.astype(x.dtype))
         if self._validate_args:
             _require_support(steps, x, is_exact)
-        # Outside `jit`, as in NumPyro's search for a start, each operation would be a program.
-        score = _compiled_log_probs if type(steps) in _FINITE_EVERYWHERE else _exact_log_probs
-        terms = score(steps, x, self.exists, is_exact)
+        if type(steps) in _FINITE_EVERYWHERE:
+            # Outside `jit`, as in NumPyro's search for a start, JAX would compile each operation.
+            terms = _compiled_exact_log_probs(steps, x, self.exists, is_exact)
+        else:
+            terms = _exact_log_probs(steps, x, self.exists, is_exact)
         if censoring is not None:
-            terms += jnp.where(is_scored, log_probs_beyond(steps, censoring, x), 0)
+            terms += jnp.where(is_scored, censored_log_probs(steps, censoring, x), 0)
         return terms.sum(range(steps.event_dim - len(self.layout.step_shape), 0))
 
     def log_prob(self, value: Data, intermediates: None = None) -> Float[Array, "*batch"]:
         return self.step_log_probs(value).sum(-1)
 
     def sample(self, key: PRNGKeyArray | None, sample_shape: Shape = ()) -> Array:
-        """The steps' true values, before any censoring."""
+        """Draws the true values of the steps, before any censoring."""
         batch_shape = self.shape()[: len(self.shape()) - self.steps.event_dim]
         return self.steps.expand(batch_shape).sample(key, sample_shape)
 
@@ -127,8 +142,8 @@ class SingleSteps(Distribution):
         if np.broadcast_shapes(shape, self.batch_shape) != self.batch_shape:
             raise ValueError(
                 f"A `plate` or a `mask` gave `observe` the batch shape {batch_shape}, but its data "
-                f"have {self.batch_shape}, since it takes whole series. Call it outside any plate "
-                "over time, and give a plate over series the default `dim`."
+                f"have {self.batch_shape}, since `observe` takes whole series. Call it outside any "
+                "plate over time, and give a plate over series the default `dim`."
             )
         return self
 
@@ -140,35 +155,40 @@ class SingleSteps(Distribution):
 
 
 def _exact_log_probs(steps: Distribution, x: Array, exists: Mask, is_exact: Mask) -> Array:
-    """The terms of the values that are known exactly, and 0 for the others."""
-    placeholder, is_inside = steps.support.feasible_like(as_floats(x)), steps.support(x)
-    is_used = (is_exact & is_inside)[(..., *[None] * steps.event_dim)]
+    """Returns the log density of each value that is known exactly, and 0 for the other values."""
+    placeholder = steps.support.feasible_like(as_floats(x))
+    is_in_support = steps.support(x)
+    is_usable = (is_exact & is_in_support)[(..., *[None] * steps.event_dim)]
     if steps.support.is_discrete:
-        inside = jnp.where(is_used, x, placeholder.astype(x.dtype)).astype(int)
+        safe_x = jnp.where(is_usable, x, placeholder.astype(x.dtype)).astype(int)
     else:
-        inside = jnp.where(is_used, x, placeholder)
-    score = partial(_log_probs_of_observed, steps, inside, exists)
+        safe_x = jnp.where(is_usable, x, placeholder)
+    log_probs = partial(_log_probs_of_observed, steps, safe_x, exists)
     # The density may overflow at the placeholder, which would make its gradient NaN.
     is_safe = isinstance(steps, _FINITE_EVERYWHERE) or (is_concrete(is_exact) and is_exact.all())
-    terms = score() if is_safe else with_finite_gradients(score)
-    return jnp.where(is_exact, jnp.where(is_inside, terms, -jnp.inf), 0)
+    terms = log_probs() if is_safe else with_finite_gradients(log_probs)
+    return jnp.where(is_exact, jnp.where(is_in_support, terms, -jnp.inf), 0)
 
 
-_compiled_log_probs = quick_jit(_exact_log_probs)
+_compiled_exact_log_probs = quick_jit(_exact_log_probs)
 
 
 def _log_probs_of_observed(steps: Distribution, x: Array, exists: Mask) -> Array:
+    """Returns the log density of the entries of each step that exist.
+
+    A partly observed vector gets its marginal density, or NaN if its family has no marginals.
+    """
     if not steps.event_dim:
         return steps.log_prob(x)
     is_partial = exists.any(-1) != exists.all(-1)
-    if has_marginals(steps) and not (is_concrete(is_partial) and not is_partial.any()):
+    if has_marginals(steps) and (not is_concrete(is_partial) or is_partial.any()):
         return marginal_log_prob(steps, x, jnp.asarray(exists))
     return jnp.where(is_partial, jnp.nan, steps.log_prob(x))
 
 
 def _require_broadcast(steps: Distribution, shape: Shape, step_rank: int) -> None:
-    has_steps = steps.event_dim <= step_rank < len(shape)
-    if not (has_steps and broadcasts_to(steps.shape(), shape)):
+    has_time_axis = steps.event_dim <= step_rank < len(shape)
+    if not (has_time_axis and broadcasts_to(steps.shape(), shape)):
         raise ValueError(
             f"A distribution of single steps must broadcast to the values' shape {shape}, but "
             f"this {type(steps).__name__} has the batch shape {steps.batch_shape} and the "
@@ -176,18 +196,20 @@ def _require_broadcast(steps: Distribution, shape: Shape, step_rank: int) -> Non
         )
 
 
-def _refuse_unusable(steps: Distribution, exists: Mask) -> None:
+def _check_steps(steps: Distribution, exists: Mask) -> None:
+    """Raises an error if `steps` cannot score a partly observed vector, or has a NaN parameter."""
     if steps.event_dim and is_concrete(exists) and (exists.any(-1) != exists.all(-1)).any():
         require_marginals(steps)
     parameters = [np.asarray(leaf) for leaf in jax.tree.leaves(steps) if is_concrete(leaf)]
     if any(np.isnan(parameter).any() for parameter in parameters):
         raise ValueError(
-            "A parameter of the distribution is NaN. Even at a gap or in the padding, that "
-            "spoils the gradient. Covariates are NaN there, so use `np.nan_to_num` on them."
+            "A parameter of the distribution is NaN, which spoils the gradient even at a gap or in "
+            "the padding. Covariates are NaN at those steps, so use `np.nan_to_num` on them."
         )
 
 
 def _require_support(steps: Distribution, x: Array, is_exact: Mask) -> None:
+    """Raises an error if a concrete value that is known exactly is outside the support."""
     if not is_concrete(x, is_exact, steps.support):
         return
     with jax.ensure_compile_time_eval(), np.errstate(invalid="ignore"):
@@ -201,14 +223,16 @@ def _require_support(steps: Distribution, x: Array, is_exact: Mask) -> None:
 
 
 @quick_jit
-def _finite_log(positive: Any) -> Array:
-    return jnp.log(jnp.maximum(array := as_floats(positive), jnp.finfo(array.dtype).tiny))
+def _finite_log(x: Array) -> Array:
+    """Returns `log(x)`, with 0 raised to the smallest normal float so that its log is finite."""
+    x = as_floats(x)
+    return jnp.log(jnp.maximum(x, jnp.finfo(x.dtype).tiny))
 
 
-def _accurate(steps: Distribution) -> Distribution:
-    """NumPyro's distributions of counts lose digits in float32."""
+def _with_accurate_counts(steps: Distribution) -> Distribution:
+    """Replaces NumPyro's distributions of counts, which lose digits in float32, with ardist's."""
     if isinstance(steps, dist.ExpandedDistribution):
-        return _accurate(steps.base_dist)
+        return _with_accurate_counts(steps.base_dist)
     if type(steps) is dist.Poisson:
         return PoissonCounts(_finite_log(steps.rate))
     if isinstance(steps, dist.GammaPoisson):

@@ -1,4 +1,4 @@
-"""NumPyro's messages, and the distributions of series inside them."""
+"""Reads and prepares NumPyro's site messages, and the distributions of series inside them."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, PRNGKeyArray
+from jaxtyping import Array, PRNGKeyArray, PyTree
 from numpyro import handlers
 from numpyro.distributions import (
     Distribution,
@@ -28,35 +28,49 @@ from .model_arguments import Arguments
 from .single_steps import SingleSteps
 
 Model = Callable[..., Any]
-Site = dict[str, Any]  # one of NumPyro's messages
+Site = dict[str, Any]  # A site is one of NumPyro's messages.
 Trace = dict[str, Site]
 SeriesDistribution = AutoregressiveDistribution | SingleSteps
 NumPyroWrapper = ExpandedDistribution | Independent | MaskedDistribution
+Bound = Array | np.ndarray | float  # A censoring bound is NaN where there is none.
 
-# The keys under which a site's `infer` holds its `Observation` and its `Role`.
-OBSERVATION, ROLE = "ardist_observation", "ardist_role"
+# A site's `infer` dict holds its `Observation` and its `Role` under these keys.
+OBSERVATION = "ardist_observation"
+ROLE = "ardist_role"
 
 
 class Observation(NamedTuple):
-    """What was known of an observed series' data when they were read."""
+    """Records what was known about the data of an observed series when they were read.
 
-    values: Array | np.ndarray  # with all their digits, and before any latent entry was filled
-    data: TimeSeries | None = None  # that held them
-    is_latent: np.ndarray | None = None  # for each entry, if some are drawn at a site of gaps
-    bounds: tuple[Any, Any] | None = None  # of censoring, with NaN where there is none
-    # These two describe a site that only stands in for the distributions of several series.
+    `scored` and `has_sampler` matter only where the site's distribution cannot give them, because
+    it merely stands in for those of several series, as under `PerSeries`.
+
+    Attributes:
+        values: The values in their original precision, before any latent entry was filled.
+        data: The `TimeSeries` that held the values, or None.
+        is_latent: A mask of the entries that are drawn at a site of gaps, or None if none are.
+        bounds: The lower and upper bounds of censoring, or None.
+        scored: A mask of the positions that have a term in the likelihood.
+        has_sampler: Whether the series can be sampled.
+    """
+
+    values: Array | np.ndarray
+    data: TimeSeries | None = None
+    is_latent: np.ndarray | None = None
+    bounds: tuple[Bound, Bound] | None = None
     scored: Any = np.True_
     has_sampler: bool = True
 
 
 class Role(Enum):
-    """What a latent site that ardist adds to a model stands for."""
+    """Says what a latent site stands for, if ardist added that site to the model."""
 
-    GAPS = auto()  # the latent entries of the observed series that comes next
-    INNOVATIONS = auto()  # the noise of a non-centred series
+    GAPS = auto()  # The site holds the latent entries of the observed series that comes next.
+    INNOVATIONS = auto()  # The site holds the noise of a non-centred series.
 
 
 def role_of(site: Site) -> Role | None:
+    """Returns the role of a site that ardist added, or None for a site of the user's."""
     return site.get("infer", {}).get(ROLE)
 
 
@@ -69,21 +83,28 @@ def is_latent(site: Site) -> bool:
 
 
 def is_held_fixed(site: Site) -> bool:
+    """Returns True for a `param` or `mutable` site, whose value is the same at every draw."""
     return site["type"] in ("param", "mutable")
 
 
-def values_of(trace: Trace, is_wanted: Callable[[Site], bool]) -> dict[str, Any]:
+def values_of(trace: Trace, is_wanted: Callable[[Site], bool]) -> dict[str, PyTree]:
+    """Returns the values of the sites that `is_wanted` selects, by name."""
     return {name: site["value"] for name, site in trace.items() if is_wanted(site)}
 
 
 def series_of_gaps(trace: Trace) -> dict[str, str]:
-    """For each site of gaps, the name of the observed series that it fills."""
-    samples = [name for name, site in trace.items() if site["type"] == "sample"]
-    return {name: after for name, after in pairwise(samples) if role_of(trace[name]) is Role.GAPS}
+    """Maps the name of each site of gaps to the name of the observed series that it fills."""
+    names = [name for name, site in trace.items() if site["type"] == "sample"]
+    return {
+        name: next_name for name, next_name in pairwise(names) if role_of(trace[name]) is Role.GAPS
+    }
 
 
 def unwrap(fn: Distribution) -> tuple[SeriesDistribution | None, Mask | bool]:
-    """The distribution under NumPyro's wrappers, if it is ours, and the mask on its series."""
+    """Returns the distribution of a series under NumPyro's wrappers, and their mask on its batch.
+
+    The distribution is None if `fn` wraps anything else.
+    """
     if isinstance(fn, SeriesDistribution):
         return fn, True
     if not isinstance(fn, NumPyroWrapper):
@@ -91,89 +112,117 @@ def unwrap(fn: Distribution) -> tuple[SeriesDistribution | None, Mask | bool]:
     d, mask = unwrap(fn.base_dist)
     if d is None:
         return None, True
-    absorbed = fn.event_shape[: fn.event_dim - d.event_dim]
+    # `to_event` has reinterpreted these batch axes of `d` as event axes of `fn`.
+    reinterpreted_shape = fn.event_shape[: fn.event_dim - d.event_dim]
     if isinstance(fn, MaskedDistribution):
-        mask = mask & jnp.reshape(mask_of(fn), jnp.shape(mask_of(fn)) + (1,) * len(absorbed))
-    return d.expand(fn.batch_shape + absorbed), mask
+        mask_shape = jnp.shape(mask_of(fn)) + (1,) * len(reinterpreted_shape)
+        mask = mask & jnp.reshape(mask_of(fn), mask_shape)
+    return d.expand(fn.batch_shape + reinterpreted_shape), mask
 
 
 def rewrap(fn: Distribution, d: SeriesDistribution) -> Distribution:
-    """`d`, with the mask and the event axes that the wrappers of `fn` add."""
-    return d.mask(unwrap(fn)[1]).to_event(fn.event_dim - d.event_dim)
+    """Returns `d` with the mask and the event axes that the wrappers of `fn` add."""
+    _, mask = unwrap(fn)
+    return d.mask(mask).to_event(fn.event_dim - d.event_dim)
 
 
 def convert_data(site: Site) -> None:
-    """Makes an observed value an array with all its digits, and gives the distribution its labels.
+    """Converts an observed series' value to an unrounded array, in place.
 
-    NumPyro keeps `obs=` as it came, and JAX cannot return a frame or a `TimeSeries`.
+    NumPyro keeps `obs=` as it was passed, and JAX cannot return a frame or a `TimeSeries`. The
+    labels of the value move to the site's distribution.
     """
     if not is_observed(site):
         return
-    if isinstance(d := unwrap(site["fn"])[0], AutoregressiveDistribution):
+    d, _ = unwrap(site["fn"])
+    if isinstance(d, AutoregressiveDistribution):
         data = site["value"] if isinstance(site["value"], TimeSeries) else None
-        labelled, site["value"] = read_unrounded(d, "obs", site["value"], reorders=True)
+        labelled_d, site["value"] = read_unrounded(d, "obs", site["value"], reorders=True)
         site["infer"] = {OBSERVATION: Observation(site["value"], data)} | site["infer"]
-        if labels_of(labelled) is not labels_of(d) or events_of(labelled) is not events_of(d):
-            site["fn"] = rewrap(site["fn"], labelled)
+        if labels_of(labelled_d) is not labels_of(d) or events_of(labelled_d) is not events_of(d):
+            site["fn"] = rewrap(site["fn"], labelled_d)
 
 
-class _Prepared(Messenger):
+class _PrepareForTrace(Messenger):
+    """Converts observed data to arrays, and keeps the model from changing traced mutable state."""
+
     def process_message(self, msg: Site) -> None:
         convert_data(msg)
 
     def postprocess_message(self, msg: Site) -> None:
-        if msg["type"] == "mutable":  # The model changes a copy, so the trace keeps what it read.
+        # The model gets a copy to change, so the trace keeps the state that the model read.
+        if msg["type"] == "mutable":
             msg["value"] = with_new_containers(msg["value"])
 
 
-def traced(model: Model, arguments: Arguments, values: dict[str, Any], key: PRNGKeyArray) -> Trace:
-    """The trace of `model`, with these values of its samples, parameters and mutable states."""
+def traced(
+    model: Model, arguments: Arguments, values: dict[str, PyTree], key: PRNGKeyArray
+) -> Trace:
+    """Returns the trace of `model`, with `values` at its sample, `param` and `mutable` sites."""
 
-    def value(site: Site) -> Any:
+    def value_for(site: Site) -> PyTree:
         return values.get(site["name"]) if site["type"] == "sample" or is_held_fixed(site) else None
 
-    model = handlers.substitute(handlers.seed(_Prepared(model), key), substitute_fn=value)
+    seeded_model = handlers.seed(_PrepareForTrace(model), key)
+    model = handlers.substitute(seeded_model, substitute_fn=value_for)
     return handlers.trace(model).get_trace(*arguments.args, **arguments.kwargs)
 
 
 def refuse_repeated_series(trace: Trace) -> None:
-    """NumPyro adds up a `log_prob` over every batch axis, and over every entry of a scale."""
+    """Raises an error if broadcasting would count a series several times by mistake.
+
+    NumPyro sums a site's `log_prob` over every batch axis, and over every entry of its scale.
+    """
     for name, site in trace.items():
-        if site["type"] != "sample" or (d := unwrap(site["fn"])[0]) is None:
+        if site["type"] != "sample":
             continue
-        fn, shape = site["fn"], np.shape(site["scale"])
-        batch = np.broadcast_shapes(fn.batch_shape, np.shape(site["value"])[: -fn.event_dim])
-        if _broadcast_axes(shape, batch):
+        fn = site["fn"]
+        d, _ = unwrap(fn)
+        if d is None:
+            continue
+        scale_shape = np.shape(site["scale"])
+        value_shape = np.shape(site["value"])
+        batch_shape = np.broadcast_shapes(fn.batch_shape, value_shape[: -fn.event_dim])
+        if _broadcast_axes(scale_shape, batch_shape):
             raise ValueError(
-                f"`handlers.scale` has shape {shape} at '{name}', whose batch shape is {batch}, so "
-                "a whole series is counted once for each entry. Give one weight for each series, "
-                "or weigh steps with `numpyro.factor(name, weights @ d.step_log_probs(y))`."
+                f"`handlers.scale` has shape {scale_shape} at '{name}', whose batch shape is "
+                f"{batch_shape}, so a whole series is counted once for each entry. Give one weight "
+                "for each series, or weigh steps with "
+                "`numpyro.factor(name, weights @ d.step_log_probs(y))`."
             )
-        absorbed, own = fn.event_dim - d.event_dim, np.shape(site["value"])[: -d.event_dim]
-        axes = {axis + absorbed for axis in _broadcast_axes(d.batch_shape, own)}
-        axes -= {frame.dim for frame in site["cond_indep_stack"]}
-        if any(axis > _first_enumerated_dim() for axis in axes):
+        reinterpreted_rank = fn.event_dim - d.event_dim
+        data_batch_shape = value_shape[: -d.event_dim]
+        repeated_axes = {
+            axis + reinterpreted_rank for axis in _broadcast_axes(d.batch_shape, data_batch_shape)
+        }
+        # A plate or an enumerated site repeats the data on purpose.
+        repeated_axes -= {frame.dim for frame in site["cond_indep_stack"]}
+        if any(axis > _first_enumerated_dim() for axis in repeated_axes):
             raise ValueError(
-                f"'{name}' has the batch shape {d.batch_shape}, but its data have {own}, so "
-                "several models would each score the same series. A parameter's leading axes are "
-                "for series, never for steps. For a mean that changes over time, use `covariates=` "
-                "and `covariate_coef=`. To count the data several times, declare a `plate`."
+                f"'{name}' has the batch shape {d.batch_shape}, but its data have "
+                f"{data_batch_shape}, so several models would each score the same series. A "
+                "parameter's leading axes are for series, never for steps. For a mean that changes "
+                "over time, use `covariates=` and `covariate_coef=`. To count the data several "
+                "times, declare a `plate`."
             )
 
 
 def _broadcast_axes(shape: Shape, target: Shape) -> list[int]:
-    """Counted back from -1, the axes of `shape` along which an array of `target` would repeat."""
+    """Returns the negative axes of `shape` along which an array of shape `target` would repeat."""
     sizes = zip_longest(shape[::-1], target[::-1], fillvalue=1)
-    return [-1 - axis for axis, (size, own) in enumerate(sizes) if size not in (1, own)]
+    return [-1 - i for i, (size, target_size) in enumerate(sizes) if size not in (1, target_size)]
 
 
 def _first_enumerated_dim() -> float:
-    """NumPyro's `enum` handler gives each discrete site an axis, from this one leftwards."""
+    """Returns the rightmost axis that NumPyro's `enum` handler gives to discrete sites, or -inf."""
     dims = (getattr(handler, "first_available_dim", None) for handler in active_handlers())
     return next((dim for dim in dims if dim is not None), -math.inf)
 
 
 def for_latent_draws(d: AutoregressiveDistribution) -> AutoregressiveDistribution:
-    """`d` without validation while NumPyro searches for a start, since it retries a failure."""
-    is_search = any(isinstance(handler, handlers.substitute) for handler in active_handlers())
-    return d.replace(validate_args=False) if is_search else d
+    """Turns the validation of `d` off while NumPyro searches for a start.
+
+    The search tries again after a draw that fails, whereas an error would end it.
+    """
+    is_searching = any(isinstance(handler, handlers.substitute) for handler in active_handlers())
+    return d.replace(validate_args=False) if is_searching else d
