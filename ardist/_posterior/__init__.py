@@ -1,1 +1,1 @@
-"""The posterior of a fitted model: its sources, and running the model again at its draws."""
+"""Reads the posterior of a fitted model, and runs the model again at each of its draws."""

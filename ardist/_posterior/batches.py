@@ -11,8 +11,8 @@ from tqdm.auto import tqdm
 
 from .._util.compiling import as_one_program
 
-_BATCHES = 50
-QUIET_SECONDS = 3.0  # A run that is shorter shows no bar.
+_MAX_BATCHES = 50
+QUIET_SECONDS = 3.0  # A run that is shorter than this shows no progress bar.
 
 
 def in_batches(
@@ -22,19 +22,25 @@ def in_batches(
     key: PRNGKeyArray,
     title: str | None,
 ) -> PyTree:
-    """`fn(draws, indices, key)` for all `count` draws. Without a `title` it shows no progress."""
-    size = -(-count // _BATCHES)
+    """Calls `fn(batch, indices, key)` on batches of the `count` draws, and joins the results.
 
-    def arguments(start: int) -> tuple[PyTree, ...]:
-        indices = np.minimum(start + np.arange(size), count - 1)  # The last batch is filled up.
+    The results are NumPy arrays. `title` labels the progress bar, and None shows no bar.
+    """
+    batch_size = -(-count // _MAX_BATCHES)  # This division rounds up.
+
+    def batch_arguments(start: int) -> tuple[PyTree, ...]:
+        # The last draw is repeated to fill the last batch, so that all batches have one shape.
+        indices = np.minimum(start + np.arange(batch_size), count - 1)
         return {name: values[indices] for name, values in draws.items()}, indices, key
 
     with tqdm(total=count, desc=title, unit="draw", delay=QUIET_SECONDS, disable=not title) as bar:
-        program, results = as_one_program(fn, *arguments(0)), list[np.ndarray]()
-        for start in range(0, count, size):
-            batch, structure = jax.tree.flatten(jax.device_get(program(*arguments(start))))
-            results = results or [np.empty((count, *a.shape[1:]), a.dtype) for a in batch]
-            for whole, part in zip(results, batch):
-                whole[start : start + size] = part[: count - start]
-            bar.update(min(size, count - start))
+        program = as_one_program(fn, *batch_arguments(0))
+        results: list[np.ndarray] = []
+        for start in range(0, count, batch_size):
+            leaves, structure = jax.tree.flatten(jax.device_get(program(*batch_arguments(start))))
+            if not results:
+                results = [np.empty((count, *leaf.shape[1:]), leaf.dtype) for leaf in leaves]
+            for result, leaf in zip(results, leaves):
+                result[start : start + batch_size] = leaf[: count - start]
+            bar.update(min(batch_size, count - start))
     return jax.tree.unflatten(structure, results)

@@ -1,4 +1,4 @@
-"""The handler that continues a model's observed series."""
+"""Defines `forecast`, the NumPyro handler that continues a model's observed series."""
 
 from __future__ import annotations
 
@@ -19,34 +19,60 @@ from .plans import Plan
 
 
 class forecast(Messenger):
-    """Beside each observed series `y`, draws its next steps as the site `y_forecast`.
+    """Wraps a NumPyro model, so that it also draws the next steps of each observed series.
 
-    Use it under `Predictive`, and pass the model the data that it was fitted to. Draws have
-    shape `(..., horizon, *step_shape)`, and start from each series' own end.
+    For an observed series `y`, the wrapped model has the new site `y_forecast`, of shape
+    `(..., horizon, *step_shape)`. Each series of a panel goes on from its own end. Run the wrapped
+    model under `Predictive`, on the data that it was fitted to. After SVI, give `Predictive` its
+    `guide=` and `params=` as usual.
 
-    A model with latent series runs again on each `TimeSeries`, extended by the horizon. Those keep
-    their past, and they and the deterministic sites of each step get a forecast too.
+    A model that has a latent series, or that computes something for each step, runs a second time,
+    with each `TimeSeries` among its arguments extended by the horizon. In that run the latent sites
+    keep their past. Every latent or deterministic site that has an entry for each step then gets a
+    `<name>_forecast` too. Such a model must take its sizes from `len(data)`, and its arrays of
+    steps from `data.covariates`.
+
+    `Predictive` runs under `jit`, where a draw that fails gives NaN, or -1 for integers, and cannot
+    raise an error. `to_arviz(mcmc, horizon=...)` makes the same forecast, checks it and dates it.
 
     Args:
-        model: A NumPyro model.
+        model: The NumPyro model function, and not the `MCMC` or `SVI` that fitted it.
         horizon: How many steps to draw.
-        covariates: A scenario, `(..., horizon, C)`, or a dict of them by site. It replaces the
-            future rows of a `TimeSeries` that has covariates. Otherwise it holds the network's.
+        covariates: A scenario of future covariates, of shape `(..., horizon, C)`, or a dict of
+            scenarios by site name. If a `TimeSeries` among the model's arguments has covariates,
+            the scenario replaces their future rows, in the units of the data. Otherwise it holds
+            the rows that the network reads. By default a `TimeSeries` supplies its future rows.
+
+    Examples:
+        With a coefficient of 0.5 and almost no noise, each step is half of the one before:
+
+        >>> from numpyro.infer import Predictive
+        >>> from ardist import AutoregressiveDistribution, heads, networks
+        >>> def model(y):
+        ...     network = networks.AR(numpyro.sample("coef", dist.Normal()))
+        ...     d = AutoregressiveDistribution(network, heads.Gaussian(0.001), len(y))
+        ...     ardist.observe("y", d, y)
+        >>> draws = {"coef": jnp.array([0.5])}  # as from `mcmc.get_samples()`
+        >>> predictive = Predictive(ardist.forecast(model, 3), draws)
+        >>> paths = predictive(jax.random.key(0), np.array([0.0, 16.0, 8.0]))["y_forecast"]
+        >>> paths.round(1).tolist()
+        [[4.0, 2.0, 1.0]]
     """
 
     def __init__(
         self, model: Model, horizon: int, *, covariates: Data | dict[str, Data] | None = None
     ) -> None:
         super().__init__(model)
-        self.horizon, self.covariates = as_count("horizon", horizon), covariates
+        self.horizon = as_count("horizon", horizon)
+        self.covariates = covariates
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         arguments = Arguments(args, kwargs)
-        past, result = _recorded(self.fn, arguments)
+        past, result = _run_and_record(self.fn, arguments)
         plan = Plan.of(self.fn, arguments, past, self.horizon, self.covariates)
         if plan.needs_a_check(past):
             with jax.core.eval_context(), handlers.block():
-                plan = plan.checked(self._concrete(past, arguments))
+                plan = plan.checked(self._concrete_trace(past, arguments))
         if plan.longer is not None:
             for name, draws in plan.draws_on_longer_data(numpyro.prng_key(), past).items():
                 numpyro.deterministic(f"{name}_forecast", draws.values)
@@ -54,17 +80,23 @@ class forecast(Messenger):
             numpyro.sample(f"{name}_forecast", d)
         return result
 
-    def _concrete(self, past: Trace, arguments: Arguments) -> Trace:
-        """Under `jit` the draws cannot be read, so it takes a point near NumPyro's own start."""
+    def _concrete_trace(self, past: Trace, arguments: Arguments) -> Trace:
+        """Returns `past`, or if `jit` hides its values, a trace at a point near NumPyro's start."""
         if is_concrete([(site["value"], site.get("fn")) for site in past.values()]):
             return past
-        start = partial(init_to_uniform, radius=0.5)
-        with handlers.substitute(substitute_fn=start), handlers.seed(rng_seed=0):
-            return _recorded(self.fn, arguments)[0]
+        init_strategy = partial(init_to_uniform, radius=0.5)
+        with handlers.substitute(substitute_fn=init_strategy), handlers.seed(rng_seed=0):
+            trace, _ = _run_and_record(self.fn, arguments)
+        return trace
 
 
 class _Recorder(Messenger):
-    """Notes each site as the model declared it, since an outer handler may rename or replace it."""
+    """Records each site as the model declared it, since an outer handler may rename or replace it.
+
+    Attributes:
+        messages: For each site, the message that the outer handlers go on to change, and a copy of
+            the fields that the model declared.
+    """
 
     def __init__(self, model: Model) -> None:
         super().__init__(model)
@@ -73,21 +105,21 @@ class _Recorder(Messenger):
     def process_message(self, msg: Site) -> None:
         convert_data(msg)
         if msg["type"] in ("sample", "param", "mutable", "deterministic"):
-            declared = {
-                field: msg[field] for field in ("name", "fn", "is_observed") if field in msg
-            }
-            self.messages.append((msg, declared | {"type": msg["type"]}))
+            fields = ("name", "fn", "is_observed", "type")
+            self.messages.append((msg, {field: msg[field] for field in fields if field in msg}))
 
     def postprocess_message(self, msg: Site) -> None:
-        if msg["type"] == "mutable":  # The model is about to change it.
-            self.messages[-1][1]["value"] = with_new_containers(msg["value"])
+        if msg["type"] == "mutable":  # The model is about to change this state in place.
+            _, declared_fields = self.messages[-1]
+            declared_fields["value"] = with_new_containers(msg["value"])
 
 
-def _recorded(model: Model, arguments: Arguments) -> tuple[Trace, Any]:
-    """The model's sites with the values that it received, and its result."""
-    recorder, trace = _Recorder(model), Trace()
+def _run_and_record(model: Model, arguments: Arguments) -> tuple[Trace, object]:
+    """Runs the model, and returns its sites with the values that it received, and its result."""
+    recorder = _Recorder(model)
     result = recorder(*arguments.args, **arguments.kwargs)
-    for message, declared in recorder.messages:
+    trace: Trace = {}
+    for message, declared_fields in recorder.messages:
         # `do` sends a second message of the same name, whose value the model never gets.
-        trace.setdefault(declared["name"], message | declared)
+        trace.setdefault(declared_fields["name"], message | declared_fields)
     return trace, result

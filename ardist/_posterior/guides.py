@@ -1,4 +1,4 @@
-"""The posterior that a fitted guide stands for."""
+"""Builds a `Posterior` by drawing from the guide that an `SVI` has fitted."""
 
 from __future__ import annotations
 
@@ -14,68 +14,84 @@ from numpyro import handlers
 from numpyro.distributions import Delta, MultivariateNormal
 from numpyro.infer import SVI, Trace_ELBO
 from numpyro.infer.autoguide import AutoGuide, AutoSemiDAIS
+from numpyro.infer.svi import SVIRunResult
 
 from .._numpyro.model_arguments import Arguments
 from .._numpyro.sites import Site, Trace, is_latent, is_observed, traced, values_of
 from .._util.compiling import quick_jit
 from .posterior import Posterior
-from .replay import FIXED_BOUNDS, WholePlates, moving_bounds
+from .replay import FIXED_BOUNDS_ADVICE, WholePlates, moving_bounds
 
 
 def posterior_of_svi(
     key: PRNGKeyArray,
     svi: SVI,
-    svi_result: Any = None,
+    svi_result: SVIRunResult | None = None,
     model_args: tuple[Any, ...] = (),
     model_kwargs: dict[str, Any] | None = None,
     num_samples: int = 1000,
 ) -> Posterior:
+    """Returns a posterior with one chain of `num_samples` draws from the fitted guide."""
     if svi_result is None:
         raise TypeError("For an `SVI`, pass what `svi.run` returned as `svi_result=`.")
-    fixed, (normal_key, guide_key, model_key) = trained_values(svi_result), jax.random.split(key, 3)
+    fixed_values = trained_values(svi_result)
+    laplace_key, guide_key, model_key = jax.random.split(key, 3)
     arguments = Arguments(tuple(model_args), svi.static_kwargs | (model_kwargs or {}))
-    _refuse_unsupported_guide(svi, trace := traced(svi.guide, arguments, fixed, jax.random.key(0)))
-    model = Posterior(WholePlates(svi.model), arguments, {}, (1, num_samples), fixed)
-    guide = replace(model, model=WholePlates(svi.guide))
-    if modes := values_of(trace, _is_mode):
-        guide = replace(guide, draws=_laplace_draws(normal_key, model, guide, modes))
-    model = replace(model, draws=latent_draws(guide_key, guide))
-    if isinstance(svi.guide, AutoGuide) and (
-        names := moving_bounds(lambda values: model.trace(values, key), fixed | model.first_draw)
-    ):
-        raise NotImplementedError(
-            f"The bounds of {names} depend on other sites, but {type(svi.guide).__name__} keeps "
-            f"the first ones. {FIXED_BOUNDS}"
-        )
-    model.require_draws(
-        lambda at: [s["fn"].log_prob(s["value"]) for s in at.values() if is_observed(s)]
-    )
-    return replace(model, draws=model.map(lambda at, _: _unknowns(at), model_key))
+    guide_trace = traced(svi.guide, arguments, fixed_values, jax.random.key(0))
+    _refuse_unsupported_guide(svi, guide_trace)
+    posterior = Posterior(WholePlates(svi.model), arguments, {}, (1, num_samples), fixed_values)
+    # A `Posterior` whose model is the guide runs the guide once for each draw.
+    guide = replace(posterior, model=WholePlates(svi.guide))
+    if modes := values_of(guide_trace, _is_laplace_mode):
+        guide = replace(guide, draws=_laplace_draws(laplace_key, posterior, guide, modes))
+    posterior = replace(posterior, draws=latent_draws(guide_key, guide))
+    if isinstance(svi.guide, AutoGuide):
+        first_values = fixed_values | posterior.first_draw
+        if names := moving_bounds(lambda values: posterior.trace(values, key), first_values):
+            raise NotImplementedError(
+                f"The bounds of {names} depend on other sites, but {type(svi.guide).__name__} "
+                f"keeps the bounds that it saw first. {FIXED_BOUNDS_ADVICE}"
+            )
+    posterior.require_draws(_log_likelihoods)
+    return replace(posterior, draws=posterior.map(lambda trace, _: _unknowns(trace), model_key))
 
 
-def trained_values(svi_result: Any) -> dict[str, PyTree]:
-    """Each `param` and each `mutable` state, of the model and of the guide."""
+def trained_values(svi_result: SVIRunResult) -> dict[str, PyTree]:
+    """Returns the value of each `param` and `mutable` site, in the model and in the guide."""
     return svi_result.params | (svi_result.state.mutable_state or {})
 
 
 def latent_draws(key: PRNGKeyArray, guide: Posterior) -> dict[str, Array]:
-    return guide.map(lambda at, _: values_of(at, is_latent), key)
+    """Runs the guide once for each draw, and returns the values of its latent sites."""
+    return guide.map(lambda trace, _: values_of(trace, is_latent), key)
 
 
-def _is_mode(site: Site) -> bool:
-    """`AutoLaplaceApproximation` is trained as a point mass, at an auxiliary site."""
+def _log_likelihoods(trace: Trace) -> list[Array]:
+    return [site["fn"].log_prob(site["value"]) for site in trace.values() if is_observed(site)]
+
+
+def _is_laplace_mode(site: Site) -> bool:
+    """Returns True for the auxiliary point mass that `AutoLaplaceApproximation` trains."""
     return is_latent(site) and "is_auxiliary" in site["infer"] and isinstance(site["fn"], Delta)
 
 
 def _unknowns(trace: Trace) -> dict[str, Array]:
-    """The latent and deterministic sites, or else the parameters that are single arrays."""
-    return values_of(trace, lambda s: is_latent(s) or s["type"] == "deterministic") or values_of(
-        trace, lambda s: s["type"] == "param" and isinstance(s["value"], jax.Array)
+    """Returns the latent and deterministic values, or failing those, each array `param`."""
+    if values := values_of(trace, lambda site: is_latent(site) or site["type"] == "deterministic"):
+        return values
+    return values_of(
+        trace, lambda site: site["type"] == "param" and isinstance(site["value"], jax.Array)
     )
 
 
-def _refuse_unsupported_guide(svi: SVI, guide: Trace) -> None:
-    names = [name for name, s in guide.items() if is_latent(s) and not s["fn"].has_rsample]
+def _is_subsampled_plate(site: Site) -> bool:
+    return site["type"] == "plate" and len(site["value"]) < site["args"][0]
+
+
+def _refuse_unsupported_guide(svi: SVI, guide_trace: Trace) -> None:
+    names = [
+        name for name, site in guide_trace.items() if is_latent(site) and not site["fn"].has_rsample
+    ]
     if names and not svi.loss.can_infer_discrete:
         raise ValueError(
             f"The guide's draws of {names} are not reparameterised, so {type(svi.loss).__name__} "
@@ -85,7 +101,7 @@ def _refuse_unsupported_guide(svi: SVI, guide: Trace) -> None:
         raise NotImplementedError(
             "A `multi_sample_guide` gives several draws at once. Use `num_particles` in its place."
         )
-    plates = values_of(guide, lambda s: s["type"] == "plate" and len(s["value"]) < s["args"][0])
+    plates = values_of(guide_trace, _is_subsampled_plate)
     if plates and isinstance(svi.guide, AutoSemiDAIS):
         raise NotImplementedError(
             f"AutoSemiDAIS draws only a subsample of {list(plates)}. Fit again without "
@@ -94,20 +110,24 @@ def _refuse_unsupported_guide(svi: SVI, guide: Trace) -> None:
 
 
 def _laplace_draws(
-    key: PRNGKeyArray, model: Posterior, guide: Posterior, modes: dict[str, Array]
+    key: PRNGKeyArray, posterior: Posterior, guide: Posterior, modes: dict[str, Array]
 ) -> dict[str, Array]:
-    """The curvature is that of all the data, averaged over the draws of any other guides.
+    """Draws from the normal approximation round `modes`.
 
-    NumPyro's own would take one subsample, and in an `AutoGuideList` the other sites' priors.
+    The Hessian uses all the data, and is averaged over the draws of any other guides. NumPyro's
+    Hessian would use one subsample, and in an `AutoGuideList` the priors of the other sites.
     """
-    (mode, unravel), (loss_key, key) = ravel_pytree(modes), jax.random.split(key)
-    is_alone = all(isinstance(s["fn"], Delta) for s in guide.first_trace().values() if is_latent(s))
-    elbo = Trace_ELBO(1 if is_alone else 256, vectorize_particles=False)
+    mode, unravel = ravel_pytree(modes)
+    loss_key, draw_key = jax.random.split(key)
+    latent_sites = [site for site in guide.first_trace().values() if is_latent(site)]
+    is_point_mass = all(isinstance(site["fn"], Delta) for site in latent_sites)
+    elbo = Trace_ELBO(1 if is_point_mass else 256, vectorize_particles=False)
 
     def loss(z: Array) -> Array:
-        trained = (handlers.substitute(part.model, model.fixed) for part in (model, guide))
-        args, kwargs = model.arguments
-        return elbo.loss(loss_key, unravel(z), *trained, *args, **kwargs)
+        trained_model = handlers.substitute(posterior.model, posterior.fixed)
+        trained_guide = handlers.substitute(guide.model, posterior.fixed)
+        args, kwargs = posterior.arguments
+        return elbo.loss(loss_key, unravel(z), trained_model, trained_guide, *args, **kwargs)
 
     precision = quick_jit(jax.hessian(loss))(mode)
     normal = MultivariateNormal(mode, precision_matrix=precision, validate_args=False)
@@ -117,4 +137,4 @@ def _laplace_draws(
             f"definite (its diagonal is {jnp.diag(precision)}). Run more steps, or use "
             "`AutoMultivariateNormal`."
         )
-    return jax.vmap(jax.vmap(unravel))(normal.sample(key, guide.sample_shape))
+    return jax.vmap(jax.vmap(unravel))(normal.sample(draw_key, guide.sample_shape))

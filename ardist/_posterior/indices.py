@@ -1,9 +1,8 @@
-"""Refuses a forecast that indexes an array past its end. JAX would take the last entry."""
+"""Refuses a forecast that indexes an array past its end, where JAX would take the last entry."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
 
 import jax
 from jax.experimental import checkify
@@ -17,8 +16,12 @@ from ..distribution import events_of
 
 
 def check_indices_of_model(model: Model, longer: Arguments, trace: Trace) -> None:
-    """`trace` is the model's on the `longer` data."""
-    if (error := _index_error(lambda: replayed(model, longer, trace) and None)) is not None:
+    """Raises an error if the model indexes out of bounds on `longer`, where it gave `trace`."""
+
+    def run_model() -> None:
+        replayed(model, longer, trace)
+
+    if (error := _index_error(run_model)) is not None:
         raise ValueError(
             f"{list(observed_series(trace))} cannot go on: on longer data the model has {error} "
             "Give that array an entry for each step of the forecast, or make it a covariate of the "
@@ -26,18 +29,24 @@ def check_indices_of_model(model: Model, longer: Arguments, trace: Trace) -> Non
         )
 
 
-def has_parts_of_the_users(site: SeriesSite) -> bool:
-    """Whether its network or its head may read any array by step."""
+def has_custom_parts(site: SeriesSite) -> bool:
+    """Returns True if the site's network or head holds user code, which may index by step."""
     if not isinstance(site, AutoregressiveSite):
         return False
     modules = modules_of({"network": site.d.network, "head": site.d.head})
     packages = {type(module).__module__.partition(".")[0] for _, module in modules}
-    return events_of(site.d).token is not None or not packages <= {"ardist", "equinox"}
+    holds_user_function = events_of(site.d).token is not None
+    return holds_user_function or not packages <= {"ardist", "equinox"}
 
 
 def check_indices_of_parts(past: SeriesSite, later: SeriesSite) -> None:
-    """A part that clamps an index in the `past` too is taken to mean that."""
-    error = _index_error(later.terms) if has_parts_of_the_users(past) else None
+    """Raises an error if a custom network or head indexes out of bounds at the `later` steps.
+
+    A part that does so in the `past` too is taken to rely on JAX's clamping, and passes.
+    """
+    if not has_custom_parts(past):
+        return
+    error = _index_error(later.terms)
     if error is not None and _index_error(past.terms) is None:
         raise ValueError(
             f"'{past.name}' cannot go on: at later steps its network or its head has {error} Pass "
@@ -45,6 +54,8 @@ def check_indices_of_parts(past: SeriesSite, later: SeriesSite) -> None:
         )
 
 
-def _index_error(run: Callable[[], Any]) -> str | None:
-    message = jax.jit(checkify.checkify(run, checkify.index_checks))()[0].get()
-    return message and message.strip()
+def _index_error(run: Callable[[], object]) -> str | None:
+    """Returns JAX's message for the first index out of bounds in `run()`, or None."""
+    error, _ = jax.jit(checkify.checkify(run, checkify.index_checks))()
+    message = error.get()
+    return None if message is None else message.strip()

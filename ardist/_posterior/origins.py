@@ -1,6 +1,6 @@
-"""What a refit may see of the data, and how its forecast reaches the steps after that.
+"""Defines a forecast origin: the data that a refit may see, and how it forecasts the later steps.
 
-An origin is a pytree. Origins of one structure share the programs of their refits and forecasts.
+An origin is a pytree, so origins of one structure share the programs of their refits and forecasts.
 """
 
 from __future__ import annotations
@@ -38,12 +38,16 @@ from .plans import next_steps
 class Origin(eqx.Module):
     """The point from which one observed series is forecast.
 
+    In the methods, `arguments` are those of the fit to all the data, and `past` is the model's
+    trace at one draw of the refit.
+
     Attributes:
-        site: The name of that series.
-        index: How many of its times the refit sees.
-        cutoffs: For each site whose data go on past the refit, the steps that are scored.
-        ends: For each observed series, the steps that are known. Between refits they are more.
-            A series that the model derives from a `TimeSeries` which is cut has no entry.
+        site: The name of the series that is forecast.
+        index: How many of that series' times the refit sees.
+        cutoffs: For each site whose data go on past the refit, how many steps the refit scores.
+        ends: For each observed series, how many steps are known. At an origin between refits, that
+            is more than the refit saw. A series that the model derives from a cut `TimeSeries` has
+            no entry.
     """
 
     site: str = eqx.field(static=True)
@@ -53,65 +57,67 @@ class Origin(eqx.Module):
 
     @abstractmethod
     def fitted(self, arguments: Arguments) -> Arguments:
-        """What the model gets in the refit, in place of the `arguments` of the whole fit."""
+        """Returns the arguments that the model gets in the refit."""
 
     @abstractmethod
     def longer(self, arguments: Arguments) -> Arguments:
-        """What it gets when it runs again, over the steps of the forecast."""
+        """Returns the arguments for a second run of the model, which reach over the forecast."""
 
     @abstractmethod
     def runs_again(self, past: Trace) -> bool:
-        """Whether the next steps need that second run."""
+        """Returns True if the forecast needs a second run of the model, on `longer` arguments."""
 
     @abstractmethod
     def moved(self, site: SeriesSite) -> SeriesSite:
-        """The site of the refit on data that reach over the forecast, without a second run."""
+        """Moves a site of the refit to data that reach over the forecast, without a second run."""
 
     def for_refit(self) -> Self:
-        """Without what only a forecast needs, whose shapes would make the refit compile again."""
+        """Drops the fields that only a forecast needs, whose shapes would recompile the refit."""
         return replace(self, ends={})
 
     def scoring(self, model: Model) -> Model:
-        """The model whose density is that of the data before the origin."""
+        """Wraps `model`, so that its density is that of the data before the origin."""
         return _ScoreBefore(model, self.cutoffs)
 
     def stretches(self, past: Trace, horizon: int) -> dict[str, Stretch]:
-        """Another series is drawn to its end, since it may have more steps in the same time."""
+        """Returns the steps of each observed series that the second run draws."""
         sites = observed_series(past)
-        return {
-            name: Stretch(
-                ends,
-                sites[name].layout.steps if name in self.cutoffs and name != self.site else horizon,
-            )
-            for name, ends in self.ends.items()
-        }
+        stretches = {}
+        for name, ends in self.ends.items():
+            if name in self.cutoffs and name != self.site:
+                # Another series is drawn to its end, since it may have more steps in the same time.
+                stretches[name] = Stretch(ends, sites[name].layout.steps)
+            else:
+                stretches[name] = Stretch(ends, horizon)
+        return stretches
 
     def spans(self, past: Trace, horizon: int) -> dict[str, Span]:
-        """The steps after the refit's that the forecast reads or draws."""
+        """Returns each observed series' steps after the refit that the forecast reads or draws."""
         sites = observed_series(past)
-        drawn = sites if self.runs_again(past) else [self.site]
-        return {
-            name: Span(self.seen(site), self.ends.get(name, site.ends) + horizon * (name in drawn))
-            for name, site in sites.items()
-        }
+        are_all_drawn = self.runs_again(past)
+        spans = {}
+        for name, site in sites.items():
+            num_drawn = horizon if are_all_drawn or name == self.site else 0
+            spans[name] = Span(self.seen(site), self.ends.get(name, site.ends) + num_drawn)
+        return spans
 
     def seen(self, site: SeriesSite) -> Ends:
-        """The steps of a site of the refit that it scored."""
+        """Returns how many steps of each series the refit scored at `site`."""
         return jnp.minimum(self.cutoffs.get(site.name, site.ends), site.ends)
 
     def forecast(
         self, key: PRNGKeyArray, model: Model, arguments: Arguments, past: Trace, horizon: int
     ) -> Draws:
-        """The next steps of the site, at the draw whose trace on the `fitted` data is `past`."""
+        """Draws the `horizon` steps of the series that follow the origin."""
         site = observed_series(past)[self.site]
         ends = self.ends.get(self.site)
         if self.runs_again(past):
             trace = continued(
                 key, model, self.longer(arguments), past, self.stretches(past, horizon)
             )
-            longer = observed_series(trace)[self.site]
-            if ends is not None or longer.layout.steps > site.layout.steps:
-                return longer.drawn_after(site.ends if ends is None else ends, horizon)
+            longer_site = observed_series(trace)[self.site]
+            if ends is not None or longer_site.layout.steps > site.layout.steps:
+                return longer_site.drawn_after(site.ends if ends is None else ends, horizon)
         if ends is None:
             return draw_series(key, next_steps(site, horizon, None))
         return self.moved(site).draw_after(key, ends, horizon)
@@ -119,24 +125,31 @@ class Origin(eqx.Module):
     def later_site(
         self, key: PRNGKeyArray, model: Model, arguments: Arguments, past: Trace
     ) -> SeriesSite:
-        """The site with the true values of its later steps. All else after the refit is drawn."""
+        """Returns the site of the series, with the true values of its steps after the refit.
+
+        Whatever else the site needs after the refit, such as another series, is drawn.
+        """
         sites = observed_series(past)
         if not self.runs_again(past):
             return self.moved(sites[self.site])
         longer = self.longer(arguments)
-        most = max([site.layout.steps for site in sites.values()] + list(map(len, longer.series)))
-        stretches = {name: Stretch(self.seen(site), most) for name, site in sites.items()}
+        site_steps = [site.layout.steps for site in sites.values()]
+        max_steps = max(site_steps + [len(data) for data in longer.series])
+        stretches = {name: Stretch(self.seen(site), max_steps) for name, site in sites.items()}
         stretches[self.site] = Stretch(self.ends[self.site], 0)
-        site = observed_series(continued(key, model, longer, past, stretches))[self.site]
-        return sites[self.site].with_parameters_of(site) if self.site in self.cutoffs else site
+        longer_site = observed_series(continued(key, model, longer, past, stretches))[self.site]
+        if self.site in self.cutoffs:
+            return sites[self.site].with_parameters_of(longer_site)
+        return longer_site
 
 
 class WholeData(Origin):
-    """The model gets data of their full length, and only the steps before the origin are scored.
+    """An origin at which the model gets full-length data, and scores only the steps before it.
 
     Attributes:
-        visible: For each `TimeSeries`, the steps whose values the model's own code sees. The later
-            ones are NaN to it. With None it sees them all, and so must not use them.
+        visible: For each `TimeSeries`, the number of steps whose values the model's code sees. The
+            later values look like NaN. With None the model sees all the values, and so must not
+            use them.
     """
 
     visible: Sequence[Ends] | None
@@ -150,7 +163,8 @@ class WholeData(Origin):
         return self.fitted(arguments)
 
     def runs_again(self, past: Trace) -> bool:
-        """The refit has drawn the latent future. But the site may read another observed series."""
+        # The refit has already drawn the future of the latent sites. So a second run is needed only
+        # if the site may read another observed series.
         sites = observed_series(past)
         return len(sites) > 1 and sites[self.site].has_inputs_by_step
 
@@ -159,7 +173,12 @@ class WholeData(Origin):
 
 
 class Slices(NamedTuple):
-    """For each `TimeSeries` among a model's arguments, what stands in its place."""
+    """The slices that replace the `TimeSeries` among a model's arguments, in the same order.
+
+    Attributes:
+        fitted: The slices that the refit sees.
+        longer: The slices that reach to the end of the forecast.
+    """
 
     fitted: list[TimeSeries]
     longer: list[TimeSeries]
@@ -168,18 +187,18 @@ class Slices(NamedTuple):
 @jax.tree_util.register_static
 @dataclass(frozen=True, eq=False)
 class DatedSlices:
-    """`Slices` that stay concrete under `jit`, and so compile again at each origin."""
+    """`Slices` that stay concrete under `jit`, at the cost of compiling again at each origin."""
 
     fitted: list[TimeSeries]
     longer: list[TimeSeries]
 
 
 class SlicedData(Origin):
-    """The model gets each `TimeSeries` as it stood at the origin.
+    """An origin at which the model gets each `TimeSeries` as it stood at that time.
 
     Attributes:
-        slices: Those series, and the same with the steps up to the end of the forecast.
-        places: The name of each site that observes one of them, and which.
+        slices: The cut `TimeSeries`, for the refit and for the forecast.
+        places: For each site that observes one of them, its name and the index of its slice.
     """
 
     slices: Slices | DatedSlices
@@ -195,19 +214,22 @@ class SlicedData(Origin):
         return observed_series(past)[self.site].has_inputs_by_step
 
     def moved(self, site: SeriesSite) -> SeriesSite:
-        place = dict(self.places).get(site.name)
-        if place is None or not isinstance(site, AutoregressiveSite):
+        slice_index = dict(self.places).get(site.name)
+        if slice_index is None or not isinstance(site, AutoregressiveSite):
             return site
-        return site.moved_to(unmasked(self.slices.longer[place]))
+        return site.moved_to(unmasked(self.slices.longer[slice_index]))
 
     def for_refit(self) -> Self:
         if isinstance(self.slices, DatedSlices):
-            return self  # whose one program serves all the chains
+            return self  # The refit compiles anyway, and its one program serves all the chains.
         return replace(self, ends={}, slices=Slices(self.slices.fitted, []))
 
 
 class _ScoreBefore(Messenger):
-    """Scores each named site only before its cutoff, which is traced so that no shape changes."""
+    """Scores each site in `cutoffs` only before its cutoff, without changing any shape.
+
+    The cutoffs may therefore be traced, and one program serves every origin.
+    """
 
     def __init__(self, model: Model, cutoffs: Mapping[str, Ends]) -> None:
         super().__init__(model)

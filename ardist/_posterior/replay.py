@@ -1,4 +1,4 @@
-"""The conditions under which a fit ran its model, which a replay must keep."""
+"""Holds the handlers and checks with which a model is replayed at the draws of its fit."""
 
 from __future__ import annotations
 
@@ -12,20 +12,21 @@ from numpyro.primitives import Messenger
 from .._numpyro.sites import Site, Trace, is_latent
 from .._util.compat import depends_on, has_array_bounds
 
-FIXED_BOUNDS = "Sample a value with fixed bounds, and shift or scale that in the model."
+FIXED_BOUNDS_ADVICE = "Sample a value with fixed bounds, and shift or scale that in the model."
 
 
 class WholePlates(Messenger):
-    """Turns subsampling off: every observation is scored."""
+    """Turns subsampling off, so that every observation is scored."""
 
     def process_message(self, msg: Site) -> None:
         if msg["type"] == "plate":
             size = msg["args"][0]
-            msg["args"], msg["value"] = (size, None), jnp.arange(size)
+            msg["args"] = (size, None)
+            msg["value"] = jnp.arange(size)
 
 
 class FixedKey(Messenger):
-    """Gives `numpyro.prng_key()` the key that it has throughout an MCMC run."""
+    """Makes `numpyro.prng_key()` return the key that it returns throughout an MCMC run."""
 
     def process_message(self, msg: Site) -> None:
         if msg["type"] == "prng_key" and msg["value"] is None:
@@ -33,18 +34,21 @@ class FixedKey(Messenger):
 
 
 def log_densities(trace: Trace) -> list[PyTree]:
-    return [s["fn"].log_prob(s["value"]) for s in trace.values() if s["type"] == "sample"]
+    """Returns the log density of each sample site at its value."""
+    sites = [site for site in trace.values() if site["type"] == "sample"]
+    return [site["fn"].log_prob(site["value"]) for site in sites]
 
 
-def moving_bounds(run: Callable[[PyTree], Trace], values: PyTree) -> list[str]:
-    """The latent sites whose bounds depend on `values`."""
+def moving_bounds(trace_at: Callable[[PyTree], Trace], values: PyTree) -> list[str]:
+    """Returns the names of the continuous latent sites whose bounds depend on `values`."""
 
-    def moves(name: str) -> bool:
-        return depends_on(lambda v: jax.tree.leaves(run(v)[name]["fn"].support), values)
+    def has_moving_bounds(name: str) -> bool:
+        return depends_on(lambda x: jax.tree.leaves(trace_at(x)[name]["fn"].support), values)
 
-    supports = {name: site["fn"].support for name, site in run(values).items() if is_latent(site)}
+    trace = trace_at(values)
+    supports = {name: site["fn"].support for name, site in trace.items() if is_latent(site)}
     return [
         name
         for name, support in supports.items()
-        if not support.is_discrete and has_array_bounds(support) and moves(name)
+        if not support.is_discrete and has_array_bounds(support) and has_moving_bounds(name)
     ]

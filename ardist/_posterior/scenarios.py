@@ -1,68 +1,94 @@
-"""Decides what the `covariates` of a forecast replace: a `TimeSeries`' rows, or a network's."""
+"""Decides whether a forecast's `covariates` replace a `TimeSeries`' rows, or a network's."""
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
+from .._data.containers import Data
 from .._data.timeseries.derived import with_future
 from .._data.timeseries.record import TimeSeries, facts_of
 from .._labelling.future import read_future
 from .._labelling.reading import labels_of_series
 from .._numpyro.series_sites import AutoregressiveSite, SeriesSite
 
+# A forecast's `covariates` are one scenario for the whole model, or one for each named site.
+FutureCovariates = Data | dict[str, Data] | None
+
 
 class Scenario(NamedTuple):
-    """Future covariates, as the user passed them."""
+    """The future covariates that the user passed, sorted by where they go.
 
-    by_series: dict[int, Any]  # by the place of a `TimeSeries` among the model's arguments
-    by_site: dict[str, Any]  # for a network whose covariates come from no such argument
+    In the methods, `series` lists each `TimeSeries` among the model's arguments, and `sites` holds
+    the observed series.
+
+    Attributes:
+        by_series: The new future rows of each `TimeSeries`, by its index in `series`.
+        by_site: The rows for each network whose covariates come from no such `TimeSeries`, by the
+            name of its site.
+    """
+
+    by_series: dict[int, Data]
+    by_site: dict[str, Data]
 
     @classmethod
     def of(
-        cls, covariates: Any, series: list[TimeSeries], sites: dict[str, SeriesSite]
+        cls, covariates: FutureCovariates, series: list[TimeSeries], sites: dict[str, SeriesSite]
     ) -> Scenario:
         scenario = cls({}, {})
-        takers = [i for i, data in enumerate(series) if data.covariates is not None]
         if covariates is None:
             return scenario
+        series_with_covariates = [i for i, data in enumerate(series) if data.covariates is not None]
         if not isinstance(covariates, dict):
-            if takers:
-                return cls(dict.fromkeys(takers, covariates), {})
+            if series_with_covariates:
+                return cls(dict.fromkeys(series_with_covariates, covariates), {})
             readers = [name for name, site in sites.items() if _network_reads_covariates(site)]
-            covariates = dict.fromkeys(readers or sites, covariates)
-        if unknown := sorted(covariates.keys() - sites.keys()):
-            raise ValueError(f"`covariates` names {unknown}, but the sites are {list(sites)}.")
+            # If no site reads covariates, they go to every site, which then says what is wrong.
+            covariates = dict.fromkeys(readers if readers else sites, covariates)
+        if unknown_names := sorted(covariates.keys() - sites.keys()):
+            raise ValueError(
+                f"`covariates` names {unknown_names}, but the sites are {list(sites)}."
+            )
         for name, rows in covariates.items():
-            if (place := _place(sites[name], series)) in takers:
-                if scenario.by_series.setdefault(place, rows) is not rows:  # type: ignore[arg-type]
-                    raise ValueError(
-                        f"`covariates` has other rows for '{name}' than for another site of the "
-                        "same `TimeSeries`. Pass them once."
-                    )
-            else:
-                _require_rows_of_its_own(sites[name])
+            index = _series_index(sites[name], series)
+            if index is None or index not in series_with_covariates:
+                _check_rows_can_go_to_network(sites[name])
                 scenario.by_site[name] = rows
+            elif index not in scenario.by_series:
+                scenario.by_series[index] = rows
+            elif scenario.by_series[index] is not rows:
+                raise ValueError(
+                    f"`covariates` has other rows for '{name}' than for another site of the "
+                    "same `TimeSeries`. Pass them once."
+                )
         return scenario
 
-    def rows_for(self, site: SeriesSite, series: list[TimeSeries]) -> Any:
-        """The covariates that continue the distribution of `site`, or None for the data's own."""
+    def rows_for(self, site: SeriesSite, series: list[TimeSeries]) -> Data | None:
+        """Returns the covariates for the next steps of `site`, or None to use the data's."""
         if site.name in self.by_site or not _network_reads_covariates(site):
             return self.by_site.get(site.name)
-        return self.by_series.get(_place(site, series))  # type: ignore[arg-type]
+        index = _series_index(site, series)
+        return None if index is None else self.by_series.get(index)
 
     def extended(self, series: list[TimeSeries], horizon: int) -> list[TimeSeries]:
-        """Each `TimeSeries` with `horizon` more steps, which have the scenario's covariates."""
+        """Extends each `TimeSeries` by `horizon` steps, which have the scenario's covariates."""
         return [
-            _with_rows(data, self.by_series.get(i), horizon).extended(horizon)
+            _with_future_rows(data, self.by_series.get(i), horizon).extended(horizon)
             for i, data in enumerate(series)
         ]
 
     def require_a_reader(self, series: list[TimeSeries], sites: dict[str, SeriesSite]) -> None:
-        """For a forecast that continues the distributions, and does not run the model again."""
-        read = {_place(site, series) for site in sites.values() if _network_reads_covariates(site)}
-        if self.by_series and not read & self.by_series.keys():
+        """Raises an error if no network would read the rows in `by_series`.
+
+        This check is for a forecast that does not run the model again, where nothing else could.
+        """
+        read_indices = {
+            _series_index(site, series)
+            for site in sites.values()
+            if _network_reads_covariates(site)
+        }
+        if self.by_series and not read_indices & self.by_series.keys():
             raise ValueError(
                 "`covariates` replaces the future rows of the model's `TimeSeries`, but none of "
                 f"{list(sites)} reads those. Build the distribution with `data=`, or pass "
@@ -74,13 +100,16 @@ def _network_reads_covariates(site: SeriesSite) -> bool:
     return isinstance(site, AutoregressiveSite) and site.d.covariates is not None
 
 
-def _place(site: SeriesSite, series: list[TimeSeries]) -> int | None:
-    """Which of `series` gave the site its steps."""
-    schedules = [facts_of(data).schedule for data in series]
-    return next((i for i, known in enumerate(schedules) if known is site.labels.schedule), None)
+def _series_index(site: SeriesSite, series: list[TimeSeries]) -> int | None:
+    """Returns the index of the `TimeSeries` that gave `site` its steps, or None."""
+    for i, data in enumerate(series):
+        if facts_of(data).schedule is site.labels.schedule:
+            return i
+    return None
 
 
-def _require_rows_of_its_own(site: SeriesSite) -> None:
+def _check_rows_can_go_to_network(site: SeriesSite) -> None:
+    """Raises an error if future covariates cannot be passed straight to the network of `site`."""
     if not isinstance(site, AutoregressiveSite):
         raise ValueError(
             f"`covariates` would not reach '{site.name}', which has no network to read them. Give "
@@ -95,7 +124,7 @@ def _require_rows_of_its_own(site: SeriesSite) -> None:
         )
 
 
-def _with_rows(data: TimeSeries, covariates: Any, horizon: int) -> TimeSeries:
+def _with_future_rows(data: TimeSeries, covariates: Data | None, horizon: int) -> TimeSeries:
     if covariates is None:
         return data
     lengths = data.lengths if facts_of(data).is_ragged else None

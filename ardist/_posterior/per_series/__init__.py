@@ -1,1 +1,1 @@
-"""A chain for each series of a panel, under a model that is written for one."""
+"""Gives each series of a panel its own chain, under a model that is written for one series."""

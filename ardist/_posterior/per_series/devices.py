@@ -11,43 +11,48 @@ from jax.sharding import Mesh, PartitionSpec, auto_axes
 from jaxtyping import Array, ArrayLike, PyTree
 
 
-def over_series(fn: Callable[..., PyTree], *stacked: PyTree) -> PyTree:
-    """`fn` of each series' slice of the arguments.
+def over_series(fn: Callable[..., PyTree], *stacked_args: PyTree) -> PyTree:
+    """Maps `fn` over the leading axis of its arguments, which counts the series.
 
-    A device takes its series in turn. Under `vmap`, each would wait for the deepest tree of all.
+    Each device takes its series in turn. Under `vmap`, every series would wait for the deepest NUTS
+    tree of all.
     """
-    count, program = len(jax.tree.leaves(stacked)[0]), jax.jit(fn)
+    num_series = len(jax.tree.leaves(stacked_args)[0])
+    program = jax.jit(fn)
 
-    def of_one(place: Array, own: PyTree) -> PyTree:
-        # The branch skips the places that only fill the last device. It also keeps the series' work
+    def run_one(index: Array, args: PyTree) -> PyTree:
+        # The branch skips the indices that only fill the last device. It also keeps a series' work
         # apart from the large arrays, which XLA would hand from thread to thread at each series.
-        shapes = jax.eval_shape(program, *own)
+        shapes = jax.eval_shape(program, *args)
         return jax.lax.cond(
-            place < count, lambda: program(*own), lambda: jax.tree.map(jnp.zeros_like, shapes)
+            index < num_series, lambda: program(*args), lambda: jax.tree.map(jnp.zeros_like, shapes)
         )
 
-    def in_turn(places: ArrayLike, stacked: PyTree) -> PyTree:
-        return jax.lax.map(lambda pair: of_one(*pair), (places, stacked))
+    def run_in_turn(indices: ArrayLike, stacked_args: PyTree) -> PyTree:
+        return jax.lax.map(lambda index_and_args: run_one(*index_and_args), (indices, stacked_args))
 
-    context = jax.sharding.get_abstract_mesh()
-    mesh = Mesh(np.array(jax.local_devices()), ("series",)) if context.empty else context
-    if mesh.size == 1 or context.manual_axes:  # Parallel chains have taken the devices.
-        return in_turn(jnp.arange(count), stacked)
-    places, split = np.arange(-(-count // mesh.size) * mesh.size), PartitionSpec(mesh.axis_names)
+    user_mesh = jax.sharding.get_abstract_mesh()
+    mesh = Mesh(np.array(jax.local_devices()), ("series",)) if user_mesh.empty else user_mesh
+    # Manual axes mean that parallel chains have already taken the devices.
+    if mesh.size == 1 or user_mesh.manual_axes:
+        return run_in_turn(jnp.arange(num_series), stacked_args)
+    series_per_device = -(-num_series // mesh.size)  # This division rounds up.
+    indices = np.arange(series_per_device * mesh.size)
+    by_device = PartitionSpec(mesh.axis_names)
 
-    def on_devices(*stacked: PyTree) -> PyTree:
+    def run_on_devices(*stacked_args: PyTree) -> PyTree:
         run = jax.shard_map(
-            in_turn,
-            mesh=None if not context.empty else mesh,
-            in_specs=split,
-            out_specs=split,
+            run_in_turn,
+            mesh=mesh if user_mesh.empty else None,
+            in_specs=by_device,
+            out_specs=by_device,
             check_vma=False,
         )
-        if len(places) == count:
-            return run(places, stacked)
-        filled = jax.tree.map(lambda array: jnp.asarray(array)[places % count], stacked)
-        return jax.tree.map(lambda array: array[:count], run(places, filled))
+        if len(indices) == num_series:
+            return run(indices, stacked_args)
+        padded_args = jax.tree.map(lambda x: jnp.asarray(x)[indices % num_series], stacked_args)
+        return jax.tree.map(lambda x: x[:num_series], run(indices, padded_args))
 
-    if context.explicit_axes:
-        return auto_axes(on_devices, out_sharding=PartitionSpec())(*stacked)
-    return on_devices(*stacked)
+    if user_mesh.explicit_axes:
+        return auto_axes(run_on_devices, out_sharding=PartitionSpec())(*stacked_args)
+    return run_on_devices(*stacked_args)

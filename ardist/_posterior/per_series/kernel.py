@@ -1,4 +1,4 @@
-"""The kernel that gives each series of a panel its own chain."""
+"""Defines `PerSeries`, the MCMC kernel that gives each series of a panel its own chain."""
 
 from __future__ import annotations
 
@@ -26,17 +26,19 @@ from ..._util.compiling import quick_jit
 from .devices import over_series
 from .padding import refuse_reading_the_padding
 
-_MOST_NAMED = 20
+_MAX_NAMED_SERIES = 20
 
 
 class PanelState(NamedTuple):
-    """The state of each series' chain. It has the fields of `chains` too, for `extra_fields`.
+    """The state of every series' chain.
+
+    The fields of `chains` can be read directly from this state too, as `extra_fields` needs.
 
     Attributes:
-        z: The latest draw, with any deterministic sites. It is NaN for a chain without a start.
-        chains: NumPyro's states, without their keys.
-        start_key: That from which the chains started.
-        rng_key: That of the next step.
+        z: The latest draw, with any deterministic sites. It is NaN where a chain could not start.
+        chains: NumPyro's states of the chains, stacked, without their keys.
+        start_key: The key from which the chains started.
+        rng_key: The key for the next step.
     """
 
     z: dict[str, Array]
@@ -49,18 +51,50 @@ class PanelState(NamedTuple):
 
 
 class PerSeries(MCMCKernel):
-    """Fits each series of a panel by itself: `MCMC(PerSeries(NUTS(model))).run(key, panel)`.
+    """An MCMC kernel that fits each series of a panel separately, under one compiled program.
 
-    The model is written for one `TimeSeries`, and any other arguments are the same for all the
-    series. Each has its own chain, step size and mass matrix, under one compiled program. Samples
-    have the series as the axis after the draws. The series are split over the devices.
+    Write the model for one `TimeSeries`, and run `MCMC(PerSeries(NUTS(model)))` on a panel. Each
+    series gets its own chain, step size and mass matrix. If the series share no parameters, that is
+    faster and mixes better than one NUTS over the panel, where the hardest series sets the step
+    size for all.
 
-    The model sees its series traced, and padded with NaN to the length of the longest. So take
-    scales from it with `jnp.nanstd` and the like. A series whose chain fails is named in a warning,
-    and its results are NaN.
+    In the samples, the axis after the draws counts the series, in the order of `data.ids`. If a
+    series' chain fails, a warning names the series and its results are NaN. `to_arviz` and
+    `backtest` take the fit, but `lfo` does not.
+
+    The series are split over all the local devices, or over the mesh of `jax.set_mesh`. The draws
+    are the same on any number of devices. Each device takes its series in turn, which suits the
+    cores of a CPU and would leave most of a GPU idle.
+
+    The model must follow these rules:
+
+    - It takes one `TimeSeries`, and passes that object itself to `observe`. Any other arguments are
+      the same for every series.
+    - Its series is traced, and padded with NaN to the length of the longest. So it takes any scale
+      from the data with `jnp.nanstd` and the like, and reads dates through `ardist.features`.
+    - Its gaps are not latent: a filter integrates them out, and a distribution of single steps
+      skips them. Covariates are NaN at a skipped step, so single steps need `jnp.nan_to_num`.
 
     Args:
-        kernel: A `NUTS` or an `HMC` of that model.
+        kernel: A `NUTS` or an `HMC` of the model of one series.
+
+    Examples:
+        >>> from numpyro.infer import MCMC, NUTS
+        >>> frame = pd.DataFrame(
+        ...     {"shop": list("aaabb"), "week": [0, 1, 2, 0, 1], "sales": [1.0, 2, 3, 9, 11]}
+        ... )
+        >>> panel = ardist.TimeSeries(frame, time="week", id="shop", value="sales")
+        >>> def model(data):
+        ...     level = numpyro.sample("level", dist.Normal(0, 100))
+        ...     ardist.observe("sales", dist.Normal(level, 0.5), data)
+        >>> kernel = ardist.PerSeries(NUTS(model))
+        >>> mcmc = MCMC(kernel, num_warmup=100, num_samples=200, progress_bar=False)
+        >>> mcmc.run(jax.random.key(0), panel)
+        >>> levels = mcmc.get_samples()["level"]
+        >>> levels.shape  # 200 draws for each of the 2 shops
+        (200, 2)
+        >>> levels.mean(0).round().tolist()
+        [2.0, 10.0]
     """
 
     def __init__(self, kernel: HMC) -> None:
@@ -69,7 +103,8 @@ class PerSeries(MCMCKernel):
                 f"`kernel` must be a `NUTS` or an `HMC` of a model, but got {kernel!r:.80}. Write "
                 "`PerSeries(NUTS(model))`."
             )
-        self.kernel, self.num_warmup = kernel, 0
+        self.kernel = kernel
+        self.num_warmup = 0
 
     @property
     def model(self) -> Model:
@@ -94,15 +129,17 @@ class PerSeries(MCMCKernel):
         model_args: tuple[Any, ...],
         model_kwargs: dict[str, Any],
     ) -> PanelState:
-        self.num_warmup, arguments = num_warmup, Arguments(model_args, model_kwargs)
+        self.num_warmup = num_warmup
+        arguments = Arguments(model_args, model_kwargs)
         panel = panel_in(arguments)
-        start = partial(self._start, arguments)
+        start: Callable[..., PanelState] = partial(self._start_chains, arguments)
+        if not is_prng_key(rng_key):  # Vectorised chains have a batch of keys.
+            start = jax.vmap(start)
         try:
-            state = quick_jit(start if is_prng_key(rng_key) else jax.vmap(start))(
-                rng_key, init_params
-            )
+            state = quick_jit(start)(rng_key, init_params)
         except (TypeError, AttributeError) as error:
-            self._run_alone(arguments, 0)  # A mistake in the model itself shows best there.
+            # If the mistake is in the model itself, this raises a clearer error.
+            self._start_on_concrete_series(arguments, 0)
             raise TypeError(
                 "Under `PerSeries` one program serves all the series, so the model's `TimeSeries` "
                 "is traced. Read its values with `jax.numpy`, its dates with `ardist.features`, "
@@ -112,64 +149,75 @@ class PerSeries(MCMCKernel):
         if not isinstance(panel, Member):
             refuse_reading_the_padding(self.model, arguments, len(panel))
         if not isinstance(state.potential_energy, jax.core.Tracer):
-            by_chain = np.reshape(_has_started(state.chains), (-1, len(schedule_of(panel).lengths)))
-            self._report_failures(arguments, ~by_chain.all(0))
+            num_series = len(schedule_of(panel).lengths)
+            has_started = np.reshape(_has_started(state.chains), (-1, num_series))
+            self._report_failures(arguments, ~has_started.all(0))
         return state
 
     def sample(
         self, state: PanelState, model_args: tuple[Any, ...], model_kwargs: dict[str, Any]
     ) -> PanelState:
-        step = partial(self._step, Arguments(model_args, model_kwargs))
-        return (step if is_prng_key(state.rng_key) else jax.vmap(step))(state)
+        step = partial(self._step_chains, Arguments(model_args, model_kwargs))
+        if is_prng_key(state.rng_key):
+            return step(state)
+        return jax.vmap(step)(state)
 
-    def _start(self, arguments: Arguments, key: PRNGKeyArray, init_params: PyTree) -> PanelState:
+    def _start_chains(
+        self, arguments: Arguments, key: PRNGKeyArray, init_params: PyTree
+    ) -> PanelState:
         def start(data: Member, key: PRNGKeyArray, init_params: PyTree) -> tuple[dict, HMCState]:
-            own = arguments.with_series([data])
-            kernel, chain = self._started(own, key, init_params)
-            return _draw_and_state(kernel, chain, own)
+            series_arguments = arguments.with_series([data])
+            kernel, chain = self._init_kernel(series_arguments, key, init_params)
+            return _draw_and_state(kernel, chain, series_arguments)
 
         start_key, key = jax.random.split(key)
-        stacked = _stacked(arguments)
-        keys = _by_series(start_key, stacked)
-        draw, chains = over_series(start, stacked, keys, init_params)
+        stacked_series = _stacked_series(arguments)
+        start_keys = _key_per_series(start_key, stacked_series)
+        draw, chains = over_series(start, stacked_series, start_keys, init_params)
         return PanelState(draw, chains, start_key, key)
 
-    def _step(self, arguments: Arguments, state: PanelState) -> PanelState:
+    def _step_chains(self, arguments: Arguments, state: PanelState) -> PanelState:
         def step(
             data: Member, chain: HMCState, start_key: PRNGKeyArray, key: PRNGKeyArray
         ) -> tuple[dict, HMCState]:
-            own = arguments.with_series([data])
-            # A kernel keeps what it traced at its start, such as bounds, so each trace needs its
-            # own. The compiler drops the search for a starting point, whose result is unused.
-            kernel, _ = self._started(own, start_key, None)
-            return _draw_and_state(kernel, kernel.sample(chain._replace(rng_key=key), *own), own)
+            series_arguments = arguments.with_series([data])
+            # A kernel keeps values that it traced in `init`, such as bounds, so each trace needs a
+            # new kernel. The compiler drops the search for a start, whose result is unused.
+            kernel, _ = self._init_kernel(series_arguments, start_key, None)
+            chain = kernel.sample(chain._replace(rng_key=key), *series_arguments)
+            return _draw_and_state(kernel, chain, series_arguments)
 
         key, step_key = jax.random.split(state.rng_key)
-        stacked = _stacked(arguments)
-        keys = (_by_series(own, stacked) for own in (state.start_key, step_key))
-        draw, chains = over_series(step, stacked, state.chains, *keys)
+        stacked_series = _stacked_series(arguments)
+        start_keys = _key_per_series(state.start_key, stacked_series)
+        step_keys = _key_per_series(step_key, stacked_series)
+        draw, chains = over_series(step, stacked_series, state.chains, start_keys, step_keys)
         return PanelState(draw, chains, state.start_key, key)
 
-    def _started(
+    def _init_kernel(
         self, arguments: Arguments, key: PRNGKeyArray, init_params: PyTree
     ) -> tuple[HMC, HMCState]:
+        """Returns a copy of the inner kernel that is set up for one series, and its first state."""
         kernel = self.kernel.wrap_model(lambda model: model)
         return kernel, kernel.init(key, self.num_warmup, init_params, *arguments)
 
-    def _run_alone(self, arguments: Arguments, series: int) -> None:
-        """On concrete data the model raises for what is wrong with them, and names the cause."""
-        if not isinstance(panel := panel_in(arguments), Member) and is_concrete(panel):
-            self._started(arguments.with_series([alone(panel, series)]), jax.random.key(0), None)
+    def _start_on_concrete_series(self, arguments: Arguments, index: int) -> None:
+        """Starts one series outside `jit`, where the model's errors can name their cause."""
+        panel = panel_in(arguments)
+        if not isinstance(panel, Member) and is_concrete(panel):
+            self._init_kernel(arguments.with_series([alone(panel, index)]), jax.random.key(0), None)
 
     def _report_failures(self, arguments: Arguments, has_failed: np.ndarray) -> None:
+        """Warns of the series whose chains could not start, or raises an error if none could."""
         if not has_failed.any():
             return
-        panel, first = panel_in(arguments), int(has_failed.argmax())
+        panel = panel_in(arguments)
+        first_failure = int(has_failed.argmax())
         cause = "No starting point had a finite density and gradient."
         try:
-            self._run_alone(arguments, first)
+            self._start_on_concrete_series(arguments, first_failure)
         except (ValueError, RuntimeError, NotImplementedError) as error:
-            cause = f"For {schedule_of(panel).describe(first)}: {error}"
+            cause = f"For {schedule_of(panel).describe(first_failure)}: {error}"
         if facts_of(panel).missing_covariate:
             cause += " Covariates are NaN at a gap, so single steps need `jnp.nan_to_num` on them."
         if has_failed.all():
@@ -182,7 +230,7 @@ class PerSeries(MCMCKernel):
 
 
 def _has_started(chains: HMCState) -> Array:
-    """A chain whose density or gradient is not finite at its start stays there."""
+    """Returns False for each chain whose density or gradient is not finite, as it cannot move."""
     has_started = jnp.isfinite(chains.potential_energy)
     for gradient in jax.tree.leaves(chains.z_grad):
         has_started &= jnp.isfinite(gradient).all(range(has_started.ndim, gradient.ndim))
@@ -190,34 +238,37 @@ def _has_started(chains: HMCState) -> Array:
 
 
 def _draw_and_state(kernel: HMC, chain: HMCState, arguments: Arguments) -> tuple[dict, HMCState]:
+    """Returns one chain's constrained draw, and its state in the form that `PanelState` holds."""
     has_started = _has_started(chain)
 
-    def marked(value: Array) -> Array:
+    def nan_if_failed(value: Array) -> Array:
         is_real = jnp.issubdtype(jnp.result_type(value), jnp.floating)
         return jnp.where(has_started, value, jnp.nan) if is_real else value
 
-    draw = jax.tree.map(marked, kernel.postprocess_fn(*arguments)(chain.z))
+    draw = jax.tree.map(nan_if_failed, kernel.postprocess_fn(*arguments)(chain.z))
     return draw, chain._replace(rng_key=None, diverging=chain.diverging & has_started)
 
 
-def _by_series(key: PRNGKeyArray, stacked: Member) -> PRNGKeyArray:
-    return jax.random.split(key, len(stacked.lengths))
+def _key_per_series(key: PRNGKeyArray, stacked_series: Member) -> PRNGKeyArray:
+    return jax.random.split(key, len(stacked_series.lengths))
 
 
-def _stacked(arguments: Arguments) -> Member:
-    """A refit passes the members themselves."""
+def _stacked_series(arguments: Arguments) -> Member:
+    """Returns the series of the panel, padded and stacked. A refit passes them in that form."""
     panel = panel_in(arguments)
     return panel if isinstance(panel, Member) else members(panel)
 
 
 def panel_in(arguments: Arguments) -> TimeSeries:
-    """The one `TimeSeries` among the arguments, on the host."""
-    if len(series := arguments.series) != 1:
+    """Returns the one `TimeSeries` among the arguments, which must be a panel, on the host."""
+    series = arguments.series
+    if len(series) != 1:
         raise TypeError(
             f"`PerSeries` needs one `ardist.TimeSeries` among the arguments of `run`, but got "
             f"{len(series)}. Pass the panel as one, with any other series as its covariates."
         )
-    if not isinstance(panel := series[0], Member) and len(facts_of(panel).batch_shape) != 1:
+    (panel,) = series
+    if not isinstance(panel, Member) and len(facts_of(panel).batch_shape) != 1:
         raise ValueError(
             f"`PerSeries` needs a panel with one axis of series, but got {panel!r}, of shape "
             f"{panel.shape}. Read it with `id=`. For one series, use the kernel itself."
@@ -226,7 +277,7 @@ def panel_in(arguments: Arguments) -> TimeSeries:
 
 
 def named(panel: TimeSeries, is_chosen: np.ndarray) -> str:
-    """Some series of a panel, for a message."""
-    places = np.flatnonzero(is_chosen)
-    names = list(places if panel.ids is None else panel.ids[places])
-    return f"{len(places):,} of the {len(is_chosen):,} series, {show(names, _MOST_NAMED)},"
+    """Returns a phrase for a message, which counts and names the chosen series of `panel`."""
+    indices = np.flatnonzero(is_chosen)
+    names = list(indices if panel.ids is None else panel.ids[indices])
+    return f"{len(indices):,} of the {len(is_chosen):,} series, {show(names, _MAX_NAMED_SERIES)},"

@@ -1,9 +1,8 @@
-"""Refuses a model that says something else of a series once that is padded."""
+"""Refuses a model whose densities or deterministic values change when its series is padded."""
 
 from __future__ import annotations
 
 from functools import partial
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -22,8 +21,9 @@ from ..._util.arrays import is_concrete
 from ..._util.compiling import quick_jit
 from ..laws import cropped
 
-Numbers = dict[tuple[str, str], Array]  # by their kind, and the name of their site
-_TOLERANCE = 1e-3  # Other shapes round otherwise.
+# The keys are "density" or "value", and the name of a site.
+SiteNumbers = dict[tuple[str, str], Array]
+_TOLERANCE = 1e-3  # Arrays of other shapes are rounded differently.
 _ADVICE = (
     "`PerSeries` pads each series with NaN, and repeats its last covariates. Use `jnp.nanmean` "
     "and the like on `data.values`, `data.lengths` in place of `len(data)` as a number, and fixed "
@@ -32,72 +32,86 @@ _ADVICE = (
 
 
 def refuse_reading_the_padding(
-    model: Model, arguments: Arguments, steps: int, whole: TimeSeries | None = None
+    model: Model, arguments: Arguments, steps: int, uncut_panel: TimeSeries | None = None
 ) -> None:
-    """Runs the model on every series with as little padding as can be, and with much more.
+    """Raises an error if the model's results for a series depend on the amount of padding.
 
-    The longest series has none in the first run, so a model that only notices padding shows too.
+    The model runs on every series twice: with the least possible padding, and with much more. The
+    longest series has none in the first run, which exposes a model that only reacts to any padding.
 
     Args:
-        model: It is written for one series.
-        arguments: They hold the panel.
-        steps: The length to which the series will be padded.
-        whole: The panel from which this one was cut, if it was.
+        model: A NumPyro model of one series.
+        arguments: The model's arguments, which hold the panel.
+        steps: The length to which the series will be padded in the fit.
+        uncut_panel: The panel from which a backtest cut this one, or None.
     """
     panel = jax.device_get(arguments.series[0])
     if not is_concrete(panel) or (schedule_of(panel).lengths == steps).all():
         return
 
-    def of_one(pair: tuple[Member, Member]) -> tuple[Numbers, Numbers]:
-        longer = _trace(model, arguments.with_series([pair[1]]), Trace())
-        shorter = _trace(model, arguments.with_series([pair[0]]), longer)
-        return _numbers(shorter), _numbers(longer)
+    def run_both(pair: tuple[Member, Member]) -> tuple[SiteNumbers, SiteNumbers]:
+        short_data, long_data = pair
+        long_trace = _trace_near_start(model, arguments.with_series([long_data]), {})
+        short_trace = _trace_near_start(model, arguments.with_series([short_data]), long_trace)
+        return _site_numbers(short_trace), _site_numbers(long_trace)
 
-    pairs = members(panel, 0, whole), members(panel, 2 * len(panel), whole)
+    pairs = members(panel, 0, uncut_panel), members(panel, 2 * len(panel), uncut_panel)
     try:
         with jax.core.eval_context():
-            expected, found = jax.device_get(quick_jit(partial(jax.lax.map, of_one))(pairs))
+            run_all = quick_jit(partial(jax.lax.map, run_both))
+            short_numbers, long_numbers = jax.device_get(run_all(pairs))
     except (TypeError, ValueError) as error:
         raise ValueError(f"The model fails on a padded series: {error} {_ADVICE}") from error
-    for (kind, name), numbers in expected.items():
-        if _changes(numbers, found.get((kind, name)), kind == "density"):
+    for (kind, name), expected in short_numbers.items():
+        if _differs(expected, long_numbers.get((kind, name)), is_density=kind == "density"):
             raise ValueError(f"The {kind} of '{name}' changes if its series is padded. {_ADVICE}")
 
 
-def _trace(model: Model, arguments: Arguments, longer: Trace) -> Trace:
-    """At a point near NumPyro's own start, or else at the first entries of that of `longer`."""
+def _trace_near_start(model: Model, arguments: Arguments, long_trace: Trace) -> Trace:
+    """Returns the model's trace at a point near NumPyro's default start.
 
-    def value(site: Site) -> Any:
+    A latent site that `long_trace` has takes the first entries of its value there instead.
+    """
+
+    def value_for(site: Site) -> Array | None:
         if not is_latent(site):
             return None
         start = init_to_uniform(site, radius=0.5)
-        if site["name"] not in longer:
+        if site["name"] not in long_trace:
             return start
-        return longer[site["name"]]["value"][tuple(map(slice, jnp.shape(start)))]
+        return long_trace[site["name"]]["value"][tuple(map(slice, jnp.shape(start)))]
 
     with handlers.block():
-        seeded = handlers.substitute(handlers.seed(model, 0), substitute_fn=value)
-        return traced(seeded, arguments, {}, jax.random.key(0))
+        model = handlers.substitute(handlers.seed(model, 0), substitute_fn=value_for)
+        return traced(model, arguments, {}, jax.random.key(0))
 
 
-def _numbers(trace: Trace) -> Numbers:
-    """The log density of each step or entry of a sample, and the value of a deterministic site."""
+def _site_numbers(trace: Trace) -> SiteNumbers:
+    """Returns each sample site's log density by step or entry, and each deterministic value."""
     numbers = {}
     for name, site in trace.items():
         if site["type"] == "deterministic" and hasattr(site["value"], "shape"):
             numbers["value", name] = jnp.asarray(site["value"], float)
-        elif site["type"] == "sample" and (series := series_site(site)) is not None:
+        elif (series := series_site(site)) is not None:
             numbers["density", name] = series.terms()
         elif site["type"] == "sample":
             numbers["density", name] = single_entries(site["fn"]).log_prob(site["value"])
     return numbers
 
 
-def _changes(expected: np.ndarray, found: np.ndarray | None, is_density: bool) -> bool:
-    """The first axis counts series. Densities are in nats, and values in each series' units."""
-    if found is None or (found := cropped(found, expected.shape)).shape != expected.shape:
+def _differs(expected: np.ndarray, actual: np.ndarray | None, is_density: bool) -> bool:
+    """Returns True unless the first entries of `actual` are close to `expected`.
+
+    The first axis counts the series. The absolute tolerance is in nats for a density. For a value,
+    it scales with the largest magnitude in each series.
+    """
+    if actual is None:
         return True
-    entries = tuple(range(1, expected.ndim))
-    size = np.abs(expected).max(entries, keepdims=True, initial=0, where=np.isfinite(expected))
-    least = _TOLERANCE * (1 if is_density else size)
-    return not np.isclose(found, expected, _TOLERANCE, least, equal_nan=True).all()
+    actual = cropped(actual, expected.shape)
+    if actual.shape != expected.shape:
+        return True
+    entry_axes = tuple(range(1, expected.ndim))
+    is_finite = np.isfinite(expected)
+    magnitudes = np.abs(expected).max(entry_axes, keepdims=True, initial=0, where=is_finite)
+    atol = _TOLERANCE * (1 if is_density else magnitudes)
+    return not np.isclose(actual, expected, _TOLERANCE, atol, equal_nan=True).all()

@@ -1,12 +1,12 @@
-"""A trace for the whole panel, from which results take their shapes and labels."""
+"""Builds a trace for a whole panel from one series' trace, to give results shapes and labels."""
 
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Bool, PyTree
 from numpyro.primitives import CondIndepStackFrame
 
 from ..._core.layout import ValueLayout
@@ -19,14 +19,18 @@ from ..._numpyro.single_steps import SingleSteps
 from ..._numpyro.sites import OBSERVATION, Observation, Site, Trace, is_observed
 from ...distribution import events_of
 
-_LEFTMOST = -100  # a plate's dim, before that of any plate in the model
+# This holds, for one observed site, the arrays that may differ from series to series.
+SiteData = dict[str, PyTree]
+_LEFTMOST_DIM = -100  # A plate with this dim comes before every plate in the model.
 
 
 def series_dim(panel: TimeSeries) -> str:
+    """Returns the name of the dim that counts the series of `panel` in a result."""
     return "series" if panel.ids is None else series_dim_for(panel.ids)
 
 
 def require_the_data_themselves(trace: Trace, data: TimeSeries) -> None:
+    """Raises an error unless every observed series in `trace` observes `data` itself."""
     for name, site in observed_series(trace).items():
         if site.observation.data is not data or site.shape != data.shape:
             raise ValueError(
@@ -36,89 +40,111 @@ def require_the_data_themselves(trace: Trace, data: TimeSeries) -> None:
             )
 
 
-def observations(trace: Trace) -> dict[str, dict[str, Any]]:
-    """All that may differ between the observed sites of one series and those of another."""
-    found: dict[str, dict[str, Any]] = {}
+def observed_site_data(trace: Trace) -> dict[str, SiteData]:
+    """Returns, for each observed site, the arrays that may differ from series to series."""
+    data_by_site: dict[str, SiteData] = {}
     for name, message in trace.items():
         if not is_observed(message):
             continue
-        if (site := series_site(message)) is None:
-            found[name] = {"value": jnp.asarray(message["value"])}
+        site = series_site(message)
+        if site is None:
+            data_by_site[name] = {"value": jnp.asarray(message["value"])}
             continue
-        found[name] = {"exists": jnp.broadcast_to(site.exists, site.shape), "mask": site.mask}
-        found[name]["scored"] = jnp.broadcast_to(site.asks_for_terms, site.layout.position_shape)
+        site_data: SiteData = {
+            "exists": jnp.broadcast_to(site.exists, site.shape),
+            "mask": site.mask,
+            "scored": jnp.broadcast_to(site.asks_for_terms, site.layout.position_shape),
+        }
         if isinstance(site.d, SingleSteps):
-            found[name]["censoring"] = site.d.censoring
-        elif _may_jump(site):
+            site_data["censoring"] = site.d.censoring
+        elif _starts_from_zero_lags(site):
             transform = site.d.transform
-            found[name]["inner"] = site.value if transform is None else transform.inv(site.value)
-    return found
+            site_data["untransformed"] = (
+                site.value if transform is None else transform.inv(site.value)
+            )
+        data_by_site[name] = site_data
+    return data_by_site
 
 
-def _may_jump(site: SeriesSite) -> bool:
+def _starts_from_zero_lags(site: SeriesSite) -> bool:
+    """Returns True if the zeros that fill missing lags still affect the site's first step."""
     return bool(events_of(site.d).adapted_network.start_error(site.prefix_size))
 
 
 def panel_trace(
-    one: Trace, panel: TimeSeries, draw: dict[str, Any], observed: dict[str, Any], is_kept: Any
+    series_trace: Trace,
+    panel: TimeSeries,
+    draw: dict[str, PyTree],
+    data_by_site: dict[str, SiteData],
+    has_draws: Bool[np.ndarray, " series"],
 ) -> Trace:
-    """The trace `one` of a single series, with the series of `panel` as a plate round every site.
+    """Returns a trace in which every site is inside a plate over the series of `panel`.
 
     Args:
-        one: Its sites give the names, the order and the plates.
+        series_trace: The trace of one series, which gives the sites' names, order and plates.
         panel: The data.
         draw: One draw of every series.
-        observed: The `observations` of every series.
-        is_kept: Which series have draws.
+        data_by_site: The `observed_site_data` of all the series, stacked.
+        has_draws: A mask of the series whose chains did not fail.
     """
-    plate, trace = CondIndepStackFrame(series_dim(panel), _LEFTMOST, len(is_kept)), Trace()
-    for name, message in one.items():
+    plate = CondIndepStackFrame(series_dim(panel), _LEFTMOST_DIM, len(has_draws))
+    trace: Trace = {}
+    for name, message in series_trace.items():
         if message["type"] not in ("sample", "deterministic"):
             continue
         if is_observed(message) and (site := series_site(message)) is not None:
-            _check_starts(site, panel, observed[name], is_kept)
-            own = _stand_in(site, panel, observed[name], is_kept)
-            trace[name] = own | {"cond_indep_stack": [plate._replace(dim=-1)]}
+            _check_starts(site, panel, data_by_site[name], has_draws)
+            panel_site = _stand_in_site(site, panel, data_by_site[name], has_draws)
+            trace[name] = panel_site | {"cond_indep_stack": [plate._replace(dim=-1)]}
             continue
         if any(frame.name == plate.name for frame in message["cond_indep_stack"]):
             raise ValueError(
                 f"A result needs the name {plate.name!r} for the series, but a plate has it. The "
                 "model is for one series, so drop that plate, or rename it."
             )
-        value = observed[name]["value"] if name in observed else draw.get(name, message["value"])
+        if name in data_by_site:
+            value = data_by_site[name]["value"]
+        else:
+            value = draw.get(name, message["value"])
         plates = [plate, *message["cond_indep_stack"]]
         trace[name] = message | {"value": value, "cond_indep_stack": plates}
     return trace
 
 
 def _check_starts(
-    site: SeriesSite, panel: TimeSeries, observed: dict[str, Any], is_kept: np.ndarray
+    site: SeriesSite, panel: TimeSeries, site_data: SiteData, has_draws: np.ndarray
 ) -> None:
-    if isinstance(site, AutoregressiveSite) and "inner" in observed:
+    """Raises an error if a series starts too far from the zeros that fill its missing lags."""
+    if isinstance(site, AutoregressiveSite) and "untransformed" in site_data:
         events = replace(events_of(site.d), transform=None, lengths=None, observed=None)
-        for series in np.flatnonzero(is_kept):
-            values = observed["inner"][series, : site.layout.steps]
-            check_first_values(schedule_of(panel).describe(series), values, events)
+        for index in np.flatnonzero(has_draws):
+            values = site_data["untransformed"][index, : site.layout.steps]
+            check_first_values(schedule_of(panel).describe(index), values, events)
 
 
-def _stand_in(site: SeriesSite, panel: TimeSeries, observed: dict[str, Any], is_kept: Any) -> Site:
-    """A site that describes the data of all the series. It has no density."""
-    names, facts, values = site.labels.names, facts_of(panel), panel.values
+def _stand_in_site(
+    site: SeriesSite, panel: TimeSeries, site_data: SiteData, has_draws: np.ndarray
+) -> Site:
+    """Returns an observed site that describes the data of all the series, but has no density."""
+    names = site.labels.names
+    facts = facts_of(panel)
+    values = panel.values
     if "columns" in facts.names:
-        values = values[..., list(map(facts.names["columns"].index, names["columns"]))]
-    own = site.layout
+        column_order = [facts.names["columns"].index(column) for column in names["columns"]]
+        values = values[..., column_order]
     layout = ValueLayout(
         position_shape=(len(panel),),
-        step_shape=own.step_shape,
-        dtype=own.dtype,
-        is_discrete=own.is_discrete,
-        has_masses=own.has_masses,
+        step_shape=site.layout.step_shape,
+        dtype=site.layout.dtype,
+        is_discrete=site.layout.is_discrete,
+        has_masses=site.layout.has_masses,
     )
     labels = replace(labels_of_series(panel), names=names)
     lengths = panel.lengths if facts.is_ragged else None
-    d = SingleSteps(None, np.asarray(observed["exists"]), lengths, layout, labels)  # type: ignore[arg-type]
-    d = d.replace(censoring=observed.get("censoring"))
-    mask = is_kept & np.asarray(observed["mask"])
-    scored = np.asarray(observed["scored"])
-    infer = {OBSERVATION: Observation(values, panel, scored=scored, has_sampler=site.has_sampler)}
+    d = SingleSteps(None, np.asarray(site_data["exists"]), lengths, layout, labels)  # type: ignore[arg-type]
+    d = d.replace(censoring=site_data.get("censoring"))
+    mask = has_draws & np.asarray(site_data["mask"])
+    is_scored = np.asarray(site_data["scored"])
+    observation = Observation(values, panel, scored=is_scored, has_sampler=site.has_sampler)
+    infer = {OBSERVATION: observation}
     return site.message | {"fn": d.mask(mask), "value": values, "infer": infer, "scale": None}
