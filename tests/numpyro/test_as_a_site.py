@@ -97,8 +97,8 @@ def test_a_mixture_guide_converges_under_the_plain_elbo(key):
     result = SVI(target, guide, numpyro.optim.Adam(0.03), Trace_ELBO(32)).run(
         key, 600, progress_bar=False
     )
-    found = heads.GaussianMixture(2)(result.params["outputs"])
-    assert_allclose([found.mean, found.variance**0.5], [3, 0.5], atol=0.06)
+    mixture = heads.GaussianMixture(2)(result.params["outputs"])
+    assert_allclose([mixture.mean, mixture.variance**0.5], [3, 0.5], atol=0.06)
 
 
 def test_predictive_draws_each_series_of_a_plate_apart(key):
@@ -136,9 +136,9 @@ def test_inside_scan(wrap, part):
         d = AutoregressiveDistribution(part(phi), heads.Gaussian(1.0), 3)
         return d.mask(mask) if wrap == "masked plate" else d
 
-    def body(_, given):
+    def body(_, inputs):
         with numpyro.handlers.scope() if wrap == "plain" else numpyro.plate("series", 3):
-            numpyro.sample("y", make(given[0]), obs=given[1])
+            numpyro.sample("y", make(inputs[0]), obs=inputs[1])
         return None, None
 
     total, _ = log_density(lambda: scan(body, None, (phis, jnp.asarray(data))), (), {}, {})

@@ -77,12 +77,12 @@ FAMILIES = {
 @pytest.mark.parametrize("name", FAMILIES)
 def test_a_censored_value_has_the_probability_of_its_tail(name):
     """For a normal, this is the Tobit likelihood. The last bound is far out."""
-    (ours, theirs), y = FAMILIES[name], np.array([1, 3, 4, NAN, 7, 2, 10])
-    upper, is_count = [NAN, 5, 4, 4, 5, 9, 10], ours.support.is_discrete
-    exact = (theirs.logpmf if is_count else theirs.logpdf)([3, 2]).sum()
-    expected = theirs.logcdf(1) + exact + theirs.logsf(np.array([4, 5, 10]) - is_count).sum()
-    found = jax.jit(lambda ours: density(ours, y, lower=1, upper=upper))(ours)
-    assert_allclose(found, expected, rtol=2e-5)
+    (family, reference), y = FAMILIES[name], np.array([1, 3, 4, NAN, 7, 2, 10])
+    upper, is_count = [NAN, 5, 4, 4, 5, 9, 10], family.support.is_discrete
+    exact = (reference.logpmf if is_count else reference.logpdf)([3, 2]).sum()
+    expected = reference.logcdf(1) + exact + reference.logsf(np.array([4, 5, 10]) - is_count).sum()
+    log_prob = jax.jit(lambda family: density(family, y, lower=1, upper=upper))(family)
+    assert_allclose(log_prob, expected, rtol=2e-5)
 
 
 def test_a_bound_that_has_ids_and_times_is_matched_by_them():
@@ -107,30 +107,32 @@ COUNTS = {
 @pytest.mark.parametrize("name", COUNTS)
 def test_a_censored_count_has_the_gradient_of_its_tail_on_both_sides_of_the_mean(name):
     """The first value is at most its bound, and the second at least its bound."""
-    ours, theirs = COUNTS[name]
+    family, reference = COUNTS[name]
     ranges = {1: (0.01, 30), 3: (0.1, 30), 5: (0.5, 40), 35: (10, 90), 400: (300, 500)}
     bounds = np.repeat(list(ranges), 25).astype(float)
     means = np.concatenate([np.geomspace(low, high, 25) for low, high in ranges.values()])
 
     def total(means):
         sides = {"lower": np.c_[bounds, NAN * bounds], "upper": np.c_[NAN * bounds, bounds]}
-        return density(ours(means), np.c_[bounds, bounds], **sides)
+        return density(family(means), np.c_[bounds, bounds], **sides)
 
     def log_tails(means):
-        return np.c_[theirs(means).logcdf(bounds), theirs(means).logsf(bounds - 1)]
+        return np.c_[reference(means).logcdf(bounds), reference(means).logsf(bounds - 1)]
 
     expected = (log_tails(means * (1 + 1e-6)) - log_tails(means * (1 - 1e-6))) / 2e-6
-    found = means[:, None] * jax.jit(jax.grad(total))(np.c_[means, means])
-    assert_allclose(found, expected, rtol=1e-3, atol=1e-4)
+    gradients = means[:, None] * jax.jit(jax.grad(total))(np.c_[means, means])
+    assert_allclose(gradients, expected, rtol=1e-3, atol=1e-4)
 
 
 @pytest.mark.slow
 def test_a_censored_t_has_a_gradient_where_its_location_is_the_bound():
     locs = np.array([0, 0, 1e-20, -1e-4, 1e-3, 0.5])
     sides = {"lower": [0, NAN, NAN, NAN, NAN, NAN], "upper": [NAN, 0, 0, 0, 0, 0]}
-    found = jax.jit(jax.grad(lambda at: density(dist.StudentT(4.0, at, 2.0), 0 * locs, **sides)))
-    theirs = stats.t(4, locs, 2)
-    assert_allclose(found(locs), [-1, 1, 1, 1, 1, 1] * theirs.pdf(0) / theirs.sf(0), rtol=1e-3)
+    gradient = jax.jit(jax.grad(lambda at: density(dist.StudentT(4.0, at, 2.0), 0 * locs, **sides)))
+    reference = stats.t(4, locs, 2)
+    assert_allclose(
+        gradient(locs), [-1, 1, 1, 1, 1, 1] * reference.pdf(0) / reference.sf(0), rtol=1e-3
+    )
 
 
 @pytest.mark.slow

@@ -90,8 +90,8 @@ def test_a_backtest_is_the_filters(mcmc, window):
         frame = FRAME.assign(sales=FRAME["sales"][:origin])[origin - (window or origin) :]
         past = TimeSeries(frame, time="week", value="sales", covariates=["price"])
         expected = EXACT.forecast(past, 2).sample(KEY, (20_000,))
-        found = moments(result["draws"].sel(origin=origin), "draw")
-        assert_allclose(found, [expected.mean(0), expected.std(0)], atol=0.12)
+        actual = moments(result["draws"].sel(origin=origin), "draw")
+        assert_allclose(actual, [expected.mean(0), expected.std(0)], atol=0.12)
 
 
 @pytest.mark.slow
@@ -130,15 +130,15 @@ def test_a_trend_that_a_ragged_panel_shares_goes_on_by_date():
 
 @pytest.mark.slow
 def test_each_series_of_a_panel_goes_on_from_its_own_end():
-    def own(data):
+    def model(data):
         with numpyro.plate("shop", 2):
             walk = AutoregressiveDistribution(networks.AR([1], 1), heads.Gaussian(1e-3), len(data))
             ardist.observe("sales", dist.Normal(numpyro.sample("h", walk), 1e-3), data)
 
     draws = {"h": np.arange(1.0, 7) + np.array([[[0], [10]]])}
-    found = Predictive(ardist.forecast(own, 2), draws)(KEY, PANEL)
+    paths = Predictive(ardist.forecast(model, 2), draws)(KEY, PANEL)
     for name in ("h_forecast", "sales_forecast"):
-        assert_allclose(found[name], [[[7, 8], [14, 15]]], atol=0.02)
+        assert_allclose(paths[name], [[[7, 8], [14, 15]]], atol=0.02)
 
 
 def scaled_time(data):
@@ -188,10 +188,10 @@ def autoregressive(data):
 
 def test_prior_predictions_have_the_dates_and_not_the_data():
     data = ardist.to_arviz(Predictive(level, num_samples=4000), model_args=(DATA,))
-    sales, seen = data["prior_predictive"]["sales"], np.arange(12) != 4
+    sales, is_observed = data["prior_predictive"]["sales"], np.arange(12) != 4
     expected = 2 * FRAME["price"][:12], np.sqrt(4 + 0.49 * np.arange(12) + 0.25)
-    assert_allclose(moments(sales), np.array(expected)[:, seen], atol=0.15)
-    assert_array_equal(sales["time"], WEEKS[:12][seen])
+    assert_allclose(moments(sales), np.array(expected)[:, is_observed], atol=0.15)
+    assert_array_equal(sales["time"], WEEKS[:12][is_observed])
     assert_array_equal(data["observed_data"]["sales"], FRAME["sales"].dropna())
 
 
