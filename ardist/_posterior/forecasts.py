@@ -8,14 +8,21 @@ from typing import Any
 import jax
 import numpyro
 from numpyro import handlers
-from numpyro.infer import init_to_uniform
+from numpyro.distributions import Distribution
+from numpyro.infer import Predictive, init_to_uniform
+from numpyro.infer.autoguide import AutoGuide
 from numpyro.primitives import Messenger
 
 from .._data.containers import Data
 from .._numpyro.model_arguments import Arguments
 from .._numpyro.sites import Model, Site, Trace, convert_data
 from .._util.arrays import as_count, is_concrete, with_new_containers
+from ..heads import AbstractHead
+from ..networks import AbstractNetwork
 from .plans import Plan
+
+# NumPyro's handlers accept any callable, so these would fail only when the forecast is run.
+_CALLABLES_THAT_ARE_NOT_MODELS = Distribution, Predictive, AutoGuide, AbstractNetwork, AbstractHead
 
 
 class forecast(Messenger):
@@ -62,6 +69,17 @@ class forecast(Messenger):
     def __init__(
         self, model: Model, horizon: int, *, covariates: Data | dict[str, Data] | None = None
     ) -> None:
+        if not callable(model) or isinstance(model, _CALLABLES_THAT_ARE_NOT_MODELS):
+            raise TypeError(
+                "`ardist.forecast` wraps a NumPyro model function, but got an object of type "
+                f"{type(model).__name__}. To forecast 12 steps from:\n"
+                "- an MCMC: `ardist.to_arviz(mcmc, horizon=12)`\n"
+                "- an SVI: `ardist.to_arviz(svi, svi_result=result, model_args=(data,), "
+                "horizon=12)`\n"
+                "- a result of `to_arviz`: `ardist.to_arviz(fit, model=model, model_args=(data,), "
+                "horizon=12)`\n"
+                "- an AutoregressiveDistribution: `d.forecast(data, 12)`"
+            )
         super().__init__(model)
         self.horizon = as_count("horizon", horizon)
         self.covariates = covariates

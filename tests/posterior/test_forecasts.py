@@ -1,5 +1,7 @@
 """A forecast reads its scenario, and rests on nothing that does not exist yet."""
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -10,7 +12,8 @@ import pytest
 from numpy.testing import assert_allclose
 from numpyro import handlers
 from numpyro.contrib.control_flow import scan
-from numpyro.infer import Predictive
+from numpyro.infer import MCMC, NUTS, SVI, Predictive, Trace_ELBO
+from numpyro.infer.autoguide import AutoNormal
 from numpyro.infer.util import log_density
 from scipy import stats
 
@@ -272,6 +275,44 @@ def test_single_steps_under_a_plain_obs_are_pointed_to_observe():
 def test_a_prior_has_no_forecast_and_says_so(option):
     with pytest.raises(ValueError, match=f"`{next(iter(option))}` needs a fit"):
         ardist.to_arviz(Predictive(ignores_covariates, num_samples=2), model_args=(DATA,), **option)
+
+
+def regression_model(data):
+    ardist.observe("y", regression(data), data)
+
+
+NOT_MODELS = {
+    "MCMC": lambda: MCMC(NUTS(regression_model), num_warmup=1, num_samples=1),
+    "SVI": lambda: SVI(
+        regression_model, AutoNormal(regression_model), numpyro.optim.Adam(0.1), Trace_ELBO()
+    ),
+    "result of to_arviz": lambda: ardist.to_arviz(at_point(regression_model, DATA)),
+    "distribution": lambda: AutoregressiveDistribution(networks.AR([0.5]), heads.Gaussian(1.0), 3),
+    "Predictive": lambda: Predictive(regression_model, num_samples=1),
+    "guide": lambda: AutoNormal(regression_model),
+    "filter": lambda: filters.Trend(1.0),
+    "head": heads.Gaussian,
+    "data": lambda: DATA,
+    "None": lambda: None,
+}
+
+
+@pytest.mark.parametrize("kind", NOT_MODELS)
+def test_the_handler_refuses_what_is_not_a_model_and_says_how_to_forecast(kind):
+    not_a_model = NOT_MODELS[kind]()
+    with pytest.raises(TypeError, match=f"of type {type(not_a_model).__name__}") as error:
+        ardist.forecast(not_a_model, 12)
+    assert "`ardist.to_arviz(mcmc, horizon=12)`" in str(error.value)
+    assert "`d.forecast(data, 12)`" in str(error.value)
+
+
+def test_the_handler_takes_any_callable_as_a_model():
+    class Model:
+        def __call__(self, data):
+            regression_model(data)
+
+    for model in (Model(), partial(regression_model), handlers.seed(regression_model, 0)):
+        assert ardist.forecast(model, 12).fn is model
 
 
 def test_a_mask_keeps_the_density_of_single_steps():
