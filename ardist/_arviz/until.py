@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import replace
 from datetime import date
-from typing import TYPE_CHECKING, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import numpy as np
 from jaxtyping import Int
@@ -131,7 +131,7 @@ def _count_steps_until(data: TimeSeries, until: Time, horizon: int) -> Int[np.nd
 
 
 def _with_padded_covariates(
-    data: TimeSeries, horizon: int, steps_needed: np.ndarray, covariates: Scenario | None
+    data: TimeSeries, horizon: int, steps_needed: np.ndarray, covariates: Any
 ) -> TimeSeries:
     """Gives `data` future covariates for `horizon` steps, with stand-ins after `steps_needed`."""
     labels = labels_of_series(data)
