@@ -43,3 +43,12 @@ def as_time(time: Times | None, count: int) -> np.ndarray:
     if labels.shape != (count,):
         raise ValueError(f"`time` must have shape ({count},), but has {labels.shape}.")
     return labels
+
+
+def shorten_date_labels(ax: Axes) -> None:
+    """If the horizontal axis holds dates, labels them briefly, since full dates would overlap."""
+    from matplotlib.dates import AutoDateLocator, ConciseDateFormatter
+
+    if isinstance(ax.xaxis.get_major_locator(), AutoDateLocator):
+        locator = AutoDateLocator(minticks=3, maxticks=9)
+        ax.xaxis.set(major_locator=locator, major_formatter=ConciseDateFormatter(locator))

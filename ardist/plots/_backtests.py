@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from .._data.frames import is_instance
-from ._axes import row_of_panels
+from ._axes import row_of_panels, shorten_date_labels
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -76,9 +76,8 @@ def backtest(
         coverage_ax.axhline(mass, color="grey", linestyle="--", linewidth=1)
     crps_ax.set(xlabel=xlabel, ylabel="mean CRPS", ylim=(0, 1.1 * crps_ax.get_ylim()[1]))
     coverage_ax.set(xlabel=xlabel, ylabel=coverage_label, ylim=(0, 1.05))
-    if xlabel == "time":
-        for ax in axes:
-            ax.tick_params("x", rotation=30)
+    for ax in axes:
+        shorten_date_labels(ax)
     if any(by_name):  # A single result has an empty name, and needs no legend.
         crps_ax.legend(frameon=False)
     return axes

@@ -15,7 +15,7 @@ from scipy.special import ndtri
 from .._data.frames import is_instance
 from .._data.result_axes import ResultAxes
 from .._data.timeseries.record import TimeSeries
-from ._axes import Times, as_time
+from ._axes import Times, as_time, shorten_date_labels
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -82,6 +82,7 @@ def components(
     for ax, (name, curves) in zip(axes, panels.items()):
         ax.set(ylabel=name)
         _draw(ax, curves if labels is None else curves._replace(time=labels))
+        shorten_date_labels(ax)
     return axes
 
 

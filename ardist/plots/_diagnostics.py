@@ -23,7 +23,7 @@ from ..distribution import (
     read_data,
     require_distribution,
 )
-from ._axes import one_panel, row_of_panels
+from ._axes import one_panel, row_of_panels, shorten_date_labels
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -171,6 +171,7 @@ def residuals(
         time_ax.plot(time, entry_scores, ".", color=f"C{entry}", markersize=3)
     time_ax.axhspan(-1.96, 1.96, color="grey", alpha=0.3, linewidth=0)
     time_ax.set(ylabel="quantile residual")
+    shorten_date_labels(time_ax)
 
     _correlogram(correlogram_ax, np.moveaxis(_in_order(d, scores), -2, 0))
 
@@ -219,6 +220,7 @@ def surprise(d: AutoregressiveDistribution, x: Data, *, ax: Axes | None = None) 
         is_dated = timeline is not None and timeline.is_shared
         ax.plot(_times(d) if is_dated else np.arange(len(nats)), nats, linewidth=1)
         ax.set(xlabel="time" if is_dated else "position", ylabel=label)
+        shorten_date_labels(ax)
     else:
         ax = one_panel(ax, size=(5, 4))
         image = ax.imshow(nats.reshape(*position_shape[:2], -1).mean(2))

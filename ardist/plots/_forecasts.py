@@ -23,7 +23,7 @@ from .._data.result_axes import (
 from .._data.timelines import Timeline
 from .._data.times import for_results, is_time, show_time
 from .._data.timeseries.record import TimeSeries, schedule_of
-from ._axes import Times, as_time, one_panel
+from ._axes import Times, as_time, one_panel, shorten_date_labels
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -101,6 +101,7 @@ def forecast(
     past_times, future_times = np.split(as_time(time, len(values) + horizon), [len(values)])
     ax.plot(past_times, values, color="black", linewidth=1, label="observed")
     _draw_fan(ax, future_times, draws)
+    shorten_date_labels(ax)
     return ax
 
 
@@ -115,7 +116,7 @@ def _draw_fan(ax: Axes, time: np.ndarray, draws: np.ndarray) -> None:
         else:
             ax.fill_between(time, lower, upper, color="C0", alpha=alpha, linewidth=0, label=label)
     ax.margins(y=0.15)  # This leaves room for the legend.
-    ax.legend(ncols=4, frameon=False)
+    ax.legend(ncols=4, frameon=False, columnspacing=1, handlelength=1.2)
 
 
 def _future_dates(observed: Data, timeline: Timeline, horizon: int) -> np.ndarray | None:

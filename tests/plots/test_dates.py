@@ -1,5 +1,7 @@
 """The plots take their times and their series from the labels of what they are given."""
 
+from itertools import pairwise
+
 import matplotlib.pyplot as plt
 import numpy as np
 import numpyro
@@ -77,3 +79,15 @@ def test_a_backtest_of_one_lead_is_shown_over_time():
     assert_array_equal(errors.lines[0].get_ydata(), [1, 3, 2])
     so_far = [line.get_ydata() for line in coverage.lines[:2]]
     assert_allclose(so_far, [[1, 1 / 2, 1 / 3], [1, 1 / 2, 2 / 3]])
+
+
+@pytest.mark.parametrize("freq", ["h", "B", "MS"])
+def test_the_labels_of_dates_do_not_overlap(freq, key):
+    dates = pd.date_range("2015", periods=1000 if freq == "B" else 240, freq=freq)
+    data = TimeSeries(pd.Series(np.sin(np.arange(len(dates))), dates))
+    d = AutoregressiveDistribution(networks.AR([0.5]), heads.Gaussian(1.0), data=data)
+    for ax in plots.forecast(data, np.ones((5, 2))), plots.residuals(key, d, data)[0]:
+        ax.figure.draw_without_rendering()
+        boxes = [label.get_window_extent() for label in ax.get_xticklabels()]
+        assert len(boxes) > 2
+        assert all(left.x1 < right.x0 for left, right in pairwise(boxes))
