@@ -193,7 +193,7 @@ class events:
     the class `no event`, which is the baseline. A day that is near several events takes its class
     from the nearest, or from the later of two that are equally near.
 
-    If the steps of the series are a week or longer, give each event the date of the step that
+    If the steps of the series are longer than a day, give each event the date of the step that
     holds it. A forecast can only reach events whose names occur in the past, because the effect of
     any other is unknown.
 
@@ -296,12 +296,14 @@ def _named_days(dates: Any) -> tuple[tuple[str, str], ...]:
 
 
 def _refuse_days_between_steps(event_days: np.ndarray, days: np.ndarray) -> None:
-    """Raises if the steps are a week or more apart, and an event falls between two of them.
+    """Raises if the steps are longer than a day, and an event falls between two of them.
 
     A week may be dated by its first day or by its last, so such an event could belong to either.
     """
     step_days = np.unique(days)
-    if len(step_days) < 2 or np.diff(step_days).min().astype(int) < 7:
+    # Two dates alone may be daily steps with a weekend between them.
+    min_days_apart = 7 if len(step_days) == 2 else 2
+    if len(step_days) < 2 or np.diff(step_days).min().astype(int) < min_days_apart:
         return
     is_within_series = (event_days > step_days[0]) & (event_days < step_days[-1])
     unmatched_days = np.setdiff1d(event_days[is_within_series], step_days)

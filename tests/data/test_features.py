@@ -210,6 +210,11 @@ def test_a_forecast_refuses_what_the_past_never_had_once_it_gets_there():
             FRAME.assign(day=pd.date_range("2024", periods=24, freq="W")),
             "between two steps",
         ),
+        (
+            [features.events(["2024-01-04", "2024-01-11"])],
+            FRAME.assign(day=pd.date_range("2024", periods=24, freq="3D")),
+            "2024-01-11 falls between two steps",
+        ),
     ],
 )
 def test_bad_covariates_are_named(covariates, frame, message):
