@@ -164,7 +164,10 @@ def ets(**options):
 
 def dcc(case, rows, covariate_size=None):
     mean = networks.ARMA([0.5], [], covariate_coef=covariate_coef(covariate_size))
-    margins = networks.GARCH(0.2, 0.1, 0.5, mean), networks.EGARCH(0.1, 0.2, -0.1, 0.5, mean)
+    margins = (
+        networks.GARCH(0.2, 0.1, 0.5, mean),
+        networks.EGARCH(0.1, 0.2, gamma=-0.1, beta=0.5, mean=mean),
+    )
     return networks.DCC(margins, 0.2, 0.6, [[1, 0.3], [0.3, 1]])
 
 
@@ -269,7 +272,9 @@ NETWORKS = {
     ),
     "GJR": NetworkCase(gjr, ("Gaussian", "StudentT(df)"), ("covariates",)),
     "EGARCH": NetworkCase(
-        regressed(lambda **k: networks.EGARCH(0.1, [0.2, 0.1], -0.1, [0.5, 0.2], 0.1, **k)),
+        regressed(
+            lambda **k: networks.EGARCH(0.1, [0.2, 0.1], gamma=-0.1, beta=[0.5, 0.2], mean=0.1, **k)
+        ),
         ("Gaussian",),
         ("covariates",),
     ),

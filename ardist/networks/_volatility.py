@@ -434,10 +434,10 @@ class EGARCH(Volatility):
         self,
         omega: Data,
         alpha: Data,
+        *,  # Papers and libraries order `gamma` and `beta` differently, so both are named.
         gamma: Data,
         beta: Data,
         mean: Data | Network = ZERO,
-        *,
         initial_variance: Data | None = None,
         covariate_coef: Data | None = None,
         hold_back: int | None = None,

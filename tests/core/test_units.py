@@ -81,7 +81,10 @@ MODELS = {
         networks.GARCH(0.1 * u**2, 0.1, 0.8, c),
         heads.StudentT(5.0, standardized=True),
     ),
-    "EGARCH": lambda u, c: (networks.EGARCH(0.4 * np.log(u), 0.1, -0.1, 0.8, c), heads.Gaussian()),
+    "EGARCH": lambda u, c: (
+        networks.EGARCH(0.4 * np.log(u), 0.1, gamma=-0.1, beta=0.8, mean=c),
+        heads.Gaussian(),
+    ),
     "VAR": lambda u, c: (
         networks.VAR(COEF, c * (1 - COEF[0].sum(1))),
         heads.MultivariateGaussian(2, u * FACTOR),

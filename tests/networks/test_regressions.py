@@ -30,12 +30,14 @@ VOLATILITIES = {
     "GJR": (
         univariate.GARCH(1, 1, 1),
         [0.1, 0.05, 0.2, 0.7],
-        lambda *mean, **options: networks.GARCH(0.1, 0.05, 0.7, *mean, gamma=0.2, **options),
+        lambda mean, **options: networks.GARCH(0.1, 0.05, 0.7, mean, gamma=0.2, **options),
     ),
     "EGARCH": (
         univariate.EGARCH(2, 1, 1),
         [0.1, 0.2, 0.1, -0.15, 0.8],
-        lambda *mean, **options: networks.EGARCH(0.1, [0.2, 0.1], -0.15, 0.8, *mean, **options),
+        lambda mean, **options: networks.EGARCH(
+            0.1, [0.2, 0.1], gamma=-0.15, beta=0.8, mean=mean, **options
+        ),
     ),
 }
 ARMAX_ERRORS = signal.lfilter([1], [1, 0.3], signal.lfilter([1, -0.5], [1], Y) - 0.1 - X @ SLOPES)
@@ -82,6 +84,11 @@ def test_the_default_start_is_archs_at_the_long_run_level(
     assert_allclose(scales**2, variances, rtol=1e-10)
 
 
+def test_egarch_does_not_take_the_positional_arguments_of_garch():
+    with pytest.raises(TypeError, match="positional arguments"):
+        networks.EGARCH(0.1, 0.2, 0.7, 0.0)
+
+
 def test_arma_adds_the_covariates_to_its_intercept(x64):
     network = networks.ARMA(0.5, 0.3, 0.1, covariate_coef=SLOPES)
     d = AutoregressiveDistribution(network, heads.Gaussian(2.0), 300, covariates=X)
@@ -122,7 +129,7 @@ def test_exponential_smoothing_as_a_recurrent_network(x64):
 MISTAKES = {
     "at least minus `alpha`": lambda: networks.GARCH(1.0, 0.1, 0.5, gamma=-0.2),
     "half `gamma` sum to 1.05": lambda: networks.GARCH(1.0, 0.1, 0.8, gamma=0.3),
-    "`beta` sums to 1.0": lambda: networks.EGARCH(0.0, 0.1, 0.0, 1.0),
+    "`beta` sums to 1.0": lambda: networks.EGARCH(0.0, 0.1, gamma=0.0, beta=1.0),
     r"must have shape \(..., 2, C\)": lambda: networks.VAR(
         np.zeros((1, 2, 2)), covariate_coef=[1, 2]
     ),
