@@ -231,7 +231,8 @@ def to_arviz(
     if isinstance(mcmc, MCMC) and source_kwargs:
         # The draws are wanted on other data, so they are treated as an earlier result.
         source_kwargs = {"model": mcmc.sampler.model} | source_kwargs
-        source = to_arviz(mcmc, progress=progress, **vars(options))
+        with_terms = replace(options, log_likelihood=True)  # They show whether the past changed.
+        source = to_arviz(mcmc, progress=progress, **vars(with_terms))
     posterior = replace(_posterior_of(source_key, source, source_kwargs), shows_progress=progress)
     groups = _groups_of_fit(key, posterior, options, request, smooth, source)
     refuse_changed_past(source, groups)

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 def _first_draw_by_label(terms: DataArray) -> Series:
     """Indexes the first draw's terms by ids and times, even if the steps are flattened."""
-    first_draw = terms.isel(chain=0, draw=0, drop=True)
+    first_draw = terms.isel(chain=0, draw=0, drop=True, missing_dims="ignore")
     coord_names = sorted(str(name) for name in first_draw.coords if not str(name).endswith("_step"))
     return first_draw.to_dataframe("term").reset_index().set_index(coord_names)["term"]
 
@@ -52,4 +52,23 @@ def refuse_changed_past(source: object, groups: dict[str, Dataset]) -> None:
                 "the log-likelihood. So a past value, the model, or a scale that the model takes "
                 "from the data has changed. Undo that change, or fit again. To forecast with the "
                 "old draws anyway, use `Predictive(ardist.forecast(model, horizon), draws)`."
+            )
+    if not group_of(source, "log_likelihood"):
+        _refuse_changed_values(group_of(source, "observed_data"), groups["observed_data"])
+
+
+def _refuse_changed_values(saved: Dataset | None, observed: Dataset) -> None:
+    """Compares the observed values of a fit that was saved without its log-likelihood."""
+    for name, array in (saved or {}).items():
+        if name not in observed or array.ndim == 0:
+            continue
+        saved_values = _first_draw_by_label(array)
+        new_values = _first_draw_by_label(observed[name])
+        if saved_values.index.names != new_values.index.names:
+            continue  # `az.from_numpyro` does not label the steps.
+        new_values = new_values.reindex(saved_values.index)
+        if not np.allclose(saved_values, new_values, rtol=1e-6, atol=0, equal_nan=True):
+            raise ValueError(
+                f"The steps of '{name}' that were fitted are missing now, or have other values. "
+                "Undo that change, or fit again."
             )

@@ -78,6 +78,15 @@ def test_draws_are_not_used_on_another_past(mcmc):
         ardist.forecast_table(earlier)
 
 
+def test_a_fit_without_its_log_likelihood_is_not_used_on_another_past():
+    earlier = ardist.to_arviz(exact(walk, series(Y[:14]), draws=10), log_likelihood=False)
+    grown = ardist.to_arviz(earlier, model=walk, model_args=(series(Y),))
+    assert grown["observed_data"]["y"].values[-1] == pytest.approx(Y.iloc[-1])
+    for other in (Y[3:], Y.where(DAYS.day != 5, 9.0)):
+        with pytest.raises(ValueError, match="steps of 'y' that were fitted"):
+            ardist.to_arviz(earlier, model=walk, model_args=(series(other),))
+
+
 def check(result, drifts):
     """The origins forecast the rows 8, 11, 14, 17 and 20."""
     assert result["time"].dt.day.values.ravel().tolist() == [9, 12, 15, 18, 21]
