@@ -46,9 +46,6 @@ class PlannedForecast(NamedTuple):
         return self.origin == self.refit_origin
 
 
-Reach = PlannedForecast  # The manual's tests import the class under this name.
-
-
 def with_cheapest_view(
     rolling: Rolling, origins: Sequence[int], forecasts_by_view: dict[View, list[PlannedForecast]]
 ) -> Rolling:

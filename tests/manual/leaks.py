@@ -6,7 +6,7 @@ from numpyro.infer import MCMC
 from ardist._evaluation.leaks import refuse_leaks
 from ardist._evaluation.origin_calendar import OriginCalendar
 from ardist._evaluation.rolling import Rolling, View
-from ardist._evaluation.views import Reach, with_cheapest_view
+from ardist._evaluation.views import PlannedForecast, with_cheapest_view
 from ardist._numpyro.series_sites import series_sites
 from ardist._posterior.chains import posterior_of_mcmc
 from ardist._posterior.guides import posterior_of_svi
@@ -26,7 +26,7 @@ def run_leak_test(inference, **of_svi):
         if not (site.is_observed and site.has_sampler) or count <= 2 * HORIZON:
             continue
         origins = sorted({count * 2 // 3, count - HORIZON})
-        reaches = [Reach(origin, HORIZON, origin) for origin in origins]
+        forecasts = [PlannedForecast(origin, HORIZON, origin) for origin in origins]
         rolling = Rolling.of(posterior, name, None, origins[0], None)
-        rolling = with_cheapest_view(rolling, origins, dict.fromkeys(View, reaches))
+        rolling = with_cheapest_view(rolling, origins, dict.fromkeys(View, forecasts))
         refuse_leaks(rolling, origins, HORIZON)
