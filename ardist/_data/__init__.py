@@ -1,4 +1,4 @@
-"""Reads users' data. It is the only code that knows frames, dates and names.
+"""Reads the user's data. Only this package and `features` know frames, dates and names.
 
 pandas is imported inside functions, so that `import ardist` does not load it.
 """

@@ -1,4 +1,4 @@
-"""Matches labelled arrays to each other: by the ids of series, by times, and by columns' names."""
+"""Matches labelled arrays to each other by the ids of series, by times, and by column names."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
+from jaxtyping import Int
 
 from .._util.arrays import is_concrete
 from .._util.labelled_arrays import Axes
@@ -15,34 +16,41 @@ from .calendars import Calendar
 from .containers import as_unrounded
 from .frames import axis_labels, is_frame, is_instance, only_counts, show, with_plain_dtype
 from .ids import as_plain_ids, has_columns, is_named, spelled_as
-from .labels import Labels, shortened
+from .labels import Labels, Names, shortened
 from .timelines import Timeline, Uneven
 from .times import as_times, comparable, is_time, show_span, step_of_row_numbers
 
 if TYPE_CHECKING:
-    from pandas import Index
+    from pandas import DataFrame, Index
+    from xarray import DataArray
 
-# What an axis of an array lists. "steps" are times or, in a table, columns. "rows" are the prefix
-# and then the steps.
+# What an axis of an array runs over. "steps" are times, or the columns of a table. "rows" are the
+# prefix followed by the steps. The labels of an axis whose role is None are ignored.
 Role = Literal["series", "prefix", "steps", "rows", "columns", "covariates", "context"] | None
+_Order = Int[np.ndarray, " labels"]  # the indices that put an axis in the known order
 _BY_POSITION = "To match them by position, pass `.to_numpy()`."
 
 
-def is_labelled(value: Any) -> bool:
+def is_labelled(value: object) -> bool:
+    """Returns True if `value`, or any item of a list or tuple, has labels on its axes."""
     if isinstance(value, list | tuple):
-        return not set(map(type, value)) <= {bool, int, float} and any(map(is_labelled, value))
+        has_only_numbers = set(map(type, value)) <= {bool, int, float}  # fast for a long list
+        return not has_only_numbers and any(map(is_labelled, value))
     return value is not None and bool(axis_labels(value))
 
 
 def as_one_series(name: str, value: Any, is_ambiguous: bool) -> Any:
-    """A frame's only column, where the frame stands for a series of scalar steps.
+    """Returns the only column of a frame that stands for one series, and otherwise `value` itself.
 
-    If it `is_ambiguous`, the frame could also be a panel of one step, and its labels must decide.
+    The caller passes `is_ambiguous` if a frame with one column could also be a panel with one step
+    for each series. The frame's labels must then decide, and an error is raised if they cannot.
     """
-    if not is_frame(value) or len((axes := axis_labels(value))[1]) != 1:  # type: ignore[arg-type]
+    if not is_frame(value):
         return value
-    rows, columns = axes
+    rows, columns = axis_labels(value)
     assert columns is not None
+    if len(columns) != 1:
+        return value
     if not is_ambiguous or (rows is not None and rows.dtype.kind not in "iuf" and is_time(rows)):
         return value if is_time(columns) else value[columns[0]]
     has_ids = rows is not None and with_plain_dtype(rows).inferred_type == "string"
@@ -50,29 +58,46 @@ def as_one_series(name: str, value: Any, is_ambiguous: bool) -> Any:
         return value
     raise ValueError(
         f"`{name}` is a frame with the one column {columns[0]!r} and no dates, so it may be one "
-        f"series or {len(value)} series of one step. Pass that column, or else `.to_numpy()`."
+        f"series or {len(value)} series of one step. For one series, pass that column. Otherwise "
+        "pass `.to_numpy()`."
     )
 
 
 class Alignment:
-    """Reads arrays one by one. The first labels of each kind set the order for all later arrays."""
+    """Reads labelled arrays one at a time, and puts them all in the same order.
+
+    The first ids, times or names that it meets become the known ones. Each later array is reordered
+    to match those, or is refused.
+
+    Attributes:
+        labels: The labels that are known so far.
+        prefix_size: The number of rows before the first step, on an axis with the role "rows".
+        uneven: Which unevenly spaced times are accepted.
+    """
 
     def __init__(self, labels: Labels, prefix_size: int, uneven: Uneven) -> None:
-        self.labels, self.prefix_size, self.uneven = labels, prefix_size, uneven
+        self.labels = labels
+        self.prefix_size = prefix_size
+        self.uneven = uneven
 
     def read(
         self, name: str, value: Any, roles: Sequence[Role], *, key: str = "", reorders: bool = True
     ) -> Any:
-        """`value` in the known order. `roles` are those of its last axes.
+        """Returns `value` as an array in the known order, or unchanged if it has no labels.
 
-        Its labels are kept under `key`, by default its `name`. Unless it `reorders`, another order
-        of series or of a table's columns is refused: a result by position would mislead.
+        Args:
+            name: The name of the argument, for error messages.
+            value: The argument, in any container.
+            roles: The roles of the last axes of `value`.
+            key: The name under which `labels` records the argument. By default it is `name`.
+            reorders: If False, another order of the series or of a table's columns is an error.
+                This is for methods whose result the user will read by position.
         """
         key = key or name
         if not is_labelled(value):
             return value
         if isinstance(value, list | tuple):
-            return self._read_each(name, value, roles, key, reorders)
+            return self._read_list(name, value, roles, key, reorders)
         axes = tuple(axis_labels(value))
         return self.read_axes(name, as_unrounded(name, value), axes, roles, key, reorders)[0]
 
@@ -85,122 +110,151 @@ class Alignment:
         key: str,
         reorders: bool = True,
     ) -> tuple[Any, Axes]:
-        """`read` for an array whose labels come apart. It returns those too, in the new order."""
-        ordered = list(axes)
-        for axis, role, own in zip(range(-1, -len(axes) - 1, -1), roles[::-1], axes[::-1]):
-            if own is None or role is None or (order := self._match(name, key, role, own)) is None:
+        """Does what `read` does for a bare array with the labels `axes`, and reorders both."""
+        reordered_axes = list(axes)
+        for axis in range(-1, -min(len(axes), len(roles)) - 1, -1):
+            index, role = axes[axis], roles[axis]
+            if index is None or role is None:
+                continue
+            if (order := self._match(name, key, role, index)) is None:
                 continue
             if not reorders and role in ("series", "steps"):
                 raise ValueError(
-                    f"`{name}` has {show(own)}, but the distribution has {show(own[order])}, and "
-                    f"its results would be in that order. Put them in that order. {_BY_POSITION}"
+                    f"`{name}` has {show(index)}, but the distribution has {show(index[order])}, "
+                    f"and its results would be in that order. Put `{name}` in that order. "
+                    f"{_BY_POSITION}"
                 )
             array = (np.asarray(array) if is_concrete(array) else array).take(order, axis)
-            ordered[axis] = own[order]
-        return array, tuple(ordered)
+            reordered_axes[axis] = index[order]
+        return array, tuple(reordered_axes)
 
-    def _read_each(self, name: str, items: Any, roles: Any, key: str, reorders: bool) -> Any:
-        """The members of a list must have the same columns, but each may have its own times."""
-        before, arrays, members = self.labels, [], []
+    def _read_list(
+        self, name: str, items: Sequence[Any], roles: Sequence[Role], key: str, reorders: bool
+    ) -> Any:
+        """Reads and stacks the items of a list, which must have the same columns.
+
+        The items may have different times. The times are recorded only if they are all the same.
+        """
+        initial_labels = self.labels
+        arrays, item_labels = [], []
         for item in items:
             self.labels = self.labels.without_times()
             arrays.append(self.read(name, item, roles, key=key, reorders=reorders))
-            members.append(self.labels)
+            item_labels.append(self.labels)
         self.labels = replace(
             self.labels,
-            timeline=before.timeline,
-            times_from=before.times_from,
-            prefix_times=before.prefix_times,
+            timeline=initial_labels.timeline,
+            times_from=initial_labels.times_from,
+            prefix_times=initial_labels.prefix_times,
         )
-        if _are_all_equal([member.timeline and member.timeline.time for member in members]):
-            self.match_times(key, members[0].timeline)  # type: ignore[arg-type]
-        if _are_all_equal([member.prefix_times for member in members]):
-            self.labels = replace(self.labels, prefix_times=members[0].prefix_times)
+        timelines = [labels.timeline for labels in item_labels]
+        if _are_all_equal([None if timeline is None else timeline.time for timeline in timelines]):
+            self.match_times(key, timelines[0])  # type: ignore[arg-type]
+        if _are_all_equal([labels.prefix_times for labels in item_labels]):
+            self.labels = replace(self.labels, prefix_times=item_labels[0].prefix_times)
         return as_unrounded(name, arrays)
 
-    def _match(self, name: str, key: str, role: Role, own: Index) -> np.ndarray | None:
-        """The order that puts an axis right, or None if it is right as it is."""
+    def _match(self, name: str, key: str, role: Role, index: Index) -> _Order | None:
+        """Matches the labels of one axis. Returns None if the axis needs no reordering."""
         if role == "series":
-            return self.match_ids(name, key, as_plain_ids(own))
+            return self.match_ids(name, key, as_plain_ids(index))
         if role in ("columns", "covariates", "context"):
-            return self.match_names(
-                name, role, own, is_strict=key not in ("network", "head", "transform")
-            )
-        if not is_time(own):
-            if role == "steps" and with_plain_dtype(own).inferred_type == "string":
-                return self.match_names(name, "columns", own, is_strict=False)
-            if key == "value" and own.dtype.kind in "iu":
-                self.match_times(key, _row_numbers(own))
+            is_parameter = key in ("network", "head", "transform")
+            return self.match_names(name, role, index, is_strict=not is_parameter)
+        if not is_time(index):
+            if role == "steps" and with_plain_dtype(index).inferred_type == "string":
+                return self.match_names(name, "columns", index, is_strict=False)
+            if key == "value" and index.dtype.kind in "iu":
+                self.match_times(key, _timeline_of_row_numbers(index))
             return None
-        timeline = Timeline.of_rows(f"`{name}`", own, self.uneven)
+        timeline = Timeline.of_rows(f"`{name}`", index, self.uneven)
         if role == "prefix":
             self.labels = replace(self.labels, prefix_times=timeline.time)
         else:
-            self.match_times(key, timeline.from_step(self.prefix_size * (role == "rows")))
+            first_step = self.prefix_size if role == "rows" else 0
+            self.match_times(key, timeline.from_step(first_step))
         return None
 
-    def match_names(self, name: str, role: str, labels: Any, is_strict: bool) -> np.ndarray | None:
-        """Unless it `is_strict`, names that say nothing of the known ones go by position."""
+    def match_names(
+        self, name: str, role: str, labels: Index | Names, is_strict: bool
+    ) -> _Order | None:
+        """Returns the order that sorts `labels` into the known names of `role`, or None to keep it.
+
+        Labels that are not a permutation of the known names are an error if `is_strict`. Otherwise
+        they go by position, unless a known name appears in the wrong position.
+        """
         if not isinstance(labels, tuple) and only_counts(with_plain_dtype(labels)):
             return None
-        known = self.labels.names.get(role, own := tuple(map(str, labels)))
-        self.labels = replace(self.labels, names=self.labels.names | {role: known})
-        own = tuple(shortened(n) if shortened(n) in known else n for n in own)
-        if own == known:
+        names = tuple(map(str, labels))
+        known_names = self.labels.names.get(role, names)
+        self.labels = replace(self.labels, names=self.labels.names | {role: known_names})
+        # The known names may come from an old file, which shortened the long ones.
+        names = tuple(shortened(n) if shortened(n) in known_names else n for n in names)
+        if names == known_names:
             return None
-        if sorted(own) == sorted(known) and len(set(own)) == len(own):
-            return np.array([own.index(column) for column in known])
-        if not is_strict and not any(a != b and a in known for a, b in zip(own, known)):
+        if sorted(names) == sorted(known_names) and len(set(names)) == len(names):
+            return np.array([names.index(column) for column in known_names])
+        has_misplaced_name = any(
+            column != expected and column in known_names
+            for column, expected in zip(names, known_names)
+        )
+        if not is_strict and not has_misplaced_name:
             return None
         raise ValueError(
             f"`{name}` has the columns {list(map(str, labels))}, but must have each of "
-            f"{list(known)} once, in any order. {_BY_POSITION}"
+            f"{list(known_names)} once, in any order. {_BY_POSITION}"
         )
 
-    def match_ids(self, name: str, key: str, own: Index) -> np.ndarray | None:
-        known = own if self.labels.ids is None else self.labels.ids
-        if has_columns(known):
-            own = spelled_as(own, known)
-        elif has_columns(own) and len(known) == len(own):
-            known = spelled_as(known, own)
-        if own.equals(known):
-            self.labels = self.labels.with_ids(known if is_named(known) else own, [key])
+    def match_ids(self, name: str, key: str, ids: Index) -> _Order | None:
+        """Returns the order that sorts `ids` into the known ids, or None to keep their order."""
+        known_ids = ids if self.labels.ids is None else self.labels.ids
+        if has_columns(known_ids):
+            ids = spelled_as(ids, known_ids)
+        elif has_columns(ids) and len(known_ids) == len(ids):
+            known_ids = spelled_as(known_ids, ids)
+        if ids.equals(known_ids):
+            self.labels = self.labels.with_ids(known_ids if is_named(known_ids) else ids, [key])
             return None
-        is_permutation = own.is_unique and len(own) == len(known) and own.isin(known).all()
-        is_count = [only_counts(labels) and labels.name is None for labels in (own, known)]
-        if is_permutation and not any(is_count):
-            self.labels = self.labels.with_ids(known, [key])
-            return own.get_indexer(known)
-        # Labels that count from 0 may be the others' rows after `reset_index`, or before a shuffle.
-        if any(is_count) and not is_permutation:
-            if is_count[1] and len(own) == len(known):
-                self.labels = self.labels.with_ids(own, [key])
+        is_permutation = ids.is_unique and len(ids) == len(known_ids) and ids.isin(known_ids).all()
+        has_default_index = _is_default_index(ids) or _is_default_index(known_ids)
+        if is_permutation and not has_default_index:
+            self.labels = self.labels.with_ids(known_ids, [key])
+            return ids.get_indexer(known_ids)
+        # A default index goes by position. But if the other ids are a permutation of it, it could
+        # number their rows either after `reset_index` or before a shuffle, which is an error.
+        if has_default_index and not is_permutation:
+            if _is_default_index(known_ids) and len(ids) == len(known_ids):
+                self.labels = self.labels.with_ids(ids, [key])
             return None
         raise ValueError(
-            f"`{name}` is for the series {show(own)}, but `{self.labels.ids_from[0]}` is for "
-            f"{show(known)}. Give both the same labels. {_BY_POSITION}"
+            f"`{name}` is for the series {show(ids)}, but `{self.labels.ids_from[0]}` is for "
+            f"{show(known_ids)}. Give both the same labels. {_BY_POSITION}"
         )
 
     def match_times(self, key: str, timeline: Timeline) -> None:
-        """Refuses times that differ from the known ones. Row numbers give way to any times."""
-        labels, known = self.labels, self.labels.timeline
-        if known is None or not known.is_time:
+        """Records the times of the argument `key`, and raises if they differ from the known times.
+
+        Row numbers are never compared, and real times replace them.
+        """
+        labels, known_timeline = self.labels, self.labels.timeline
+        if known_timeline is None or not known_timeline.is_time:
             self.labels = replace(labels, timeline=timeline, times_from=(key,))
             return
         if not timeline.is_time:
             return
-        if found := timeline.first_difference(f"`{key}`", known):
+        if difference := timeline.first_difference(f"`{key}`", known_timeline):
+            time, known_time = difference
             raise ValueError(
-                f"A step of `{key}` is at {found[0]}, but `{labels.times_from[0]}` puts that step "
-                f"at {found[1]}. Select the same times, and `shift` a lagged covariate to the "
+                f"A step of `{key}` is at {time}, but `{labels.times_from[0]}` puts that step "
+                f"at {known_time}. Select the same times, and `shift` a lagged covariate to the "
                 f"time that it explains. {_BY_POSITION}"
             )
-        # Results are labelled as the data are, or else as the values.
-        labels_results = key == "data" or (key == "value" and "data" not in labels.times_from)
-        self.labels = labels.with_times(timeline if labels_results else known, [key])
+        # Results take their times from `data`, or else from the values.
+        takes_precedence = key == "data" or (key == "value" and "data" not in labels.times_from)
+        self.labels = labels.with_times(timeline if takes_precedence else known_timeline, [key])
 
     def finish(self) -> Labels:
-        """Refuses a prefix that does not lead up to the steps, and returns all the labels."""
+        """Returns all the labels, after checking that the prefix's times lead up to the steps."""
         labels, timeline = self.labels, self.labels.timeline
         if labels.prefix_times is None or not len(labels.prefix_times):
             return labels
@@ -213,42 +267,53 @@ class Alignment:
             timeline.is_time and timeline.is_shared and timeline.index.size
         ):
             return labels
-        before, times = comparable("`prefix`", labels.prefix_times, timeline.time[timeline.index])
-        both = _joined(before, times, labels.prefix_times)
-        whole = Timeline.of_rows(
-            f"`prefix` followed by `{labels.times_from[-1]}`", both, self.uneven
+        prefix_times, step_times = comparable(
+            "`prefix`", labels.prefix_times, timeline.time[timeline.index]
         )
-        if timeline.calendar is None and "data" not in labels.times_from:  # as when it has one step
-            return replace(labels, timeline=whole.from_step(len(before)))
+        row_times = _concatenate_times(prefix_times, step_times, labels.prefix_times)
+        # This raises if the times overlap, or skip a step.
+        row_timeline = Timeline.of_rows(
+            f"`prefix` followed by `{labels.times_from[-1]}`", row_times, self.uneven
+        )
+        # The steps alone may have no calendar, as when there is one step. The prefix supplies it.
+        if timeline.calendar is None and "data" not in labels.times_from:
+            return replace(labels, timeline=row_timeline.from_step(len(prefix_times)))
         return labels
 
 
-def _are_all_equal(indexes: list[Any]) -> bool:
+def _is_default_index(labels: Index) -> bool:
+    return only_counts(labels) and labels.name is None
+
+
+def _are_all_equal(indexes: list[Index | None]) -> bool:
+    """Returns True if the indexes are all equal, and none of them is None."""
     return all(index is not None and index.equals(indexes[0]) for index in indexes)
 
 
-def _joined(before: Index, times: Index, like: Any) -> Index:
-    """Both, with the `freq` of `like` if that fits: it may know of holidays."""
+def _concatenate_times(earlier_times: Index, later_times: Index, freq_source: Index) -> Index:
+    """Joins times, with the `freq` of `freq_source` if it fits, since that may know of holidays."""
     import pandas as pd
 
-    both = before.append(times)
-    if isinstance(both, pd.DatetimeIndex) and isinstance(like, pd.DatetimeIndex):
+    times = earlier_times.append(later_times)
+    if isinstance(times, pd.DatetimeIndex) and isinstance(freq_source, pd.DatetimeIndex):
         with suppress(ValueError):
-            return pd.DatetimeIndex(both, freq=like.freq)
-    return both
+            return pd.DatetimeIndex(times, freq=freq_source.freq)
+    return times
 
 
-def _row_numbers(labels: Index) -> Timeline:
-    """They label results, and go on in a forecast if they are evenly spaced."""
-    step = step_of_row_numbers(labels) if len(labels) > 1 else None
-    calendar = None if step is None else Calendar(labels[0], step)
-    return Timeline(labels, np.arange(len(labels)), calendar, is_time=False)
+def _timeline_of_row_numbers(row_numbers: Index) -> Timeline:
+    """Returns a timeline that labels results, and continues in a forecast if it is even."""
+    step = step_of_row_numbers(row_numbers) if len(row_numbers) > 1 else None
+    calendar = None if step is None else Calendar(row_numbers[0], step)
+    return Timeline(row_numbers, np.arange(len(row_numbers)), calendar, is_time=False)
 
 
 def rows_in_time_order(name: str, covariates: Any, future: Timeline | None) -> Any:
-    """A forecast's dated covariates: the rows at the times of `future`, or else all, sorted.
+    """Selects the rows of a forecast's covariates that are at the times of `future`.
 
-    If each series has its own future, the result has a row of them for each.
+    If the times of the future are unknown, it returns all the rows, sorted by time. If the series
+    have different futures, the result has an axis of series. Covariates without times are returned
+    unchanged.
     """
     axes = axis_labels(covariates)
     if len(axes) < 2 or axes[-2] is None or not is_time(axes[-2]):
@@ -257,23 +322,27 @@ def rows_in_time_order(name: str, covariates: Any, future: Timeline | None) -> A
     if future is None or not future.is_time:
         rows = times.argsort()
     else:
-        own, wanted = comparable(f"`{name}`", times, future.time)
-        Timeline.of_rows(f"`{name}`", own.sort_values(), "any")  # which refuses a repeated time
-        if ((rows := own.get_indexer(wanted)[future.index]) < 0).any():
+        covariate_times, future_times = comparable(f"`{name}`", times, future.time)
+        Timeline.of_rows(f"`{name}`", covariate_times.sort_values(), "any")  # refuses duplicates
+        rows = covariate_times.get_indexer(future_times)[future.index]
+        if (rows < 0).any():
             raise ValueError(
                 f"The rows of `{name}` are for {show_span(times)}, but the forecast is for "
                 f"{show_span(future.time[future.index.ravel()])}. Pass rows for those times."
             )
     if rows.ndim > 1:
-        return _for_each_series(covariates, rows)
+        return _select_for_each_series(covariates, rows)
     is_xarray = is_instance(covariates, "xarray", "DataArray")
     return covariates[..., rows, :] if is_xarray else covariates.iloc[rows]
 
 
-def _for_each_series(covariates: Any, rows: np.ndarray) -> Any:
+def _select_for_each_series(
+    covariates: DataFrame | DataArray, rows: Int[np.ndarray, "series horizon"]
+) -> DataArray:
     import xarray as xr
 
     array = xr.DataArray(covariates)
-    series = array.dims[-3] if array.ndim > 2 else "series"
-    picks = xr.DataArray(rows, dims=[series, "lead"])
-    return array.isel({array.dims[-2]: picks}).transpose(..., series, "lead", array.dims[-1])
+    time_dim, covariate_dim = array.dims[-2:]
+    series_dim = array.dims[-3] if array.ndim > 2 else "series"
+    indexer = xr.DataArray(rows, dims=[series_dim, "lead"])
+    return array.isel({time_dim: indexer}).transpose(..., series_dim, "lead", covariate_dim)

@@ -1,4 +1,7 @@
-"""From the containers that users hold their data in to arrays, with NaN at every gap."""
+"""Converts the containers in which users hold their data to arrays, with NaN at every gap.
+
+Throughout, `name` is the name of the user's argument, for error messages.
+"""
 
 from __future__ import annotations
 
@@ -25,14 +28,15 @@ class _HasArray(Protocol):
 # Numbers in any ordinary container: lists, NumPy, JAX, xarray, or a frame of any library.
 Data: TypeAlias = ArrayLike | Sequence[Any] | _HasArray
 
-_PLAIN = frozenset({bool, int, float})
-_NOT_NUMBERS = MappingProxyType(
+_PYTHON_NUMBERS = frozenset({bool, int, float})
+# What an error message calls each kind of NumPy dtype that holds no numbers.
+_NON_NUMERIC_KINDS = MappingProxyType(
     {"M": "dates", "m": "durations", "U": "text", "S": "text", "T": "text"}
 )
 
 
 def as_unrounded(name: str, value: Data | None) -> Array | np.ndarray:
-    """An array with all the digits that `value` has. Masked entries, None and NA become NaN."""
+    """Converts `value` to an array without losing digits. Masked cells, None and NA become NaN."""
     if isinstance(value, jax.Array):
         return value
     if value is None:
@@ -43,8 +47,13 @@ def as_unrounded(name: str, value: Data | None) -> Array | np.ndarray:
 
 
 def as_array(name: str, value: Data | None) -> Array:
-    """`as_unrounded`, in JAX's precision. What is concrete stays so under `jit`."""
-    if isinstance(array := as_unrounded(name, value), jax.Array):
+    """Converts `value` as `as_unrounded` does, and rounds it to JAX's precision.
+
+    Integers that are too large for that precision become floats. A concrete value stays concrete
+    under `jit`.
+    """
+    array = as_unrounded(name, value)
+    if isinstance(array, jax.Array):
         return array
     dtype = jax.dtypes.canonicalize_dtype(array.dtype)
     is_too_large = dtype.kind in "iu" and (array.astype(dtype) != array).any()
@@ -52,6 +61,7 @@ def as_array(name: str, value: Data | None) -> Array:
 
 
 def as_flags(name: str, value: Data) -> Bool[Array, "..."]:
+    """Converts `value` to an array, and raises unless every entry is a boolean."""
     flags = as_array(name, value)
     refuse_missing(name, flags)
     if flags.dtype != bool:
@@ -60,109 +70,124 @@ def as_flags(name: str, value: Data) -> Bool[Array, "..."]:
 
 
 def refuse_missing(name: str, flags: Array) -> None:
-    if is_concrete(flags) and is_float(flags) and (count := np.isnan(np.asarray(flags)).sum()):
+    """Raises if concrete flags have missing entries, which `as_array` has turned into NaN."""
+    if not (is_concrete(flags) and is_float(flags)):
+        return
+    if missing_count := np.isnan(np.asarray(flags)).sum():
         raise ValueError(
-            f"`{name}` must be true or false everywhere, but has {count} missing entries. Say "
-            "what they mean, as with `.fillna(False)`."
+            f"`{name}` must be true or false everywhere, but has {missing_count} missing entries. "
+            "Say what they mean, as with `.fillna(False)`."
         )
 
 
 def as_permutation(name: str, value: Data, size: int) -> Int[Array, "*batch size"]:
+    """Converts `value` to permutations of `range(size)`. Traced entries cannot be checked."""
     order = as_array(name, value)
-    expected = f"`{name}` must be a permutation: each of 0..{size - 1} once, in a flat list"
+    requirement = f"`{name}` must be a permutation: each of 0..{size - 1} once, in a flat list"
     if order.shape[-1:] != (size,):
-        raise ValueError(f"{expected}, but it has shape {order.shape}.")
+        raise ValueError(f"{requirement}, but it has shape {order.shape}.")
     if size and not jnp.issubdtype(order.dtype, jnp.integer):
-        raise ValueError(f"{expected}, but its dtype is {order.dtype}.")
-    if (
-        is_concrete(order)
-        and (wrong := (np.sort(np.asarray(order)) != np.arange(size)).any(-1)).any()
-    ):
-        found = np.asarray(order)[wrong][0]
-        raise ValueError(
-            f"{expected}, but {found} lacks {np.setdiff1d(np.arange(size), found)[0]}."
-        )
+        raise ValueError(f"{requirement}, but its dtype is {order.dtype}.")
+    if is_concrete(order):
+        is_invalid = (np.sort(np.asarray(order)) != np.arange(size)).any(-1)
+        if is_invalid.any():
+            invalid_order = np.asarray(order)[is_invalid][0]
+            absent_index = np.setdiff1d(np.arange(size), invalid_order)[0]
+            raise ValueError(f"{requirement}, but {invalid_order} lacks {absent_index}.")
     return order
 
 
 def as_static_permutation(name: str, value: Data, size: int) -> tuple[int, ...]:
+    """Converts `value` to one permutation, as a tuple that a static field can hold."""
     order = np.asarray(as_permutation(name, value, size))
     if order.ndim != 1:
         raise ValueError(f"`{name}` must be one flat list here, but has shape {order.shape}.")
     return tuple(order.tolist())
 
 
-def as_numbers(label: str, value: Any) -> np.ndarray:
-    """A NumPy array of real numbers, with NaN for every kind of missing value."""
-    value = as_pandas(value) if is_frame(value) else value
-    value = as_series(value) if is_column(value) else value
-    if isinstance(value, list | tuple) and not set(map(type, value)) <= _PLAIN:
-        return _stacked(label, [as_numbers(label, item) for item in value])
-    # One array of a whole frame would be of objects, and hide which column is at fault.
-    if is_instance(value, "pandas", "DataFrame") and not _are_plain(value.dtypes):
+def as_numbers(subject: str, value: Any) -> np.ndarray:
+    """Converts `value` to a NumPy array of real numbers, with NaN for every kind of missing value.
+
+    `subject` begins any error message, as in "The column 'price'".
+    """
+    if is_frame(value):
+        value = as_pandas(value)
+    if is_column(value):
+        value = as_series(value)
+    if isinstance(value, list | tuple) and not set(map(type, value)) <= _PYTHON_NUMBERS:
+        return _stack_items(subject, [as_numbers(subject, item) for item in value])
+    # A mixed frame would become one array of objects, which hides the column that is at fault.
+    if is_instance(value, "pandas", "DataFrame") and not _form_a_numeric_array(value.dtypes):
         columns = [
-            as_numbers(f"The column {k!r} of {label}", column) for k, column in value.items()
+            as_numbers(f"The column {name!r} of {subject}", column)
+            for name, column in value.items()
         ]
         return np.stack(columns, 1)
     if is_instance(value, "xarray", "Dataset"):
-        raise TypeError(f"{label} must be one array, but got a Dataset. Pick one of its variables.")
+        raise TypeError(
+            f"{subject} must be one array, but got a Dataset. Pick one of its variables."
+        )
     array = np.asarray(value)
     if np.ma.is_masked(value) and array.dtype.kind in "biufO":
         array = np.where(np.ma.getmaskarray(value), np.nan, array)
-    if array.dtype.kind in "OU" and (texts := [x for x in array.flat if isinstance(x, str)]):
-        raise _text_error(label, texts)
+    if array.dtype.kind in "OU":
+        texts = [item for item in array.flat if isinstance(item, str)]
+        if texts:
+            raise _text_error(subject, texts)
     if array.dtype == object:
-        array = np.array([_number(label, item) for item in array.flat]).reshape(array.shape)
-    if array.dtype == object:  # integers past 64 bits
+        array = np.array([_as_number(subject, item) for item in array.flat]).reshape(array.shape)
+    if array.dtype == object:  # It still holds objects if some integers exceed 64 bits.
         array = array.astype(float)
     if array.dtype.kind not in "biu" and not is_float(array):
-        raise _not_numbers(label, _NOT_NUMBERS.get(array.dtype.kind, array.dtype), array.flat[:1])
+        kind = _NON_NUMERIC_KINDS.get(array.dtype.kind, array.dtype)
+        raise _not_numbers_error(subject, kind, array.flat[:1])
     return array
 
 
-def _are_plain(dtypes: Sequence[Any]) -> bool:
+def _form_a_numeric_array(dtypes: Sequence[object]) -> bool:
+    """Returns True if the dtypes are all NumPy's integers and floats, or all NumPy's booleans."""
     kinds = {dtype.kind if isinstance(dtype, np.dtype) else "O" for dtype in dtypes}
     return kinds <= set("iuf") or kinds == {"b"}
 
 
-def _stacked(label: str, items: list[np.ndarray]) -> np.ndarray:
-    if len(shapes := {item.shape for item in items}) > 1:
+def _stack_items(subject: str, items: list[np.ndarray]) -> np.ndarray:
+    shapes = {item.shape for item in items}
+    if len(shapes) > 1:
         raise TypeError(
-            f"{label} must be a rectangular array of numbers, but its items have the shapes "
+            f"{subject} must be a rectangular array of numbers, but its items have the shapes "
             f"{sorted(shapes)}. Pad series of unequal length, and pass `lengths=`."
         )
     return np.array(items)
 
 
-def _number(label: str, item: object) -> object:
-    if (
-        item is None
-        or item is np.ma.masked
-        or item is getattr(sys.modules.get("pandas"), "NA", None)
-    ):
+def _as_number(subject: str, item: object) -> object:
+    """Converts one item of an array of objects. Integers and booleans are kept exact."""
+    pandas_na = getattr(sys.modules.get("pandas"), "NA", None)
+    if item is None or item is np.ma.masked or item is pandas_na:
         return np.nan
     if isinstance(item, np.bool_ | numbers.Integral) and not isinstance(item, np.timedelta64):
         return item
     if isinstance(item, np.ndarray | jax.Array) and item.ndim == 0:
-        return as_numbers(label, item)
+        return as_numbers(subject, item)
     if isinstance(item, numbers.Number) and not isinstance(item, complex | np.timedelta64):
         return float(item)  # type: ignore[arg-type]
-    raise _not_numbers(label, type(item).__name__, item)
+    raise _not_numbers_error(subject, type(item).__name__, item)
 
 
-def _text_error(label: str, texts: list[str]) -> TypeError:
+def _text_error(subject: str, texts: list[str]) -> TypeError:
+    """Quotes the first text that does not spell a number, since that is the likely cause."""
     for text in texts:
         try:
             float(text.strip() or 0)
         except ValueError:
-            return _not_numbers(label, "text", str(text))
-    return _not_numbers(label, "digits as text", str(texts[0]))
+            return _not_numbers_error(subject, "text", str(text))
+    return _not_numbers_error(subject, "digits as text", str(texts[0]))
 
 
-def _not_numbers(label: str, kind: object, example: object) -> TypeError:
+def _not_numbers_error(subject: str, kind: object, example: object) -> TypeError:
     return TypeError(
-        f"{label} must hold real numbers, but holds {kind}, such as {example!r:.60}. Drop it, or "
-        "turn it into numbers: with `read_csv`'s `na_values`, `thousands` and `decimal`, as days "
-        "since the start, as codes from 0 for a `Categorical` head, or as a covariate with a "
-        "0-or-1 column for each class."
+        f"{subject} must hold real numbers, but holds {kind}, such as {example!r:.60}. Drop it, or "
+        "turn it into numbers. For numbers that were read as text, use `read_csv`'s `na_values`, "
+        "`thousands` and `decimal`. For dates, count the days since the start. For classes, use "
+        "codes from 0 with a `Categorical` head, or as a covariate a 0-or-1 column for each class."
     )

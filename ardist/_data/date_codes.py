@@ -1,4 +1,4 @@
-"""Numbers that spell dates, such as 202403: those that ardist reads, and those that it refuses."""
+"""Recognises numbers that spell dates, such as 202403. Two forms are read, and the rest refused."""
 
 from __future__ import annotations
 
@@ -11,98 +11,119 @@ if TYPE_CHECKING:
 
 
 class _Field(NamedTuple):
-    """Some digits of a number, and the range that they must be in."""
+    """One part of a date, such as the month: its number of digits, and its range."""
 
     digits: int
-    least: int
-    most: int
+    minimum: int
+    maximum: int
 
 
-class _Code(NamedTuple):
+class _DateCode(NamedTuple):
+    """One way to write a date as a number."""
+
     description: str
     fields: tuple[_Field, ...]
-    format: str | None  # for `pd.to_datetime`
+    format: str | None  # for `pd.to_datetime`, if that has one
 
 
-_RECENT_YEAR, _YEAR, _SHORT_YEAR = _Field(4, 1800, 2200), _Field(4, 1500, 2200), _Field(2, 10, 99)
-_MONTH, _DAY, _HOUR, _SIXTY = _Field(2, 1, 12), _Field(2, 1, 31), _Field(2, 0, 24), _Field(2, 0, 59)
-_READ = (
-    _Code("a year and a month", (_RECENT_YEAR, _MONTH), "%Y%m"),
-    _Code("a year, a month and a day", (_RECENT_YEAR, _MONTH, _DAY), "%Y%m%d"),
+_RECENT_YEAR = _Field(4, 1800, 2200)
+_YEAR = _Field(4, 1500, 2200)
+_SHORT_YEAR = _Field(2, 10, 99)
+_QUARTER = _Field(1, 1, 4)
+_MONTH = _Field(2, 1, 12)
+_WEEK = _Field(2, 1, 53)
+_DAY_OF_YEAR = _Field(3, 1, 366)
+_DAY = _Field(2, 1, 31)
+_HOUR = _Field(2, 0, 24)
+_MINUTE = _SECOND = _Field(2, 0, 59)
+_ACCEPTED_CODES = (
+    _DateCode("a year and a month", (_RECENT_YEAR, _MONTH), "%Y%m"),
+    _DateCode("a year, a month and a day", (_RECENT_YEAR, _MONTH, _DAY), "%Y%m%d"),
 )
-_REFUSED = (
-    _Code("a year and a quarter", (_YEAR, _Field(1, 1, 4)), None),
-    _Code("a year and a month", (_YEAR, _MONTH), "%Y%m"),
-    _Code("a year and a week", (_YEAR, _Field(2, 1, 53)), None),
-    _Code("a year, a month and a day", (_SHORT_YEAR, _MONTH, _DAY), "%y%m%d"),
-    _Code("a year and a day of the year", (_YEAR, _Field(3, 1, 366)), "%Y%j"),
-    _Code("a year, a month and a day", (_YEAR, _MONTH, _DAY), "%Y%m%d"),
-    _Code("a date and an hour", (_YEAR, _MONTH, _DAY, _HOUR), "%Y%m%d%H"),
-    _Code("a date and a time", (_YEAR, _MONTH, _DAY, _HOUR, _SIXTY), "%Y%m%d%H%M"),
-    _Code("a date and a time", (_YEAR, _MONTH, _DAY, _HOUR, _SIXTY, _SIXTY), "%Y%m%d%H%M%S"),
+_REFUSED_CODES = (
+    _DateCode("a year and a quarter", (_YEAR, _QUARTER), None),
+    _DateCode("a year and a month", (_YEAR, _MONTH), "%Y%m"),
+    _DateCode("a year and a week", (_YEAR, _WEEK), None),
+    _DateCode("a year, a month and a day", (_SHORT_YEAR, _MONTH, _DAY), "%y%m%d"),
+    _DateCode("a year and a day of the year", (_YEAR, _DAY_OF_YEAR), "%Y%j"),
+    _DateCode("a year, a month and a day", (_YEAR, _MONTH, _DAY), "%Y%m%d"),
+    _DateCode("a date and an hour", (_YEAR, _MONTH, _DAY, _HOUR), "%Y%m%d%H"),
+    _DateCode("a date and a time", (_YEAR, _MONTH, _DAY, _HOUR, _MINUTE), "%Y%m%d%H%M"),
+    _DateCode("a date and a time", (_YEAR, _MONTH, _DAY, _HOUR, _MINUTE, _SECOND), "%Y%m%d%H%M%S"),
 )
 _MOST_DECIMALS = 4
 
 
-def _spells(numbers: np.ndarray, code: _Code) -> bool:
+def _all_fit(numbers: np.ndarray, code: _DateCode) -> bool:
+    """Returns True if every number consists of exactly the fields of `code`, each in its range."""
     for field in reversed(code.fields):
-        numbers, digits = np.divmod(numbers, 10**field.digits)
-        if digits.min() < field.least or digits.max() > field.most:
+        numbers, field_values = np.divmod(numbers, 10**field.digits)
+        if field_values.min() < field.minimum or field_values.max() > field.maximum:
             return False
     return not numbers.any()
 
 
 def decoded(times: Index) -> Index:
-    """Integers such as 202312 as months, and such as 20231231 as days. Other times are kept."""
+    """Converts integers such as 202312 or 20231231 to dates, and returns other times unchanged."""
     import pandas as pd
 
     if times.dtype.kind in "iu" and len(times):
-        for code in (code for code in _READ if _spells(times.to_numpy(), code)):
-            dates = pd.to_datetime(times.astype(str), format=code.format, errors="coerce")
-            if not dates.hasnans:
-                return dates
+        for code in _ACCEPTED_CODES:
+            if _all_fit(times.to_numpy(), code):
+                dates = pd.to_datetime(times.astype(str), format=code.format, errors="coerce")
+                if not dates.hasnans:
+                    return dates
     return times
 
 
 def refuse_other_codes(name: str, times: Index) -> None:
-    """As plain numbers they would have gaps between the years, or go on to a week 54."""
+    """Raises if `times` are numbers that spell dates in a way that `decoded` does not read.
+
+    As plain numbers they would have gaps between the years, and a forecast would reach a week 54.
+    """
     if times.dtype.kind not in "iuf" or len(times) < 2:
         return
-    digits, decimals = _without_point(times.to_numpy())
-    if digits is None:
+    integers, decimals = _remove_decimal_point(times.to_numpy())
+    if integers is None:
         return
-    for code in _REFUSED:
-        within_year = sum(field.digits for field in code.fields[1:])
-        # The same date in every year is evenly spaced as a number too.
-        is_yearly = not np.ptp(digits % 10**within_year)
-        if decimals in (0, within_year) and _spells(digits, code) and not is_yearly:
+    for code in _REFUSED_CODES:
+        digits_after_year = sum(field.digits for field in code.fields[1:])
+        # The same date in every year is evenly spaced as a number too, so it does no harm.
+        is_yearly = not np.ptp(integers % 10**digits_after_year)
+        if decimals in (0, digits_after_year) and _all_fit(integers, code) and not is_yearly:
             raise ValueError(
                 f"{name} runs from {times.min()} to {times.max()}, which looks like "
-                f"{code.description}. {_conversion(code, decimals)} If they are plain numbers, "
-                f"give `TimeSeries` their step, as in `freq={10**-decimals}`."
+                f"{code.description}. {_conversion_advice(code, decimals)} If the times are plain "
+                f"numbers, give `TimeSeries` their step, as in `freq={10**-decimals}`."
             )
 
 
-def _without_point(numbers: np.ndarray) -> tuple[np.ndarray | None, int]:
-    """The digits of 2015.01 are 201501, of which 2 are decimals. None if there are too many."""
+def _remove_decimal_point(numbers: np.ndarray) -> tuple[np.ndarray | None, int]:
+    """Returns the digits as integers, and the number of decimals: 201501 and 2 for 2015.01.
+
+    The integers are None if the numbers have too many digits to be codes of dates.
+    """
     if numbers.dtype.kind != "f":
         return numbers, 0
     for decimals in range(_MOST_DECIMALS + 1):
-        digits = np.round(numbers.astype(float) * 10**decimals)
-        if np.abs(digits).max() < 2**53 and np.array_equal(
-            (digits / 10**decimals).astype(numbers.dtype), numbers
+        integers = np.round(numbers.astype(float) * 10**decimals)
+        if np.abs(integers).max() < 2**53 and np.array_equal(
+            (integers / 10**decimals).astype(numbers.dtype), numbers
         ):
-            return digits.astype(np.int64), decimals
+            return integers.astype(np.int64), decimals
     return None, 0
 
 
-def _conversion(code: _Code, decimals: int) -> str:
-    text = f'column.map("{{:.{decimals}f}}".format).str.replace(".", "")'
-    text = text if decimals else "column.astype(str)"
+def _conversion_advice(code: _DateCode, decimals: int) -> str:
+    """Returns a sentence with the pandas expression that converts such numbers to dates."""
+    if decimals:
+        text = f'column.map("{{:.{decimals}f}}".format).str.replace(".", "")'
+    else:
+        text = "column.astype(str)"
     if code.format is not None:
         call = f'pd.to_datetime({text}, format="{code.format}")'
-        return f"Convert it with `{call}`, and correct any value that is no date."
-    if code.fields[-1].digits == 1:
+        return f"Convert it with `{call}`, and correct any value that is not a date."
+    if code.fields[-1] == _QUARTER:
         return (
             f'Convert it with `pd.PeriodIndex([f"{{t[:4]}}Q{{t[4]}}" for t in {text}], freq="Q")`.'
         )

@@ -1,4 +1,4 @@
-"""The labels of a distribution's arguments, which travel beside its arrays."""
+"""Defines `Labels`: the names, ids and times that a distribution keeps beside its bare arrays."""
 
 from __future__ import annotations
 
@@ -28,17 +28,17 @@ class Labels(ComparedByValue):
     """The names, ids and times on which all the arguments agree. They are static under `jit`.
 
     Attributes:
-        names: Those of the `"covariates"`, the `"context"`, and the `"columns"` of the values.
+        names: The names of the `"covariates"`, of the `"context"`, and of the values' `"columns"`.
         ids: The labels of the series.
-        ids_from: The arguments that are for those series. The ids go when the last of them does.
+        ids_from: The arguments that came with `ids`. When the last is replaced, `ids` is dropped.
         timeline: The times of the steps.
-        times_from: The arguments that are for those times.
-        prefix_times: The times of the prefix's own rows.
+        times_from: The arguments that came with the times of `timeline`.
+        prefix_times: The times that labelled the rows of the prefix.
         schema: The dtypes and class labels of the frame that `tabular` was given.
-        from_data: The arguments that a `TimeSeries` gave, and that another one would replace.
-        schedule: That of the `TimeSeries`.
-        future_covariates: Its rows after each series' end, with NaN where it has none.
-        coding: How its classes and functions became the covariates that have those names.
+        from_data: The arguments that a `TimeSeries` supplied, and that another one would replace.
+        schedule: The schedule of that `TimeSeries`.
+        future_covariates: Its covariates after the end of each series, with NaN where it has none.
+        coding: How its classes and functions of dates became the columns of covariates.
     """
 
     names: dict[str, Names] = field(default_factory=dict)
@@ -54,17 +54,21 @@ class Labels(ComparedByValue):
     coding: Coding | None = None
 
     def with_ids(self, ids: Index | None, arguments: Iterable[str]) -> Self:
-        """Records that these arguments are for `ids` too."""
-        if ids is None or not (arguments := tuple(arguments)):
+        """Sets the ids, and adds `arguments` to those that came with them."""
+        if ids is None:
             return self
-        return replace(self, ids=ids, ids_from=_joined(self.ids_from, arguments))
+        arguments = tuple(arguments)
+        if not arguments:
+            return self
+        return replace(self, ids=ids, ids_from=_ordered_union(self.ids_from, arguments))
 
     def with_times(self, timeline: Timeline, arguments: Iterable[str]) -> Self:
-        """Records that these arguments are for `timeline` too."""
-        return replace(self, timeline=timeline, times_from=_joined(self.times_from, arguments))
+        """Sets the timeline, and adds `arguments` to those that came with its times."""
+        times_from = _ordered_union(self.times_from, arguments)
+        return replace(self, timeline=timeline, times_from=times_from)
 
     def without(self, arguments: Collection[str]) -> Self:
-        """Forgets these arguments' ids and times. Names belong to the network, and stay."""
+        """Forgets the ids and times of `arguments`. The names belong to the network, and stay."""
         ids_from = tuple(name for name in self.ids_from if name not in arguments)
         times_from = tuple(name for name in self.times_from if name not in arguments)
         return replace(
@@ -80,39 +84,54 @@ class Labels(ComparedByValue):
         )
 
     def times_of_rows(self, prefix_size: int) -> Timeline | None:
-        """Those of the prefix and then of the steps, if all are known. Padding repeats a time."""
+        """Returns the times of the prefix followed by the steps, or None if any is unknown.
+
+        Padding that runs past the last time repeats that time.
+        """
         schedule, timeline = self.schedule, self.timeline
         if timeline is None or not prefix_size:
             return timeline
         if schedule is not None and schedule.prefix_size == prefix_size:
             places = schedule.places_up_to(prefix_size + schedule.steps)
-            count = schedule.first + len(schedule.timeline.time)
-            index = schedule.unfolded(np.minimum(places, count - 1))
-            return Timeline(schedule.times_up_to(count)[:count], index, schedule.calendar)
+            time_count = schedule.first + len(schedule.timeline.time)
+            index = schedule.unfolded(np.minimum(places, time_count - 1))
+            return Timeline(schedule.times_up_to(time_count)[:time_count], index, schedule.calendar)
         if self.prefix_times is None or not (timeline.is_time and timeline.is_shared):
             return None
-        earlier, steps = comparable("`prefix`", self.prefix_times, timeline.time[timeline.index])
-        return Timeline(earlier.append(steps), np.arange(len(earlier) + len(steps)))
+        prefix_times, step_times = comparable(
+            "`prefix`", self.prefix_times, timeline.time[timeline.index]
+        )
+        row_times = prefix_times.append(step_times)
+        return Timeline(row_times, np.arange(len(row_times)))
 
     def without_times(self) -> Self:
         return replace(self, timeline=None, times_from=(), prefix_times=None)
 
 
-def _joined(first: Names, second: Iterable[str]) -> Names:
+def _ordered_union(first: Names, second: Iterable[str]) -> Names:
     return tuple(dict.fromkeys([*first, *second]))
 
 
 def shortened(name: str) -> str:
-    """A long name as files of format 2 hold it: its first 28 bytes, and a checksum."""
-    text = name.encode()
-    return f"{text[:28].decode(errors='ignore').rstrip()}...{zlib.crc32(text):08x}"
+    """Returns a long name as files of format 2 hold it: its first 28 bytes, and a checksum."""
+    utf8 = name.encode()
+    return f"{utf8[:28].decode(errors='ignore').rstrip()}...{zlib.crc32(utf8):08x}"
 
 
-def require_same_names(own: dict[str, Names], others: dict[str, Names], owner: str) -> None:
-    for role in own.keys() & others.keys():
-        pairs = zip(own[role], others[role])
-        if len(own[role]) != len(others[role]) or any(b not in (a, shortened(a)) for a, b in pairs):
+def require_same_names(
+    names: dict[str, Names], reference_names: dict[str, Names], reference: str
+) -> None:
+    """Raises unless both have the same names in the same order, for each role that both name.
+
+    `reference` says where `reference_names` come from. Those may have been `shortened`.
+    """
+    for role in names.keys() & reference_names.keys():
+        are_same = len(names[role]) == len(reference_names[role]) and all(
+            reference_name in (name, shortened(name))
+            for name, reference_name in zip(names[role], reference_names[role])
+        )
+        if not are_same:
             raise ValueError(
-                f"The names of the {role} are {list(others[role])} in {owner}, but "
-                f"{list(own[role])} here. Put them in the same order."
+                f"The names of the {role} are {list(reference_names[role])} in {reference}, but "
+                f"{list(names[role])} here. Put them in the same order."
             )

@@ -1,15 +1,17 @@
-"""Which dims of a result count draws, series and steps.
+"""Records and reads which dims of an xarray result count draws, series and steps.
 
-Each coordinate says so in its attributes, which selections, arithmetic and netCDF all keep.
+Each coordinate has its role in its attributes, which selections, arithmetic and netCDF all keep.
 """
 
 from __future__ import annotations
 
 import json
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
+from jaxtyping import Bool
 
 from .frames import is_instance, with_plain_dtype
 from .ids import as_text, has_columns
@@ -20,69 +22,80 @@ if TYPE_CHECKING:
     from pandas import Index
     from xarray import DataArray
 
-OF_DRAWS = "chain", "draw", "path", "sample"  # The last is ArviZ's name for stacked draws.
-# The values of the attribute "role". "column" holds the user's own name for a time or an id.
-SERIES, ID, TIME, VARIABLE = "series", "id", "time", "variable"
+DRAW_DIMS = "chain", "draw", "path", "sample"  # "sample" is ArviZ's name for stacked draws.
+# These are the values of a coordinate's attribute "role". Its attribute "column" holds the name
+# that the user's frame had for the times or the ids.
+SERIES = "series"  # the labels of a dim of series
+ID = "id"  # one of several id columns, along a dim of series
+TIME = "time"
+VARIABLE = "variable"  # the variables of vector steps
 
 
 def time_attributes(times: Index) -> dict[str, Any]:
+    """Returns the attributes for a coordinate of `times`, including the zone that it will lose."""
     attributes = {"role": TIME, "column": "time" if times.name is None else str(times.name)}
     if (zone := getattr(times, "tz", None)) is not None:
-        attributes["local_zone" if keeps_local_time(times) else "zone"] = zone_name(zone) or str(
-            zone
-        )
+        key = "local_zone" if keeps_local_time(times) else "zone"
+        attributes[key] = zone_name(zone) or str(zone)
     return attributes
 
 
-def local_times(labels: Any, attributes: dict[str, Any]) -> Any:
-    """Undoes `for_results`, for times that had these `time_attributes`."""
-    times: Any = with_plain_dtype(labels)
+def local_times(labels: object, attributes: Mapping[Any, Any]) -> Index:
+    """Restores the zone that `for_results` removed, from the coordinate's `time_attributes`."""
+    times = with_plain_dtype(labels)
     if "zone" in attributes:
         return times.tz_localize("UTC").tz_convert(attributes["zone"])
     return localize(times, attributes["local_zone"]) if "local_zone" in attributes else times
 
 
-def with_attributes(result: Any, name: str, **attributes: Any) -> Any:
-    """A `DataArray` or a `Dataset`, with more attributes on one of its coordinates."""
+def with_attributes(result: Any, name: str, **attributes: object) -> Any:
+    """Adds attributes to the coordinate `name` of a `DataArray` or a `Dataset`."""
     return result.assign_coords({name: result[name].assign_attrs(attributes).variable})
 
 
 def series_dim_for(ids: Index) -> str:
-    """The name of the dim of these series, unless a plate gives it one."""
+    """Returns the name for the dim of these series, for use where no plate names that dim."""
     if not has_columns(ids):
         return "series" if ids.name is None else str(ids.name)
     return "series_id" if "series" in ids.names else "series"
 
 
 def with_columns_of(result: Any, dim: str, labels: Index, ids: Index) -> Any:
-    """With each column of `ids` as a coordinate, beside any that has their `labels`.
+    """Adds each column of the `MultiIndex` `ids` as a coordinate of a `DataArray` or a `Dataset`.
 
-    A column is left out if the result has its name already, as for a plate over regions.
+    The columns go beside each coordinate that is named `dim` or `<site>_<dim>` and holds some of
+    `labels`, which label the rows of `ids`. A column is left out if the result already has its
+    name, as it does if the model has a plate over regions.
     """
-    for name in [str(k) for k in result.coords if k == dim or str(k).endswith(f"_{dim}")]:
-        if ((places := labels.get_indexer(np.ravel(result[name]))) < 0).any():
+    names = [str(name) for name in result.coords if name == dim or str(name).endswith(f"_{dim}")]
+    for name in names:
+        positions = labels.get_indexer(np.ravel(result[name]))
+        if (positions < 0).any():
             continue
-        prefix = name.removesuffix(dim)
-        if dim in ids.names:  # The plate over the series has the name of a column.
-            result = result.rename({name: (name := prefix + series_dim_for(ids))})
+        site_prefix = name.removesuffix(dim)
+        if dim in ids.names:  # The plate over the series has the name of an id column.
+            new_name = site_prefix + series_dim_for(ids)
+            result = result.rename({name: new_name})
+            name = new_name
         for level, column in enumerate(map(str, ids.names)):
-            if prefix + column not in (*result.coords, *getattr(result, "data_vars", ())):
-                values = np.asarray(for_results(ids.get_level_values(level)))[places]
+            if site_prefix + column not in (*result.coords, *getattr(result, "data_vars", ())):
+                values = np.asarray(for_results(ids.get_level_values(level)))[positions]
                 coordinate = result[name].dims, values, {"role": ID, "column": column}
-                result = result.assign_coords({prefix + column: coordinate})
+                result = result.assign_coords({site_prefix + column: coordinate})
     return result
 
 
-def labelled_by(groups: Index) -> dict[str, tuple]:
-    """The coordinates of series that have these ids. The first is that of their dim."""
-    if groups.nlevels == 1:
-        name, labels = str(groups.names[0]), for_results(groups.get_level_values(0))
+def labelled_by(ids: Index) -> dict[str, tuple]:
+    """Returns the coordinates for series that have these ids. The first one labels their dim."""
+    if ids.nlevels == 1:
+        name, labels = str(ids.names[0]), for_results(ids.get_level_values(0))
         return {name: (name, np.asarray(labels), {"role": SERIES, "column": name})}
-    dim = series_dim_for(groups)
-    return {dim: (dim, np.asarray(as_text(groups)), {"role": SERIES})} | {
-        str(k): (dim, np.asarray(groups.get_level_values(k)), {"role": ID, "column": str(k)})
-        for k in groups.names
-    }
+    dim = series_dim_for(ids)
+    coordinates = {dim: (dim, np.asarray(as_text(ids)), {"role": SERIES})}
+    for column in ids.names:
+        values = np.asarray(ids.get_level_values(column))
+        coordinates[str(column)] = dim, values, {"role": ID, "column": str(column)}
+    return coordinates
 
 
 @dataclass(frozen=True)
@@ -90,11 +103,12 @@ class ResultAxes:
     """The roles of an array's dims and coordinates.
 
     Attributes:
-        array: Its coordinates say their roles.
+        array: The array, with the roles in the attributes of its coordinates.
         draws: The dims that count draws.
         series: The dims that count series.
-        ids: For each of the user's columns of ids, its coordinate. That may be a scalar.
-        time: The coordinate of times, or None. It may be a scalar, or differ by series.
+        ids: Maps each of the user's id columns to the name of its coordinate, which may be scalar.
+        time: The name of the coordinate of times, or None. The coordinate may be a scalar, or
+            differ between the series.
         steps: The dim that counts steps, or None.
     """
 
@@ -107,98 +121,127 @@ class ResultAxes:
 
     @classmethod
     def of(cls, array: DataArray) -> Self:
-        array, dims = _with_roles(array), list(map(str, array.dims))
-        attributes = {str(k): own.attrs for k, own in array.coords.items()}
-        ids, own_prefix = {}, f"{array.name}_"
-        # A coordinate that clashes with another site's has the name of its own site in front.
-        for name in sorted(attributes, key=lambda name: name.startswith(own_prefix)):
-            if attributes[name].get("role") in (SERIES, ID) and "column" in attributes[name]:
+        dims = list(map(str, array.dims))
+        array = _with_roles_from_old_release(array)
+        attributes = {str(name): coordinate.attrs for name, coordinate in array.coords.items()}
+        roles = {name: attrs.get("role") for name, attrs in attributes.items()}
+        series_coordinates = [name for name, role in roles.items() if role in (SERIES, ID)]
+        time_coordinates = [name for name, role in roles.items() if role == TIME or name == "time"]
+
+        # A coordinate whose name clashes with another site's has its own site's name in front.
+        # Among coordinates for the same thing, the one for this array's site is preferred.
+        def is_for_this_site(name: str) -> bool:
+            return name.startswith(f"{array.name}_")
+
+        ids = {}
+        for name in sorted(series_coordinates, key=is_for_this_site):
+            if "column" in attributes[name]:
                 ids[attributes[name]["column"]] = name
-        of_series = [k for k, own in attributes.items() if own.get("role") in (SERIES, ID)]
-        times = [k for k, own in attributes.items() if own.get("role") == TIME or k == "time"]
         time = max(
-            times, key=lambda k: (k in dims, k.startswith(own_prefix), -len(k)), default=None
+            time_coordinates,
+            key=lambda name: (name in dims, is_for_this_site(name), -len(name)),
+            default=None,
         )
-        return cls(
-            array,
-            [dim for dim in dims if dim in OF_DRAWS and "role" not in attributes.get(dim, {})],
-            [dim for dim in dims if any(array[k].dims == (dim,) for k in of_series)],
-            ids,
-            time,
-            time if time in dims else "lead" if "lead" in dims else None,
-        )
+        steps = None
+        if time in dims:
+            steps = time
+        elif "lead" in dims:
+            steps = "lead"
+        draws = [dim for dim in dims if dim in DRAW_DIMS and "role" not in attributes.get(dim, {})]
+        dims_of_series_coordinates = [array[name].dims for name in series_coordinates]
+        series = [dim for dim in dims if (dim,) in dims_of_series_coordinates]
+        return cls(array, draws, series, ids, time, steps)
 
     @property
     def unknown_dims(self) -> list[str]:
-        """Those without a role, as when another array's coordinate has replaced the result's."""
-        dims = [dim for dim in map(str, self.array.dims) if dim != self.steps]
-        others = [dim for dim in dims if dim not in (*self.draws, *self.series)]
-        return [dim for dim in others if self.array[dim].attrs.get("role") != VARIABLE]
+        """The dims without a role, as when another array's coordinate has replaced the result's."""
+        known_dims = (self.steps, *self.draws, *self.series)
+        other_dims = [dim for dim in map(str, self.array.dims) if dim not in known_dims]
+        return [dim for dim in other_dims if self.array[dim].attrs.get("role") != VARIABLE]
 
     def pooled(self) -> DataArray:
-        """The array with all its draws along the first dim, `draw`, which has no labels."""
+        """Returns the array with all its draws along one first dim, `draw`, which has no labels."""
         import xarray as xr
 
         if not self.draws:
             raise ValueError(
-                f"A forecast needs a dim of draws, one of {list(OF_DRAWS)}, but has only "
+                f"A forecast needs a dim of draws, one of {list(DRAW_DIMS)}, but has only "
                 f"{list(self.array.dims)}. Pass the draws themselves, and not their summary."
             )
-        one = self.array.isel(dict.fromkeys(self.draws, 0))
-        one = one.drop_vars([k for k in one.coords if set(self.array[k].dims) & set(self.draws)])
-        values = self.array.transpose(*self.draws, *one.dims).to_numpy().reshape(-1, *one.shape)
-        return xr.DataArray(values, one.coords, ("draw", *one.dims), self.array.name)
+        one_draw = self.array.isel(dict.fromkeys(self.draws, 0))
+        one_draw = one_draw.drop_vars(
+            [name for name in one_draw.coords if set(self.array[name].dims) & set(self.draws)]
+        )
+        values = self.array.transpose(*self.draws, *one_draw.dims).to_numpy()
+        values = values.reshape(-1, *one_draw.shape)
+        return xr.DataArray(values, one_draw.coords, ("draw", *one_draw.dims), self.array.name)
 
-    def local_times(self, labels: Any) -> Any:
-        """Values of the coordinate of times, in the zone that the data had."""
+    def local_times(self, labels: object) -> Index:
+        """Converts values of the coordinate of times back to the zone that the data had."""
         return local_times(labels, self.array[self.time].attrs)
 
 
 def members_of(axes: ResultAxes) -> str:
-    """As JSON: the ids of the series that a total sums, after those of any total before it."""
-    earlier = json.loads(axes.array.attrs.get("members", "[]"))
-    names = axes.ids or dict(zip([""], axes.series[-1:]))  # Without ids, the labels count.
-    own = {k: np.ravel(axes.array[name]).astype(str).tolist() for k, name in names.items()}
-    return json.dumps([*earlier, own])
+    """Returns the attribute "members" for a total of this array, which says what was summed.
+
+    It is a JSON list, with an entry for each time that `totals` was applied. An entry maps each id
+    column to the ids of the series that were summed.
+    """
+    earlier_totals = json.loads(axes.array.attrs.get("members", "[]"))
+    coordinate_names = axes.ids
+    if not coordinate_names and axes.series:  # The labels of the dim stand for the missing ids.
+        coordinate_names = {"": axes.series[-1]}
+    summed_ids = {
+        column: np.ravel(axes.array[name]).astype(str).tolist()
+        for column, name in coordinate_names.items()
+    }
+    return json.dumps([*earlier_totals, summed_ids])
 
 
-def is_member(array: DataArray, ids: Index | None, count: int) -> np.ndarray:
-    """Which of `count` series went into `array`, if `totals` made it. Otherwise all are taken."""
+def is_member(array: DataArray, ids: Index | None, count: int) -> Bool[np.ndarray, " count"]:
+    """Marks which of `count` series `totals` summed into `array`, or all if it is not a total."""
     import pandas as pd
 
     ids = pd.RangeIndex(count) if ids is None else ids
-    columns = {
+    id_columns = {
         "" if name is None else str(name): np.asarray(for_results(ids.get_level_values(level)))
         for level, name in enumerate(ids.names)
     }
-    found = np.ones(count, bool)
-    for own in json.loads(array.attrs.get("members", "[]")):
-        if len(columns) == len(own) == 1:  # One column of ids may have the name of a plate.
-            own = dict(zip(columns, own.values()))
-        if own and own.keys() <= columns.keys():
-            summed = set(zip(*np.broadcast_arrays(*own.values())))
-            found &= [row in summed for row in zip(*(columns[k].astype(str) for k in own))]
-    return found
+    is_summed = np.ones(count, bool)
+    for summed_ids in json.loads(array.attrs.get("members", "[]")):
+        if len(id_columns) == len(summed_ids) == 1:  # A single id column may have a plate's name.
+            summed_ids = dict(zip(id_columns, summed_ids.values()))
+        if summed_ids and summed_ids.keys() <= id_columns.keys():
+            summed_rows = set(zip(*np.broadcast_arrays(*summed_ids.values())))
+            rows = zip(*(id_columns[name].astype(str) for name in summed_ids))
+            is_summed &= [row in summed_rows for row in rows]
+    return is_summed
 
 
 def has_draws(value: Any) -> bool:
-    return is_instance(value, "xarray", "DataArray") and bool(set(OF_DRAWS) & set(value.dims))
+    """Returns True if `value` is a `DataArray` with a dim of draws."""
+    return is_instance(value, "xarray", "DataArray") and bool(set(DRAW_DIMS) & set(value.dims))
 
 
-def _with_roles(array: DataArray) -> DataArray:
-    """The fits that release 0.3.0 saved say these things in the attributes of each array."""
-    if "time_dim" not in (saved := array.attrs):
+def _with_roles_from_old_release(array: DataArray) -> DataArray:
+    """Copies the roles to the coordinates, if the array is from a fit that release 0.3.0 saved.
+
+    That release named the dims of times and ids in the attributes of the array itself.
+    """
+    attrs = array.attrs
+    if "time_dim" not in attrs:
         return array
-    zone = {k: saved[k] for k in ("zone", "local_zone") if k in saved}
-    roles = {
-        saved["time_dim"]: {"role": TIME, "column": saved.get("time_name", saved["time_dim"])}
-        | zone,
-        saved.get("id_dim"): {"role": SERIES, "column": saved.get("id_name", saved.get("id_dim"))},
+    time_dim, id_dim = attrs["time_dim"], attrs.get("id_dim")
+    zone_attributes = {key: attrs[key] for key in ("zone", "local_zone") if key in attrs}
+    attributes_by_dim = {
+        time_dim: {"role": TIME, "column": attrs.get("time_name", time_dim)} | zone_attributes,
+        id_dim: {"role": SERIES, "column": attrs.get("id_name", id_dim)},
     }
     for name in map(str, list(array.coords)):
-        if (role := name.removeprefix(f"{array.name}_")) in roles:
-            array = with_attributes(array, name, **roles[role])
-    last = str(array.dims[-1])
-    if last not in (*OF_DRAWS, "lead") and "role" not in array[last].attrs:
-        array = with_attributes(array, last, role=VARIABLE)
+        dim = name.removeprefix(f"{array.name}_")
+        if dim in attributes_by_dim:
+            array = with_attributes(array, name, **attributes_by_dim[dim])
+    last_dim = str(array.dims[-1])
+    if last_dim not in (*DRAW_DIMS, "lead") and "role" not in array[last_dim].attrs:
+        array = with_attributes(array, last_dim, role=VARIABLE)
     return array

@@ -1,29 +1,41 @@
-"""Changes the numbers in a user's container, and keeps its kind and its labels."""
+"""Copies a user's container with other numbers in it, keeping its type and its labels.
+
+The leak test uses this to perturb the data that a model can reach, whatever holds them.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from .containers import as_numbers
-from .frames import as_pandas, is_frame, is_instance, with_column
+from .frames import Frame, as_pandas, is_frame, is_instance, with_column
 from .timeseries.record import TimeSeries
 
-Put = Callable[[Any, Any], Any]  # gives a container with another member in one place
+if TYPE_CHECKING:
+    from pandas import DataFrame, Series
+    from xarray import DataArray, Dataset
+
+# `put(container, member)` returns a copy of the container, in which one member is replaced.
+Put = Callable[[Any, Any], Any]
 
 
 def is_array(data: Any) -> bool:
-    """Whether it holds only numbers, as one array. A tall frame is a table of columns."""
+    """Returns True if `data` is treated as one array, and not as a container of several.
+
+    A pandas frame of numbers is one array only if it has more columns than rows.
+    """
     if isinstance(data, list | tuple):
-        is_nested = bool(data) and all(type(item) is list and is_array(item) for item in data)
-        if is_nested:
+        if not data:
+            return False
+        if all(type(item) is list and is_array(item) for item in data):
             return len(set(map(len, data))) == 1
-        return bool(data) and all(isinstance(item, int | float | np.number) for item in data)
+        return all(isinstance(item, int | float | np.number) for item in data)
     if isinstance(data, np.ndarray):
         return data.dtype.names is None
     if is_instance(data, "pandas", "DataFrame"):
@@ -33,19 +45,20 @@ def is_array(data: Any) -> bool:
     return is_labelled or is_column or isinstance(data, jax.Array)
 
 
-def numbers_in(data: Any) -> np.ndarray | None:
+def numbers_in(data: object) -> np.ndarray | None:
+    """Returns a copy of `data` as floats, or None if it holds anything but numbers."""
     try:
         return np.array(as_numbers("data", data), float)
-    except (TypeError, ValueError):  # It holds no numbers, or not only those.
+    except (TypeError, ValueError):
         return None
 
 
 def with_numbers(data: Any, numbers: np.ndarray) -> Any:
-    """An array like `data`, with these numbers. It keeps its dtype if that can hold them."""
+    """Returns a container like `data` that holds `numbers`, in the same dtype if they fit it."""
     with np.errstate(invalid="ignore"):
-        typed = numbers.astype(as_numbers("data", data).dtype)
-    if typed.dtype.kind == "f" or np.array_equal(typed, numbers):
-        numbers = typed
+        in_original_dtype = numbers.astype(as_numbers("data", data).dtype)
+    if in_original_dtype.dtype.kind == "f" or np.array_equal(in_original_dtype, numbers):
+        numbers = in_original_dtype
     if is_instance(data, "pandas", "Series"):
         return type(data)(numbers, data.index, name=data.name)
     if is_instance(data, "pandas", "DataFrame"):
@@ -55,24 +68,31 @@ def with_numbers(data: Any, numbers: np.ndarray) -> Any:
     if is_instance(data, "polars", "Series"):
         return type(data)(data.name, numbers)
     if isinstance(data, list | tuple):
-        return getattr(data, "_make", type(data))(numbers.tolist())
+        from_iterable = getattr(data, "_make", type(data))  # A named tuple has `_make`.
+        return from_iterable(numbers.tolist())
     if isinstance(data, np.ma.MaskedArray):
         return np.ma.array(numbers, mask=data.mask)
     return jnp.asarray(numbers) if isinstance(data, jax.Array) else numbers
 
 
 def columns_of(data: Any) -> list[tuple[Any, Put]] | None:
-    """A table's columns, or a `TimeSeries`' arrays. None for any other object."""
+    """Returns each column of a table, or array of a `TimeSeries`, with a function to replace it.
+
+    It returns None for any other object.
+    """
     if isinstance(data, TimeSeries):
-        return [(getattr(data, k), partial(_with_field, k)) for k in ("values", "_covariate_rows")]
+        fields = "values", "_covariate_rows"
+        return [(getattr(data, field), partial(_with_field, field)) for field in fields]
     if is_instance(data, "pandas", "DataFrame"):
-        return [(x, partial(_with_column_at, i)) for i, (_, x) in enumerate(data.items())]
+        columns = [column for _, column in data.items()]
+        return [(column, partial(_with_column_at, i)) for i, column in enumerate(columns)]
     if is_instance(data, "xarray", "Dataset"):
         return [(array, partial(_with_variable, name)) for name, array in data.items()]
-    if isinstance(data, np.ndarray):  # of records
+    if isinstance(data, np.ndarray):  # The fields of a record array are its columns.
         return [(data[name], partial(_with_record_field, name)) for name in data.dtype.names or ()]
     if is_frame(data):
-        return [(x, partial(_with_named_column, name)) for name, x in as_pandas(data).items()]
+        frame = as_pandas(data)
+        return [(column, partial(_with_named_column, name)) for name, column in frame.items()]
     return None
 
 
@@ -80,9 +100,9 @@ def _with_field(field: str, data: TimeSeries, array: np.ndarray) -> TimeSeries:
     return data._with(**{field: array})
 
 
-def _with_column_at(place: int, frame: Any, column: Any) -> Any:
+def _with_column_at(position: int, frame: DataFrame, column: Series) -> DataFrame:
     frame = frame.copy()
-    frame.isetitem(place, column.to_numpy())
+    frame.isetitem(position, column.to_numpy())
     return frame
 
 
@@ -92,9 +112,9 @@ def _with_record_field(name: str, records: np.ndarray, column: np.ndarray) -> np
     return records
 
 
-def _with_variable(name: Any, dataset: Any, array: Any) -> Any:
+def _with_variable(name: Hashable, dataset: Dataset, array: DataArray) -> Dataset:
     return dataset.assign({name: array})
 
 
-def _with_named_column(name: str, frame: Any, column: Any) -> Any:
+def _with_named_column(name: str, frame: Frame, column: Series) -> Frame:
     return with_column(frame, name, column)

@@ -1,12 +1,13 @@
-"""The time of each step of each series."""
+"""Defines `Timeline`, which gives the time of each step of each series."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, Literal, Self
+from typing import TYPE_CHECKING, Literal, Self
 
 import numpy as np
 from jaxtyping import Int
+from numpy.typing import ArrayLike
 
 from .._util.labelled_arrays import ComparedByValue
 from .calendars import Calendar, MissingWeekdays, find_calendar
@@ -16,19 +17,28 @@ from .times import as_times, comparable, for_results, keeps_local_time, show_tim
 if TYPE_CHECKING:
     from pandas import Index
 
-# Which uneven times a model may take as one step for each row.
+# Which unevenly spaced times a model accepts, as one step for each row. "weekdays" are business
+# days with some missing.
 Uneven = Literal["none", "weekdays", "any"]
 
 
 @dataclass(frozen=True, eq=False)
 class Timeline(ComparedByValue):
-    """Step `t` of a series is at `time[index[..., t]]`. If all agree, `index` has one axis."""
+    """The times of the steps: step `t` of a series is at `time[index[..., t]]`.
+
+    Attributes:
+        time: The distinct times, in order.
+        index: The position in `time` of each step. If all the series agree, it has only one axis.
+        calendar: The calendar that continues the times, or None if they cannot be continued.
+        offset: The number of steps from the start of the calendar to `time[0]`.
+        is_time: False for labels that only number the rows, which are never compared with others.
+    """
 
     time: Index
     index: Int[np.ndarray, "*batch steps"]
-    calendar: Calendar | None = None  # None if the times cannot be continued
-    offset: int = 0  # the place of `time[0]` in the calendar
-    is_time: bool = True  # false for labels that only number the rows, and match nothing
+    calendar: Calendar | None = None
+    offset: int = 0
+    is_time: bool = True
 
     def __post_init__(self) -> None:
         rows = self.index.reshape(-1, self.index.shape[-1]) if self.index.size else self.index[None]
@@ -36,8 +46,12 @@ class Timeline(ComparedByValue):
             object.__setattr__(self, "index", rows[0])
 
     @classmethod
-    def of_rows(cls, name: str, labels: Any, uneven: Uneven = "none") -> Self:
-        """From the labels of an array whose rows are already its steps, so none may be skipped."""
+    def of_rows(cls, name: str, labels: object, uneven: Uneven = "none") -> Self:
+        """Reads the labels of an array that has one row for each step.
+
+        The times must rise, and must be evenly spaced unless `uneven` allows otherwise. `name`
+        names the array in error messages.
+        """
         times = decoded(as_times(name, labels))
         if times.has_duplicates:
             raise ValueError(
@@ -55,43 +69,45 @@ class Timeline(ComparedByValue):
         try:
             refuse_other_codes(name, times)
             calendar, places = find_calendar(name, times)
-            if (jumps := np.diff(places) > 1).any():
+            if (is_jump := np.diff(places) > 1).any():
                 raise ValueError(
-                    f"{name} skips from {show_time(times[:-1][jumps][0])} to "
-                    f"{show_time(times[1:][jumps][0])}, so every later value would be taken for an "
-                    "earlier step. Read the data with `ardist.TimeSeries`, which makes that a gap. "
-                    "If each row is a step, pass `.to_numpy()`."
+                    f"{name} skips from {show_time(times[:-1][is_jump][0])} to "
+                    f"{show_time(times[1:][is_jump][0])}, so every later value would be taken for "
+                    "an earlier step. Read the data with `ardist.TimeSeries`, which makes that a "
+                    "gap. If each row is a step, pass `.to_numpy()`."
                 )
         except ValueError as error:
-            if uneven != "any" and not (
-                uneven == "weekdays" and isinstance(error, MissingWeekdays)
-            ):
+            are_allowed_weekdays = uneven == "weekdays" and isinstance(error, MissingWeekdays)
+            if uneven != "any" and not are_allowed_weekdays:
                 raise
             calendar = None
         return cls(times, np.arange(len(times)), calendar)
 
     @property
     def is_shared(self) -> bool:
+        """Whether all the series have the same times."""
         return self.index.ndim == 1
 
     @property
     def dates(self) -> np.ndarray:
-        """The time of each step, as results hold it."""
+        """The time of each step, in the form that `for_results` gives."""
         return np.asarray(for_results(self.time))[self.index]
 
     def surroundings(self) -> dict[str, Int[np.ndarray, " _"]]:
-        """For a result's attributes: the calendar from one step before these to one step after.
+        """Returns an attribute for a result, which tells `totals` whether a month is complete.
 
-        So `totals` knows whether a month is whole. It is in microseconds, and is only for dates.
+        The attribute "steps" holds the calendar, in microseconds, from one step before this
+        timeline to one step after it. The dict is empty unless the times are dates on a calendar.
         """
         import pandas as pd
 
-        calendar, is_date = self.calendar, isinstance(self.time, pd.DatetimeIndex | pd.PeriodIndex)
-        if calendar is None or not is_date or not self.index.size:
+        calendar = self.calendar
+        are_dates = isinstance(self.time, pd.DatetimeIndex | pd.PeriodIndex)
+        if calendar is None or not are_dates or not self.index.size:
             return {}
-        earlier = replace(calendar, first=calendar.first - calendar.step)
+        earlier_calendar = replace(calendar, first=calendar.first - calendar.step)
         start, stop = self.offset + self.index.min(), self.offset + self.index.max() + 3
-        steps = earlier.labels(stop)[start:]
+        steps = earlier_calendar.labels(stop)[start:]
         if getattr(steps, "tz", None) is not None:
             steps = (
                 steps.tz_localize(None) if keeps_local_time(self.time) else steps.tz_convert(None)
@@ -99,27 +115,33 @@ class Timeline(ComparedByValue):
         return {"steps": np.asarray(for_results(steps), "datetime64[us]").astype(np.int64)}
 
     def from_step(self, step: int) -> Self:
-        """For shared times, without the first few."""
-        time, index = self.time[step:], np.arange(len(self.time) - step)
-        return replace(self, time=time, index=index, offset=self.offset + step)
+        """Drops the first `step` steps of a timeline that all the series share."""
+        index = np.arange(len(self.time) - step)
+        return replace(self, time=self.time[step:], index=index, offset=self.offset + step)
 
-    def following(self, lengths: Any, horizon: int) -> Self | None:
-        """The `horizon` steps after each series' end, or None if there is no calendar."""
+    def following(self, lengths: ArrayLike | None, horizon: int) -> Self | None:
+        """Returns the `horizon` steps after the end of each series, or None without a calendar."""
         if self.calendar is None:
             return None
-        lengths = np.asarray(self.index.shape[-1] if lengths is None else lengths)
-        known = self.offset + len(self.time)
-        time = self.time.append(self.calendar.labels(known + horizon)[known:])
-        first = self.index[..., :1] if self.index.size else 0
-        return replace(self, time=time, index=first + lengths[..., None] + np.arange(horizon))
+        step_counts = np.asarray(self.index.shape[-1] if lengths is None else lengths)
+        next_place = self.offset + len(self.time)
+        time = self.time.append(self.calendar.labels(next_place + horizon)[next_place:])
+        starts = self.index[..., :1] if self.index.size else 0
+        return replace(self, time=time, index=starts + step_counts[..., None] + np.arange(horizon))
 
     def first_difference(self, name: str, other: Timeline) -> tuple[str, str] | None:
-        """The two times of the first step at which they differ, of the steps that both have."""
-        own, theirs = comparable(name, self.time, other.time)
+        """Returns both times of the first step at which two timelines differ, or None if none does.
+
+        Only the steps that both timelines have are compared. The times are returned as text.
+        """
+        times, other_times = comparable(name, self.time, other.time)
         steps = min(self.index.shape[-1], other.index.shape[-1])
-        places = np.array(np.broadcast_arrays(self.index[..., :steps], other.index[..., :steps]))
-        # Past the end of its calendar, a series' padding repeats the last time.
-        i, j = places[:, (np.diff(places, prepend=-1) > 0).all(0)]
-        if not (differs := own[i] != theirs[j]).any():
+        indexes = np.array(np.broadcast_arrays(self.index[..., :steps], other.index[..., :steps]))
+        # Padding that runs past the last time repeats that time, and is not compared.
+        is_advancing = (np.diff(indexes, prepend=-1) > 0).all(0)
+        index, other_index = indexes[:, is_advancing]
+        is_different = times[index] != other_times[other_index]
+        if not is_different.any():
             return None
-        return show_time(own[i[differs][0]]), show_time(theirs[j[differs][0]])
+        first = is_different.argmax()
+        return show_time(times[index[first]]), show_time(other_times[other_index[first]])

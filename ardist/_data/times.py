@@ -1,4 +1,7 @@
-"""Dates, periods and numbers that label steps, in the forms in which people write them."""
+"""Reads and compares the dates, periods and numbers that label steps, however they are written.
+
+Throughout, `name` names the times in error messages.
+"""
 
 from __future__ import annotations
 
@@ -6,6 +9,7 @@ import datetime
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from jaxtyping import Bool
 
 from .date_codes import decoded
 from .frames import with_plain_dtype
@@ -13,54 +17,54 @@ from .ids import as_text, has_columns
 from .zones import on_local_clock
 
 if TYPE_CHECKING:
-    from pandas import Index
+    from pandas import DatetimeIndex, Index, PeriodIndex
 
-# An offset from UTC ends a time of day.
-_OFFSET = r"^(.*[T ]\d[\d:.]*)\s*(?:Z|[+-]\d\d(?::?\d\d)?)$"
+# Group 1 is a date and a time of day, and an offset from UTC follows it.
+_TIME_WITH_OFFSET = r"^(.*[T ]\d[\d:.]*)\s*(?:Z|[+-]\d\d(?::?\d\d)?)$"
 _QUARTER = r"^(\d{4})[- ]?[Qq]([1-4])$"
 
 
-def as_times(name: str, labels: Any) -> Index:
-    """Dates, periods, durations or numbers, none of which is missing. `name` is for errors.
+def as_times(name: str, labels: object) -> Index:
+    """Converts labels to an index of dates, periods, durations or numbers, with none missing.
 
-    Numbers stay numbers, since only their use tells whether they spell dates.
+    Numbers stay numbers, since only the caller knows whether 202403 may stand for a date.
     """
     import pandas as pd
 
     index = with_plain_dtype(labels)
     if index.hasnans:
         raise ValueError(f"{name} has a missing time, at position {index.isna().argmax()}.")
-    if index.dtype == object:
+    if index.dtype == object:  # Let pandas infer a dtype.
         index = pd.Index(index.tolist(), name=index.name, tupleize_cols=False)
-    kind = index.inferred_type
-    if kind == "string":
-        return _parse(name, index.str.strip())
-    if kind in ("date", "datetime"):
-        return _of_objects(name, index)
+    inferred_type = index.inferred_type
+    if inferred_type == "string":
+        return _parse_text(name, index.str.strip())
+    if inferred_type in ("date", "datetime"):
+        return _from_python_dates(name, index)
     if index.dtype.kind in "iu" or (index.dtype.kind == "f" and np.all(index % 1 == 0)):
         return index.astype(np.int64)
-    if index.dtype.kind not in "fmM" and kind != "period":
-        odd = next((label for label in index if type(label) is not type(index[0])), index[0])
+    if index.dtype.kind not in "fmM" and inferred_type != "period":
+        odd_label = next((label for label in index if type(label) is not type(index[0])), index[0])
         raise TypeError(
-            f"{name} must hold dates, periods or numbers, all of one kind, but holds {odd!r}. "
-            "Convert it, as with `pd.to_datetime`."
+            f"{name} must hold dates, periods or numbers, all of one kind, but holds "
+            f"{odd_label!r}. Convert it, as with `pd.to_datetime`."
         )
     return index
 
 
-def _of_objects(name: str, dates: Index) -> Index:
-    """Python's own dates, each of which may have its own offset from UTC."""
+def _from_python_dates(name: str, dates: Index) -> Index:
+    """Converts Python's dates and datetimes, each of which may have its own offset from UTC."""
     import pandas as pd
 
     has_offset = np.array([getattr(date, "tzinfo", None) is not None for date in dates])
     if not has_offset.any():
         return pd.to_datetime(dates)
     _require_all_offsets(name, dates, has_offset)
-    local = pd.DatetimeIndex([date.replace(tzinfo=None) for date in dates], name=dates.name)
-    return on_local_clock(name, local, pd.to_datetime(dates, utc=True))
+    local_times = pd.DatetimeIndex([date.replace(tzinfo=None) for date in dates], name=dates.name)
+    return on_local_clock(name, local_times, pd.to_datetime(dates, utc=True))
 
 
-def _require_all_offsets(name: str, labels: Index, has_offset: np.ndarray) -> None:
+def _require_all_offsets(name: str, labels: Index, has_offset: Bool[np.ndarray, " _"]) -> None:
     if not has_offset.all():
         raise ValueError(
             f"{name} holds {labels[has_offset][0]}, with an offset from UTC, and "
@@ -68,7 +72,8 @@ def _require_all_offsets(name: str, labels: Index, has_offset: np.ndarray) -> No
         )
 
 
-def _parse(name: str, texts: Index) -> Index:
+def _parse_text(name: str, texts: Index) -> Index:
+    """Parses integers of five or more digits, quarters such as 2024Q1, or ISO dates."""
     import pandas as pd
 
     if texts.str.fullmatch(r"\d{5,18}").all():
@@ -76,29 +81,30 @@ def _parse(name: str, texts: Index) -> Index:
     if texts.str.match(_QUARTER).all():
         return pd.PeriodIndex(texts.str.replace(_QUARTER, r"\1Q\2", regex=True), freq="Q")
     _refuse_fiscal_years(name, texts)
-    clocks = texts.str.replace(_OFFSET, r"\1", regex=True)
-    if not (has_offset := np.asarray(clocks != texts)).any():
+    texts_without_offsets = texts.str.replace(_TIME_WITH_OFFSET, r"\1", regex=True)
+    has_offset = np.asarray(texts_without_offsets != texts)
+    if not has_offset.any():
         return _parse_iso(name, texts)
-    local = _parse_iso(name, clocks)
+    local_times = _parse_iso(name, texts_without_offsets)
     _require_all_offsets(name, texts, has_offset)
-    return on_local_clock(name, local, _parse_iso(name, texts, utc=True))
+    return on_local_clock(name, local_times, _parse_iso(name, texts, utc=True))
 
 
-def _parse_iso(name: str, texts: Index, utc: bool = False) -> Any:
+def _parse_iso(name: str, texts: Index, utc: bool = False) -> DatetimeIndex:
     import pandas as pd
 
     dates = pd.to_datetime(texts, format="ISO8601", errors="coerce", utc=utc)
-    if (is_bad := dates.isna() | ~texts.str.match(r"\d{4}")).any():
+    if (is_invalid := dates.isna() | ~texts.str.match(r"\d{4}")).any():
         raise ValueError(
-            f"{name} holds the text {texts[is_bad][0]!r}, which is no ISO date such as "
-            "2024-03-31. Correct or drop that row. If all the dates are so written, convert them "
-            'with their format, as in `pd.to_datetime(column, format="%d/%m/%Y")`.'
+            f"{name} holds the text {texts[is_invalid][0]!r}, which is no ISO date such as "
+            "2024-03-31. Correct or drop that row. If all the dates are written that way, convert "
+            'them with their format, as in `pd.to_datetime(column, format="%d/%m/%Y")`.'
         )
     return dates
 
 
 def _refuse_fiscal_years(name: str, texts: Index) -> None:
-    """Up to 2011-12, they are also months that are 13 apart."""
+    """Raises for fiscal years such as 2001-02, which up to 2011-12 would parse as months."""
     if len(texts) < 2 or not texts.str.fullmatch(r"\d{4}[-/]\d\d").all():
         return
     if all((int(text[:4]) + 1) % 100 == int(text[5:]) for text in texts):
@@ -109,93 +115,120 @@ def _refuse_fiscal_years(name: str, texts: Index) -> None:
 
 
 def last_moment(name: str, time: Any) -> Index:
-    """One time. A day, a month or a quarter that is spelled out lasts to its end, as in pandas."""
+    """Returns an index that holds one time: the last moment that `time` covers.
+
+    As in pandas' slices, a period, a Python date, or text such as "2024-03" lasts to its end. Any
+    other time is one instant.
+    """
     import pandas as pd
 
     if np.ndim(time):
         raise TypeError(f"{name} must be one time, but got {time!r:.60}.")
     times = as_times(name, [time])
-    is_text = isinstance(time, str) and times.dtype.kind == "M" and ":" not in time
-    if is_text or type(time) is datetime.date:
+    is_text_without_clock = isinstance(time, str) and times.dtype.kind == "M" and ":" not in time
+    if is_text_without_clock or type(time) is datetime.date:
         time = pd.Period(str(time).strip())
     elif isinstance(times, pd.PeriodIndex):
         time = times[0]
     return pd.DatetimeIndex([time.end_time.floor("s")]) if isinstance(time, pd.Period) else times
 
 
-def numbers_rows(labels: Index) -> bool:
-    """Whether the labels are unnamed integers, which number a frame's rows, and are never times."""
+def are_row_numbers(labels: Index) -> bool:
+    """Returns True for integers without a name, which number a frame's rows and are not times."""
     return labels.name is None and with_plain_dtype(labels).dtype.kind in "iu"
 
 
-def step_of_row_numbers(numbers: Index) -> int | None:
-    """Their step, if they rise evenly. Only then can they label a series' steps."""
-    steps = np.unique(np.diff(numbers.to_numpy(np.int64))) if not numbers.hasnans else [0]
-    return None if len(steps) > 1 or min(steps, default=1) < 1 else int(min(steps, default=1))
+def step_of_row_numbers(row_numbers: Index) -> int | None:
+    """Returns the step of row numbers that rise evenly, and otherwise None.
+
+    Only such row numbers can label the steps of a series. A single row has the step 1.
+    """
+    if row_numbers.hasnans:
+        return None
+    steps = np.unique(np.diff(row_numbers.to_numpy(np.int64)))
+    if len(steps) == 0:
+        return 1
+    return int(steps[0]) if len(steps) == 1 and steps[0] >= 1 else None
 
 
 def is_time(labels: Index) -> bool:
-    """Whether the labels of an axis are times."""
+    """Returns True if the labels of an axis are times, and not ids, names or row numbers."""
     labels = with_plain_dtype(labels)
     if labels.inferred_type == "string":
         return bool(labels.str.match(r"\s*\d{4}(-\d\d|/\d\d?/\d|[- ]?[Qq][1-4])").all())
     is_date = labels.inferred_type in ("date", "datetime", "period")
-    return is_date or (labels.dtype.kind in "iufmM" and not numbers_rows(labels))
+    return is_date or (labels.dtype.kind in "iufmM" and not are_row_numbers(labels))
 
 
-def _kind(times: Index) -> str:
+def _kind_of_time(times: Index) -> str:
+    """Returns "number", "duration" or "date". Periods count as dates."""
     if times.dtype.kind in "iuf":
         return "number"
     return "duration" if times.dtype.kind == "m" else "date"
 
 
 def comparable(name: str, first: Index, second: Index) -> tuple[Index, Index]:
-    """Both as one kind of time: dates as periods if either is, and with zones only if both have."""
-    import pandas as pd
+    """Converts two indexes of times to one type, so that they can be compared.
 
-    pair: list[Any] = [first, second]
-    if "date" in map(_kind, pair):
-        pair = list(map(decoded, pair))
-    if _kind(pair[0]) != _kind(pair[1]):
+    Beside dates, integers such as 202403 become dates. Beside periods, dates become periods. Zones
+    are kept only if both have one, and fractions are rounded.
+    """
+    first_times, second_times = first, second
+    if "date" in (_kind_of_time(first), _kind_of_time(second)):
+        first_times, second_times = decoded(first), decoded(second)
+    kind = _kind_of_time(first_times)
+    if kind != _kind_of_time(second_times):
         raise TypeError(
             f"{name} has times such as {first[0]!r}, which cannot be compared with "
             f"{second[0]!r}. Use one kind of time for both."
         )
-    if "f" in (first.dtype.kind, second.dtype.kind) and _kind(pair[0]) == "number":
+    if kind == "date":
+        return _comparable_dates(name, first_times, second_times)
+    if kind == "number" and "f" in (first.dtype.kind, second.dtype.kind):
         return _rounded(first), _rounded(second)
-    if _kind(pair[0]) != "date":
-        return first, second
-    if not all(getattr(times, "tz", None) for times in pair):
-        pair = [times.tz_localize(None) if getattr(times, "tz", None) else times for times in pair]
-    periods = [times for times in pair if isinstance(times, pd.PeriodIndex)]
-    if len(periods) == 2:
-        return _as_longer_periods(name, *periods)
-    if periods:
-        pair = [x if x is periods[0] else x.to_period(periods[0].freq) for x in pair]
-    elif pair[0].tz is not None:
-        pair[0] = pair[0].tz_convert(pair[1].tz)
-    return pair[0], pair[1]
+    return first, second
+
+
+def _comparable_dates(name: str, first: Index, second: Index) -> tuple[Index, Index]:
+    import pandas as pd
+
+    first_zone, second_zone = getattr(first, "tz", None), getattr(second, "tz", None)
+    if first_zone and second_zone:
+        return first.tz_convert(second_zone), second
+    if first_zone:
+        first = first.tz_localize(None)
+    if second_zone:
+        second = second.tz_localize(None)
+    if isinstance(first, pd.PeriodIndex) and isinstance(second, pd.PeriodIndex):
+        return _as_longer_periods(name, first, second)
+    if isinstance(first, pd.PeriodIndex):
+        return first, second.to_period(first.freq)
+    if isinstance(second, pd.PeriodIndex):
+        return first.to_period(second.freq), second
+    return first, second
 
 
 def _rounded(numbers: Index) -> Index:
-    """To 12 digits, since a calendar's 12 * 0.1 is not the user's 1.2."""
+    """Rounds to about 12 significant digits, since a calendar's 12 * 0.1 is not the user's 1.2."""
     import pandas as pd
 
-    fractions, exponents = np.frexp(numbers.to_numpy(float))
-    return pd.Index(np.ldexp(fractions.round(12), exponents), name=numbers.name)
+    mantissas, exponents = np.frexp(numbers.to_numpy(float))
+    return pd.Index(np.ldexp(mantissas.round(12), exponents), name=numbers.name)
 
 
-def _as_longer_periods(name: str, first: Any, second: Any) -> tuple[Index, Index]:
-    """A month has one quarter, but a quarter has no one month."""
+def _as_longer_periods(name: str, first: PeriodIndex, second: PeriodIndex) -> tuple[Index, Index]:
+    """Converts both to the longer of their periods: a month has one quarter, but not vice versa."""
     if first.freqstr != second.freqstr and first.freqstr[0] == second.freqstr[0] == "Q":
         raise ValueError(
             f"{name} has quarters of {first.freqstr}, and the others are of {second.freqstr}, in "
             f"which {first[0]} is another time. Convert one to the other, with `asfreq`."
         )
+    # A frequency serves if every period starts and ends within one period of that frequency.
     for freq in (first.freq, second.freq):
-        pair = [times.asfreq(freq, "start") for times in (first, second)]
-        if pair[0].equals(first.asfreq(freq)) and pair[1].equals(second.asfreq(freq)):
-            return pair[0], pair[1]
+        first_starts, second_starts = first.asfreq(freq, "start"), second.asfreq(freq, "start")
+        first_ends, second_ends = first.asfreq(freq, "end"), second.asfreq(freq, "end")
+        if first_starts.equals(first_ends) and second_starts.equals(second_ends):
+            return first_starts, second_starts
     raise ValueError(
         f"{name} has periods such as {first[0]}, which overlap those such as {second[0]} only in "
         "part. Convert one to the other, as with `asfreq`."
@@ -203,10 +236,10 @@ def _as_longer_periods(name: str, first: Any, second: Any) -> tuple[Index, Index
 
 
 def for_results(labels: Any) -> Index:
-    """Labels that netCDF can hold, which has no periods, time zones or tuples.
+    """Converts times or ids to labels that netCDF can hold, which excludes periods and zones.
 
-    A period becomes its first moment. Dates a day or more apart keep their local time, and closer
-    ones are in UTC, where no hour repeats.
+    A period becomes its first moment, and a tuple becomes text. Zoned times keep their local clock
+    if each is on another day. Otherwise they are converted to UTC, in which no hour repeats.
     """
     import pandas as pd
 
@@ -220,12 +253,13 @@ def for_results(labels: Any) -> Index:
     return index if index.dtype.kind in "biufmM" else pd.Index(list(map(str, index)), object)
 
 
-def keeps_local_time(dates: Any) -> bool:
-    """Whether `for_results` gives these zoned dates on their local clock."""
+def keeps_local_time(dates: DatetimeIndex) -> bool:
+    """Returns True if `for_results` gives these zoned dates on their local clock, and not UTC."""
     return bool(dates.tz_localize(None).normalize().is_unique)
 
 
-def show_time(time: Any) -> str:
+def show_time(time: object) -> str:
+    """Formats a time for a message, without its time of day if that is midnight."""
     return str(time).removesuffix(" 00:00:00")
 
 

@@ -1,9 +1,13 @@
-"""How the covariates that a user gave become columns of numbers, in the past and in the future."""
+"""Turns the user's covariates into columns of numbers, in the same way for the past and the future.
+
+A column of classes becomes 0-or-1 indicators. A function of dates, called a *feature*, is evaluated
+at the times of the rows.
+"""
 
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
@@ -17,17 +21,21 @@ from ..times import show_time
 if TYPE_CHECKING:
     from pandas import Index
 
-Feature = Callable[[Any], Any]  # from a `DatetimeIndex` to a frame or a Series
-_COLLINEAR = 1e-7  # the share of a column that the others leave unexplained: float32's spacing
+Feature = Callable[[Any], Any]  # maps a `DatetimeIndex` to a frame or a Series
+# A column is collinear if the others leave less than this share of its norm unexplained. It is
+# about the spacing of float32.
+_COLLINEARITY_TOLERANCE = 1e-7
 
 
 class Covariate(NamedTuple):
-    """A column that the user gave, or that a function did.
+    """One column that the user gave, or that a feature returned, before it is encoded.
 
     Attributes:
-        name: That of the column.
-        classes: Those that the past had, or None for numbers. All but the first have an indicator.
-        feature: The place of its function among `Coding.features`, or None.
+        name: The name of the column.
+        classes: The classes that occurred in the past, or None for a column of numbers. Each class
+            but the first has an indicator.
+        feature: The position in `Coding.features` of the function that returned the column, or
+            None if the user gave it.
     """
 
     name: Any
@@ -36,6 +44,7 @@ class Covariate(NamedTuple):
 
     @property
     def columns(self) -> list[Any]:
+        """The names of the columns of numbers that encode this covariate."""
         if self.classes is None:
             return [self.name]
         return [f"{self.name}_{label}" for label in self.classes[1:]]
@@ -43,48 +52,59 @@ class Covariate(NamedTuple):
     def encode(
         self, column: Coded, describe: Callable[..., str]
     ) -> Float[np.ndarray, "... columns"]:
-        """`describe` takes the index of a cell, and says where it is."""
+        """Returns the numbers or the indicators for `column`, with NaN where a cell is empty.
+
+        `describe` takes the indices of a cell, and names its series and time for an error message.
+        """
         if (self.classes is None) != (column.classes is None):
-            if np.isnan(column.numbers).all():
+            if np.isnan(column.numbers).all():  # An empty column may have any type.
                 return np.full((*column.numbers.shape, len(self.columns)), np.nan)
-            kinds = ("numbers", "classes")[:: 1 if self.classes is None else -1]
+            past_kind = "numbers" if self.classes is None else "classes"
+            new_kind = "numbers" if column.classes is None else "classes"
             raise TypeError(
-                f"The covariate {self.name!r} held {kinds[0]}, but now holds {kinds[1]}. Give it "
+                f"The covariate {self.name!r} held {past_kind}, but now holds {new_kind}. Give it "
                 "the type that it had."
             )
         if self.classes is None or column.classes is None:
             return column.numbers[..., None]
-        known = [self.classes.index(k) if k in self.classes else -1 for k in column.classes]
+        # This maps the codes of `column` to positions in `self.classes`, or to -1 for a new class.
+        code_map = [
+            self.classes.index(label) if label in self.classes else -1 for label in column.classes
+        ]
         is_empty = np.isnan(column.numbers)
-        codes = np.where(is_empty, len(known), column.numbers).astype(int)
-        if ((places := np.array([*known, 0])[codes]) < 0).any():
-            cell = tuple(np.argwhere(places < 0)[0])
-            raise self.unseen(column.classes[codes[cell]], f"for {describe(*cell)}")
-        indicators = places[..., None] == np.arange(1, len(self.classes))
+        column_codes = np.where(is_empty, len(code_map), column.numbers).astype(int)
+        codes = np.array([*code_map, 0])[column_codes]  # The added entry is for empty cells.
+        if (codes < 0).any():
+            cell = tuple(np.argwhere(codes < 0)[0])
+            label = column.classes[column_codes[cell]]
+            raise self.unseen_class_error(label, f"for {describe(*cell)}")
+        indicators = codes[..., None] == np.arange(1, len(self.classes))
         return np.where(is_empty[..., None], np.nan, indicators)
 
-    def unseen(self, label: str, where: str) -> ValueError:
+    def unseen_class_error(self, label: str, where: str) -> ValueError:
         return ValueError(
             f"The covariate {self.name!r} is {label!r} {where}, but the past had only "
-            f"{show(self.classes, 12)}, so its effect is unknown. Fit to data that have it, or "
-            "merge it with one of those. Events share one effect if their `dates` are a list."
+            f"{show(self.classes, 12)}, so the effect of that class is unknown. Fit to data that "
+            "have the class, or merge it with a known one. In `features.events`, all the events "
+            "share one effect if `dates` is a list."
         )
 
 
 @dataclass(frozen=True)
 class Coding:
-    """The covariates of a `TimeSeries` that has classes or functions among them."""
+    """Records how the covariates of a `TimeSeries` were made, if any are classes or features."""
 
     covariates: tuple[Covariate, ...]
     features: tuple[Feature, ...] = ()
 
     @property
     def columns(self) -> list[Any]:
+        """The names of all the encoded columns, in order."""
         return [name for covariate in self.covariates for name in covariate.columns]
 
     @property
-    def given(self) -> list[Covariate]:
-        """Those that come from no function."""
+    def user_covariates(self) -> list[Covariate]:
+        """The covariates that the user gave as data, and that no feature returned."""
         return [covariate for covariate in self.covariates if covariate.feature is None]
 
     def with_features(
@@ -94,73 +114,89 @@ class Coding:
         times: Index,
         places: Int[np.ndarray, "series horizon"],
     ) -> Float[np.ndarray, "series horizon C"]:
-        """`rows`, with the functions' values at `times[places]` wherever those are missing.
+        """Fills the NaN in the features' columns of `rows` with their values at `times[places]`.
 
-        `names` are those of its columns. A row whose place is -1 stays as it is.
+        `names` are the names of the columns of `rows`. A row whose place is -1 is not filled.
         """
         rows, dates = np.array(rows, float), times.dropna()
         places = np.where(places < len(dates), places, -1)
-        tables = [evaluated(feature, dates) for feature in self.features]
+        feature_tables = [_evaluate_feature(feature, dates) for feature in self.features]
         for covariate in self.covariates:
             if covariate.feature is None:
                 continue
             columns = [list(names).index(str(name)) for name in covariate.columns]
-            is_due = np.isnan(rows[..., columns])
-            wanted = np.where(is_due.any(-1), places, -1)
+            is_missing = np.isnan(rows[..., columns])
+            places_to_fill = np.where(is_missing.any(-1), places, -1)
             values = covariate.encode(
-                _at(tables[covariate.feature][covariate.name], wanted),
-                lambda *cell, wanted=wanted: show_time(dates[wanted[cell]]),
+                _take(feature_tables[covariate.feature][covariate.name], places_to_fill),
+                lambda *cell, places=places_to_fill: show_time(dates[places[cell]]),
             )
-            rows[..., columns] = np.where(is_due, values, rows[..., columns])
+            rows[..., columns] = np.where(is_missing, values, rows[..., columns])
         return rows
 
     def encode(
-        self, given: Mapping[Any, Coded], describe: Callable[..., str]
+        self, user_columns: Mapping[Hashable, Coded], describe: Callable[..., str]
     ) -> dict[str, np.ndarray]:
-        """The columns for other values of the `given` covariates, with NaN for the functions'."""
-        if Counter(map(str, given)) != Counter(str(own.name) for own in self.given):
-            raise ValueError(
-                f"`covariates` has the columns {list(given)}, but must have each of "
-                f"{[own.name for own in self.given]} once, in any order."
-            )
-        by_name = {str(name): column for name, column in given.items()}
-        columns: dict[str, np.ndarray] = {}
-        for own in self.given:
-            values = own.encode(by_name[str(own.name)], describe)
-            columns |= dict(zip(map(str, own.columns), np.moveaxis(values, -1, 0)))
-        return columns
+        """Encodes new values of the user's covariates, and returns the encoded columns by name.
 
-    def with_classes_of(self, fitted: Coding) -> Self:
-        """For data that a fitted model is moved to, which may have seen fewer of the classes."""
-        known, covariates = {str(own.name): own for own in fitted.covariates}, []
-        for own in self.covariates:
-            other = known.get(str(own.name))
-            if other is not None and other.classes and own.classes:
-                if new := [label for label in own.classes if label not in other.classes]:
-                    raise other.unseen(new[0], "in these data")
-                own = own._replace(classes=other.classes)
-            covariates.append(own)
+        The result has no entries for the columns of features.
+        """
+        expected_names = [covariate.name for covariate in self.user_covariates]
+        if Counter(map(str, user_columns)) != Counter(map(str, expected_names)):
+            raise ValueError(
+                f"`covariates` has the columns {list(user_columns)}, but must have each of "
+                f"{expected_names} once, in any order."
+            )
+        by_name = {str(name): column for name, column in user_columns.items()}
+        encoded_columns: dict[str, np.ndarray] = {}
+        for covariate in self.user_covariates:
+            values = covariate.encode(by_name[str(covariate.name)], describe)
+            encoded_columns |= dict(zip(map(str, covariate.columns), np.moveaxis(values, -1, 0)))
+        return encoded_columns
+
+    def with_classes_of(self, fitted_coding: Coding) -> Self:
+        """Returns this coding with the classes that a model was fitted to.
+
+        It is for moving the model to other data. Those may have fewer classes, but no new ones.
+        """
+        fitted_by_name = {str(covariate.name): covariate for covariate in fitted_coding.covariates}
+        covariates = []
+        for covariate in self.covariates:
+            fitted_covariate = fitted_by_name.get(str(covariate.name))
+            if fitted_covariate is not None and fitted_covariate.classes and covariate.classes:
+                for label in covariate.classes:
+                    if label not in fitted_covariate.classes:
+                        raise fitted_covariate.unseen_class_error(label, "in these data")
+                covariate = covariate._replace(classes=fitted_covariate.classes)
+            covariates.append(covariate)
         return replace(self, covariates=tuple(covariates))
 
-    def recoded(self, rows: Any, other: Coding) -> Any:
-        """Rows of these columns as rows of those of `other`, which `with_classes_of` gave."""
-        columns, start = [], 0
-        for own, wanted in zip(self.covariates, other.covariates):
-            values = [rows[..., start + i] for i in range(len(own.columns))]
-            start += len(values)
-            if own.classes is not None and wanted.classes is not None:
-                by_class = dict(zip(own.classes, [1 - sum(values), *values]))
-                values = [by_class.get(label, 0 * values[0]) for label in wanted.classes[1:]]
-            columns += values
-        return rows.__array_namespace__().stack(columns, axis=-1)
+    def recoded(self, rows: Any, new_coding: Coding) -> Any:
+        """Converts `rows` from this coding to `new_coding`, which `with_classes_of` returned.
+
+        `rows` may be a NumPy or a JAX array, and the result is of the same kind.
+        """
+        new_columns, start = [], 0
+        for covariate, new_covariate in zip(self.covariates, new_coding.covariates):
+            columns = [rows[..., start + i] for i in range(len(covariate.columns))]
+            start += len(columns)
+            if covariate.classes is not None and new_covariate.classes is not None:
+                # The first class has no column: its indicator is 1 where all the others are 0.
+                indicators = dict(zip(covariate.classes, [1 - sum(columns), *columns]))
+                columns = [
+                    indicators.get(label, 0 * columns[0]) for label in new_covariate.classes[1:]
+                ]
+            new_columns += columns
+        return rows.__array_namespace__().stack(new_columns, axis=-1)
 
 
-def _at(column: Coded, places: np.ndarray) -> Coded:
+def _take(column: Coded, places: Int[np.ndarray, "..."]) -> Coded:
+    """Selects the cells of `column` at `places`. The place -1 gives an empty cell."""
     return column._replace(numbers=np.append(column.numbers.astype(float), np.nan)[places])
 
 
-def evaluated(feature: Feature, times: Index) -> dict[Any, Coded]:
-    """The columns that a function gives at these times. A period stands for its first moment."""
+def _evaluate_feature(feature: Feature, times: Index) -> dict[Hashable, Coded]:
+    """Returns the columns of `feature` at `times`. A period stands for its first moment."""
     import pandas as pd
 
     name = getattr(feature, "__name__", type(feature).__name__)
@@ -172,39 +208,50 @@ def evaluated(feature: Feature, times: Index) -> dict[Any, Coded]:
             f"The covariate `{name}` is a function of dates, but the times are {show(times, 3)}. "
             "Give `TimeSeries` dates as `time=`."
         )
-    found = feature(dates)
-    if np.shape(found)[:1] != dates.shape or np.ndim(found) > 2:
+    output = feature(dates)
+    if np.shape(output)[:1] != dates.shape or np.ndim(output) > 2:
         raise ValueError(
             f"The covariate `{name}` must give a frame or a Series with a row for each of the "
-            f"{len(dates):,} dates, but gave {found!r:.60}."
+            f"{len(dates):,} dates, but gave {output!r:.60}."
         )
-    if is_column(found) or np.ndim(found) == 1:
-        own = getattr(found, "name", None)
-        found = pd.Series(found).to_frame(name if own in (None, "", dates.name) else own)
-    frame = as_pandas(found) if is_frame(found) else pd.DataFrame(found).add_prefix(f"{name}_")
+    if is_column(output) or np.ndim(output) == 1:
+        column_name = getattr(output, "name", None)
+        if column_name in (None, "", dates.name):
+            column_name = name
+        output = pd.Series(output).to_frame(column_name)
+    frame = as_pandas(output) if is_frame(output) else pd.DataFrame(output).add_prefix(f"{name}_")
     if isinstance(frame.index, pd.DatetimeIndex) and not frame.index.equals(dates):
         raise ValueError(f"The covariate `{name}` must keep its dates, in their order.")
-    return {k: read_column(f"The column {k!r} of `{name}`", x) for k, x in frame.items()}
+    return {
+        column_name: read_column(f"The column {column_name!r} of `{name}`", cells)
+        for column_name, cells in frame.items()
+    }
 
 
 def _refuse_dependence_on_other_dates(
-    feature: Feature, times: Index, whole: dict[Any, Coded]
+    feature: Feature, times: Index, columns: dict[Hashable, Coded]
 ) -> None:
-    """A forecast evaluates it on more dates, which must not change what it says of each."""
+    """Raises if the value of `feature` at one date depends on the other dates that it is given.
 
-    def cells(column: Coded) -> np.ndarray:
+    A forecast evaluates the feature on more dates, which must not change the past. `columns` holds
+    its values at all of `times`, and they are compared with its values on the middle third alone.
+    """
+
+    def cells_of(column: Coded) -> np.ndarray:
         codes = np.nan_to_num(column.numbers, nan=-1).astype(int)
         return np.array([*column.classes, ""])[codes] if column.classes else column.numbers
 
     middle = slice(len(times) // 3, len(times) - len(times) // 3)
-    part = evaluated(feature, times[middle])
-    for name, column in whole.items():
-        own, other = cells(column)[middle], cells(part[name]) if name in part else None
-        is_same = other is not None and (
-            np.array_equal(own, other)
-            if column.classes or part[name].classes
-            else np.allclose(own, other, 1e-9, 1e-12, equal_nan=True)
-        )
+    middle_columns = _evaluate_feature(feature, times[middle])
+    for name, column in columns.items():
+        expected = cells_of(column)[middle]
+        if name not in middle_columns:
+            is_same = False
+        elif column.classes or middle_columns[name].classes:
+            is_same = np.array_equal(expected, cells_of(middle_columns[name]))
+        else:
+            actual = cells_of(middle_columns[name])
+            is_same = np.allclose(expected, actual, rtol=1e-9, atol=1e-12, equal_nan=True)
         if not is_same:
             raise ValueError(
                 f"The covariate {name!r} changes with the other dates that its function is given, "
@@ -213,50 +260,59 @@ def _refuse_dependence_on_other_dates(
             )
 
 
-def coded(
-    sources: Sequence[tuple[Any, Coded] | Feature],
+def encode_covariates(
+    sources: Sequence[tuple[Hashable, Coded] | Feature],
     times: Index,
     places: Int[np.ndarray, "series rows"],
     has_value: Bool[np.ndarray, "series rows"],
     describe: Callable[[int, int], str],
 ) -> tuple[Float[np.ndarray, "series rows C"], Coding]:
-    """The columns of named covariates and of functions, and how they were made.
+    """Encodes the covariates of a new `TimeSeries`, and returns the rows and their coding.
 
     Args:
-        sources: In the user's order. A named covariate has a number for each series and row.
-        times: Those of all the rows.
-        places: Each row's place in `times`.
-        has_value: Which rows have a value. Only they show the effect of a class.
-        describe: A series and one of its rows, in words.
+        sources: The named columns and the features, in the user's order. A named column has a cell
+            for each series and row. A feature is evaluated only up to each series' last value.
+        times: The times of all the rows.
+        places: The position in `times` of each row.
+        has_value: Which rows have a value. Only those rows can show the effect of a class.
+        describe: Names a series and the time of one of its rows, for an error message.
     """
-    features, covariates, columns = list[Feature](), [], []
-    is_past = np.logical_or.accumulate(has_value[:, ::-1], 1)[:, ::-1]
+    features: list[Feature] = []
+    covariates, encoded_columns = [], []
+    is_past = np.logical_or.accumulate(has_value[:, ::-1], 1)[:, ::-1]  # up to the last value
     for source in sources:
         if callable(source):
-            past = times[: places[is_past].max() + 1]
-            _refuse_dependence_on_other_dates(source, past, table := evaluated(source, past))
-            own = [(k, _at(x, np.where(is_past, places, -1))) for k, x in table.items()]
+            past_times = times[: places[is_past].max() + 1]
+            table = _evaluate_feature(source, past_times)
+            _refuse_dependence_on_other_dates(source, past_times, table)
+            past_places = np.where(is_past, places, -1)
+            named_columns = [(name, _take(column, past_places)) for name, column in table.items()]
+            feature_index = len(features)
             features.append(source)
         else:
-            own = [source]
-        for name, column in own:
-            place = len(features) - 1 if callable(source) else None
-            covariates.append(Covariate(name, _seen_classes(name, column, has_value), place))
-            is_lone = is_past & ~has_value & ~_is_among(column, covariates[-1].classes)
-            # A class that only gaps have, as a holiday on which shops are shut, has no effect.
-            numbers = np.where(is_lone, _first_code(column, covariates[-1]), column.numbers)
-            columns.append(covariates[-1].encode(column._replace(numbers=numbers), describe))
-    coding, rows = Coding(tuple(covariates), tuple(features)), np.concatenate(columns, -1)
-    if repeated := [k for k, count in Counter(map(str, coding.columns)).items() if count > 1]:
-        raise ValueError(
-            f"Two covariates are named {repeated[0]!r}, and if they are the same, they are "
-            "collinear. Drop or rename one."
-        )
+            named_columns, feature_index = [source], None
+        for name, column in named_columns:
+            covariate = Covariate(name, _seen_classes(name, column, has_value), feature_index)
+            covariates.append(covariate)
+            # A class that occurs only at gaps, such as a holiday on which the shops are shut, has
+            # no effect to estimate. It is encoded as the first class, which has no indicator.
+            is_only_at_gaps = is_past & ~has_value & ~_is_known_or_empty(column, covariate.classes)
+            numbers = np.where(is_only_at_gaps, _first_code(column, covariate), column.numbers)
+            encoded_columns.append(covariate.encode(column._replace(numbers=numbers), describe))
+    coding = Coding(tuple(covariates), tuple(features))
+    rows = np.concatenate(encoded_columns, -1)
+    for name, count in Counter(map(str, coding.columns)).items():
+        if count > 1:
+            raise ValueError(
+                f"Two covariates are named {name!r}. If they hold the same values they are "
+                "collinear, so drop one. Otherwise rename one."
+            )
     _refuse_collinear(coding, rows[has_value])
     return rows, coding
 
 
-def _is_among(column: Coded, classes: tuple[str, ...] | None) -> np.ndarray:
+def _is_known_or_empty(column: Coded, classes: tuple[str, ...] | None) -> Bool[np.ndarray, "..."]:
+    """Marks the cells that hold one of `classes` or nothing. All numbers count as known."""
     if classes is None or column.classes is None:
         return np.ones((), bool)
     codes = [column.classes.index(label) for label in classes]
@@ -264,54 +320,70 @@ def _is_among(column: Coded, classes: tuple[str, ...] | None) -> np.ndarray:
 
 
 def _first_code(column: Coded, covariate: Covariate) -> int:
+    """Returns the code that `column` uses for the first class of `covariate`."""
     return column.classes.index(covariate.classes[0]) if column.classes and covariate.classes else 0
 
 
-def _seen_classes(name: Any, column: Coded, has_value: np.ndarray) -> tuple[str, ...] | None:
+def _seen_classes(
+    name: Hashable, column: Coded, has_value: Bool[np.ndarray, "series rows"]
+) -> tuple[str, ...] | None:
+    """Returns the classes that occur in the rows that have a value, or None for numbers."""
     if column.classes is None:
         return None
     codes = np.unique(column.numbers[has_value & ~np.isnan(column.numbers)]).astype(int)
-    seen = tuple(column.classes[code] for code in codes)
-    if len(seen) < 2:
+    classes = tuple(column.classes[code] for code in codes)
+    if len(classes) < 2:
         raise ValueError(
-            f"The covariate {name!r} has only {list(seen)} wherever there is a value, so it is "
+            f"The covariate {name!r} has only {list(classes)} wherever there is a value, so it is "
             "collinear with a constant, and the past never had another class. Drop it, or read "
             "more of the past."
         )
-    if len(seen) > MOST_CLASSES:
+    if len(classes) > MOST_CLASSES:
         raise ValueError(
-            f"The covariate {name!r} has {len(seen):,} classes, and the limit is "
+            f"The covariate {name!r} has {len(classes):,} classes, and the limit is "
             f"{MOST_CLASSES:,}. Merge some, or index a parameter by their codes."
         )
-    return seen
+    return classes
 
 
 def _refuse_collinear(coding: Coding, rows: Float[np.ndarray, "rows C"]) -> None:
-    """Only the columns that ardist made are blamed, since the user has not seen those."""
-    is_made = [
-        own.classes is not None or own.feature is not None
-        for own in coding.covariates
-        for _ in own.columns
+    """Raises if an indicator or a feature is collinear with a constant and the other columns.
+
+    Collinearity among the user's numeric columns is allowed. Only the columns that ardist generated
+    are blamed, since the user has not seen those.
+    """
+    is_generated = [
+        covariate.classes is not None or covariate.feature is not None
+        for covariate in coding.covariates
+        for _ in covariate.columns
     ]
-    order = np.argsort(is_made, kind="stable")
+    order = np.argsort(is_generated, kind="stable")  # The user's numeric columns come first.
     rows = rows[np.isfinite(rows).all(1)][:, order]
     if not len(rows):
         return
-    # The triangle has the rows' inner products, at a size that does not grow with the data.
-    triangle = np.linalg.qr(np.column_stack([np.ones(len(rows)), rows]), "r")
+    # The columns of R have the same inner products as those of the data, and R stays small.
+    r_factor = np.linalg.qr(np.column_stack([np.ones(len(rows)), rows]), "r")
     names = ["a constant", *(repr(coding.columns[i]) for i in order)]
-    triangle /= np.maximum(np.linalg.norm(triangle, axis=0), np.finfo(float).tiny)
-    basis, kept = np.zeros((len(triangle), 0)), list[int]()
-    for i, column in enumerate(triangle.T):
+    r_factor /= np.maximum(np.linalg.norm(r_factor, axis=0), np.finfo(float).tiny)
+    # This is Gram-Schmidt. Each column is projected twice, to remove rounding errors.
+    basis = np.zeros((len(r_factor), 0))
+    independent_columns: list[int] = []
+    for i, column in enumerate(r_factor.T):
         residual = column - basis @ (basis.T @ column)
         residual -= basis @ (basis.T @ residual)
-        if (size := np.linalg.norm(residual)) > _COLLINEAR:
-            basis, kept = np.column_stack([basis, residual / size]), [*kept, i]
-        elif is_made[order[i - 1]]:
-            weights = np.linalg.lstsq(triangle[:, kept], column)[0]
-            others = [names[k] for k, weight in zip(kept, weights) if abs(weight) > 1e-4]
+        if (residual_norm := np.linalg.norm(residual)) > _COLLINEARITY_TOLERANCE:
+            basis = np.column_stack([basis, residual / residual_norm])
+            independent_columns.append(i)
+        elif is_generated[order[i - 1]]:  # Column 0 is the constant.
+            weights = np.linalg.lstsq(r_factor[:, independent_columns], column)[0]
+            partners = [
+                names[j] for j, weight in zip(independent_columns, weights) if abs(weight) > 1e-4
+            ]
+            partner_list = ", ".join(partners[:8]) if partners else "a constant"
+            if len(partners) > 8:
+                partner_list += ", ..."
             raise ValueError(
-                f"The covariate {names[i]} is collinear with {', '.join(others[:8] or names[:1])}"
-                f"{', ...' * (len(others) > 8)}, so their effects cannot be told apart. Drop one "
-                "of those covariates, lower the `order` of `fourier`, or read more of the past."
+                f"The covariate {names[i]} is collinear with {partner_list}, so their effects "
+                "cannot be told apart. Drop one of those covariates, lower the `order` of "
+                "`fourier`, or read more of the past."
             )

@@ -1,239 +1,289 @@
-"""From a long table to arrays in which each series starts at column 0."""
+"""Arranges a long table into padded arrays, with a row of steps for each series.
+
+It also joins a table of covariates to those arrays.
+"""
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 from jaxtyping import Float, Int, Shaped
+from numpy.typing import DTypeLike
 
-from ..calendars import Calendar, Neighbours, find_calendar, is_number, periods_per_step
+from ..calendars import Calendar, Frequency, Neighbours, find_calendar, is_number, periods_per_step
 from ..date_codes import decoded, refuse_other_codes
-from ..ids import places_in
+from ..ids import positions_of_ids
 from ..times import comparable, show_time
 from .long_tables import Table, describe_series
 
 if TYPE_CHECKING:
-    from pandas import Index
+    from pandas import Index, PeriodIndex
 
-# The arrays may have so many cells for each row of the table, or else `_ALWAYS_ALLOWED` in all.
-_CELLS_PER_ROW, _ALWAYS_ALLOWED = 100, 2**24
-_LARGEST_SHARE_OF_GAPS = 1 / 3  # of a series' steps, if no `freq` is given
+# The padded arrays may have this many cells for each row of the table, or this many in all.
+_MOST_CELLS_PER_ROW = 100
+_CELLS_ALWAYS_ALLOWED = 2**24
+# Unless the user passes `freq`, at most this share of a series' steps may lack a row.
+_LARGEST_SHARE_OF_GAPS = 1 / 3
 
 
 class Grid(NamedTuple):
-    """Each series from its first value on: its values, then any rows that are known ahead."""
+    """The series as padded arrays. Each starts at its first value, and ends with any future rows.
+
+    Attributes:
+        values: The columns of the table, with NaN where a series has no row.
+        lengths: The number of rows of each series, up to its last value.
+        places: The position in `times` of each row. In the padding it may be past the end.
+        times: The times of all the steps, including any that the table skips.
+        calendar: The calendar that continues `times`, or None.
+    """
 
     values: Shaped[np.ndarray, "series rows columns"]
-    lengths: Int[np.ndarray, " series"]  # up to the last value
-    places: Int[np.ndarray, "series rows"]  # in `times`, or past its end where there is no row
+    lengths: Int[np.ndarray, " series"]
+    places: Int[np.ndarray, "series rows"]
     times: Index
     calendar: Calendar | None
 
 
-def arrange(table: Table, size: int, freq: Any) -> Grid:
-    """The first `size` columns of the table are values, and the others covariates."""
+def arrange(table: Table, value_count: int, freq: Frequency | None) -> Grid:
+    """Arranges a table whose first `value_count` columns are values, and the rest covariates."""
     times, calendar, steps = _steps_of_rows(table, freq)
-    values = table.values[:, :size]
+    values = table.values[:, :value_count]
     if (is_infinite := np.isinf(values)).any():
         raise ValueError(
             f"The value of {table.describe(is_infinite.any(1).argmax())} is infinite. Correct it, "
             "or make it NaN, which is a gap."
         )
     has_value = ~np.isnan(values).all(1)
-    starts, ends = np.full(table.num_series, steps.max() + 1), np.zeros(table.num_series, int)
-    known = (
-        (table.series, steps) if has_value.all() else (table.series[has_value], steps[has_value])
-    )
-    np.minimum.at(starts, *known)
-    np.maximum.at(ends, *known)
-    if (is_empty := starts > ends).any():
+    if has_value.all():  # This avoids copying two long arrays.
+        series_of_values, steps_of_values = table.series, steps
+    else:
+        series_of_values, steps_of_values = table.series[has_value], steps[has_value]
+    first_steps = np.full(table.num_series, steps.max() + 1)
+    last_steps = np.zeros(table.num_series, int)
+    np.minimum.at(first_steps, series_of_values, steps_of_values)
+    np.maximum.at(last_steps, series_of_values, steps_of_values)
+    if (is_empty := first_steps > last_steps).any():
         name = describe_series(table.ids, table.batch_shape, is_empty.argmax())
         raise ValueError(f"There is no value in {name}. Drop its rows.")
 
-    columns = steps - starts[table.series]
-    width = int(columns.max()) + 1
-    _refuse_large(table, width, ends - starts)
-    cells = table.series * (width + 1) + np.where(columns < 0, width, columns)  # a spare column
-    grid = _scatter(table, cells, width, steps)
+    offsets = steps - first_steps[table.series]
+    width = int(offsets.max()) + 1
+    _refuse_too_much_padding(table, width, last_steps - first_steps)
+    # Each series has one spare cell, which takes its rows before the first value, and is dropped.
+    cells = table.series * (width + 1) + np.where(offsets < 0, width, offsets)
+    grid_values = _scatter(table, cells, width)
     if calendar is None:
         places: np.ndarray = np.tile(len(times) + np.arange(width + 1), table.num_series)
-        places[cells] = table.when
+        places[cells] = table.time_codes
         places = places.reshape(table.num_series, -1)[:, :width]
     else:
-        places = starts[:, None] + np.arange(width)
-    return Grid(grid, ends + 1 - starts, places, times, calendar)
+        places = first_steps[:, None] + np.arange(width)
+    return Grid(grid_values, last_steps + 1 - first_steps, places, times, calendar)
 
 
-def is_by_rows(freq: Any) -> bool:
+def is_by_rows(freq: Frequency | None) -> bool:
     return isinstance(freq, str) and freq == "rows"
 
 
 def _steps_of_rows(
-    table: Table, freq: Any
+    table: Table, freq: Frequency | None
 ) -> tuple[Index, Calendar | None, Int[np.ndarray, " rows"]]:
-    """The times of all the steps, their calendar, and the step of each row of the table."""
+    """Returns the times of all the steps, their calendar, and the step of each row of the table."""
     import pandas as pd
 
-    title = "`time`" if table.times.name is None else f"The column {table.times.name!r}"
+    name = "`time`" if table.times.name is None else f"The column {table.times.name!r}"
     times = table.times if is_number(freq) else decoded(table.times)
     if is_by_rows(freq):
         return times, None, _ranks_within_series(table)
     neighbours = None if table.num_series == 1 else _neighbours(table)
     if freq is None:
-        refuse_other_codes(title, times)
+        refuse_other_codes(name, times)
         if isinstance(times, pd.PeriodIndex) and times.freqstr == "D" and _are_weekdays(times):
-            times = times.to_timestamp()  # since periods have no calendar of weekdays
-        if neighbours is not None and not neighbours.size:  # No series shows a step.
+            times = times.to_timestamp()  # Periods have no calendar of weekdays.
+        if neighbours is not None and not neighbours.size:  # No series has two times.
             return times, None, _ranks_within_series(table)
     elif isinstance(times, pd.PeriodIndex) and periods_per_step(times, freq) is None:
         times = times.to_timestamp()
-    calendar, places = find_calendar(title, times, freq, neighbours)
+    calendar, places = find_calendar(name, times, freq, neighbours)
+    steps = places[table.time_codes]
     if freq is None and calendar is not None:
-        _refuse_many_gaps(title, table._replace(times=times), calendar, places[table.when])
-    return _all_times(times, calendar, places), calendar, places[table.when]
+        _refuse_many_gaps(name, table._replace(times=times), calendar, steps)
+    return _with_skipped_times(times, calendar, places), calendar, steps
 
 
-def _are_weekdays(days: Any) -> bool:
-    """Whether daily periods span a weekend, but hold no day of one."""
+def _are_weekdays(days: PeriodIndex) -> bool:
+    """Returns True if the daily periods span a weekend, but include no Saturday or Sunday."""
     weekdays = np.asarray(days.to_timestamp().day_of_week)
     return bool(weekdays.max() < 5 and (np.diff(weekdays) < 0).any())
 
 
 def _neighbours(table: Table) -> Neighbours:
-    count = len(table.times)
-    series, when = np.divmod(np.sort(table.series * count + table.when), count)
-    is_pair = (series[:-1] == series[1:]) & (when[:-1] != when[1:])
-    return np.stack([when[:-1][is_pair], when[1:][is_pair]])
+    """Returns every pair of times that follow each other within one series."""
+    time_count = len(table.times)
+    sorted_keys = np.sort(table.series * time_count + table.time_codes)
+    series, time_codes = np.divmod(sorted_keys, time_count)
+    is_pair = (series[:-1] == series[1:]) & (time_codes[:-1] != time_codes[1:])
+    return np.stack([time_codes[:-1][is_pair], time_codes[1:][is_pair]])
 
 
-def _refuse_many_gaps(title: str, table: Table, calendar: Calendar, steps: np.ndarray) -> None:
-    """Most misread dates and calendars show as many steps that have no row."""
-    firsts, lasts = np.full(table.num_series, steps.max()), np.zeros(table.num_series, int)
-    np.minimum.at(firsts, table.series, steps)
-    np.maximum.at(lasts, table.series, steps)
-    spans = np.maximum(lasts - firsts + 1, 1)
-    gaps = spans - np.bincount(table.series, minlength=table.num_series).clip(min=1)
-    if (gaps / spans)[worst := (gaps / spans).argmax()] <= _LARGEST_SHARE_OF_GAPS:
+def _refuse_many_gaps(
+    name: str, table: Table, calendar: Calendar, steps: Int[np.ndarray, " rows"]
+) -> None:
+    """Raises if many steps of a series have no row, which is how most misread dates look."""
+    first_steps = np.full(table.num_series, steps.max())
+    last_steps = np.zeros(table.num_series, int)
+    np.minimum.at(first_steps, table.series, steps)
+    np.maximum.at(last_steps, table.series, steps)
+    step_counts = np.maximum(last_steps - first_steps + 1, 1)
+    gap_counts = step_counts - np.bincount(table.series, minlength=table.num_series).clip(min=1)
+    gap_shares = gap_counts / step_counts
+    worst_series = gap_shares.argmax()
+    if gap_shares[worst_series] <= _LARGEST_SHARE_OF_GAPS:
         return
-    rows = np.flatnonzero(table.series == worst)
+    rows = np.flatnonzero(table.series == worst_series)
     rows = rows[np.argsort(steps[rows])]
-    jump = np.diff(steps[rows]).argmax()
-    before, after = map(show_time, table.times[table.when[rows[jump : jump + 2]]])
+    longest_gap = np.diff(steps[rows]).argmax()
+    rows_round_gap = rows[longest_gap : longest_gap + 2]
+    before, after = map(show_time, table.times[table.time_codes[rows_round_gap]])
     raise ValueError(
-        f"{title} has no row for {gaps[worst]:,} of the {spans[worst]:,} steps of "
-        f"{describe_series(table.ids, table.batch_shape, worst)}, such as those between {before} "
-        f"and {after}. If those are gaps, give `TimeSeries` `freq={calendar.freq!r}`. If each row "
-        'is a step, give it `freq="rows"`. Otherwise look for a stray time, or for a day and a '
-        "month that were swapped, and convert the dates with their format."
+        f"{name} has no row for {gap_counts[worst_series]:,} of the {step_counts[worst_series]:,} "
+        f"steps of {describe_series(table.ids, table.batch_shape, worst_series)}, such as those "
+        f"between {before} and {after}. If those are gaps, give `TimeSeries` "
+        f'`freq={calendar.freq!r}`. If each row is a step, give it `freq="rows"`. Otherwise look '
+        "for a stray time, or for a day and a month that were swapped, and convert the dates with "
+        "their format."
     )
 
 
-def _all_times(given: Index, calendar: Calendar | None, places: np.ndarray) -> Index:
+def _with_skipped_times(
+    table_times: Index, calendar: Calendar | None, places: Int[np.ndarray, " times"]
+) -> Index:
+    """Returns the times of the table, with the steps of the calendar that they skip filled in."""
     import pandas as pd
 
-    if calendar is None or places[-1] + 1 == len(given):
-        return given
+    if calendar is None or places[-1] + 1 == len(table_times):
+        return table_times
     times = calendar.labels(places[-1] + 1)
-    if given.dtype.kind == "f":  # Those that were given keep their rounding.
+    if table_times.dtype.kind == "f":  # The user's fractions keep their rounding.
         numbers = np.array(times)
-        numbers[places] = given
+        numbers[places] = table_times
         times = pd.Index(numbers)
-    return times.rename(given.name)
+    return times.rename(table_times.name)
 
 
 def _ranks_within_series(table: Table) -> Int[np.ndarray, " rows"]:
-    keys = table.series * len(table.times) + table.when
-    distinct, ranks = np.unique(keys, return_inverse=True)
-    return ranks - np.searchsorted(distinct, table.series * len(table.times))
+    """Numbers the rows of each series from 0 in time order. Rows at one time share a number."""
+    keys = table.series * len(table.times) + table.time_codes
+    distinct_keys, ranks = np.unique(keys, return_inverse=True)
+    return ranks - np.searchsorted(distinct_keys, table.series * len(table.times))
 
 
-def _refuse_large(table: Table, width: int, lengths: np.ndarray) -> None:
-    if table.num_series * width > max(_ALWAYS_ALLOWED, _CELLS_PER_ROW * len(table.values)):
-        longest = describe_series(table.ids, table.batch_shape, lengths.argmax())
+def _refuse_too_much_padding(table: Table, width: int, lengths: Int[np.ndarray, " series"]) -> None:
+    cell_limit = max(_CELLS_ALWAYS_ALLOWED, _MOST_CELLS_PER_ROW * len(table.values))
+    if table.num_series * width > cell_limit:
+        longest_series = describe_series(table.ids, table.batch_shape, lengths.argmax())
         raise ValueError(
-            f"Padding {table.num_series:,} series to {width:,} steps, for {longest}, would take "
-            f"more than {_CELLS_PER_ROW} cells for each of the {len(table.values):,} rows, which "
-            "is the limit. Read long and short series apart."
+            f"Padding {table.num_series:,} series to {width:,} steps, for {longest_series}, would "
+            f"exceed the limit of {_MOST_CELLS_PER_ROW} cells for each of the "
+            f"{len(table.values):,} rows. Read the long and the short series into separate "
+            "`TimeSeries`."
         )
 
 
-def _scatter(table: Table, cells: np.ndarray, width: int, steps: np.ndarray) -> np.ndarray:
-    """Drops the cells of the spare column. Integers stay integers if nothing is missing."""
-    counts = np.bincount(cells, minlength=table.num_series * (width + 1)).reshape(
-        table.num_series, -1
-    )
-    if (counts := counts[:, :width]).max() > 1:
-        series, column = np.argwhere(counts > 1)[0]
-        rows = np.flatnonzero(cells == series * (width + 1) + column)
-        hint = " For several series, pass `id=`." * (table.ids is None and not table.batch_shape)
+def _scatter(
+    table: Table, cells: Int[np.ndarray, " rows"], width: int
+) -> Shaped[np.ndarray, "series width columns"]:
+    """Writes each row of the table into its cell of a grid, and raises if two rows share a cell.
+
+    `cells` are flat indices into a grid with one spare cell for each series, which is dropped.
+    Integers stay integers if every cell gets a row.
+    """
+    cell_count = table.num_series * (width + 1)
+    row_counts = np.bincount(cells, minlength=cell_count).reshape(table.num_series, -1)[:, :width]
+    if row_counts.max() > 1:
+        series, offset = np.argwhere(row_counts > 1)[0]
+        rows = np.flatnonzero(cells == series * (width + 1) + offset)
+        is_one_series = table.ids is None and not table.batch_shape
+        hint = " For several series, pass `id=`." if is_one_series else ""
         raise ValueError(
             f"There are {len(rows)} rows for {table.describe(rows[0])}. Merge them, or drop all "
             f"but one.{hint} If clocks changed, give the times their zone, with `tz_localize`."
         )
-    dtype = int if counts.all() and table.values.dtype.kind in "biu" else float
-    dtype = np.float32 if table.values.dtype == np.float32 else dtype  # type: ignore[assignment]
-    grid = np.full(
-        (table.num_series * (width + 1), table.values.shape[1]),
-        0 if dtype is int else np.nan,
-        dtype,
-    )
+    dtype: DTypeLike = float
+    if table.values.dtype == np.float32:
+        dtype = np.float32
+    elif row_counts.all() and table.values.dtype.kind in "biu":
+        dtype = int
+    grid = np.full((cell_count, table.values.shape[1]), 0 if dtype is int else np.nan, dtype)
     grid[cells] = table.values
     return grid.reshape(table.num_series, width + 1, -1)[:, :width]
 
 
-def with_later_rows(table: Table, other: Table) -> Table:
-    """`table`, with an empty row for each row of `other` that comes after a series' last one."""
-    own, theirs = comparable("`covariates`", table.times, other.times)
-    if own.has_duplicates:  # Its periods are longer than the rows, and so add none.
+def with_later_rows(table: Table, covariates: Table) -> Table:
+    """Adds an empty row to `table` for each row of `covariates` after a series' last row.
+
+    Under `freq="rows"` there is no calendar, so only these rows give the times of the future.
+    """
+    value_times, covariate_times = comparable("`covariates`", table.times, covariates.times)
+    if value_times.has_duplicates:  # Each period of the covariates covers several rows.
         return table
-    times, lasts = own.union(theirs), np.zeros(table.num_series, int)
-    when, later = times.get_indexer(own)[table.when], times.get_indexer(theirs)
-    np.maximum.at(lasts, table.series, when)
-    exists = np.zeros((other.num_series + 1, len(theirs)), bool)
-    exists[other.series, other.when] = True
-    series, columns = np.nonzero(
-        exists[_series_in(other, table.ids, table.num_series)] & (later > lasts[:, None])
-    )
-    blank = np.full((len(series), table.values.shape[1]), np.nan)
+    times = value_times.union(covariate_times)
+    value_codes = times.get_indexer(value_times)[table.time_codes]
+    covariate_codes = times.get_indexer(covariate_times)
+    last_codes = np.zeros(table.num_series, int)
+    np.maximum.at(last_codes, table.series, value_codes)
+    # The extra row stays False, for the position -1 of a series that has no covariates.
+    has_row = np.zeros((covariates.num_series + 1, len(covariate_times)), bool)
+    has_row[covariates.series, covariates.time_codes] = True
+    has_row = has_row[_matching_series(covariates, table.ids, table.num_series)]
+    added_series, added_times = np.nonzero(has_row & (covariate_codes > last_codes[:, None]))
+    empty_rows = np.full((len(added_series), table.values.shape[1]), np.nan)
     return table._replace(
-        series=np.r_[table.series, series],
+        series=np.r_[table.series, added_series],
         times=times.rename(table.times.name),
-        when=np.r_[when, later[columns]],
-        values=np.vstack([table.values, blank]),
+        time_codes=np.r_[value_codes, covariate_codes[added_times]],
+        values=np.vstack([table.values, empty_rows]),
     )
 
 
-def _series_in(table: Table, ids: Index | None, count: int) -> Int[np.ndarray, " series"]:
-    """For each of `count` series, its place among those of `table`, or -1."""
-    if table.ids is not None and ids is not None:
-        return places_in(table.ids, ids)
-    if table.num_series not in (1, count):
+def _matching_series(
+    covariates: Table, ids: Index | None, num_series: int
+) -> Int[np.ndarray, " series"]:
+    """Returns, for each series of the values, its position in `covariates`, or -1 if it has none.
+
+    Without ids on both sides the series go by position, or one series of covariates serves all.
+    """
+    if covariates.ids is not None and ids is not None:
+        return positions_of_ids(covariates.ids, ids)
+    if covariates.num_series not in (1, num_series):
         raise ValueError(
-            f"`covariates` has {table.num_series} series, but the values have {count}, and only "
-            "ids on both sides could match them. Pass `id=`."
+            f"`covariates` has {covariates.num_series} series, but the values have {num_series}. "
+            "They can be matched only if both have ids, so pass `id=`."
         )
-    return np.arange(count) % table.num_series
+    return np.arange(num_series) % covariates.num_series
 
 
 def look_up(
-    table: Table, ids: Index | None, times: Index, places: Int[np.ndarray, "series rows"]
+    covariates: Table, ids: Index | None, times: Index, places: Int[np.ndarray, "series rows"]
 ) -> Float[np.ndarray, "series rows columns"]:
-    """The row of `table` for each series at `times[places]`, or NaN where it has none."""
-    own, wanted = comparable("`covariates`", table.times, times)
-    keys = table.series * len(own) + table.when
+    """Returns the covariates of each series at `times[places]`, with NaN where there are none."""
+    covariate_times, times = comparable("`covariates`", covariates.times, times)
+    # A key identifies a series and a time.
+    keys = covariates.series * len(covariate_times) + covariates.time_codes
     order = np.argsort(keys, kind="stable")
     if (is_repeated := np.diff(keys[order]) == 0).any():
         raise ValueError(
-            f"`covariates` has several rows for {table.describe(order[is_repeated.argmax()])}. "
-            "Merge them, or give it the column of ids."
+            f"`covariates` has several rows for {covariates.describe(order[is_repeated.argmax()])}."
+            " Merge them, or give it the column of ids."
         )
-    if own.has_duplicates:
-        period = show_time(own[own.duplicated()][0])
+    if covariate_times.has_duplicates:
+        period = show_time(covariate_times[covariate_times.duplicated()][0])
         raise ValueError(f"`covariates` has several rows in {period}. Merge them.")
-    when = np.append(own.get_indexer(wanted), -1)[np.minimum(places, len(wanted))]
-    series = _series_in(table, ids, len(places))[:, None]
-    sought = series * len(own) + when
-    found = order[np.minimum(np.searchsorted(keys[order], sought), len(keys) - 1)]
-    exists = (series >= 0) & (when >= 0) & (keys[found] == sought)
-    return np.where(exists[..., None], table.values[found], np.nan)
+    # The appended -1 is for the places past the end of `times`.
+    time_codes = np.append(covariate_times.get_indexer(times), -1)[np.minimum(places, len(times))]
+    series = _matching_series(covariates, ids, len(places))[:, None]
+    query_keys = series * len(covariate_times) + time_codes
+    nearest_rows = order[np.minimum(np.searchsorted(keys[order], query_keys), len(keys) - 1)]
+    has_row = (series >= 0) & (time_codes >= 0) & (keys[nearest_rows] == query_keys)
+    return np.where(has_row[..., None], covariates.values[nearest_rows], np.nan)

@@ -1,81 +1,103 @@
-"""Any container of series as a long table, with one row for each series and time."""
+"""Converts a frame, an array or a `DataArray` to a long table: a row for each series and time."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Hashable, Mapping
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
-from jaxtyping import Int, Shaped
+from jaxtyping import Float, Int, Shaped
 
 from ..._util.arrays import Shape
 from ..classes import Coded, read_column
 from ..containers import as_numbers
-from ..frames import as_pandas, as_series, column_names, is_column, show, with_plain_dtype
-from ..ids import as_text, combined, has_columns
-from ..times import as_times, numbers_rows, show_time, step_of_row_numbers
+from ..frames import Frame, as_pandas, as_series, column_names, is_column, show, with_plain_dtype
+from ..ids import IdArgument, as_text, combine_id_columns, has_columns
+from ..times import are_row_numbers, as_times, show_time, step_of_row_numbers
 
 if TYPE_CHECKING:
-    from pandas import Index
+    from pandas import DataFrame, Index, Series
+    from xarray import DataArray
 
 
-_MOST_COMPARED = 100
-Classes = Mapping[Any, tuple[str, ...]]  # by name, for each covariate whose numbers are codes
+_MOST_SPELLINGS_COMPARED = 100
+# Maps the name of each covariate that holds codes to the classes for which its codes stand.
+Classes = Mapping[Hashable, tuple[str, ...]]
 
 
 class Table(NamedTuple):
-    """Row `i` holds `values[i]`, of the series `series[i]` at the time `times[when[i]]`."""
+    """A long table. Row `i` holds `values[i]`, for `series[i]` at `times[time_codes[i]]`.
 
-    ids: Index | None  # sorted
+    Attributes:
+        ids: The sorted names of the series, or None.
+        batch_shape: The shape of the axes that count series, which is `()` for one series.
+        series: The flat position of each row's series.
+        times: The distinct times, sorted.
+        time_codes: The position in `times` of each row's time.
+        values: The numbers in each row: first the values, and then any covariates.
+        columns: The names of the columns of `values`, or None.
+        classes: The classes of each column that holds codes.
+    """
+
+    ids: Index | None
     batch_shape: Shape
     series: Int[np.ndarray, " rows"]
-    times: Index  # sorted and distinct
-    when: Int[np.ndarray, " rows"]
+    times: Index
+    time_codes: Int[np.ndarray, " rows"]
     values: Shaped[np.ndarray, "rows columns"]
-    columns: list[Any] | None
+    columns: list[Hashable] | None
     classes: Classes = MappingProxyType({})
 
     @property
     def num_series(self) -> int:
         return math.prod(self.batch_shape)
 
-    def describe(self, row: Any) -> str:
-        time = show_time(self.times[self.when[row]])
+    def describe(self, row: int | np.integer) -> str:
+        """Names the series and the time of a row, for an error message."""
+        time = show_time(self.times[self.time_codes[row]])
         return f"{describe_series(self.ids, self.batch_shape, self.series[row])} at {time}"
 
 
-def describe_series(ids: Index | None, batch_shape: Shape, flat: Any) -> str:
+def describe_series(ids: Index | None, batch_shape: Shape, position: int | np.integer) -> str:
+    """Names the series at a flat position, by its id or else its index, for an error message."""
     if ids is not None:
-        return f"the series {show(ids[flat : flat + 1])[1:-1]}"
-    index = tuple(map(int, np.unravel_index(flat, batch_shape))) if batch_shape else ""
-    return f"the series {index}".strip()
+        id_in_brackets = show(ids[position : position + 1])
+        return f"the series {id_in_brackets[1:-1]}"
+    if not batch_shape:
+        return "the series"
+    return f"the series {tuple(map(int, np.unravel_index(position, batch_shape)))}"
 
 
-def _encode(column: Any, clean: Any) -> tuple[Int[np.ndarray, " rows"], Index]:
-    """Codes, with -1 where a cell is empty, and their sorted labels. Each label is cleaned once."""
+def _factorize(
+    column: Series | Index, clean: Callable[[Index], Index]
+) -> tuple[Int[np.ndarray, " rows"], Index]:
+    """Returns a code for each cell, or -1 if it is empty or blank, and the sorted labels.
+
+    `clean` is applied only to the distinct labels, and may make some of them equal.
+    """
     import pandas as pd
 
-    codes, distinct = pd.factorize(column)
-    labels = with_plain_dtype(distinct)
-    is_blank = np.array(
-        [isinstance(x, str) and not x.strip() for x in labels]
-        if labels.dtype.kind == "O"
-        else np.zeros(len(labels)),
-        bool,
-    )
-    merged = np.full(len(labels) + 1, -1)  # The last entry is for the code -1.
-    merged[:-1][~is_blank], labels = pd.factorize(clean(labels[~is_blank]), sort=True)
-    return merged[codes], labels
+    raw_codes, raw_labels = pd.factorize(column)
+    raw_labels = with_plain_dtype(raw_labels)
+    is_blank = np.zeros(len(raw_labels), bool)
+    if raw_labels.dtype.kind == "O":
+        is_blank[:] = [isinstance(label, str) and not label.strip() for label in raw_labels]
+    clean_codes, labels = pd.factorize(clean(raw_labels[~is_blank]), sort=True)
+    code_map = np.full(len(raw_labels) + 1, -1)  # The last entry is for the raw code -1.
+    code_map[:-1][~is_blank] = clean_codes
+    return code_map[raw_codes], labels
 
 
-def _as_ids(labels: Index) -> Index:
-    """Ids do not differ by spaces round them, or by being floats for the sake of an empty row."""
+def _clean_ids(labels: Index) -> Index:
+    """Strips spaces from text, and undoes the change to floats that an empty row causes."""
     if labels.inferred_type == "string":
-        return labels.str.replace("\0", " ").str.strip()  # Exports of fixed width pad with NUL.
-    if labels.inferred_type.startswith("mixed") and len(kinds := {type(x): x for x in labels}) > 1:
-        raise TypeError(f"The ids must be of one kind, but include {list(kinds.values())}.")
+        return labels.str.replace("\0", " ").str.strip()  # Fixed-width exports pad with NUL.
+    if labels.inferred_type.startswith("mixed"):
+        examples = list({type(label): label for label in labels}.values())
+        if len(examples) > 1:
+            raise TypeError(f"The ids must be of one kind, but include {examples}.")
     if labels.dtype.kind != "f" or (labels % 1).any():
         return labels
     if (is_rounded := np.spacing(np.abs(labels.to_numpy())) > 1).any():
@@ -86,145 +108,208 @@ def _as_ids(labels: Index) -> Index:
     return labels.astype(np.int64)
 
 
-def _refuse_two_spellings(ids: Index, series: np.ndarray, when: np.ndarray) -> None:
-    """Ids that look alike are different series for certain only if they have a time in common."""
+def _refuse_two_spellings(
+    ids: Index, series: Int[np.ndarray, " rows"], time_codes: Int[np.ndarray, " rows"]
+) -> None:
+    """Raises if two ids differ only in case, in Unicode form or in final dots.
+
+    Such ids are accepted if they have a time in common, which proves that they are two series.
+    """
     if not has_columns(ids) and ids.inferred_type != "string":
         return
-    plain = as_text(ids) if has_columns(ids) else ids
-    plain = plain.str.normalize("NFKC").str.casefold().str.replace(r"\.+(/|$)", r"\1", regex=True)
-    for later in np.flatnonzero(plain.duplicated())[:_MOST_COMPARED]:
-        earlier = (plain == plain[later]).argmax()
-        if not np.intersect1d(when[series == earlier], when[series == later]).size:
+    texts = as_text(ids) if has_columns(ids) else ids
+    texts = texts.str.normalize("NFKC").str.casefold().str.replace(r"\.+(/|$)", r"\1", regex=True)
+    for second in np.flatnonzero(texts.duplicated())[:_MOST_SPELLINGS_COMPARED]:
+        first = (texts == texts[second]).argmax()
+        if not np.intersect1d(time_codes[series == first], time_codes[series == second]).size:
             raise ValueError(
-                f"The ids {ids[earlier]!a} and {ids[later]!a} may be two spellings of one series. "
+                f"The ids {ids[first]!a} and {ids[second]!a} may be two spellings of one series. "
                 "If they are one series, spell them the same. Otherwise rename one."
             )
 
 
-def _encode_times(name: str, column: Any) -> tuple[Int[np.ndarray, " rows"], Index]:
+def _factorize_times(name: str, column: Series | Index) -> tuple[Int[np.ndarray, " rows"], Index]:
     import pandas as pd
 
     if isinstance(column, pd.DatetimeIndex) and column.freq and column.is_monotonic_increasing:
-        return np.arange(len(column)), column  # Its `freq` may know of holidays.
-    return _encode(column, lambda labels: as_times(name, labels) if len(labels) else labels)
+        return np.arange(len(column)), column  # This keeps its `freq`, which may know of holidays.
+    return _factorize(column, lambda labels: as_times(name, labels) if len(labels) else labels)
 
 
-def require(name: str, wanted: list[Any], available: list[Any]) -> None:
-    for column in wanted:
-        if (count := available.count(column)) != 1:
-            found = "is not among" if count == 0 else f"is {count} times among"
-            raise ValueError(f"`{name}` names {column!r}, which {found} {show(available, 12)}.")
+def require_columns(argument: str, names: list[Hashable], available_names: list[Hashable]) -> None:
+    """Raises unless each of the `names`, which `argument` gave, is available exactly once."""
+    for name in names:
+        if (count := available_names.count(name)) != 1:
+            problem = "is not among" if count == 0 else f"is {count} times among"
+            raise ValueError(
+                f"`{argument}` names {name!r}, which {problem} {show(available_names, 12)}."
+            )
 
 
-def id_columns(id: Any) -> list[Any]:
-    return [] if id is None else id if isinstance(id, list) else [id]
+def id_columns(id: IdArgument) -> list[Hashable]:
+    """Returns the names that `id=` gives, as a list."""
+    if id is None:
+        return []
+    return id if isinstance(id, list) else [id]
 
 
-def _encode_ids(id: Any, columns: list[Any]) -> tuple[Int[np.ndarray, " rows"], Index]:
-    encoded = [_encode(column, _as_ids) for column in columns]
+def _factorize_ids(
+    id: IdArgument, columns: list[Series | Index]
+) -> tuple[Int[np.ndarray, " rows"], Index]:
+    """Returns the series of each row and the sorted ids, which are a `MultiIndex` for a list."""
+    codes_and_labels = [_factorize(column, _clean_ids) for column in columns]
     if isinstance(id, list):
-        return combined(dict(zip(id, encoded)))
-    return encoded[0][0], encoded[0][1].rename(id)
+        return combine_id_columns(dict(zip(id, codes_and_labels)))
+    series, ids = codes_and_labels[0]
+    return series, ids.rename(id)
 
 
-def read_covariates(frame: Any, names: list[Any]) -> tuple[list[np.ndarray], Classes]:
-    columns = [read_column(f"The column {k!r}", frame[k]) for k in names]
-    classes = {k: own.classes for k, own in zip(names, columns) if own.classes is not None}
+def read_covariates(
+    frame: DataFrame, names: list[Hashable]
+) -> tuple[list[Float[np.ndarray, " rows"]], Classes]:
+    """Returns the named columns as numbers or codes, and the classes of those that are codes."""
+    columns = [read_column(f"The column {name!r}", frame[name]) for name in names]
+    classes = {
+        name: column.classes for name, column in zip(names, columns) if column.classes is not None
+    }
     return [column.numbers for column in columns], classes
 
 
-def coded_columns(rows: np.ndarray, names: list[Any], classes: Classes) -> list[tuple[Any, Coded]]:
-    return [(k, Coded(rows[..., i], classes.get(k))) for i, k in enumerate(names)]
+def coded_columns(
+    rows: Float[np.ndarray, "... columns"], names: list[Hashable], classes: Classes
+) -> list[tuple[Hashable, Coded]]:
+    """Splits `rows` into named columns, each with its classes if it holds codes."""
+    return [(name, Coded(rows[..., i], classes.get(name))) for i, name in enumerate(names)]
 
 
-def of_frame(frame: Any, time: Any, id: Any, value: list | None, covariates: list | None) -> Table:
-    """Its columns are those of `value` and then of `covariates`. None stands for all the rest."""
+def of_frame(
+    frame: Frame,
+    time: Hashable,
+    id: IdArgument,
+    value_names: list[Hashable] | None,
+    covariate_names: list[Hashable] | None,
+) -> Table:
+    """Reads a long frame. The table has the columns of values, and then those of covariates.
+
+    `time` and `id` name columns or levels of the index. Without `time`, the index holds the times.
+    If either list of names is None, it stands for all the remaining columns.
+    """
     import pandas as pd
 
-    is_pandas, names = isinstance(frame, pd.DataFrame), column_names(frame)
-    levels = [k for k in frame.index.names if k is not None and k not in names] if is_pandas else []
-    require("time", [] if time is None else [time], names + levels)
-    require("id", id_names := id_columns(id), names + levels)
-    if id is not None and len({time, *id_names}) != max(len(id_names), 1) + 1:
-        raise ValueError(f"`id` must name columns, each once and none as `time`, but got {id}.")
-    rest = [k for k in names if k not in (time, *id_names, *(value or ()), *(covariates or ()))]
-    value, covariates = (rest if own is None else own for own in (value, covariates))
-    require("value", value, names)
-    require("covariates", covariates, [k for k in names if k not in value])
-    frame = as_pandas(frame, [time, *id_names, *value, *covariates])
+    names = column_names(frame)
+    levels = []
+    if isinstance(frame, pd.DataFrame):
+        levels = [name for name in frame.index.names if name is not None and name not in names]
+    id_names = id_columns(id)
+    require_columns("time", [] if time is None else [time], names + levels)
+    require_columns("id", id_names, names + levels)
+    if id is not None and (not id_names or len({time, *id_names}) != len(id_names) + 1):
+        raise ValueError(
+            f"`id` must name columns, each once, and not the column of `time`, but got {id}."
+        )
+    used_names = (time, *id_names, *(value_names or ()), *(covariate_names or ()))
+    remaining_names = [name for name in names if name not in used_names]
+    if value_names is None:
+        value_names = remaining_names
+    if covariate_names is None:
+        covariate_names = remaining_names
+    require_columns("value", value_names, names)
+    require_columns(
+        "covariates", covariate_names, [name for name in names if name not in value_names]
+    )
+    frame = as_pandas(frame, [time, *id_names, *value_names, *covariate_names])
 
-    def keys(name: Any) -> Any:
+    def column_or_level(name: Hashable) -> Series | Index:
         return frame[name] if name in names else frame.index.get_level_values(name)
 
-    id_levels = [k for k in id_names if k in levels]
-    is_all_ids = len(id_levels) == frame.index.nlevels
-    index = frame.index if is_all_ids else frame.index.droplevel(id_levels)
-    has_no_times = index.nlevels > 1 or (id is not None and numbers_rows(index))
-    if time is None and (has_no_times or is_all_ids):
+    id_levels = [name for name in id_names if name in levels]
+    index_has_only_ids = len(id_levels) == frame.index.nlevels
+    index = frame.index if index_has_only_ids else frame.index.droplevel(id_levels)
+    index_has_no_times = index.nlevels > 1 or (id is not None and are_row_numbers(index))
+    if time is None and (index_has_no_times or index_has_only_ids):
         raise ValueError(f"A panel needs both `time=` and `id=`, from {show(names + levels, 12)}.")
-    if time is None and numbers_rows(index) and step_of_row_numbers(index) is None:
-        index = pd.RangeIndex(len(index))
-    title = "The index" if time is None else f"The column {time!r}"
-    when, times = _encode_times(title, index if time is None else keys(time))
+    if time is None:
+        if are_row_numbers(index) and step_of_row_numbers(index) is None:
+            index = pd.RangeIndex(len(index))
+        time_codes, times = _factorize_times("The index", index)
+        times = times.rename(index.name)
+    else:
+        time_codes, times = _factorize_times(f"The column {time!r}", column_or_level(time))
+        times = times.rename(time)
     series, ids = np.zeros(len(frame), int), None
     if id is not None:
-        series, ids = _encode_ids(id, list(map(keys, id_names)))
-    columns, classes = read_covariates(frame, covariates)
-    columns = [as_numbers(f"The column {k!r}", frame[k]) for k in value] + columns
+        series, ids = _factorize_ids(id, [column_or_level(name) for name in id_names])
+
+    covariate_columns, classes = read_covariates(frame, covariate_names)
+    value_columns = [as_numbers(f"The column {name!r}", frame[name]) for name in value_names]
+    columns = value_columns + covariate_columns
     values = np.stack(columns, 1) if columns else np.zeros((len(frame), 0))
-    if (is_unplaced := (when < 0) | (series < 0)).any():
-        if (is_lost := is_unplaced & ~np.isnan(values).all(1)).any():
-            row = is_lost.argmax()
+    # A row without a time or an id is dropped, but only if it is empty.
+    if (is_unplaced := (time_codes < 0) | (series < 0)).any():
+        if (would_lose_data := is_unplaced & ~np.isnan(values).all(1)).any():
+            row = would_lose_data.argmax()
             raise ValueError(
                 f"Row {row} holds {show(values[row])}, but has no "
-                f"{'time' if when[row] < 0 else 'id'}. Fill that in, or drop the row."
+                f"{'time' if time_codes[row] < 0 else 'id'}. Fill that in, or drop the row."
             )
-        series, when, values = (x[~is_unplaced] for x in (series, when, values))
+        is_placed = ~is_unplaced
+        series, time_codes, values = series[is_placed], time_codes[is_placed], values[is_placed]
     if not len(values):
         raise ValueError("The frame has no rows with values.")
     if ids is not None:
-        _refuse_two_spellings(ids, series, when)
-    batch = () if ids is None else (len(ids),)
+        _refuse_two_spellings(ids, series, time_codes)
     return Table(
-        ids,
-        batch,
-        series,
-        times.rename(index.name if time is None else time),
-        when,
-        values,
-        value + covariates,
-        classes,
+        ids=ids,
+        batch_shape=() if ids is None else (len(ids),),
+        series=series,
+        times=times,
+        time_codes=time_codes,
+        values=values,
+        columns=value_names + covariate_names,
+        classes=classes,
     )
 
 
 def of_array(
-    values: Shaped[np.ndarray, "*batch steps columns"], time: Any, ids: Any, columns: list | None
+    values: Shaped[np.ndarray, "*batch steps columns"],
+    time: Any,
+    ids: Any,
+    columns: list[Hashable] | None,
 ) -> Table:
-    """`time` and `ids` are the labels themselves."""
+    """Reads an array. `time` and `ids` are None or the labels themselves, in any container."""
     import pandas as pd
 
-    batch, steps = values.shape[:-2], values.shape[-2]
+    batch_shape, steps = values.shape[:-2], values.shape[-2]
     if not values.size:
         raise ValueError(f"`values` is empty: it has shape {values.shape[:-1]}.")
     time = with_plain_dtype(
         pd.RangeIndex(steps) if time is None else _as_labels("time", time, (steps,))
     )
-    when, times = _encode_times("`time`", time)
-    series = np.arange(math.prod(batch))
+    time_codes, times = _factorize_times("`time`", time)
+    series = np.arange(math.prod(batch_shape))
     if has_columns(ids):
-        columns_of_ids = _as_labels("id", ids, batch).to_frame(index=False)
-        series, ids = _encode_ids(list(ids.names), [x for _, x in columns_of_ids.items()])
+        id_frame = _as_labels("id", ids, batch_shape).to_frame(index=False)
+        series, ids = _factorize_ids(list(ids.names), [column for _, column in id_frame.items()])
     elif ids is not None:
-        given = with_plain_dtype(_as_labels("id", ids, batch))
-        series, ids = _encode(given, _as_ids)
-        ids = ids.rename(given.name)
-    if min(when.min(), series.min()) < 0:
-        raise ValueError(f"`{'time' if when.min() < 0 else 'id'}` has a label that is missing.")
-    rows = series.repeat(steps), times.rename(time.name), np.tile(when, len(series))
-    return Table(ids, batch, *rows, values.reshape(-1, values.shape[-1]), columns)
+        id_labels = with_plain_dtype(_as_labels("id", ids, batch_shape))
+        series, ids = _factorize(id_labels, _clean_ids)
+        ids = ids.rename(id_labels.name)
+    if min(time_codes.min(), series.min()) < 0:
+        argument = "time" if time_codes.min() < 0 else "id"
+        raise ValueError(f"`{argument}` has a label that is missing.")
+    return Table(
+        ids=ids,
+        batch_shape=batch_shape,
+        series=series.repeat(steps),
+        times=times.rename(time.name),
+        time_codes=np.tile(time_codes, len(series)),
+        values=values.reshape(-1, values.shape[-1]),
+        columns=columns,
+    )
 
 
 def _as_labels(name: str, labels: Any, shape: Shape) -> Any:
+    """Checks that `labels` is flat and has `shape`, and returns a Series, an index or an array."""
     import pandas as pd
 
     if np.shape(labels) != shape or len(shape) != 1:
@@ -239,28 +324,41 @@ def _as_labels(name: str, labels: Any, shape: Shape) -> Any:
     return pd.Index(labels) if isinstance(labels, list) else np.asarray(labels)
 
 
-def of_data_array(array: Any, time: Any, id: Any, has_variables: bool) -> Table:
-    """Unless they are named, time is the dim of dates or else the last, and ids are the next."""
+def of_data_array(array: DataArray, time: Hashable, id: IdArgument, has_variables: bool) -> Table:
+    """Reads a `DataArray` that has a dim of times, and may have one of ids and one of variables.
+
+    `time` and `id` name dims, or are None. Without `id`, the first other dim holds the ids, unless
+    it is the only one and the caller says that the array `has_variables`.
+    """
     if isinstance(id, list):
-        require("id", id, list(array.dims))
-        array, id = array.stack({str(id): id}), str(id)
+        require_columns("id", id, list(array.dims))
+        array = array.stack({str(id): id})
+        id = str(id)
     dims = list(array.dims)
-    for name, dim in {"time": time, "id": id}.items():
-        require(name, [] if dim is None else [dim], dims)
+    for argument, dim in {"time": time, "id": id}.items():
+        require_columns(argument, [] if dim is None else [dim], dims)
     if time is None:
-        dated = [
-            k
-            for k, index in array.indexes.items()
-            if index.inferred_type.startswith(("date", "period"))
-        ]
-        time = (dated or ["time"] * ("time" in dims) or [k for k in dims[::-1] if k != id])[0]
-    others = [dim for dim in dims if dim not in (time, id)]
-    if id is None and len(others) > has_variables:
-        id = others.pop(0)
-    if len(others) > 1:
+        time = _default_time_dim(array, id)
+    other_dims = [dim for dim in dims if dim not in (time, id)]
+    if id is None and len(other_dims) > (1 if has_variables else 0):
+        id = other_dims.pop(0)
+    if len(other_dims) > 1:
         raise ValueError(f"A DataArray may have dims of time, ids and variables, but has {dims}.")
-    ordered = array.transpose(*[id] * (id is not None), time, *others)
-    values = as_numbers("The DataArray", ordered)
-    columns = list(array[others[0]].values.tolist()) if others else None
+    id_dims = [] if id is None else [id]
+    values = as_numbers("The DataArray", array.transpose(*id_dims, time, *other_dims))
+    if other_dims:
+        columns = list(array[other_dims[0]].values.tolist())
+    else:
+        values, columns = values[..., None], None
     ids = None if id is None else array[id].to_index()
-    return of_array(values if others else values[..., None], array[time].to_index(), ids, columns)
+    return of_array(values, array[time].to_index(), ids, columns)
+
+
+def _default_time_dim(array: DataArray, id_dim: Hashable) -> Hashable:
+    """Returns the first dim of dates, or else the dim named "time", or else the last free dim."""
+    for name, index in array.indexes.items():
+        if index.inferred_type.startswith(("date", "period")):
+            return name
+    if "time" in array.dims:
+        return "time"
+    return [dim for dim in array.dims if dim != id_dim][-1]

@@ -1,20 +1,28 @@
-"""Reads the arguments of a `TimeSeries`, whatever containers they come in."""
+"""Reads the arguments of `TimeSeries`, whatever containers they come in.
+
+`values`, `time`, `id`, `value`, `covariates` and `freq` mean here what they mean there.
+"""
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from collections.abc import Hashable, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Float
 
+from ..calendars import Frequency
 from ..containers import as_numbers
-from ..frames import as_pandas, column_names, is_frame, is_instance, only_counts, show
-from ..ids import id_argument
-from ..times import comparable, is_time, numbers_rows, show_time, step_of_row_numbers
+from ..frames import Frame, as_pandas, column_names, is_frame, is_instance, only_counts, show
+from ..ids import IdArgument, id_argument
+from ..times import are_row_numbers, comparable, is_time, show_time, step_of_row_numbers
 from . import long_tables
-from .coding import Coding, coded
+from .coding import Coding, encode_covariates
 from .grids import Grid, arrange, is_by_rows, look_up, with_later_rows
 from .long_tables import Classes, Table, coded_columns, describe_series, id_columns
+
+if TYPE_CHECKING:
+    from pandas import Index
 
 NAME_THE_INDEX = (
     "An index of integers that has no name only numbers the rows. If it holds times, name it, as "
@@ -24,128 +32,185 @@ _MOST_STEPS_AHEAD = 10_000
 
 
 class Source(NamedTuple):
+    """The data that were read, from which a `TimeSeries` is assembled.
+
+    Attributes:
+        table: The long table, which has the ids.
+        grid: The values, without the covariates, arranged by series and step.
+        columns: The names of the variables of vector steps, or None.
+        covariates: The covariates of each row of the grid and of any future rows, or None.
+        covariate_names: The names of the covariates, or None.
+        is_renumbered: Whether the row numbers were out of order or unevenly spaced.
+        coding: How classes and functions became covariates, or None if there are neither.
+    """
+
     table: Table
-    grid: Grid  # of the values alone
-    columns: list[Any] | None  # of vector steps
+    grid: Grid
+    columns: list[Hashable] | None
     covariates: Float[np.ndarray, "series rows C"] | None
-    covariate_names: list[Any] | None
-    is_renumbered: bool  # whether the rows had numbers that were out of order, or skipped some
+    covariate_names: list[Hashable] | None
+    is_renumbered: bool
     coding: Coding | None = None
 
 
-def read(values: Any, time: Any, id: Any, value: Any, covariates: Any, freq: Any) -> Source:
-    id = list(id) if is_frame(values) and _is_list(id) else id
-    listed = [covariates] if isinstance(covariates, str) or callable(covariates) else covariates
-    if not (isinstance(listed, list | tuple) and any(map(callable, listed))):
-        listed, features = None, []
-    else:
-        covariates, features = (
-            [x for x in listed if not callable(x)],
-            list(filter(callable, listed)),
-        )
+def read(
+    values: Any, time: Any, id: Any, value: Any, covariates: Any, freq: Frequency | None
+) -> Source:
+    """Reads the values and the covariates, and encodes any classes and functions of dates."""
+    if is_frame(values) and _is_list(id):
+        id = list(id)
+    entries = [covariates] if isinstance(covariates, str) or callable(covariates) else covariates
+    has_features = isinstance(entries, list | tuple) and any(map(callable, entries))
+    if has_features:
+        covariates = [entry for entry in entries if not callable(entry)]
         if len(covariates) == 1 and not np.isscalar(covariates[0]):
-            covariates = covariates[0]
+            covariates = covariates[0]  # It is a frame or an array.
         elif not all(map(np.isscalar, covariates)):
             raise TypeError(
-                "Beside its functions, `covariates` may list names of columns, or else one frame "
-                "or array. Join the others into one frame."
+                "Beside its functions, `covariates` may list either names of columns, or one frame "
+                "or array. Join the other covariates into one frame."
             )
-    source, classes = _read(values, time, id, value, covariates, freq)
-    return _with_coding(source, classes, listed) if classes or features else source
+    source, classes = _read_without_coding(values, time, id, value, covariates, freq)
+    if has_features:
+        return _with_coding(source, classes, entries)
+    return _with_coding(source, classes, None) if classes else source
 
 
-def _with_coding(source: Source, classes: Classes, listed: Any) -> Source:
-    """With indicators in place of the codes of classes, and the columns of each function."""
-    grid, table, rows = source.grid, source.table, source.covariates
-    width = grid.values.shape[1] if rows is None else rows.shape[1]
-    given = []
-    if rows is not None:
-        given = coded_columns(rows, source.covariate_names or list(range(rows.shape[2])), classes)
-    in_order: list[Any] = []
-    for entry in listed or [given]:
+def _with_coding(source: Source, classes: Classes, entries: Sequence[Any] | None) -> Source:
+    """Replaces the codes of classes by indicators, and adds the columns of each function.
+
+    `entries` is the user's list of covariates if that holds functions, and sets the order of the
+    columns.
+    """
+    grid, table = source.grid, source.table
+    if source.covariates is None:
+        row_count, user_columns = grid.values.shape[1], []
+    else:
+        _, row_count, column_count = source.covariates.shape
+        names = source.covariate_names or list(range(column_count))
+        user_columns = coded_columns(source.covariates, names, classes)
+    columns_and_features: list[Any] = []
+    if entries is None:
+        columns_and_features += user_columns
+    for entry in entries or ():
         if callable(entry):
-            in_order.append(entry)
-        else:
-            in_order += [pair for pair in given if not np.isscalar(entry) or pair[0] == entry]
+            columns_and_features.append(entry)
+        elif np.isscalar(entry):
+            columns_and_features += [(name, cells) for name, cells in user_columns if name == entry]
+        else:  # The one frame or array gave all the user's columns.
+            columns_and_features += user_columns
 
     def describe(series: int, row: int) -> str:
-        name, place = (
-            describe_series(table.ids, table.batch_shape, series),
-            grid.places[series, row],
-        )
+        name = describe_series(table.ids, table.batch_shape, series)
+        place = grid.places[series, row]
         return f"{name} at {show_time(grid.times[place])}" if place < len(grid.times) else name
 
     has_value = ~np.isnan(grid.values).all(-1)
-    has_value = np.pad(has_value, [(0, 0), (0, width - has_value.shape[1])])
-    rows, coding = coded(in_order, grid.times, grid.places[:, :width], has_value, describe)
+    has_value = np.pad(has_value, [(0, 0), (0, row_count - has_value.shape[1])])
+    rows, coding = encode_covariates(
+        columns_and_features, grid.times, grid.places[:, :row_count], has_value, describe
+    )
     return source._replace(covariates=rows, covariate_names=coding.columns, coding=coding)
 
 
-def _read(
-    values: Any, time: Any, id: Any, value: Any, covariates: Any, freq: Any
+def _read_without_coding(
+    values: Any, time: Any, id: Any, value: Any, covariates: Any, freq: Frequency | None
 ) -> tuple[Source, Classes]:
-    """A covariate of classes is still one column of codes."""
-    covariates = [covariates] if isinstance(covariates, str) else covariates
-    is_names = isinstance(covariates, list | tuple) and all(map(np.isscalar, covariates))
-    names, covariates = (list(covariates), None) if is_names else ([], covariates)
-    table, is_vector = _values_table(values, time, id, value, names)
-    size = table.values.shape[1] - len(names)
+    """Reads the data, and leaves each covariate of classes as one column of codes.
+
+    `covariates` is None, names of columns, a frame or an array. It holds no functions.
+    """
+    if isinstance(covariates, str):
+        covariates = [covariates]
+    covariate_names: list[Any] = []
+    if isinstance(covariates, list | tuple) and all(map(np.isscalar, covariates)):
+        covariate_names = list(covariates)
+        covariates = None
+    table, has_vector_steps = _values_table(values, time, id, value, covariate_names)
+    value_count = table.values.shape[1] - len(covariate_names)
+    columns = (table.columns or [])[:value_count] if has_vector_steps else None
+
     is_renumbered = False
-    if time is None and (numbers := _integer_index(values)) is not None and numbers_rows(numbers):
-        _refuse_freq_without_times(numbers, freq)
-        is_renumbered = (step := step_of_row_numbers(numbers)) is None
-        freq = freq or step or 1  # With their step given, the numbers are never taken for dates.
-    columns = (table.columns or [])[:size] if is_vector else None
-    id = id_argument(table.ids)
-    joined = None if covariates is None else covariate_table(covariates, table.times.name, id)
-    if joined is not None:
+    integer_index = _integer_index(values) if time is None else None
+    if integer_index is not None and are_row_numbers(integer_index):
+        _refuse_freq_without_times(integer_index, freq)
+        step = step_of_row_numbers(integer_index)
+        is_renumbered = step is None
+        if freq is None:  # With a number as `freq`, the row numbers are never taken for dates.
+            freq = 1 if step is None else step
+
+    # Covariates that have times are joined to the values.
+    dated_covariates = None
+    if covariates is not None:
+        dated_covariates = covariate_table(covariates, table.times.name, id_argument(table.ids))
+    if dated_covariates is not None:
         if is_renumbered:
             raise ValueError(f"`covariates` has times, but the values have none. {NAME_THE_INDEX}")
-        grid = arrange(with_later_rows(table, joined) if is_by_rows(freq) else table, size, freq)
-        _refuse_shorter_periods(grid, joined)
-        grid = _extended(grid, _steps_ahead(grid, joined))
-        rows = look_up(joined, table.ids, grid.times, grid.places)
-        return Source(table, grid, columns, rows, joined.columns, False), joined.classes
-    ahead = None
+        longer_table = with_later_rows(table, dated_covariates) if is_by_rows(freq) else table
+        grid = arrange(longer_table, value_count, freq)
+        _refuse_shorter_periods(grid, dated_covariates)
+        grid = _with_later_places(grid, _steps_ahead(grid, dated_covariates))
+        rows = look_up(dated_covariates, table.ids, grid.times, grid.places)
+        source = Source(table, grid, columns, rows, dated_covariates.columns, is_renumbered=False)
+        return source, dated_covariates.classes
+
+    # Other covariates are columns of the table, and are arranged together with the values.
+    future_rows = None
     if covariates is not None:
         _require_same_row_numbers(values, covariates)
-        table, ahead, names = _by_position(table, covariates)
-    grid = arrange(table, size, freq)
-    found = grid.values[..., size:].astype(float) if table.values.shape[1] > size else None
-    grid = grid._replace(values=grid.values[..., :size])
-    if found is not None and ahead is not None and ahead.shape[1]:
-        grid, found = _with_rows_ahead(grid, found, ahead)
-    return Source(table, grid, columns, found, names or None, is_renumbered), table.classes
+        table, future_rows, covariate_names = _add_covariates_by_position(table, covariates)
+    grid = arrange(table, value_count, freq)
+    has_covariates = table.values.shape[1] > value_count
+    covariate_rows = grid.values[..., value_count:].astype(float) if has_covariates else None
+    grid = grid._replace(values=grid.values[..., :value_count])
+    if covariate_rows is not None and future_rows is not None and future_rows.shape[1]:
+        grid, covariate_rows = _append_future_rows(grid, covariate_rows, future_rows)
+    source = Source(table, grid, columns, covariate_rows, covariate_names or None, is_renumbered)
+    return source, table.classes
 
 
-def _values_table(values: Any, time: Any, id: Any, value: Any, names: list) -> tuple[Table, bool]:
-    """The table, and whether the steps are vectors."""
-    chosen = None if value is None else list(value) if _is_list(value) else [value]
+def _values_table(
+    values: Any, time: Any, id: Any, value: Any, covariate_names: list[Hashable]
+) -> tuple[Table, bool]:
+    """Returns `values` as a long table, and whether its steps are vectors."""
+    value_names = None
     if is_instance(values, "pandas", "Series"):
-        values, chosen = values.to_frame("value" if values.name is None else values.name), None
+        values = values.to_frame("value" if values.name is None else values.name)
+    elif value is not None:
+        value_names = list(value) if _is_list(value) else [value]
+
     if is_frame(values):
-        keys = {time, *id_columns(id)} - {None}
-        rest = [k for k in column_names(values) if k not in (*keys, *names)]
-        if chosen is None and len(rest) != 1 and keys <= _keys(values):
+        key_names = {time, *id_columns(id)} - {None}
+        used_names = (*key_names, *covariate_names)
+        remaining_names = [name for name in column_names(values) if name not in used_names]
+        # If `time` or `id` names no column, `of_frame` raises a more useful error.
+        has_keys = key_names <= _columns_and_levels(values)
+        if value_names is None and len(remaining_names) != 1 and has_keys:
             raise ValueError(
-                f"`value` must say which of the columns {show(rest, 12)} holds the values. Name "
-                "the column of dates in `time=`. If each column is a series, `melt` the frame."
+                f"`value` must say which of the columns {show(remaining_names, 12)} holds the "
+                "values. Name the column of dates in `time=`. If each column is a series, `melt` "
+                "the frame."
             )
-        if time is None and not (
-            is_instance(values, "pandas", "DataFrame") and is_time(values.index)
-        ):
-            _refuse_unnamed_dates(values, [k for k in rest if k not in (chosen or rest)])
-        return long_tables.of_frame(values, time, id, chosen, names), _is_list(value)
-    if names:
-        raise TypeError(f"`covariates` names the columns {names}, but `values` is no frame.")
+        if time is None and not _has_index_of_times(values):
+            read_names = value_names or remaining_names
+            _refuse_unnamed_dates(values, [n for n in remaining_names if n not in read_names])
+        return long_tables.of_frame(values, time, id, value_names, covariate_names), _is_list(value)
+
+    if covariate_names:
+        raise TypeError(
+            f"`covariates` names the columns {covariate_names}, but `values` is not a frame."
+        )
     if is_instance(values, "xarray", "DataArray"):
         table = long_tables.of_data_array(values, time, id, has_variables=value is not None)
-        if chosen is not None and table.columns is not None and value not in values.dims:
-            long_tables.require("value", chosen, table.columns)
-            picks = list(map(table.columns.index, chosen))
-            return table._replace(values=table.values[:, picks], columns=chosen), _is_list(value)
+        # `value` names either the dim of variables, or some of that dim's labels.
+        if value_names is not None and table.columns is not None and value not in values.dims:
+            long_tables.require_columns("value", value_names, table.columns)
+            positions = [table.columns.index(name) for name in value_names]
+            table = table._replace(values=table.values[:, positions], columns=value_names)
+            return table, _is_list(value)
         return table, table.columns is not None
-    if value is not None or (array := as_numbers("`values`", values)).ndim == 0:
+    array = as_numbers("`values`", values) if value is None else None
+    if array is None or array.ndim == 0:
         raise TypeError(
             "`values` must be a frame, a Series, a DataArray, or an array (..., steps) without "
             f"`value=`, but got {values!r:.60}."
@@ -153,101 +218,124 @@ def _values_table(values: Any, time: Any, id: Any, value: Any, names: list) -> t
     return long_tables.of_array(array[..., None], time, id, None), False
 
 
-def _integer_index(value: Any) -> Any:
-    """The index of a pandas object, if that holds integers. Otherwise None."""
-    is_pandas = any(is_instance(value, "pandas", kind) for kind in ("Series", "DataFrame"))
-    return value.index if is_pandas and value.index.dtype.kind in "iu" else None
+def _has_index_of_times(frame: Frame) -> bool:
+    return is_instance(frame, "pandas", "DataFrame") and is_time(frame.index)
 
 
-def _refuse_freq_without_times(row_numbers: Any, freq: Any) -> None:
+def _integer_index(container: Any) -> Index | None:
+    """Returns the index of a pandas Series or frame if it holds integers, and otherwise None."""
+    is_pandas = any(is_instance(container, "pandas", kind) for kind in ("Series", "DataFrame"))
+    return container.index if is_pandas and container.index.dtype.kind in "iu" else None
+
+
+def _refuse_freq_without_times(row_numbers: Index, freq: Frequency | None) -> None:
     if freq is not None and not is_by_rows(freq):
         raise ValueError(
             f"`freq={freq!r}` needs times, but got {show(row_numbers)}. {NAME_THE_INDEX}"
         )
 
 
-def _require_same_row_numbers(values: Any, covariates: Any) -> None:
-    """pandas would match the rows by their numbers, and an array by their order."""
-    ours, theirs = _integer_index(values), _integer_index(covariates)
-    if ours is None or theirs is None or (ours.name is not None and only_counts(theirs)):
+def _require_same_row_numbers(values: object, covariates: object) -> None:
+    """Raises if matching the rows by position would differ from matching them by their numbers."""
+    value_index, covariate_index = _integer_index(values), _integer_index(covariates)
+    if value_index is None or covariate_index is None:
         return
-    if (rows := np.flatnonzero(ours[: len(theirs)] != theirs[: len(ours)])).size:
+    if value_index.name is not None and only_counts(covariate_index):
+        return  # The values have times, and the covariates have only a default index.
+    is_different = value_index[: len(covariate_index)] != covariate_index[: len(value_index)]
+    if (rows := np.flatnonzero(is_different)).size:
         raise ValueError(
-            f"Row {rows[0]} of the values has the number {ours[rows[0]]}, but that of `covariates` "
-            f"has {theirs[rows[0]]}. If those are times, name both indexes. Otherwise sort and "
-            "filter both alike, or to match them by position, pass `covariates.to_numpy()`."
+            f"Row {rows[0]} of the values has the number {value_index[rows[0]]}, but that of "
+            f"`covariates` has {covariate_index[rows[0]]}. If the numbers are times, name both "
+            "indexes. Otherwise sort and filter both in the same way, or pass "
+            "`covariates.to_numpy()` to match the rows by position."
         )
 
 
 def _refuse_shorter_periods(grid: Grid, covariates: Table) -> None:
-    """A date would pick one of the periods in its step, such as a quarter's last month."""
+    """Raises if the steps are dates, and the covariates have several periods in each step.
+
+    A join would silently pick one of those periods, such as the last month of each quarter.
+    """
     if grid.calendar is None or grid.times.dtype.kind != "M" or len(grid.times) < 2:
         return
     steps, periods = comparable("`covariates`", grid.times, covariates.times)
     if periods.inferred_type == "period" and np.diff(steps.asi8).min() > 1:
-        others = periods[(periods > steps[0]) & (periods < steps[-1])].difference(steps)
-        if len(others):
+        unused_periods = periods[(periods > steps[0]) & (periods < steps[-1])].difference(steps)
+        if len(unused_periods):
             raise ValueError(
-                f"`covariates` has periods such as {others[0]}, of which each step has several. "
-                "Merge them, as with `resample`."
+                f"`covariates` has periods such as {unused_periods[0]}, of which each step has "
+                "several. Merge them, as with `resample`."
             )
 
 
-def _is_list(value: Any) -> bool:
+def _is_list(value: object) -> bool:
     return isinstance(value, list) or is_instance(value, "pandas", "Index")
 
 
-def _keys(frame: Any) -> set[Any]:
+def _columns_and_levels(frame: Frame) -> set[Hashable]:
+    """Returns the names of a frame's columns, and of the levels of its index."""
     is_pandas = is_instance(frame, "pandas", "DataFrame")
     return {*column_names(frame), *(frame.index.names if is_pandas else ())}
 
 
-def _refuse_unnamed_dates(frame: Any, unused: list[Any]) -> None:
-    """Without `time` the rows are taken in their order, which a column of dates may contradict."""
+def _refuse_unnamed_dates(frame: Frame, unused_names: list[Hashable]) -> None:
+    """Raises if an unused column holds dates, which may contradict the order of the rows."""
     import pandas as pd
 
-    for name, column in as_pandas(frame, unused)[unused].items():
-        known = pd.Index(column.dropna()[:100])
-        if len(known) and known.dtype.kind not in "biuf" and is_time(known):
+    for name, column in as_pandas(frame, unused_names)[unused_names].items():
+        first_cells = pd.Index(column.dropna()[:100])
+        if len(first_cells) and first_cells.dtype.kind not in "biuf" and is_time(first_cells):
             raise ValueError(f"The column {name!r} holds dates. Pass `time={name!r}`.")
 
 
-def covariate_table(covariates: Any, time: Any, id: Any) -> Table | None:
-    """Covariates that have times, to be joined on those and on any ids. Otherwise None."""
+def covariate_table(covariates: Any, time: Hashable, id: IdArgument) -> Table | None:
+    """Returns `covariates` as a long table if it has times to join on, and otherwise None.
+
+    `time` and `id` are the names that the times and ids have in the values.
+    """
     if is_instance(covariates, "pandas", "Series"):
         covariates = covariates.to_frame()
     if is_instance(covariates, "xarray", "DataArray"):
-        time, id = (_among(key, set(covariates.dims)) for key in (time, id))
+        dims = set(covariates.dims)
+        time, id = _if_available(time, dims), _if_available(id, dims)
         is_dated = time in covariates.indexes or any(
             index.dtype.kind not in "iuf" and is_time(index)
             for index in covariates.indexes.values()
         )
-        return (
-            long_tables.of_data_array(covariates, time, id, has_variables=True)
-            if is_dated
-            else None
-        )
+        if not is_dated:
+            return None
+        return long_tables.of_data_array(covariates, time, id, has_variables=True)
     if not is_frame(covariates):
         return None
-    time, id = (_among(key, _keys(covariates)) for key in (time, id))
+    names = _columns_and_levels(covariates)
+    time, id = _if_available(time, names), _if_available(id, names)
     is_pandas = is_instance(covariates, "pandas", "DataFrame")
     if time is None and not (is_pandas and (id is not None or is_time(covariates.index))):
         return None
-    return long_tables.of_frame(covariates, time, id, [], None)
+    return long_tables.of_frame(covariates, time, id, value_names=[], covariate_names=None)
 
 
-def _among(key: Any, available: set[Any]) -> Any:
-    """Covariates may have only some of the columns of ids, as the weather of a region does."""
-    if isinstance(key, list):
-        return [k for k in key if np.isscalar(k) and k in available] or None
-    return key if np.isscalar(key) and key in available else None
+def _if_available(names: Any, available_names: set[Hashable]) -> Any:
+    """Returns one name if it is available, or the available ones of a list, and otherwise None.
+
+    Covariates may have only some of the id columns, as the weather has a region but no shop.
+    """
+    if isinstance(names, list):
+        shared_names = [name for name in names if np.isscalar(name) and name in available_names]
+        return shared_names or None
+    return names if np.isscalar(names) and names in available_names else None
 
 
-def _by_position(table: Table, covariates: Any) -> tuple[Table, np.ndarray, list[Any]]:
-    """The table with undated covariates as further columns, their extra rows, and their names."""
-    covariates = (
-        covariates.to_frame() if is_instance(covariates, "pandas", "Series") else covariates
-    )
+def _add_covariates_by_position(
+    table: Table, covariates: Any
+) -> tuple[Table, Float[np.ndarray, "#series horizon C"], list[Hashable]]:
+    """Adds covariates that have no times to `table`, as further columns.
+
+    Returns the wider table, the rows of covariates that are left for the future, and their names.
+    """
+    if is_instance(covariates, "pandas", "Series"):
+        covariates = covariates.to_frame()
     if is_frame(covariates) and table.times.dtype.kind not in "iuf":
         raise ValueError(
             f"`covariates` is a frame without times, so it cannot be joined. Give it the column "
@@ -256,67 +344,77 @@ def _by_position(table: Table, covariates: Any) -> tuple[Table, np.ndarray, list
     names = column_names(covariates) if is_frame(covariates) else []
     if names:
         columns, classes = long_tables.read_covariates(as_pandas(covariates), names)
-        covariates, table = np.stack(columns, 1), table._replace(classes=classes)
-    array, rows = as_numbers("`covariates`", covariates).astype(float), len(table.values)
-    steps = len(table.times)
+        covariates = np.stack(columns, 1)
+        table = table._replace(classes=classes)
+    array = as_numbers("`covariates`", covariates).astype(float)
+    row_count, time_count = len(table.values), len(table.times)
+    rows_per_series = row_count // table.num_series
+    # In a rectangular table, every series has a row for every time, and its rows are adjacent.
     is_rectangular = (
-        rows == table.num_series * steps and (np.diff(table.series.reshape(-1, steps)) == 0).all()
+        row_count == table.num_series * time_count
+        and (np.diff(table.series.reshape(-1, time_count)) == 0).all()
     )
-    if array.ndim == 2 and len(array) == rows:
-        own, ahead = array, array[None, :0]
+    if array.ndim == 2 and len(array) == row_count:
+        past_rows, future_rows = array, array[None, :0]
     elif (
         array.ndim >= 2
-        and array.shape[-2] >= rows // table.num_series
+        and array.shape[-2] >= rows_per_series
         and (is_rectangular or table.num_series == 1)
         and array.shape[:-2] in ((), table.batch_shape)
     ):
-        each = np.broadcast_to(array, table.batch_shape + array.shape[-2:]).reshape(
-            table.num_series, *array.shape[-2:]
-        )
-        own, ahead = np.split(each, [rows // table.num_series], 1)
-        ahead = ahead[np.argsort(table.series[:: rows // table.num_series])]
+        by_series = np.broadcast_to(array, table.batch_shape + array.shape[-2:])
+        by_series = by_series.reshape(table.num_series, *array.shape[-2:])
+        past_rows, future_rows = np.split(by_series, [rows_per_series], 1)
+        future_rows = future_rows[np.argsort(table.series[::rows_per_series])]  # sorted by id
     else:
         raise ValueError(
             f"An array of `covariates` must have shape (..., rows, C), with a row for each row of "
             f"the values and any more for the future, but has shape {array.shape}."
         )
-    both = np.hstack([table.values, own.reshape(rows, -1)])
-    return table._replace(values=both), ahead, names
+    values_and_covariates = np.hstack([table.values, past_rows.reshape(row_count, -1)])
+    return table._replace(values=values_and_covariates), future_rows, names
 
 
-def _with_rows_ahead(
-    grid: Grid, covariates: np.ndarray, ahead: np.ndarray
+def _append_future_rows(
+    grid: Grid,
+    covariates: Float[np.ndarray, "series rows C"],
+    future_rows: Float[np.ndarray, "series horizon C"],
 ) -> tuple[Grid, np.ndarray]:
-    """The rows `ahead` follow the table's last time."""
-    count, known = ahead.shape[1], (grid.places < len(grid.times)).sum(1)
-    longer = np.pad(covariates, [(0, 0), (0, count), (0, 0)], constant_values=np.nan)
-    longer[np.arange(len(longer))[:, None], known[:, None] + np.arange(count)] = ahead
-    return _extended(grid, count), longer
+    """Puts `future_rows` after the last time of the grid, and returns the grid and covariates."""
+    horizon = future_rows.shape[1]
+    row_counts = (grid.places < len(grid.times)).sum(1)
+    covariates = np.pad(covariates, [(0, 0), (0, horizon), (0, 0)], constant_values=np.nan)
+    series = np.arange(len(covariates))[:, None]
+    covariates[series, row_counts[:, None] + np.arange(horizon)] = future_rows
+    return _with_later_places(grid, horizon), covariates
 
 
 def _steps_ahead(grid: Grid, covariates: Table) -> int:
-    """How far past the values' last time the covariates can be of use."""
-    ours, theirs = comparable("`covariates`", grid.times, covariates.times)
+    """Returns a bound on the number of steps after the grid's last time that have covariates."""
+    step_times, covariate_times = comparable("`covariates`", grid.times, covariates.times)
     if grid.calendar is None:
         return 0
-    count = int((theirs > ours[-1]).sum())
-    # A period may cover many steps.
-    while theirs.inferred_type == "period" and count < max(len(ours), _MOST_STEPS_AHEAD):
-        last = grid.calendar.labels(len(ours) + count + 1)[-1:]
-        if np.greater(*comparable("`covariates`", last, covariates.times[-1:])):
+    count = int((covariate_times > step_times[-1]).sum())
+    if covariate_times.inferred_type != "period":
+        return count
+    # One period may cover many steps, so the count doubles until it passes the last period.
+    while count < max(len(step_times), _MOST_STEPS_AHEAD):
+        next_time = grid.calendar.labels(len(step_times) + count + 1)[-1:]
+        if np.greater(*comparable("`covariates`", next_time, covariates.times[-1:])):
             break
         count = 2 * count + 1
     return count
 
 
-def _extended(grid: Grid, count: int) -> Grid:
-    """With places for `count` steps after the last time. The values stay as they are."""
-    times, last = grid.times, grid.places[:, -1:]
+def _with_later_places(grid: Grid, count: int) -> Grid:
+    """Extends the places and times of `grid` by `count` steps, but not its values."""
+    times, last_places = grid.times, grid.places[:, -1:]
     if grid.calendar is None:
-        last = np.maximum(last, len(times) - 1)
+        last_places = np.maximum(last_places, len(times) - 1)
     else:
-        later = grid.calendar.labels(len(times) + count)[len(times) :]
-        times = times.append(later).rename(times.name)
-        count = len(times) - 1 - int(last.min())  # A series that starts early has further to go.
-    places = np.hstack([grid.places, last + 1 + np.arange(max(count, 0))])
+        later_times = grid.calendar.labels(len(times) + count)[len(times) :]
+        times = times.append(later_times).rename(times.name)
+        # The series that starts earliest needs the most rows to reach the last time.
+        count = len(times) - 1 - int(last_places.min())
+    places = np.hstack([grid.places, last_places + 1 + np.arange(max(count, 0))])
     return grid._replace(places=places, times=times)
