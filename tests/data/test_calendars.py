@@ -48,9 +48,9 @@ REGULAR = {
 
 @pytest.mark.parametrize("name", REGULAR)
 def test_times_go_on_at_their_own_spacing(name):
-    whole = REGULAR[name]
-    for known in (whole[:6], list(whole[:6])):  # A list has no `freq`.
-        assert list(TimeSeries(np.ones(6), time=known).extended(3).time) == list(whole)
+    times = REGULAR[name]
+    for first_times in (times[:6], list(times[:6])):  # A list has no `freq`.
+        assert list(TimeSeries(np.ones(6), time=first_times).extended(3).time) == list(times)
 
 
 def test_three_years_without_a_leap_day_do_not_go_on_by_365_days():
@@ -58,12 +58,13 @@ def test_three_years_without_a_leap_day_do_not_go_on_by_365_days():
     assert TimeSeries(np.ones(3), time=list(years[:3])).extended(1).time[-1] == years[3]
 
 
+# A skipped business day is ambiguous, and has its own test.
 @pytest.mark.parametrize(
-    "name", [name for name in REGULAR if "business day" not in name[-13:] or "last" in name]
+    "name", [name for name in REGULAR if name not in ("business days", "every other business day")]
 )
 def test_a_skipped_time_is_a_gap(name):
-    kept = np.array([8, 0, 1, 2, 4, 5, 6, 7])
-    data = TimeSeries(kept, time=list(REGULAR[name][kept]))
+    positions = np.array([8, 0, 1, 2, 4, 5, 6, 7])
+    data = TimeSeries(positions, time=list(REGULAR[name][positions]))
     assert list(data.time) == list(REGULAR[name])
     assert_array_equal(data.values, [0, 1, 2, np.nan, 4, 5, 6, 7, 8])
 
@@ -98,11 +99,11 @@ def test_weekdays_with_holidays_are_gaps_or_no_steps_as_the_user_says():
     with pytest.raises(ValueError, match=r'such as 2024-12-25.*freq="B".*freq="rows"'):
         TimeSeries(np.ones(9), time=days)
     assert np.flatnonzero(np.isnan(TimeSeries(np.ones(9), time=days, freq="B").values)) == [4]
-    rows = TimeSeries(np.ones(9), time=days, freq="rows")
-    assert list(rows.time) == list(days) and pd.isna(rows.extended(1).time[-1])
+    by_rows = TimeSeries(np.ones(9), time=days, freq="rows")
+    assert list(by_rows.time) == list(days) and pd.isna(by_rows.extended(1).time[-1])
     calendar = pd.offsets.CustomBusinessDay(holidays=["2024-12-25", "2025-01-02"])
-    known = TimeSeries(np.ones(9), time=days, freq=calendar)
-    assert len(known) == 9 and known.extended(1).time[-1] == pd.Timestamp("2025-01-03")
+    on_calendar = TimeSeries(np.ones(9), time=days, freq=calendar)
+    assert len(on_calendar) == 9 and on_calendar.extended(1).time[-1] == pd.Timestamp("2025-01-03")
 
 
 MINUTES = pd.date_range("2024", periods=50, freq="min")
@@ -165,8 +166,7 @@ def test_numbers_that_spell_dates_are_refused_with_a_conversion_that_works(name)
 
 
 def test_a_step_makes_such_numbers_plain():
-    for first in (201901, 202001):  # which look like weeks, and like months
-        count = 52 if first == 201901 else 12
+    for first, count in (201901, 52), (202001, 12):  # These look like weeks, and like months.
         data = TimeSeries(np.ones(count), time=first + np.arange(count), freq=1)
         assert data.extended(1).time[-1] == first + count and len(data.before(first + 4)) == 4
 
@@ -189,12 +189,12 @@ def test_plain_numbers_are_not_taken_for_dates(time):
 
 @pytest.mark.parametrize("name", [k for k in REGULAR if k not in ("business days", "half months")])
 def test_sparse_times_are_refused_until_freq_says_that_they_have_gaps(name):
-    kept = np.array([0, 1, 2, 8])
-    time = list(REGULAR[name][kept])
+    positions = np.array([0, 1, 2, 8])
+    time = list(REGULAR[name][positions])
     with pytest.raises(ValueError, match="freq=") as error:
-        TimeSeries(kept, time=time)
-    if found := re.search(r"5 of the 9 steps.*?`freq=(.*?)`", str(error.value)):
-        data = TimeSeries(kept, time=time, freq=ast.literal_eval(found[1]))
+        TimeSeries(positions, time=time)
+    if suggestion := re.search(r"5 of the 9 steps.*?`freq=(.*?)`", str(error.value)):
+        data = TimeSeries(positions, time=time, freq=ast.literal_eval(suggestion[1]))
         assert list(data.time) == list(REGULAR[name]) and np.isnan(data.values).sum() == 5
     else:
         assert "only weekdays" in str(error.value)
@@ -280,8 +280,8 @@ def test_a_time_keeps_its_local_clock_whatever_holds_it(name, holder):
 def test_covariates_may_be_for_longer_periods_but_not_for_shorter_ones():
     months = pd.Series(np.arange(6.0), pd.period_range("2020-01", periods=6, freq="M"), name="m")
     quarters = pd.Series([10.0, 20], pd.period_range("2020Q1", periods=2, freq="Q"), name="q")
-    found = TimeSeries(months, covariates=quarters).covariates
-    assert_array_equal(found[:, 0], [10, 10, 10, 20, 20, 20])
+    covariates = TimeSeries(months, covariates=quarters).covariates
+    assert_array_equal(covariates[:, 0], [10, 10, 10, 20, 20, 20])
     with pytest.raises(ValueError, match="several rows in 2020Q1"):
         TimeSeries(quarters, covariates=months)
     with pytest.raises(ValueError, match="2020-04, of which each step has several"):
@@ -289,7 +289,7 @@ def test_covariates_may_be_for_longer_periods_but_not_for_shorter_ones():
             quarters.set_axis(pd.to_datetime(["2020-03-31", "2020-06-30"])), covariates=months
         )
     by_rows = TimeSeries(months, covariates=quarters, freq="rows")
-    assert_array_equal(by_rows.covariates, found)
+    assert_array_equal(by_rows.covariates, covariates)
     days = TimeSeries(np.ones(3), time=DAYS[:3] - pd.DateOffset(years=4), covariates=quarters)
     assert_array_equal(days.extended(179).covariates[:, 0], np.repeat([10, 20], 91))
     weeks = pd.Series(1.0, pd.period_range("2020-01-06", periods=9, freq="W"))
@@ -327,6 +327,6 @@ def test_the_seasons_follow_the_frequency(freq):
 
 def test_periods_and_durations_have_seasons_and_numbers_and_rows_have_none():
     names = "periods", "every other period", "durations", "years"
-    found = [TimeSeries(np.ones(9), time=REGULAR[name]).seasons for name in names]
-    assert found == [(4,), (6,), (16, 112), ()]
+    seasons = [TimeSeries(np.ones(9), time=REGULAR[name]).seasons for name in names]
+    assert seasons == [(4,), (6,), (16, 112), ()]
     assert TimeSeries(np.ones(9), time=REGULAR["quarters"], freq="rows").seasons == ()

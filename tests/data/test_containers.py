@@ -1,4 +1,4 @@
-"""Every entry reads every ordinary container as it reads a clean array."""
+"""Every entry point reads every ordinary container as it reads a clean array."""
 
 import datetime
 from decimal import Decimal
@@ -19,8 +19,8 @@ from ardist import AutoregressiveDistribution, heads, networks
 from tests.catalog import ar1, nuts
 
 KEY = jax.random.key(0)
-WHOLE = np.array([[1.0, 2, 0, -1], [3, 1, -2, 0]])
-HOLED = np.where([[0, 0, 0, 1], [0, 0, 0, 0]], np.nan, WHOLE)
+COMPLETE = np.array([[1.0, 2, 0, -1], [3, 1, -2, 0]])
+WITH_GAP = np.where([[0, 0, 0, 1], [0, 0, 0, 0]], np.nan, COMPLETE)
 
 
 def masked(values):
@@ -74,17 +74,17 @@ def _first_of_context(x, context):
     return 0 * x + context @ np.arange(1, len(context) + 1)
 
 
-# Each entry, and whether its data may have a gap.
+# Each entry point, and the data to give it, which have a gap if the entry point accepts one.
 ENTRIES = {
-    "log_prob": (lambda y: ar1(0.5, lengths=[3, 4]).log_prob(y), HOLED),
-    "conditionals": (lambda y: ar1(0.5, lengths=[3, 4]).conditionals(y).mean, HOLED),
-    "forecast": (lambda y: ar1(0.5, lengths=[3, 4]).forecast(y, 1).sample(KEY), HOLED),
-    "prefix": (lambda y: ar1(0.5, 1, prefix=y, prefix_lengths=[3, 4]).sample(KEY), HOLED),
-    "covariates": (lambda c: regression(c, np.arange(4.0)).log_prob([1, 2]), WHOLE),
-    "context": (lambda c: by_context(c).log_prob([1]), WHOLE),
-    "observe": (latent_gaps, HOLED),
-    "fit": (fitted, HOLED),
-    "impute": (lambda y: ar1(0.5).impute(KEY, y, ~np.isnan(HOLED), 2).draws, HOLED),
+    "log_prob": (lambda y: ar1(0.5, lengths=[3, 4]).log_prob(y), WITH_GAP),
+    "conditionals": (lambda y: ar1(0.5, lengths=[3, 4]).conditionals(y).mean, WITH_GAP),
+    "forecast": (lambda y: ar1(0.5, lengths=[3, 4]).forecast(y, 1).sample(KEY), WITH_GAP),
+    "prefix": (lambda y: ar1(0.5, 1, prefix=y, prefix_lengths=[3, 4]).sample(KEY), WITH_GAP),
+    "covariates": (lambda c: regression(c, np.arange(4.0)).log_prob([1, 2]), COMPLETE),
+    "context": (lambda c: by_context(c).log_prob([1]), COMPLETE),
+    "observe": (latent_gaps, WITH_GAP),
+    "fit": (fitted, WITH_GAP),
+    "impute": (lambda y: ar1(0.5).impute(KEY, y, ~np.isnan(WITH_GAP), 2).draws, WITH_GAP),
 }
 
 
@@ -98,7 +98,7 @@ def test_each_container_gives_what_an_array_gives(entry):
 
 @pytest.mark.parametrize("container", CONTAINERS)
 def test_a_gap_that_nobody_declared_is_refused(container):
-    y = CONTAINERS[container](HOLED)
+    y = CONTAINERS[container](WITH_GAP)
     with pytest.raises(ValueError, match="holds 1 NaN"):
         ar1(0.5).log_prob(y)
     for use in (
@@ -111,8 +111,8 @@ def test_a_gap_that_nobody_declared_is_refused(container):
 
 
 def test_a_list_keeps_its_masks_beside_a_traced_member():
-    score = jax.jit(lambda row: ar1(0.5).log_prob([masked(HOLED[0]), row]))
-    assert_allclose(score(WHOLE[1]), [-np.inf, ar1(0.5).log_prob(WHOLE[1])])
+    score = jax.jit(lambda row: ar1(0.5).log_prob([masked(WITH_GAP[0]), row]))
+    assert_allclose(score(COMPLETE[1]), [-np.inf, ar1(0.5).log_prob(COMPLETE[1])])
 
 
 @pytest.mark.slow
@@ -125,8 +125,8 @@ def test_lfo_reads_them_too(declare):
 
         return ardist.lfo(KEY, nuts(model), min_observations=2, progress=False).elpd
 
-    found = [elpd(CONTAINERS[name](HOLED)) for name in ("list of masked", "Int64", "DataArray")]
-    assert_allclose(found, elpd(HOLED), rtol=1e-5, equal_nan=False)
+    elpds = [elpd(CONTAINERS[name](WITH_GAP)) for name in ("list of masked", "Int64", "DataArray")]
+    assert_allclose(elpds, elpd(WITH_GAP), rtol=1e-5, equal_nan=False)
 
 
 DAYS = pd.date_range("2020", periods=2)
@@ -177,27 +177,30 @@ def test_columns_without_names_are_matched_by_position():
 
 
 def test_other_names_are_refused():
-    other = FUTURE.rename(columns={"price": "cost"})
+    renamed_future = FUTURE.rename(columns={"price": "cost"})
     with pytest.raises(ValueError, match=r"\['promo', 'cost'\].*each of \['price', 'promo'\]"):
-        next_mean(regression(PAST), other)
+        next_mean(regression(PAST), renamed_future)
     with pytest.raises(ValueError, match="each of"):
-        jax.jit(lambda d: next_mean(d, other))(regression(PAST))
-    long = PAST.add_prefix("a name so long that it is cut in messages: ")
-    assert next_mean(regression(long), FUTURE.add_prefix(long.columns[0][:-5])) == 14
+        jax.jit(lambda d: next_mean(d, renamed_future))(regression(PAST))
+    long_named_past = PAST.add_prefix("a name so long that it is cut in messages: ")
+    assert (
+        next_mean(regression(long_named_past), FUTURE.add_prefix(long_named_past.columns[0][:-5]))
+        == 14
+    )
 
 
 def test_names_last_through_replace_fit_and_the_handler(tmp_path):
     d, swapped = regression(PAST), PAST[["promo", "price"]]
     assert_array_equal(d.replace(covariates=swapped).covariates, d.covariates)
-    renewed = d.replace(network=d.network, covariates=swapped)
-    assert_array_equal(renewed.covariates, d.covariates[:, ::-1])
+    with_new_network = d.replace(network=d.network, covariates=swapped)
+    assert_array_equal(with_new_network.covariates, d.covariates[:, ::-1])
     trained, _ = ardist.fit(KEY, d, [11, 7.5], max_epochs=1, progress=False)
     assert next_mean(trained, FUTURE) == next_mean(trained, [[3, 1]])
     with pytest.raises(ValueError, match=r"\['price', 'promo'\] in the training data"):
-        ardist.fit(KEY, d, [0, 2], validation=(renewed, [0, 2]))
+        ardist.fit(KEY, d, [0, 2], validation=(with_new_network, [0, 2]))
     ardist.save(tmp_path / "d", d)
     with pytest.raises(ValueError, match=r"but \['promo', 'price'\] here"):
-        ardist.load(tmp_path / "d", renewed)
+        ardist.load(tmp_path / "d", with_new_network)
     model = ardist.forecast(lambda: numpyro.sample("y", d, obs=[0, 2]), 1, covariates=FUTURE)
     future = handlers.trace(handlers.seed(model, 0)).get_trace()["y_forecast"]["fn"]
     assert future.conditionals([0]).mean == 14
@@ -221,8 +224,8 @@ def test_context_and_the_variables_of_vector_steps_are_matched_too():
 )
 def test_nullable_flags_are_accepted_unless_one_is_missing(convert):
     d, x = ar1(0.5, 2), [1.0, 2.0]
-    found = d.impute(KEY, x, convert([True, False]), 1).log_marginal
-    assert_allclose(found, -1.4189385)
+    log_marginal = d.impute(KEY, x, convert([True, False]), 1).log_marginal
+    assert_allclose(log_marginal, -1.4189385)
     masked_out = d.expand((2,)).mask(convert([True, False])).log_prob(np.array([x, x]))
     assert_allclose(masked_out.ravel(), [d.log_prob(x), 0])
     for use in (lambda flags: d.impute(KEY, x, flags, 1), d.mask):

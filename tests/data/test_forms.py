@@ -84,6 +84,8 @@ HOLDERS = {
 
 @dataclass
 class Form:
+    """One way to write the panel. Most fields are keys of the tables above."""
+
     freq: str
     zone: str | None
     ids: str
@@ -98,10 +100,11 @@ class Form:
         return pd.date_range(STARTS[self.freq], periods=8, freq=self.freq, tz=self.zone)
 
     def written(self):
+        """Returns the panel as a frame in this form."""
         days = (SPELLINGS | OF_DAYS)[self.spelling](pd.Series(self.times[STEPS]))
         columns = {"sales": SALES[SERIES, STEPS], "price": PRICES[SERIES, STEPS], "day": days}
         frame = pd.DataFrame(columns | {"shop": pd.array(np.take(IDS[self.ids], SERIES))})
-        frame = frame.reindex(self.order + [-1] * self.has_empty_row)
+        frame = frame.reindex([*self.order, -1] if self.has_empty_row else self.order)
         return HOLDERS[self.holder](DTYPES[self.dtypes](frame))
 
     @property
@@ -111,6 +114,7 @@ class Form:
 
     @property
     def refusal(self):
+        """A fragment of the error that this form must raise, or None if it must be read."""
         if self.spelling == "240331":
             return "looks like a year, a month and a day"
         if self.spelling == "31/03/2024":

@@ -1,4 +1,4 @@
-"""Several columns of ids."""
+"""A panel may name its series by several columns of ids."""
 
 import arviz as az
 import numpy as np
@@ -79,9 +79,9 @@ def test_parameters_are_matched_by_their_ids_and_saved(order, tmp_path):
     d = AutoregressiveDistribution(networks.AR([0.0]), heads.Gaussian(scales), data=DATA)
     ardist.save(tmp_path / "d", d)
     expected = dist.Normal(0, np.c_[[1.0, 2, 3]]).log_prob(VALUES[:, 1:]).sum(1)
-    for own in (d, ardist.load(tmp_path / "d")):
-        assert_allclose(own.log_prob(DATA), expected, rtol=1e-5)
-        table = ardist.forecast_table(own.forecast(DATA, 1))
+    for distribution in (d, ardist.load(tmp_path / "d")):
+        assert_allclose(distribution.log_prob(DATA), expected, rtol=1e-5)
+        table = ardist.forecast_table(distribution.forecast(DATA, 1))
         assert table.set_index(["region", "shop"]).index.equals(IDS)
 
 
@@ -110,5 +110,5 @@ def test_results_have_each_column_as_a_coordinate(plate, tmp_path):
     table = ardist.forecast_table(fit)
     assert list(table)[:4] == ["region", "shop", "day", "mean"]
     assert_allclose(table.groupby(["region", "shop"])["mean"].mean(), [1, 2, 3], atol=0.03)
-    again = ardist.to_arviz(fit, model=model, model_args=(data,), horizon=2)
-    assert_array_equal(ardist.forecast_table(again).iloc[:, :3], table.iloc[:, :3])
+    rebuilt_fit = ardist.to_arviz(fit, model=model, model_args=(data,), horizon=2)
+    assert_array_equal(ardist.forecast_table(rebuilt_fit).iloc[:, :3], table.iloc[:, :3])

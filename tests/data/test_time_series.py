@@ -27,12 +27,14 @@ DATA = TimeSeries(FRAME, **OPTIONS)
 ARRAYS = "values", "prefix", "covariates", "lengths", "time_index"
 
 
-def assert_same(found, expected):
+def assert_same(actual, expected):
     for name in ARRAYS:
-        assert_array_equal(getattr(found, name), getattr(expected, name), err_msg=name)
+        assert_array_equal(getattr(actual, name), getattr(expected, name), err_msg=name)
     for name in ("time", "ids", "columns", "covariate_names"):
-        a, b = getattr(found, name), getattr(expected, name)
-        assert a is b is None or list(a) == list(b), name
+        actual_labels, expected_labels = getattr(actual, name), getattr(expected, name)
+        assert actual_labels is expected_labels is None or list(actual_labels) == list(
+            expected_labels
+        ), name
 
 
 def test_a_panel_with_a_gap_a_late_start_and_a_future():
@@ -57,13 +59,17 @@ def test_it_is_extended_by_its_own_future_and_no_further():
 
 
 def test_before_holds_no_later_value():
-    past = FRAME.assign(sales=FRAME["sales"].where(FRAME["day"] < "2024-03-15"))
-    north = TimeSeries(past[past["shop"] == "north"], **OPTIONS)
-    cut = DATA.before("2024-03-15")
-    assert_array_equal(cut.lengths, [2, 0])
-    assert_array_equal(cut.values, [north.values[0], [NAN, NAN]])
-    assert np.isnan(DATA.before("2024-03-14").prefix[1, 0]) and list(cut.time) == list(north.time)
-    assert_array_equal(cut.before("2024-03-14").extended(1).covariates[0, :, 0], [2.5, 2.5, 2.75])
+    past_frame = FRAME.assign(sales=FRAME["sales"].where(FRAME["day"] < "2024-03-15"))
+    north = TimeSeries(past_frame[past_frame["shop"] == "north"], **OPTIONS)
+    cut_data = DATA.before("2024-03-15")
+    assert_array_equal(cut_data.lengths, [2, 0])
+    assert_array_equal(cut_data.values, [north.values[0], [NAN, NAN]])
+    assert np.isnan(DATA.before("2024-03-14").prefix[1, 0]) and list(cut_data.time) == list(
+        north.time
+    )
+    assert_array_equal(
+        cut_data.before("2024-03-14").extended(1).covariates[0, :, 0], [2.5, 2.5, 2.75]
+    )
     with pytest.raises(ValueError, match="No step is before 2024-03-13"):
         DATA.before("2024-03-13")
 
@@ -87,17 +93,21 @@ FORMS = {
 def test_no_order_of_rows_or_columns_and_no_library_changes_anything(form):
     for seed in range(3):
         shuffled = FRAME.sample(frac=1, random_state=seed).sample(frac=1, axis=1, random_state=seed)
-        found = TimeSeries(FORMS[form](shuffled), **OPTIONS)
-        assert_same(found, DATA)
-        assert_same(found.extended(1), DATA.extended(1))
+        data = TimeSeries(FORMS[form](shuffled), **OPTIONS)
+        assert_same(data, DATA)
+        assert_same(data.extended(1), DATA.extended(1))
 
 
 @pytest.mark.parametrize("read", [pd.read_csv, pl.read_csv])
 def test_csv_files(read):
     assert_same(TimeSeries(read(FIXTURES / "panel.csv"), **OPTIONS), DATA)
-    one = TimeSeries(read(FIXTURES / "one_series.csv"), time="month", covariates=["price"])
-    assert one.ids is None and one.lengths == 8 and list(one.time.month) == list(range(1, 9))
-    assert_array_equal(one.values[2:5], [1198, NAN, 1420.75])
+    one_series = TimeSeries(read(FIXTURES / "one_series.csv"), time="month", covariates=["price"])
+    assert (
+        one_series.ids is None
+        and one_series.lengths == 8
+        and list(one_series.time.month) == list(range(1, 9))
+    )
+    assert_array_equal(one_series.values[2:5], [1198, NAN, 1420.75])
 
 
 @pytest.mark.parametrize("convert", [lambda f: f, pl.from_pandas, pa.Table.from_pandas])
@@ -122,8 +132,8 @@ PRICES = FRAME[["day", "shop", "price"]]
     ],
 )
 def test_a_frame_of_covariates_is_joined(covariates, freq):
-    found = TimeSeries(FRAME.dropna(), **OPTIONS | {"covariates": covariates}, freq=freq)
-    assert_same(found.extended(1), TimeSeries(FRAME, **OPTIONS, freq=freq).extended(1))
+    data = TimeSeries(FRAME.dropna(), **OPTIONS | {"covariates": covariates}, freq=freq)
+    assert_same(data.extended(1), TimeSeries(FRAME, **OPTIONS, freq=freq).extended(1))
 
 
 def test_covariates_without_ids_serve_every_series_by_date():
@@ -138,8 +148,8 @@ def test_a_data_array_in_any_order_and_an_array():
         assert_same(TimeSeries(array, id="shop", covariates=covariates, condition_on=1), DATA)
     labels = {"time": WIDE["day"].values, "id": ["south", "north"], "condition_on": 1}
     prices = WIDE["price"].values[::-1, :, None]
-    bare = TimeSeries(WIDE["sales"].values[::-1], covariates=prices, **labels)
-    assert_array_equal(bare.extended(1).covariates, DATA.extended(1).covariates)
+    from_arrays = TimeSeries(WIDE["sales"].values[::-1], covariates=prices, **labels)
+    assert_array_equal(from_arrays.extended(1).covariates, DATA.extended(1).covariates)
     longer = TimeSeries([[NAN, 1, 2], [3, 4, NAN]], covariates=np.arange(5)[:, None]).extended(2)
     assert_array_equal(longer.covariates[..., 0], [[1, 2, 3, 4], [0, 1, 2, 3]])
 
@@ -192,12 +202,17 @@ def test_a_copy_is_whole_and_cannot_be_edited(how):
 def test_under_jit_it_has_its_own_times_and_new_values_compile_nothing():
     later = TimeSeries(FRAME.assign(day=FRAME["day"] + pd.Timedelta(days=1)), **OPTIONS)
     doubled = TimeSeries(FRAME.assign(sales=2 * FRAME["sales"]), **OPTIONS)
-    weighed = jax.jit(lambda data: data.time.day[0] * data.prefix.sum())
-    assert [weighed(data) for data in (DATA, later, doubled)] == [13 * 134, 14 * 134, 13 * 268]
-    assert weighed._cache_size() == 2
+    day_times_prefix = jax.jit(lambda data: data.time.day[0] * data.prefix.sum())
+    assert [day_times_prefix(data) for data in (DATA, later, doubled)] == [
+        13 * 134,
+        14 * 134,
+        13 * 268,
+    ]
+    assert day_times_prefix._cache_size() == 2
 
 
-def changed(column, row, value):
+def with_cell(column, row, value):
+    """Returns a copy of `FRAME` that has `value` in one cell."""
     return FRAME.assign(**{column: FRAME[column].astype(object).mask(FRAME.index == row, value)})
 
 
@@ -205,17 +220,17 @@ MISTAKES = {
     r"2 rows for the series 'north' at 2024-03-13": (pd.concat([FRAME, FRAME[1:2]]), {}),
     r"2 rows for the series at 2024-03-14.*`id=`": (FRAME, {"id": None}),
     r"'sales' must hold real numbers.*'1,127'": (
-        changed("sales", 7, "1,127").astype({"sales": str}),
+        with_cell("sales", 7, "1,127").astype({"sales": str}),
         {},
     ),
-    r"'south' at 2024-03-15 is infinite": (changed("sales", 6, np.inf), {}),
-    r"'price' is missing for the series 'south' at 2024-03-15": (changed("price", 6, NAN), {}),
-    r"'price' is infinite for the series 'south'": (changed("price", 6, np.inf), {}),
-    r"Row 2 holds \[11.0, 2.75\], but has no time": (changed("day", 2, None), {}),
-    r"has no id": (changed("shop", 2, " "), {}),
-    r"'NORTH' and 'north' may be two spellings": (changed("shop", 0, "NORTH"), {}),
-    r"ids must be of one kind": (changed("shop", 2, 7), {}),
-    r"no value in the series 'west'": (changed("shop", 4, "west"), {}),
+    r"'south' at 2024-03-15 is infinite": (with_cell("sales", 6, np.inf), {}),
+    r"'price' is missing for the series 'south' at 2024-03-15": (with_cell("price", 6, NAN), {}),
+    r"'price' is infinite for the series 'south'": (with_cell("price", 6, np.inf), {}),
+    r"Row 2 holds \[11.0, 2.75\], but has no time": (with_cell("day", 2, None), {}),
+    r"has no id": (with_cell("shop", 2, " "), {}),
+    r"'NORTH' and 'north' may be two spellings": (with_cell("shop", 0, "NORTH"), {}),
+    r"ids must be of one kind": (with_cell("shop", 2, 7), {}),
+    r"no value in the series 'west'": (with_cell("shop", 4, "west"), {}),
     r"'south' has only 3 steps": (FRAME, {"condition_on": 3}),
     r"`time` names 'date'.*\['day', 'shop'": (FRAME, {"time": "date"}),
     r"which of the columns \['sales', 'price'\]": (FRAME, {"value": None, "covariates": None}),
