@@ -1,7 +1,12 @@
-"""Any autoregressive model as a NumPyro distribution."""
+"""Any autoregressive model as a NumPyro distribution.
 
-# ArviZ 1.x registers NumPyro lazily. Importing a subpackage first would then load it twice and
-# leave it broken, so the top package goes first.
+`AutoregressiveDistribution` joins a causal network, from `ardist.networks` or `ardist.filters`, to
+a head from `ardist.heads`. It has an exact `log_prob` and an ancestral `sample`. Use it as a
+likelihood or a prior in a NumPyro model, or train it by maximum likelihood with `fit`.
+"""
+
+# ArviZ 1.x registers NumPyro as a lazy module. Importing one of NumPyro's subpackages first would
+# then load NumPyro twice and leave it broken, so the top package is imported first.
 from numpyro import distributions as _distributions  # noqa: F401
 
 from . import datasets, features, filters, heads, networks, orderings, plots, transforms

@@ -1,18 +1,23 @@
-"""The distribution."""
+"""`AutoregressiveDistribution`, which joins a network, a head and an order into one distribution.
+
+The class reads and checks its inputs, and leaves the mathematics to `_core` and `_sampling`. Its
+state is an `Events`, which holds the arguments as bare arrays, and a `Labels`, which holds their
+ids, dates and names.
+"""
 
 from __future__ import annotations
 
 import copy
 import dataclasses
 import inspect
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from functools import partial
 from typing import Any, NoReturn, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int, PRNGKeyArray, Shaped
+from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree, Shaped
 from numpyro.distributions import Distribution, Independent, MaskedDistribution, constraints
 from numpyro.distributions.batch_util import promote_batch_shape, vmap_over
 from numpyro.distributions.transforms import Transform
@@ -36,6 +41,7 @@ from ._data.timeseries.record import TimeSeries, unmasked
 from ._labelling import construction, future, reading
 from ._labelling.dated_components import DatedComponents
 from ._sampling import ancestral, beam, imputation
+from ._sampling.imputation import Imputation
 from ._util.arrays import (
     Mask,
     Shape,
@@ -63,17 +69,19 @@ from .networks._interface import Network
 D = TypeVar("D", bound="AutoregressiveDistribution")
 
 
-def _argument(name: str) -> Any:
-    def get(self: AutoregressiveDistribution) -> Any:
+def _argument_property(name: str) -> Any:
+    """Returns a read-only property that gives back the constructor argument `name`."""
+
+    def get(self: AutoregressiveDistribution) -> PyTree:
         return unpack(getattr(self._events, name))
 
-    return property(get)
+    return property(get, doc=f"The constructor's argument `{name}`.")
 
 
-def _no_closed_form(name: str, estimate: str) -> NotImplementedError:
+def _no_closed_form(quantity: str, estimator: str) -> NotImplementedError:
     return NotImplementedError(
-        f"The {name} of a whole series has no closed form. Estimate it with {estimate}, or take "
-        "that of each step given its past from `d.conditionals(x)`."
+        f"The {quantity} of a whole series has no closed form. Estimate it with {estimator}, or "
+        f"take the {quantity} of each step given its past from `d.conditionals(x)`."
     )
 
 
@@ -87,51 +95,90 @@ def _describe_part(part: Network | Head) -> str:
 
 
 class AutoregressiveDistribution(ExplainedDistribution):
-    """`log p(x) = sum over steps t of log head(network(x)[t]).prob(x[t])`.
+    """A NumPyro distribution over whole sequences, defined by each step's conditional.
 
-    A whole series or image is one event. Leading axes of the array arguments, of a statistical
-    network's parameters and of a head's fixed parameters are batch axes. Each argument but `data`
-    is an attribute. Labelled arrays are matched to each other by their labels, or refused.
+    The network maps the earlier values to outputs for each step, and the head maps one step's
+    outputs to that step's distribution. By the chain rule,
+
+        log p(x) = sum over steps t of head(network(x)[t]).log_prob(x[t])
+
+    A whole series, image or row of a table is one event. Each *step* generates one *position* of
+    the event. The batch shape is the broadcast of the `...` axes below, of the leading axes of a
+    statistical network's parameters, and of the leading axes of a head's fixed parameters. A neural
+    network's weights never have batch axes.
+
+    Arrays may be lists, NumPy or JAX arrays, masked arrays, frames or xarray objects. Bare arrays
+    are matched by position. If two inputs both have labels, they are matched by label, and labels
+    that disagree raise an error. Every argument except `data` and `validate_args` can be read back
+    as an attribute.
 
     Args:
-        network: A pure function of one event, `(rows, *step_shape)` in generation order with
-            the prefix first. Row `t` of its result may depend on `x[:t]` alone.
-        head: A function from one row of outputs to that step's distribution. By default a filter's
-            own.
-        event_shape: The positions' shape, then the head's own event shape.
-        data: A `TimeSeries`, which gives the event shape, the prefix, the covariates, the lengths
-            and the labels. Any of those that you pass too takes the place of the data's.
-        order: `(..., positions)`. `order[t]` is the flat position generated at step `t`. Values go
-            in and come out in stored position.
-        prefix: `(..., n, *step_shape)` values before step 0, which are read but not scored.
-        covariates: `(..., n + positions, C)`: a row for each prefix value, then one for each flat
-            position. Step `t` may read its own row.
-        context: `(..., C)`: a vector that every step may read.
-        lengths: `(...)` integers: only so many steps count, whatever pads the rest.
-        prefix_lengths: `(...)` integers: only so many values of `prefix` exist.
-        observed: `(..., *event_shape)` or `(..., *positions)` booleans: only these values exist,
-            and the others are integrated out. Only for a filter under its own head, or for a
-            network such as `AnyOrder`, which then takes these positions first.
-        scored: `(..., *positions)` booleans: only these steps have a term. The others, such as
-            forced trials or prompts, are still read by later steps, and `sample` draws them.
-            Beside `data=`, it may be a `TimeSeries`, which is matched by id and time.
-        transform: An elementwise NumPyro `Transform` from the model's scale to the data's. Its
-            parameters broadcast against `(..., *event_shape)`. All values that go in or come out
-            are on the data's scale, and each term has its Jacobian.
-        stop_token: For a finite head, a value or a list of them. After one, every step repeats it
-            with probability 1, so a sequence that is padded with it scores as the shorter one. The
-            prefix is a prompt, and stops nothing. The forecast of a stopped sequence stays stopped.
-        validate_args: If false, bad values and failed results are treated as they are under `jit`,
-            with no error or warning.
+        network: One of `ardist.networks` or `ardist.filters`, or any pure function of one event.
+            It is passed an array of shape `(rows, *step_shape)`: the prefix, and then the steps in
+            the order of generation. Row `t` of its result may depend on `x[:t]` alone.
+        head: One of `ardist.heads`, or any function from one row of outputs to that step's
+            distribution. A filter has a head of its own, which is the default.
+        event_shape: The shape of the positions, followed by the head's event shape. Examples are
+            `100` for a series, `(28, 28)` for an image, and `(100, 3)` for 100 vector steps.
+        data: A `TimeSeries`, which supplies the event shape, the prefix, the covariates, the
+            lengths and the labels. Any of these that you also pass overrides the data's.
+        order: Integers of shape `(..., positions)`. `order[t]` is the flat position that is
+            generated at step `t`. Values are always passed and returned in their stored positions.
+        prefix: The values before step 0, of shape `(..., n, *step_shape)`. The network reads
+            them, but they are neither scored nor sampled. Lags before the prefix are zero.
+        covariates: An array of shape `(..., n + positions, C)`, with a row for each value of the
+            prefix and then a row for each flat position. A step may read its own row.
+        context: An array of shape `(..., C)`: one vector for each event, which every step may read.
+        lengths: Integers of shape `(...)`: the number of steps in each series. The later steps are
+            padding, which may hold anything and is not scored. `sample` draws the padding too.
+        prefix_lengths: Integers of shape `(...)`: the number of values at the start of `prefix`
+            that exist. The rest of `prefix` is padding.
+        observed: Booleans of shape `(..., *event_shape)` or `(..., *positions)`, which are false
+            at the gaps. The gaps are integrated out. This needs a filter under its own head, or a
+            network such as `AnyOrder`, which then generates the observed positions first.
+        scored: Booleans of shape `(..., *positions)`, which are true at the steps that add a term
+            to `log_prob`. The other steps, such as forced trials or prompts, are still read by
+            later steps and drawn by `sample`. With `data=`, this may be a `TimeSeries`, which is
+            matched by id and time.
+        transform: An elementwise NumPyro `Transform` from the model's scale to the data's, such as
+            `ExpTransform()` for a model of logs. The network and the head work on the model's
+            scale. All values that you pass or receive are on the data's scale, and each term
+            includes its Jacobian. The parameters broadcast against `(..., *event_shape)`, and
+            `fit` does not train them. With a `prefix` or `forecast`, they must be the same at every
+            position. A discrete head takes no transform.
+        stop_token: A value, or a list of values, that ends a sequence. The head must have finitely
+            many values. Every step after a stop token repeats it with probability 1, so padding a
+            sequence with its stop token leaves the score unchanged. A stop token in the prefix
+            ends nothing, since the prefix is a prompt. The forecast of a sequence that has stopped
+            stays stopped.
+        validate_args: If false, bad values and failed results give -inf or NaN, as they do under
+            `jit`, with no error or warning.
+
+    Examples:
+        An AR(1) with standard normal errors. The errors here are 1, 0 and 0, so the log density is
+        `-0.5 - 1.5 * log(2 * pi)`.
+
+        >>> from ardist import AutoregressiveDistribution, heads, networks
+        >>> d = AutoregressiveDistribution(networks.AR([0.5]), heads.Gaussian(1.0), 3)
+        >>> d
+        AutoregressiveDistribution(network=AR, head=Gaussian, batch_shape=(), event_shape=(3,))
+        >>> round(float(d.log_prob([1.0, 0.5, 0.25])), 3)
+        -3.257
     """
 
     pytree_data_fields: tuple[str, ...] = ("_events",)
     pytree_aux_fields = ("_labels",)
 
-    network, head = _argument("network"), _argument("head")
-    prefix, covariates, context = map(_argument, ("prefix", "covariates", "context"))
-    lengths, prefix_lengths = _argument("lengths"), _argument("prefix_lengths")
-    observed, scored, transform = map(_argument, ("observed", "scored", "transform"))
+    network = _argument_property("network")
+    head = _argument_property("head")
+    prefix = _argument_property("prefix")
+    covariates = _argument_property("covariates")
+    context = _argument_property("context")
+    lengths = _argument_property("lengths")
+    prefix_lengths = _argument_property("prefix_lengths")
+    observed = _argument_property("observed")
+    scored = _argument_property("scored")
+    transform = _argument_property("transform")
 
     def __init__(
         self,
@@ -152,24 +199,38 @@ class AutoregressiveDistribution(ExplainedDistribution):
         stop_token: int | Sequence[int] | None = None,
         validate_args: bool | None = None,
     ) -> None:
-        if head is None and (head := getattr(network, "head", None)) is None:
+        if head is None:
+            head = getattr(network, "head", None)
+        if head is None:
             raise TypeError(
                 f"`head` is needed, since {name_of(network)} has none of its own. Pass one such as "
                 "`ardist.heads.Gaussian()`."
             )
         if event_shape is None and data is None:
             raise TypeError("Pass `event_shape`, such as the number of steps, or else `data=`.")
-        arrays = prefix, covariates, context, lengths, prefix_lengths, observed, scored
-        given = dict(zip(ARRAYS, arrays))
-        others = {"event_shape": event_shape, "data": data, "order": order, "transform": transform}
-        others["stop_token"] = stop_token
-        arguments = {name: x for name, x in (given | others).items() if x is not None}
+        optional_arguments = {
+            "prefix": prefix,
+            "covariates": covariates,
+            "context": context,
+            "lengths": lengths,
+            "prefix_lengths": prefix_lengths,
+            "observed": observed,
+            "scored": scored,
+            "event_shape": event_shape,
+            "data": data,
+            "order": order,
+            "transform": transform,
+            "stop_token": stop_token,
+        }
+        arguments = {name: value for name, value in optional_arguments.items() if value is not None}
         parts = {"network": network, "head": head}
         token = code_token(network, head, transform)
         self._events, self._labels = construction.build(None, Labels(), parts | arguments, token)
-        # NumPyro's default is the class's, which an instance loses when it passes through `jit`.
-        validates = self._validate_args if validate_args is None else validate_args
-        super().__init__(validate_args=validates)
+        if validate_args is None:
+            # NumPyro keeps the default on the class, and an instance that relies on it loses it
+            # when it passes through `jit`. So the default is stored on the instance.
+            validate_args = self._validate_args
+        super().__init__(validate_args=validate_args)
         if data is not None:
             self._check_digits("data", data, data.values)
 
@@ -189,123 +250,205 @@ class AutoregressiveDistribution(ExplainedDistribution):
     def _layout(self) -> Layout:
         return self._events.layout
 
-    def _with(self, events: Events, labels: Labels | None = None) -> Self:
-        new = copy.copy(self)
-        new._events, new._labels = events, labels or self._labels
-        return new
+    def _with_events(self, events: Events, labels: Labels | None = None) -> Self:
+        """Returns a copy that holds `events`, and `labels` if they are passed."""
+        d = copy.copy(self)
+        d._events = events
+        d._labels = labels or self._labels
+        return d
 
     def _replace(self, **arguments: Any) -> Self:
-        """`replace` for arguments that are made from its own. It keeps its compiled programs."""
+        """Does what `replace` does, but keeps the code token and so the compiled programs.
+
+        The new arguments must be derived from the current ones, and bring no new user code.
+        """
         events, labels = construction.build(
             self._events, self._labels, arguments, self._events.token
         )
-        return self._with(events, labels)
+        return self._with_events(events, labels)
 
-    def _check_digits(self, name: str, value: Data, x: Array | np.ndarray) -> None:
-        """`x` is the array of `value`, before any rounding."""
+    def _check_digits(self, name: str, value: Data, unrounded: Array | np.ndarray) -> None:
+        """Raises if JAX's precision cannot hold `value`, whose array is `unrounded`."""
         if not self._validate_args:
             return
         layout = self._layout
         if isinstance(value, TimeSeries):
-            own = None if "covariates" in self._labels.from_data else self.covariates
-            reading.check_digits_of_series(name, unmasked(value), layout, own)
+            user_covariates = None if "covariates" in self._labels.from_data else self.covariates
+            reading.check_digits_of_series(name, unmasked(value), layout, user_covariates)
         else:
-            check_digits(name, x, self._events.exists, layout, layout.steps, self.covariates)
+            exists = self._events.exists
+            check_digits(name, unrounded, exists, layout, layout.steps, self.covariates)
 
     def _read_unrounded(
         self, name: str, value: Data, *, with_gaps: bool = False, reorders: bool = False
     ) -> tuple[Self, Array | np.ndarray]:
-        """The door for data: the distribution with their labels, and their array before rounding.
+        """Matches the labels of `value` to the distribution's. All data enter through here.
 
-        `with_gaps` takes each NaN for a gap, if the network can integrate gaps out. `reorders` is
-        for a result that does not show the order of the series or of a table's columns.
+        Args:
+            name: The name of the argument that held `value`, for error messages.
+            value: The data, as the user passed them.
+            with_gaps: Whether to take each NaN for a gap, if the network can integrate gaps out.
+                The missing cells of a table are gaps in any case.
+            reorders: Whether the series, or a table's columns, may be put in the distribution's
+                order. Pass true only if the caller's result does not show that order.
+
+        Returns:
+            A copy of the distribution that has the labels and gaps of `value`, and `value` as an
+            array that has not been rounded to JAX's precision.
         """
         events, labels, x = reading.read_value(name, value, self._events, self._labels, reorders)
-        d = self._with(events, labels)
+        d = self._with_events(events, labels)
         d._check_digits(name, value, x)
-        # A `TimeSeries` has marked its own gaps, which it knows of even if it is traced.
-        with_gaps = (with_gaps or labels.schema is not None) and not isinstance(value, TimeSeries)
-        return d._with(with_gaps_of(x, events)) if with_gaps else d, x
+        is_table = labels.schema is not None
+        # `read_value` has marked the gaps of a `TimeSeries`, which knows them even if it is traced.
+        if (with_gaps or is_table) and not isinstance(value, TimeSeries):
+            d = d._with_events(with_gaps_of(x, events))
+        return d, x
 
-    def _read(self, name: str, value: Data, **options: bool) -> tuple[Self, Array]:
-        """`_read_unrounded`, with the array in JAX's precision."""
-        d, x = self._read_unrounded(name, value, **options)
+    def _read(
+        self, name: str, value: Data, *, with_gaps: bool = False, reorders: bool = False
+    ) -> tuple[Self, Array]:
+        """Does what `_read_unrounded` does, and rounds the array to JAX's precision."""
+        d, x = self._read_unrounded(name, value, with_gaps=with_gaps, reorders=reorders)
         return d, as_array(name, x)
+
+    def _check_values(self, name: str, x: Array, is_read: bool = True) -> Ranked:
+        """Checks the values `x`, and returns them with their event rank, ready for `Events.map`.
+
+        A NaN that is not a gap raises an error. If `is_read` is true, so does a value outside the
+        support. `log_prob` passes false, because it scores such a value as -inf.
+        """
+        if self._validate_args:
+            column_names = self._labels.names.get("columns")
+            check_values(name, x, self._events, is_read=is_read, column_names=column_names)
+            if self._layout.prefix_size:
+                check_first_values(f"`{name}`", x, self._events)
+        return x, self.event_dim
 
     @property
     def order(self) -> Int[Array, "*batch positions"] | None:
-        code = self._events.order
-        return None if code is None else decode_order(code.value)
+        """The flat position that each step generates, or None for the stored order."""
+        encoded_order = self._events.order
+        return None if encoded_order is None else decode_order(encoded_order.value)
 
     @property
     def stop_token(self) -> int | tuple[int, ...] | None:
+        """The value or values that end a sequence, or None."""
         return self._layout.stop_token
 
     @property
-    def classes(self) -> dict[Any, tuple[Any, ...]]:
-        """For each class column of a table, its labels in the order of their codes and `probs`."""
+    def classes(self) -> dict[Hashable, tuple[Hashable, ...]]:
+        """The labels of each class column, for a distribution that `ardist.tabular` built.
+
+        A column's labels are in the order of their integer codes, which is also the order of the
+        `probs` of its conditional. For any other distribution the dict is empty.
+
+        Examples:
+            >>> frame = pd.DataFrame({"plan": ["basic", "gold"] * 10, "spend": np.arange(20) / 3})
+            >>> ardist.tabular(jax.random.key(0), frame).classes
+            {'plan': ('basic', 'gold')}
+        """
         columns = () if self._labels.schema is None else self._labels.schema.columns
         return {column.name: column.classes for column in columns if column.kind == "class"}
 
     @property
     def batch_shape(self) -> Shape:
+        """The shape of the batch of independent events."""
         return self._events.shape
 
     @property
     def event_shape(self) -> Shape:
+        """The shape of one event: the shape of the positions, followed by `step_shape`."""
         return self._layout.event_shape
 
     @property
     def step_shape(self) -> Shape:
-        """The head's own event shape, which ends `event_shape`. Before it are the positions."""
+        """The shape of one step's value, which is the head's event shape.
+
+        It is the end of `event_shape`. The axes before it are those of the positions.
+
+        Examples:
+            >>> from ardist import AutoregressiveDistribution, heads, networks
+            >>> head = heads.MultivariateGaussian(2, np.eye(2))
+            >>> AutoregressiveDistribution(networks.VAR([np.eye(2) / 2]), head, (30, 2)).step_shape
+            (2,)
+        """
         return self._layout.step_shape
 
     @property
     def counted(self) -> Mask:
-        """Which positions `log_prob` scores. It broadcasts against `(..., *positions)`."""
+        """Booleans that are true at the positions which add a term to `log_prob`.
+
+        They are false in the padding, at the gaps, and where `scored` is false. They broadcast
+        against `(..., *positions)`.
+
+        Examples:
+            >>> from ardist import AutoregressiveDistribution, heads, networks
+            >>> network, head = networks.AR([0.5]), heads.Gaussian(1.0)
+            >>> AutoregressiveDistribution(network, head, 3, lengths=[3, 1]).counted.tolist()
+            [[True, True, True], [True, False, False]]
+        """
         return self._events.counted
 
     @property
     def dtype(self) -> np.dtype:
-        """The dtype of draws, which is the head's."""
+        """The dtype of the draws, which the head decides."""
         return self._layout.dtype
 
     @property
     def has_rsample(self) -> bool:
+        """True if the draws are differentiable in the parameters."""
         return self._layout.has_rsample
 
     @constraints.dependent_property
     def support(self) -> constraints.Constraint:
-        ndim = len(self._layout.position_shape)
-        step, exists = self._events.step_support, self._events.exists
+        """The support of whole events. Padding and gaps may hold any value."""
+        position_ndim = len(self._layout.position_shape)
+        step_support = self._events.step_support
+        exists = self._events.exists
         if self.lengths is None and self.observed is None and self.scored is None:
-            whole = independent_support(step, ndim, has_array_bounds(step))
+            support = independent_support(
+                step_support, position_ndim, has_array_bounds(step_support)
+            )
         else:
-            whole = PaddedSupport(step, jnp.asarray(exists), ndim)
+            support = PaddedSupport(step_support, jnp.asarray(exists), position_ndim)
         if self.stop_token is None:
-            return whole
+            return support
         stopped_with = unpack(self._events.aligned().stopped_with)
-        return StoppingSupport(whole, self._layout, exists, stopped_with)
-
-    def _checked(self, name: str, x: Array, is_read: bool = True) -> Ranked:
-        """Refuses a NaN in `x`, and if later steps read it, a value outside the support."""
-        if self._validate_args:
-            names = self._labels.names.get("columns")
-            check_values(name, x, self._events, is_read=is_read, column_names=names)
-            if self._layout.prefix_size:
-                check_first_values(f"`{name}`", x, self._events)
-        return x, self.event_dim
+        return StoppingSupport(support, self._layout, exists, stopped_with)
 
     def log_prob(self, value: Data, intermediates: None = None) -> Float[Array, "*batch"]:
-        """The exact log density of `(..., *event_shape)` values, from one parallel pass."""
+        """Computes the exact log density of whole events, in one parallel pass of the network.
+
+        A value outside the support gives -inf. A NaN raises an error, or gives -inf under `jit`,
+        unless it is padding or a gap. The gaps are those of `observed=`, those of a `TimeSeries`
+        under a filter, and the missing cells of a table.
+
+        Args:
+            value: Events of shape `(..., *event_shape)`, without the prefix, or a `TimeSeries`.
+            intermediates: Ignored. NumPyro passes this argument.
+
+        Returns:
+            The log densities. Their shape is the broadcast of `...` and `batch_shape`.
+
+        Examples:
+            Three tosses of a fair coin have probability 1/8.
+
+            >>> from ardist import AutoregressiveDistribution, heads, networks
+            >>> d = AutoregressiveDistribution(networks.AR([0.0]), heads.Bernoulli(), 3)
+            >>> round(float(np.exp(d.log_prob([1, 0, 1]))), 3)
+            0.125
+        """
         d, x = self._read("value", value, reorders=True)
         return d._log_prob(x)
 
     def _log_prob(self, x: Array) -> Float[Array, "*batch"]:
-        given, events = self._checked("value", x, is_read=False), self._events
-        refuse_time_as_a_batch_axis(events, leading(*given))
-        log_prob = events.map(Event.log_prob, given, is_clean=is_clean(x, events))
-        # Under `grad` a result can be concrete too, and NumPyro's search for a start retries a NaN.
+        ranked_x = self._check_values("value", x, is_read=False)
+        events = self._events
+        refuse_time_as_a_batch_axis(events, leading(*ranked_x))
+        log_prob = events.map(Event.log_prob, ranked_x, is_clean=is_clean(x, events))
+        # The result can be concrete under `grad` too. A NaN must not raise there, because NumPyro's
+        # search for a starting point tries again after one.
         if self._validate_args and is_eager() and is_concrete(log_prob):
             refuse_failed_scores(log_prob, events)
             if np.isneginf(log_prob).any():
@@ -313,35 +456,85 @@ class AutoregressiveDistribution(ExplainedDistribution):
         return log_prob
 
     def step_log_probs(self, x: Data) -> Float[Array, "..."]:
-        """The chain rule's terms, `(..., *positions)`, in stored position; 0 where none counts."""
+        """Computes each step's log density given the earlier steps. The terms sum to `log_prob`.
+
+        Args:
+            x: Events of shape `(..., *event_shape)`, or a `TimeSeries`.
+
+        Returns:
+            The terms, of shape `(..., *positions)`, each at the position that its step generates.
+            A term is 0 where `counted` is false.
+
+        Examples:
+            The errors are 1, 0 and 0, and a standard normal has a log density of -0.92 at 0.
+
+            >>> from ardist import AutoregressiveDistribution, heads, networks
+            >>> d = AutoregressiveDistribution(networks.AR([0.5]), heads.Gaussian(1.0), 3)
+            >>> [round(term, 2) for term in d.step_log_probs([1.0, 0.5, 0.25]).tolist()]
+            [-1.42, -0.92, -0.92]
+        """
         d, x = self._read("x", x)
-        given = d._checked("x", x)
-        terms = d._events.map(Event.step_log_probs, given)
+        terms = d._events.map(Event.step_log_probs, d._check_values("x", x))
         if d._validate_args:
             refuse_failed_scores(terms, d._events)
         return terms
 
     def conditionals(self, x: Data) -> Distribution:
-        """Each step's distribution given the earlier ones, with batch shape `(..., *positions)`.
+        """Returns each step's distribution given the earlier values of `x`.
 
-        Under `observed=` they are given the observed past. `AnyOrder` takes the gaps last, so
-        each gap's is given all the observed values.
+        These are the one-step-ahead predictions. If there are gaps, a filter conditions each step
+        on the observed part of its past. `AnyOrder` generates the gaps last, so it conditions each
+        gap on all the observed values.
+
+        Args:
+            x: Events of shape `(..., *event_shape)`, or a `TimeSeries`.
+
+        Returns:
+            A NumPyro distribution on the data's scale, with batch shape `(..., *positions)` and
+            event shape `step_shape`.
+
+        Examples:
+            >>> from ardist import AutoregressiveDistribution, heads, networks
+            >>> d = AutoregressiveDistribution(networks.AR([0.5]), heads.Gaussian(1.0), 3)
+            >>> d.conditionals([2.0, 4.0, 1.0]).mean.tolist()
+            [0.0, 1.0, 2.0]
         """
         d, x = self._read("x", x)
-        shape = np.broadcast_shapes(d.batch_shape, leading(*(given := d._checked("x", x))))
-        stacked = d._events.map(Event.conditionals, given)
-        return unstack(stacked, shape + d._layout.position_shape, d._events.step_support)
+        ranked_x = d._check_values("x", x)
+        batch_shape = np.broadcast_shapes(d.batch_shape, leading(*ranked_x))
+        stacked = d._events.map(Event.conditionals, ranked_x)
+        return unstack(stacked, batch_shape + d._layout.position_shape, d._events.step_support)
 
     def residuals(self, key: PRNGKeyArray, x: Data) -> Float[Array, "..."]:
-        """Quantile residuals, `(..., *event_shape)`: under the model, independent standard normals.
+        """Computes quantile residuals, which are independent standard normals under the model.
 
-        They are NaN where no value counts. `key` randomises those of discrete values. A vector
-        step must have independent entries, as under `heads.Joint`.
+        The residual of step `t` is `Phi^-1(F_t(x[t]))`, where `F_t` is the CDF of the step's
+        conditional and `Phi` is the standard normal CDF. A vector step must have independent
+        entries, as it does under `heads.Joint`.
+
+        Args:
+            key: A JAX random key. A discrete value has a jump in `F_t`, and the key picks a
+                uniform point within the jump.
+            x: Events of shape `(..., *event_shape)`, or a `TimeSeries`. A NaN is a gap, if the
+                network can integrate gaps out.
+
+        Returns:
+            The residuals, of shape `(..., *event_shape)`. They are NaN at the gaps, in the padding,
+            at steps that are not scored, and after a stop token.
+
+        Examples:
+            Under a normal head, they are the one-step errors divided by the scale.
+
+            >>> from ardist import AutoregressiveDistribution, heads, networks
+            >>> d = AutoregressiveDistribution(networks.AR([0.5]), heads.Gaussian(2.0), 3)
+            >>> residuals = d.residuals(jax.random.key(0), [2.0, 5.0, 0.5])
+            >>> [round(residual, 2) for residual in residuals.tolist()]
+            [1.0, 2.0, -1.0]
         """
         d, x = self._read("x", x, with_gaps=True)
-        given = d._checked("x", x)
-        keys = keys_for(key, np.broadcast_shapes(d.batch_shape, leading(*given)))
-        return d._events.map(Event.residuals, given, keys)
+        ranked_x = d._check_values("x", x)
+        keys = keys_for(key, np.broadcast_shapes(d.batch_shape, leading(*ranked_x)))
+        return d._events.map(Event.residuals, ranked_x, keys)
 
     def sample(
         self,
@@ -353,13 +546,38 @@ class AutoregressiveDistribution(ExplainedDistribution):
         top_p: Data | None = None,
         min_p: Data | None = None,
     ) -> Shaped[Array, "..."]:
-        """Ancestral draws, `(*sample_shape, *batch_shape, *event_shape)`, from `tempered(...)`."""
-        whole = self
+        """Draws whole events, each step from its conditional given the earlier draws.
+
+        The draws are exact, and differentiable if the head is reparameterised. Every position is
+        drawn, including gaps and padding. To keep some values and draw the rest, use `impute`.
+        With any of the keyword arguments, the draws follow `self.tempered(...)`.
+
+        Args:
+            key: A JAX random key.
+            sample_shape: The shape of the independent draws.
+            temperature: Raises each conditional to the power `1 / temperature`. 0 is greedy.
+            top_k: Keeps only this many of each step's likeliest values.
+            top_p: Keeps the fewest of each step's likeliest values whose mass reaches `top_p`.
+            min_p: Keeps the values that have at least `min_p` times the likeliest value's mass.
+
+        Returns:
+            The draws, of shape `(*sample_shape, *batch_shape, *event_shape)`.
+
+        Examples:
+            >>> from ardist import AutoregressiveDistribution, heads, networks
+            >>> d = AutoregressiveDistribution(networks.AR([0.5]), heads.Gaussian(1), 3, prefix=[8])
+            >>> d.sample(jax.random.key(0), (100,)).shape
+            (100, 3)
+            >>> d.sample(jax.random.key(0), temperature=0).tolist()
+            [4.0, 2.0, 1.0]
+        """
+        d = self
+        # Draws have no gaps. `observed` matters only if it decides the order of generation.
         if self.observed is not None and not as_network(self.network).traits.reads_positions:
-            whole = self._with(
+            d = self._with_events(
                 dataclasses.replace(self._events.expand(self.batch_shape), observed=None)
             )
-        events = whole.tempered(temperature, top_k=top_k, top_p=top_p, min_p=min_p)._events
+        events = d.tempered(temperature, top_k=top_k, top_p=top_p, min_p=min_p)._events
         shape = as_shape("sample_shape", sample_shape) + events.shape
         draws = events.map(ancestral.sample, keys_for(key, shape))
         if self._validate_args:
@@ -368,8 +586,9 @@ class AutoregressiveDistribution(ExplainedDistribution):
         return draws
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        # Only `numpyro.sample` asks for intermediates. NumPyro's starting strategies do not, and
-        # they draw under arbitrary parameters and try again after a failure.
+        # NumPyro's starting strategies draw under arbitrary parameters and try again after a
+        # failure, so their draws must not raise. Only `numpyro.sample` asks for intermediates,
+        # which tells the two callers apart.
         d = self if kwargs.get("sample_intermediates") else self.replace(validate_args=False)
         return Distribution.__call__(d, *args, **kwargs)
 
@@ -381,11 +600,29 @@ class AutoregressiveDistribution(ExplainedDistribution):
         top_p: Data | None = None,
         min_p: Data | None = None,
     ) -> Self:
-        """The distribution that these settings sample from, with its own exact `log_prob`.
+        """Returns the distribution in which each step's conditional is tempered or truncated.
 
-        Each step's conditional is raised to `1 / temperature` (0 is greedy), cut to its `top_k`
-        likeliest values, then to the fewest whose mass reaches `top_p`, then to those with at least
-        `min_p` times the likeliest one's, and renormalised.
+        The settings are applied in the order of the arguments, and each conditional is then
+        renormalised. The result differs from the joint density raised to a power. `top_k`, `top_p`
+        and `min_p` need a scalar head with finitely many values.
+
+        Args:
+            temperature: Raises each conditional to the power `1 / temperature`. It may be traced.
+                At 0 each step takes its likeliest value, and a continuous head has no density.
+            top_k: Keeps exactly this many of the likeliest values. Ties go to the lower value.
+            top_p: Keeps the fewest of the likeliest values whose mass reaches `top_p`.
+            min_p: Keeps the values that have at least `min_p` times the likeliest value's mass.
+
+        Returns:
+            The distribution that `sample` draws from with these settings. Its `log_prob` is exact.
+
+        Examples:
+            At temperature 0.5, odds of 3 to 1 become 9 to 1.
+
+            >>> from ardist import AutoregressiveDistribution, heads, networks
+            >>> d = AutoregressiveDistribution(networks.AR([0.0], np.log(3)), heads.Bernoulli(), 1)
+            >>> round(float(np.exp(d.tempered(0.5).log_prob([1]))), 3)
+            0.9
         """
         is_one = is_concrete(temperature) and np.ndim(temperature) == 0 and temperature == 1
         if is_one and top_k is None and top_p is None and min_p is None:
@@ -393,19 +630,42 @@ class AutoregressiveDistribution(ExplainedDistribution):
         return self._replace(head=Tempered(self.head, temperature, top_k, top_p, min_p))
 
     def constrained(self, transitions: Data, accepting: Data | None = None) -> Self:
-        """The distribution whose every draw an automaton accepts, with its own exact `log_prob`.
+        """Returns a distribution that draws only sequences which a finite automaton accepts.
 
-        Each step is cut to the values from which an accepting state can still be reached by the
-        last step, and renormalised. That is not this distribution given that the automaton
-        accepts: for that, see `sample_given`.
+        Each step's conditional is cut to the values from which an accepting state can still be
+        reached by the last step, and is renormalised. This tends to meet the constraint as late as
+        possible. It differs from conditioning the model on acceptance, which `sample_given` does.
+
+        The head must have the scalar values 0, 1 and so on up to a last one. The distribution may
+        not have `lengths`, `order` or `observed`. Call `forecast` before `constrained`, and
+        `tempered` after it.
 
         Args:
-            transitions: `(states, values)`: each state's next one after each value, or -1. It
-                starts in state 0 at step 0, and reads every step, each repeated stop token too.
-            accepting: `(states,)` booleans; by default all true.
+            transitions: Integers of shape `(states, values)`. `transitions[q, v]` is the state that
+                follows state `q` after the value `v`, or -1 if `v` is forbidden there. The
+                automaton starts in state 0 at step 0. It reads every step, including each repeated
+                stop token, but does not read the prefix.
+            accepting: Booleans of shape `(states,)`, which are true for the states in which a
+                sequence may end. By default every state accepts.
+
+        Returns:
+            The constrained distribution. Its `log_prob` is exact.
+
+        Examples:
+            Two tosses of a fair coin, in which a 1 may not follow a 1. The first toss is still
+            fair, so the sequence `[1, 0]` has probability 1/2.
+
+            >>> from ardist import AutoregressiveDistribution, heads, networks
+            >>> coins = AutoregressiveDistribution(networks.AR([0.0]), heads.Bernoulli(), 2)
+            >>> d = coins.constrained([[0, 1], [0, -1]])
+            >>> [round(p, 2) for p in np.exp(d.log_prob([[0, 0], [0, 1], [1, 0]])).tolist()]
+            [0.25, 0.25, 0.5]
         """
         if self._layout.is_constrained:
-            raise ValueError("It is constrained already. Pass the product of the two automata.")
+            raise ValueError(
+                "The distribution is constrained already. To apply two constraints, call "
+                "`constrained` once with the product of the two automata."
+            )
         return self._replace(head=Constrained(self.head, Automaton(transitions, accepting)))
 
     def sample_given(
@@ -416,42 +676,111 @@ class AutoregressiveDistribution(ExplainedDistribution):
         num_draws: int = 1000,
         *,
         num_particles: int | None = None,
-    ) -> imputation.Imputation:
-        """Draws given that an automaton accepts, and the log probability that it does.
+    ) -> Imputation:
+        """Draws sequences from the model, conditioned on a finite automaton accepting them.
 
-        It is the sequential Monte Carlo of `impute`, with `constrained` as the proposal.
+        The draws come from sequential Monte Carlo, with `constrained` as the proposal. As in
+        `impute`, an error is raised if the particles collapse.
+
+        Args:
+            key: A JAX random key.
+            transitions: Integers of shape `(states, values)`. `transitions[q, v]` is the state that
+                follows state `q` after the value `v`, or -1 if `v` is forbidden there. The
+                automaton starts in state 0. See `constrained` for its requirements.
+            accepting: Booleans of shape `(states,)`, which are true for the states in which a
+                sequence may end. By default every state accepts.
+            num_draws: The number of draws to return.
+            num_particles: The number of particles. The default is `max(num_draws, 1024)`.
+
+        Returns:
+            An `Imputation`, whose `log_marginal` estimates the log probability that the automaton
+            accepts a draw from the model.
+
+        Examples:
+            In 8 of the 16 outcomes of four fair tosses, no 1 follows a 1.
+
+            >>> from ardist import AutoregressiveDistribution, heads, networks
+            >>> coins = AutoregressiveDistribution(networks.AR([0.0]), heads.Bernoulli(), 4)
+            >>> result = coins.sample_given(jax.random.key(0), [[0, 1], [0, -1]])
+            >>> result.draws.shape, round(float(np.exp(result.log_marginal)), 1)
+            ((1000, 4), 0.5)
         """
         events = self.constrained(transitions, accepting)._events
         return imputation.sample_given(events, key, num_draws, num_particles, self._validate_args)
 
     def forecast(self, x: Data, horizon: int, *, covariates: Data | None = None) -> Self:
-        """The distribution of the `horizon` steps after `x`, from each series' own end.
+        """Returns the joint distribution of the `horizon` steps that follow `x`.
 
-        `x` is `(..., *event_shape)`, and `covariates` holds the new rows, `(..., horizon, C)`. A
-        `TimeSeries` brings its own. Labelled rows are matched by their dates, ids and names.
+        Each series continues from its own end, so the series may have different `lengths`. The
+        distribution must have the default `order`.
+
+        Args:
+            x: The past, of shape `(..., *event_shape)`, or a `TimeSeries`. A NaN is a gap, if the
+                network can integrate gaps out.
+            horizon: The number of future steps.
+            covariates: The future rows of the covariates, of shape `(..., horizon, C)`. Labelled
+                rows are matched by their dates, ids and names. By default the future rows of a
+                `TimeSeries` are used.
+
+        Returns:
+            A distribution with event shape `(horizon, *step_shape)`, whose prefix is the old prefix
+            followed by `x`. Call `sample` on it for paths, or pass it to `ardist.forecast_table`.
+
+        Examples:
+            >>> from ardist import AutoregressiveDistribution, heads, networks
+            >>> d = AutoregressiveDistribution(networks.AR([0.5]), heads.Gaussian(1.0), 3)
+            >>> future = d.forecast([1.0, 3.0, 8.0], horizon=2)
+            >>> future.sample(jax.random.key(0), temperature=0).tolist()
+            [4.0, 2.0]
         """
         horizon = as_count("horizon", horizon, minimum=0)
         d, x = self._read("x", x, with_gaps=True)
-        events, given = future.with_a_future(d._events), d._checked("x", x)
+        events = future.with_a_future(d._events)
+        ranked_x = d._check_values("x", x)
         if d._validate_args:
             future.refuse_empty_series(d.lengths, d._labels)
-        rows, labels = future.read_future(covariates, horizon, d.covariates, d.lengths, d._labels)
-        rows = None if rows is None else as_array("covariates", rows)
-        shapes = {"the distribution": d.batch_shape, "x": leading(*given)}
-        broadcast_batch_shapes(shapes | {"covariates": leading(rows, 2)})
-        arguments = events.map(Event.continued, given, (rows, 2))
+        future_covariates, labels = future.read_future(
+            covariates, horizon, d.covariates, d.lengths, d._labels
+        )
+        if future_covariates is not None:
+            future_covariates = as_array("covariates", future_covariates)
+        broadcast_batch_shapes(
+            {
+                "the distribution": d.batch_shape,
+                "x": leading(*ranked_x),
+                "covariates": leading(future_covariates, 2),
+            }
+        )
+        arguments = events.map(Event.forecast_arguments, ranked_x, (future_covariates, 2))
         arguments |= {"order": None, "lengths": None, "observed": None, "scored": None}
         arguments["event_shape"] = (horizon, *d.step_shape)
         arguments["covariates_have_gaps"] = events.layout.covariates_have_gaps
-        # The values that join the prefix must be read as they were when they were steps.
-        pinned = with_prefix_settings(d, events.layout.prefix_size)
-        return d._with(rebuild_events(pinned._events, arguments), labels)
+        # The values that join the prefix must be read as they were when they were steps, so the
+        # network keeps the settings of the old prefix.
+        pinned_d = with_prefix_settings(d, events.layout.prefix_size)
+        return d._with_events(rebuild_events(pinned_d._events, arguments), labels)
 
     def smooth(self, x: Data) -> dict[str, Distribution]:
-        """A filter's hidden components, each given all that is observed of the prefix and of `x`.
+        """Returns a filter's hidden components, given all observed values of the prefix and `x`.
 
-        Each is a distribution on the model's scale, with batch shape `(..., n + positions)`, prefix
-        first. A NaN in `x` is a gap, if the filter takes gaps.
+        The network must be one of `ardist.filters`, under its own head.
+
+        Args:
+            x: Events of shape `(..., *event_shape)`, or a `TimeSeries`. A NaN is a gap, if the
+                filter takes gaps.
+
+        Returns:
+            A dict from the name of each component, such as `"level"` or `"regime"`, to its
+            distribution on the model's scale. The batch shape is `(..., n + positions)`, where the
+            first `n` rows belong to the prefix.
+
+        Examples:
+            A random walk is expected to pass halfway between the two neighbours of a gap.
+
+            >>> from ardist import AutoregressiveDistribution, filters
+            >>> d = AutoregressiveDistribution(filters.Trend(1.0), event_shape=2, prefix=[1.0])
+            >>> [round(mean, 2) for mean in d.smooth([np.nan, 3.0])["level"].mean.tolist()]
+            [1.0, 2.0, 3.0]
         """
         is_exact = as_network(self.network).is_exact_under(as_head(self.head))
         if not is_exact or self._layout.is_restricted:
@@ -460,34 +789,56 @@ class AutoregressiveDistribution(ExplainedDistribution):
                 f"{name_of(self.network)} under {name_of(self.head)}."
             )
         d, x = self._read("x", x, with_gaps=True)
-        shape = np.broadcast_shapes(d.batch_shape, leading(*(given := d._checked("x", x))))
-        components = d._events.map(Event.smooth, given)
-        pairs = ((name, unstack(own, shape, own.support)) for name, own in components.items())
+        ranked_x = d._check_values("x", x)
+        batch_shape = np.broadcast_shapes(d.batch_shape, leading(*ranked_x))
+        stacked_components = d._events.map(Event.smooth, ranked_x)
+        components = (
+            (name, unstack(stacked, batch_shape, stacked.support))
+            for name, stacked in stacked_components.items()
+        )
         timeline = d._labels.times_of_rows(d._layout.prefix_size) or d._labels.timeline
-        return DatedComponents.of(pairs, timeline)
+        return DatedComponents.of(components, timeline)
 
     def replace(self, **arguments: Any) -> Self:
-        """A copy with other constructor arguments: how a fitted model moves to a new series.
+        """Returns a copy with other constructor arguments, such as a new series for a fitted model.
 
-        It reads what any function of yours reads now, as a new distribution does.
+        If the network or the head is a function of yours, the copy traces it again, as a new
+        distribution would. So the copy sees the current values of what the function closes over.
 
-        `data=` replaces all that a `TimeSeries` gives. Named columns are matched by name to those
-        that they replace, unless the network is new too.
+        Args:
+            **arguments: Any arguments of `AutoregressiveDistribution`. None removes an optional
+                array. `data=` replaces everything that a `TimeSeries` supplies. Named columns are
+                matched by name to the columns that they replace, unless `network` is replaced too.
+
+        Returns:
+            The new distribution.
+
+        Examples:
+            >>> from ardist import AutoregressiveDistribution, heads, networks
+            >>> d = AutoregressiveDistribution(networks.AR([0.5]), heads.Gaussian(1.0), 3)
+            >>> panel = d.replace(event_shape=10, lengths=[10, 7])
+            >>> panel.batch_shape, panel.event_shape
+            ((2,), (10,))
         """
-        if unknown := sorted(arguments.keys() - _ARGUMENTS):
-            raise TypeError(f"`replace` takes the arguments {_ARGUMENTS}, but got {unknown}.")
-        validate = arguments.pop("validate_args", None)
-        if validate is not None and not arguments:
-            new = self._with(self._events)
+        if unknown_names := sorted(arguments.keys() - _ARGUMENT_NAMES):
+            raise TypeError(
+                f"`replace` takes the arguments {_ARGUMENT_NAMES}, but got {unknown_names}."
+            )
+        validate_args = arguments.pop("validate_args", None)
+        if validate_args is not None and not arguments:
+            d = self._with_events(self._events)
         else:
-            parts = (arguments.get(k, getattr(self, k)) for k in ("network", "head", "transform"))
-            token = code_token(*parts)
-            new = self._with(*construction.build(self._events, self._labels, arguments, token))
-        if validate is not None:
-            new._validate_args = validate
+            token = code_token(
+                arguments.get("network", self.network),
+                arguments.get("head", self.head),
+                arguments.get("transform", self.transform),
+            )
+            d = self._with_events(*construction.build(self._events, self._labels, arguments, token))
+        if validate_args is not None:
+            d._validate_args = validate_args
         if (data := arguments.get("data")) is not None:
-            new._check_digits("data", data, data.values)
-        return new
+            d._check_digits("data", data, data.values)
+        return d
 
     def impute(
         self,
@@ -497,68 +848,162 @@ class AutoregressiveDistribution(ExplainedDistribution):
         num_draws: int = 1000,
         *,
         num_particles: int | None = None,
-    ) -> imputation.Imputation:
-        """Draws of `x`, `(..., *event_shape)`, given the positions or entries that are `observed`.
+    ) -> Imputation:
+        """Draws the missing values of `x`, given the observed values before and after them.
 
-        With None for `observed`, each NaN or missing cell is a gap. A vector step that is partly
-        observed is conditioned on those entries, which gives a conditional forecast.
+        The method depends on the model and on where the gaps are:
 
-        The draws are exact wherever `observed=` is allowed, and if the observed steps come first in
-        the order. Otherwise they come from sequential Monte Carlo, by default with
-        `max(num_draws, 1024)` particles. It raises an error if those collapse.
+        | case | draws |
+        |-|-|
+        | a filter under its own head, or `AnyOrder` | exact |
+        | the observed steps all come first in the order | exact |
+        | any other | by sequential Monte Carlo, which proposes each gap from the model |
 
-        The draws of a table are a NumPy array, which holds the observed cells as they were given.
+        Many gaps, or a surprising value after a gap, make the particles collapse. An error is
+        raised if they are worth fewer than 32 independent draws (or an eighth of `num_particles`,
+        if that is less), or fewer than 1% of `num_draws`. Raise `num_particles` then: 100,000 are
+        cheap for a statistical model.
+
+        A vector step that is partly observed is conditioned on its observed entries, which gives a
+        conditional forecast. The head must then give a multivariate normal, a multivariate t or
+        independent entries.
+
+        Args:
+            key: A JAX random key.
+            x: Events of shape `(..., *event_shape)`, a `TimeSeries`, or the frame of a table.
+            observed: Booleans of shape `(..., *event_shape)` or `(..., *positions)`, which are
+                false at the gaps. By default each NaN or missing cell of `x` is a gap.
+            num_draws: The number of draws to return.
+            num_particles: The number of particles, if sequential Monte Carlo is needed. The default
+                is `max(num_draws, 1024)`.
+
+        Returns:
+            An `Imputation`, whose `draws` have shape `(num_draws, ..., *event_shape)`. For a table
+            they are a NumPy array that holds the observed cells unrounded, ready for `to_frame`.
+
+        Examples:
+            A random walk is expected to pass halfway between the two neighbours of a gap.
+
+            >>> from ardist import AutoregressiveDistribution, heads, networks
+            >>> d = AutoregressiveDistribution(networks.AR([1.0]), heads.Gaussian(1.0), 3)
+            >>> result = d.impute(jax.random.key(0), [1.0, np.nan, 3.0], num_draws=200)
+            >>> result.draws.shape, result.draws.mean(0).round().tolist()
+            ((200, 3), [1.0, 2.0, 3.0])
         """
-        rows = x.index if is_instance(x, "pandas", "DataFrame") else None  # type: ignore[union-attr]
-        d, cells = self._read_unrounded("x", x)
-        x = as_array("x", cells)
+        row_index = x.index if is_instance(x, "pandas", "DataFrame") else None  # type: ignore[union-attr]
+        d, unrounded = self._read_unrounded("x", x)
+        x = as_array("x", unrounded)
         if observed is None:
             observed = ~(np.isnan(np.asarray(x)) if is_concrete(x) else jnp.isnan(x))
         observed = reading.read_flags("observed", observed, d._events, d._labels)
         if integrates_gaps(d._events):
-            given = d._with(with_observed(observed, d._events))
-            given._checked("x", x)
-            result = imputation.impute_exactly(given._events, key, x, num_draws)
+            d_with_gaps = d._with_events(with_observed(observed, d._events))
+            d_with_gaps._check_values("x", x)
+            result = imputation.impute_exactly(d_with_gaps._events, key, x, num_draws)
         else:
             result = imputation.impute(
                 d._events, key, x, observed, num_draws, num_particles, d._validate_args
             )
         if d._validate_args:
             refuse_failed_draws(result.draws, d._events)
-        if d._labels.schema is None or isinstance(cells, jax.Array) or not is_concrete(result):
+        if d._labels.schema is None or isinstance(unrounded, jax.Array) or not is_concrete(result):
             return result
+        # A table gets its observed cells back with all their digits, and its rows keep their index.
         is_observed = np.asarray(observed) & np.asarray(d._events.exists)
-        draws = LabelledArray.of(np.where(is_observed, cells, result.draws), (None, rows, None))
-        return result._replace(draws=draws if rows is not None else np.asarray(draws))  # type: ignore[arg-type]
+        cells = np.where(is_observed, unrounded, result.draws)
+        draws = LabelledArray.of(cells, (None, row_index, None))
+        return result._replace(draws=draws if row_index is not None else np.asarray(draws))  # type: ignore[arg-type]
 
     def to_frame(self, x: Data) -> Any:
-        """`(..., columns)` values as the rows of a frame like the one that `tabular` was given.
+        """Converts values to a frame like the one from which `ardist.tabular` built this model.
 
-        The whole `draws` of `impute` keep the index of a pandas frame, once for each draw.
+        Args:
+            x: Values of shape `(..., columns)`, such as the result of `sample` or the `draws` of
+                `impute`. All the leading axes are flattened into rows.
+
+        Returns:
+            A frame of the same library and with the same columns, with labels in place of class
+            codes. If `x` is the whole `draws` of `impute` on a pandas frame, the index of that
+            frame is repeated once for each draw.
+
+        Examples:
+            >>> frame = pd.DataFrame({"plan": ["basic", "gold"] * 10, "spend": np.arange(20) / 3})
+            >>> d = ardist.tabular(jax.random.key(0), frame)
+            >>> d.to_frame([[1, 2.5], [0, 0.5]])
+                plan  spend
+            0   gold    2.5
+            1  basic    0.5
         """
         if (schema := self._labels.schema) is None:
             raise TypeError("`to_frame` needs a distribution that `ardist.tabular` built.")
-        require_whole_events("x", values := as_unrounded("x", x), self._events)
+        values = as_unrounded("x", x)
+        require_whole_events("x", values, self._events)
         frame = schema.decode(np.asarray(values).reshape(-1, len(schema.columns)))
-        rows = axes[-2] if len(axes := axis_labels(x)) > 1 else None
-        if rows is None or schema.library != "pandas" or not len(rows):
+        labels_by_axis = axis_labels(x)
+        row_index = labels_by_axis[-2] if len(labels_by_axis) > 1 else None
+        if row_index is None or schema.library != "pandas" or not len(row_index):
             return frame
-        return frame.set_axis(rows[np.arange(len(frame)) % len(rows)])
+        return frame.set_axis(row_index[np.arange(len(frame)) % len(row_index)])
 
     def beam_search(self, width: int) -> tuple[Shaped[Array, "..."], Float[Array, "..."]]:
-        """The likeliest events found, `(width, ..., *event_shape)`, and their `log_prob`.
+        """Searches for the likeliest events, keeping the `width` best sequences at each step.
 
-        The best comes first. The head must be finite. `width` is cut to `classes ** steps`, and
-        if fewer events than that are possible, the spare rows score -inf.
+        The head must have finitely many scalar values.
+
+        Args:
+            width: The number of sequences to keep. It is cut to the number of sequences that
+                exist, `classes ** steps`. The beam and its caches may hold at most 2^28 numbers.
+
+        Returns:
+            The events, of shape `(width, *batch_shape, *event_shape)` with the likeliest first, and
+            their `log_prob`, of shape `(width, *batch_shape)`. If fewer than `width` events are
+            possible, the spare rows score -inf.
+
+        Examples:
+            Each toss is 1 with probability 3/4, so three 1s have probability 27/64.
+
+            >>> from ardist import AutoregressiveDistribution, heads, networks
+            >>> d = AutoregressiveDistribution(networks.AR([0.0], np.log(3)), heads.Bernoulli(), 3)
+            >>> values, log_probs = d.beam_search(2)
+            >>> values[0].tolist(), round(float(np.exp(log_probs[0])), 3)
+            ([1, 1, 1], 0.422)
         """
         return beam.beam_search(self._events, self._events.step_support, width)
 
     def check(self, key: PRNGKeyArray) -> Report:
-        """Tests causality, normalization, the chain rule, the sampler and the cache.
+        """Tests that the model is a distribution, and that its sampler follows its density.
 
-        For a network that reads positions, it also reports how far other orders disagree.
+        Run this on any network or head that you write. It needs concrete parameters, so call it
+        outside `jit` and outside a NumPyro model.
+
+        | check | what it tests |
+        |-|-|
+        | `causality` | Row `t` of the network's outputs ignores `x[t:]`. |
+        | `normalization` | The mass is 1, and any `transform` has the right inverse and Jacobian. |
+        | `chain_rule` | The parallel pass equals one step at a time with the future hidden. |
+        | `sampling` | The draws follow `log_prob`. The false-alarm rate is one in a million. |
+        | `incremental` | The network's cache equals its full pass. |
+        | `orders` | A network that reads positions is causal in a random order too. |
+
+        The `orders` check also reports how far `log_prob` differs between orders. The checks test
+        the current weights at sampled points, and are not proofs. They cover up to 8 series of a
+        batch, 1,024 steps for causality and 256 steps for the chain rule.
+
+        Args:
+            key: A JAX random key, which picks the points to test.
+
+        Returns:
+            A `Report`, which maps the name of each check to its `Result` and prints as a table.
+
+        Examples:
+            This network predicts each value from the value itself, so it leaks.
+
+            >>> from ardist import AutoregressiveDistribution, heads
+            >>> leaky = AutoregressiveDistribution(lambda x: x / 2, heads.Gaussian(1.0), 3)
+            >>> leaky.check(jax.random.key(0))["causality"].passed
+            False
         """
-        return run_checks(key, self._events, self._with)
+        return run_checks(key, self._events, self._with_events)
 
     @property
     def mean(self) -> NoReturn:
@@ -572,18 +1017,52 @@ class AutoregressiveDistribution(ExplainedDistribution):
         raise _no_closed_form("entropy", "`-d.log_prob(d.sample(key, (n,))).mean(0)`")
 
     def expand(self, batch_shape: int | Shape) -> Self:
-        """The same class, with independent copies along new batch axes."""
-        old, new = self.batch_shape, as_shape("batch_shape", batch_shape)
-        if len(new) < len(old) or any(
-            a != b and 1 not in (a, b) for a, b in zip(old[::-1], new[::-1])
-        ):
-            raise ValueError(f"Cannot broadcast distribution of shape {old} to shape {new}.")
-        return (
-            self if new == old else self._with(self._events.expand(np.broadcast_shapes(old, new)))
-        )
+        """Returns independent copies of the distribution along new batch axes.
+
+        Args:
+            batch_shape: The new batch shape, which must broadcast with the current one.
+
+        Returns:
+            An `AutoregressiveDistribution`, so that all the methods of this class still work.
+
+        Examples:
+            >>> from ardist import AutoregressiveDistribution, heads, networks
+            >>> d = AutoregressiveDistribution(networks.AR([0.5]), heads.Gaussian(1.0), 3)
+            >>> d.expand((4,)).shape()
+            (4, 3)
+        """
+        old_shape = self.batch_shape
+        new_shape = as_shape("batch_shape", batch_shape)
+        size_pairs = zip(old_shape[::-1], new_shape[::-1])
+        has_clash = any(a != b and 1 not in (a, b) for a, b in size_pairs)
+        if len(new_shape) < len(old_shape) or has_clash:
+            raise ValueError(
+                f"Cannot broadcast distribution of shape {old_shape} to shape {new_shape}."
+            )
+        if new_shape == old_shape:
+            return self
+        return self._with_events(self._events.expand(np.broadcast_shapes(old_shape, new_shape)))
 
     def mask(self, mask: Data) -> Distribution:
-        """Masks whole series, never steps: see `lengths` and `ardist.observe` for those."""
+        """Leaves whole series out of the log density.
+
+        A mask acts on the batch axes, and never on steps. To leave steps out, use `lengths=` for
+        padding, `scored=` for known values, or `ardist.observe` for gaps.
+
+        Args:
+            mask: Booleans that broadcast against `batch_shape`, and are false for the series to
+                leave out. Those series may hold any values, including NaN.
+
+        Returns:
+            A masked NumPyro distribution, whose `log_prob` is 0 where `mask` is false.
+
+        Examples:
+            >>> from ardist import AutoregressiveDistribution, heads, networks
+            >>> d = AutoregressiveDistribution(networks.AR([0.5]), heads.Gaussian(1.0), 3)
+            >>> x = [[1.0, 0.5, 0.25], [np.nan, np.nan, np.nan]]
+            >>> [round(score, 2) for score in d.mask([True, False]).log_prob(x).tolist()]
+            [-3.26, 0.0]
+        """
         if isinstance(mask, bool):
             return super().mask(mask)
         flags = as_array("mask", reading.read_flags("mask", mask, self._events, self._labels))
@@ -591,30 +1070,39 @@ class AutoregressiveDistribution(ExplainedDistribution):
         return SeriesMask(self, flags)
 
     def to_event(self, reinterpreted_batch_ndims: int | None = None) -> Distribution:
-        """Takes batch axes into the event, as for any NumPyro distribution."""
+        """Moves the last batch axes into the event, as for any NumPyro distribution."""
         ndim = super().to_event(reinterpreted_batch_ndims).event_dim - self.event_dim
         return JoinedSeries(self, ndim) if ndim else self
 
 
 class JoinedSeries(Independent):
-    """Like `Independent`, but its support still tells NumPyro that the bounds may be latent."""
+    """The result of `to_event`: several series as one event.
+
+    Unlike the support of `Independent`, this class's support still tells NumPyro that the bounds
+    may depend on latent variables.
+    """
 
     @constraints.dependent_property
     def support(self) -> constraints.Constraint:
-        own = self.base_dist.support
-        return independent_support(own, self.reinterpreted_batch_ndims, has_array_bounds(own))
+        series_support = self.base_dist.support
+        return independent_support(
+            series_support, self.reinterpreted_batch_ndims, has_array_bounds(series_support)
+        )
 
     def mask(self, mask: Data) -> Distribution:
         if isinstance(mask, bool):
             return super().mask(mask)
         ndim = self.reinterpreted_batch_ndims
-        return JoinedSeries(
-            self.base_dist.mask(as_array("mask", mask)[(..., *[None] * ndim)]), ndim
-        )
+        series_mask = as_array("mask", mask)[(..., *[None] * ndim)]
+        return JoinedSeries(self.base_dist.mask(series_mask), ndim)
 
 
 class SeriesMask(MaskedDistribution):
-    """NumPyro's mask, which reads the value before that is rounded or broadcast."""
+    """The result of `mask`: a distribution in which some whole series are not scored.
+
+    NumPyro's `MaskedDistribution` would round and broadcast a value before the distribution saw it.
+    This class reads the value first, so that its labels, digits and shape are still checked.
+    """
 
     def mask(self, mask: Data) -> Distribution:
         if isinstance(mask, bool):
@@ -627,12 +1115,38 @@ class SeriesMask(MaskedDistribution):
     def log_prob(self, value: Data, intermediates: None = None) -> Array:
         d, x = self.base_dist._read("value", value, reorders=True)
         refuse_time_as_a_batch_axis(d._events, leading(x, self.event_dim))
-        is_kept = self._mask[(..., *[None] * self.event_dim)]
-        log_prob = d._log_prob(jnp.where(is_kept, x, d.support.feasible_like(x)))
+        is_scored = self._mask[(..., *[None] * self.event_dim)]
+        log_prob = d._log_prob(jnp.where(is_scored, x, d.support.feasible_like(x)))
         return jnp.where(self._mask, log_prob, 0.0)
 
 
-_ARGUMENTS = tuple(inspect.signature(AutoregressiveDistribution.__init__).parameters)[1:]
+# The constructor's arguments, without `self`.
+_ARGUMENT_NAMES = tuple(inspect.signature(AutoregressiveDistribution.__init__).parameters)[1:]
+
+
+def with_prefix_settings(d: D, prefix_size: int) -> D:
+    """Returns `d` with its network's settings fixed as for a prefix of `prefix_size` rows."""
+    network = d._events.adapted_network
+    pinned_network = network.with_prefix(prefix_size)
+    return d if same_structure(pinned_network, network) else d._replace(network=pinned_network)
+
+
+@promote_batch_shape.register
+def _keep_batch_shape(d: AutoregressiveDistribution) -> AutoregressiveDistribution:
+    """Leaves `d` unchanged after NumPyro's `scan`, since `batch_shape` finds the stacked axes."""
+    return d
+
+
+@vmap_over.register
+def _axes_by_argument(d: AutoregressiveDistribution, **axes: PyTree) -> AutoregressiveDistribution:
+    """Returns `in_axes` for `jax.vmap` over `d`, from the axis of each argument to be mapped."""
+    if unknown_names := sorted(axes.keys() - {"network", "head", "transform", *ARRAYS}):
+        raise TypeError(
+            f"`vmap_over` maps the network, the head, the transform and {ARRAYS}, but got "
+            f"{unknown_names}."
+        )
+    field_axes: dict[str, Any] = {name: axes.get(name) for name in (*d._events.arguments, "marker")}
+    return d._with_events(dataclasses.replace(d._events, **field_axes))
 
 
 # The other packages reach into a distribution only through the functions below.
@@ -651,60 +1165,49 @@ def labels_of(d: AutoregressiveDistribution) -> Labels:
 
 
 def from_events(events: Events, labels: Labels) -> AutoregressiveDistribution:
+    """Builds a distribution from arguments that have been checked already."""
     d = AutoregressiveDistribution.__new__(AutoregressiveDistribution)
-    d._events, d._labels = events, labels
+    d._events = events
+    d._labels = labels
     Distribution.__init__(d, validate_args=d._validate_args)
     return d
 
 
 def with_events(d: D, events: Events, labels: Labels | None = None) -> D:
-    """A copy of `d` with other events, and with other labels if any are given."""
-    return d._with(events, labels)
+    """Returns a copy of `d` that holds `events`, and `labels` if they are passed."""
+    return d._with_events(events, labels)
 
 
 def with_arguments(d: D, **arguments: Any) -> D:
-    """`d.replace` for arguments that are made from its own. It keeps its compiled programs."""
+    """Does what `d.replace` does, but keeps the programs that were compiled for `d`.
+
+    The new arguments must be derived from those of `d`, and bring no new user code.
+    """
     return d._replace(**arguments)
 
 
-def read_data(d: D, name: str, value: Data, **options: bool) -> tuple[D, Array]:
-    """Returns `d` with the labels of `value`, and `value` as an array in JAX's precision."""
-    return d._read(name, value, **options)
+def read_data(
+    d: D, name: str, value: Data, *, with_gaps: bool = False, reorders: bool = False
+) -> tuple[D, Array]:
+    """Does what `read_unrounded` does, and rounds the array to JAX's precision."""
+    return d._read(name, value, with_gaps=with_gaps, reorders=reorders)
 
 
-def read_unrounded(d: D, name: str, value: Data, **options: bool) -> tuple[D, Array | np.ndarray]:
-    """Returns `d` with the labels of `value`, and `value` as an array with all its digits."""
-    return d._read_unrounded(name, value, **options)
+def read_unrounded(
+    d: D, name: str, value: Data, *, with_gaps: bool = False, reorders: bool = False
+) -> tuple[D, Array | np.ndarray]:
+    """Returns `d` with the labels of `value`, and `value` as an array with all its digits.
+
+    `AutoregressiveDistribution._read_unrounded` describes the arguments.
+    """
+    return d._read_unrounded(name, value, with_gaps=with_gaps, reorders=reorders)
 
 
 def checked_data(d: AutoregressiveDistribution, name: str, x: Array) -> Ranked:
-    """Raises if `x` holds a NaN, or a value outside the support."""
-    return d._checked(name, x)
-
-
-def with_prefix_settings(d: D, before: int) -> D:
-    """`d`, whose network keeps the settings that a prefix of `before` rows gives it."""
-    network = d._events.adapted_network
-    pinned = network.with_prefix(before)
-    return d if same_structure(pinned, network) else d._replace(network=pinned)
+    """Returns `x` with its event rank. Raises if `x` holds a NaN or a value outside the support."""
+    return d._check_values(name, x)
 
 
 def require_distribution(name: str, d: object) -> None:
     if not isinstance(d, AutoregressiveDistribution):
         raise TypeError(f"`{name}` must be an AutoregressiveDistribution, but got {d!r:.80}.")
-
-
-@promote_batch_shape.register
-def _keep_batch_shape(d: AutoregressiveDistribution) -> AutoregressiveDistribution:
-    return d
-
-
-@vmap_over.register
-def _axes_by_argument(d: AutoregressiveDistribution, **axes: Any) -> AutoregressiveDistribution:
-    if unknown := sorted(axes.keys() - {"network", "head", "transform", *ARRAYS}):
-        raise TypeError(
-            f"`vmap_over` maps the network, the head, the transform and {ARRAYS}, but got "
-            f"{unknown}."
-        )
-    given: dict[str, Any] = {name: axes.get(name) for name in (*d._events.arguments, "marker")}
-    return d._with(dataclasses.replace(d._events, **given))

@@ -1,11 +1,14 @@
-"""Integrates a few conditionals numerically, and compares each with its own draws."""
+"""Integrates the densities of a few conditionals numerically.
+
+Each integration gives the total mass, which should be 1. It also gives the CDF at draws from the
+same conditional, which should be uniform if the head's sampler follows its density.
+"""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -16,53 +19,82 @@ from jaxtyping import Array, PRNGKeyArray
 from .._core.event import Event
 from .._util.arrays import per_row
 from .._util.supports import has_mass
-from .event_under_test import MAX_OUTCOMES, Subject
+from .event_under_test import MAX_OUTCOMES, EventUnderTest
 
-CONDITIONALS = 24
-DRAWS = 2048
-_BATCHES = 16
-_ROUNDS = 12
-_SPLITS = 512
+NUM_CONDITIONALS = 24
+NUM_DRAWS = 2048  # This many values are drawn from each conditional.
+_NUM_DRAW_BATCHES = 16
+_NUM_ROUNDS = 12  # The adaptive quadrature adds knots in this many rounds.
+_KNOTS_PER_ROUND = 512
+
+# A function from `(conditionals, points, *step_shape)` points to each conditional's density there.
+Density = Callable[[np.ndarray], np.ndarray]
+# The fields `mass`, `error` and `cdf_at_draws` of `Integrals`.
+Estimates = tuple[np.ndarray, np.ndarray, np.ndarray]
 
 
 @dataclass(frozen=True)
 class Integrals:
-    """One entry for each conditional."""
+    """The results of the integration. Each array has a first axis of conditionals.
+
+    Attributes:
+        method: The name of the method, for the report.
+        steps: The step to which each conditional belongs.
+        mass: The total mass.
+        error: A bound on the error of `mass` and of `cdf_at_draws`.
+        cdf_at_draws: The CDF at `NUM_DRAWS` of the head's draws, randomised within any jump.
+    """
 
     method: str
     steps: np.ndarray
     mass: np.ndarray
-    error: np.ndarray  # a bound on the error of `mass`, and of `levels`
-    levels: np.ndarray  # (conditionals, DRAWS): the CDF at the head's own draws
+    error: np.ndarray
+    cdf_at_draws: np.ndarray
 
 
-def integrate(subject: Subject) -> Integrals | None:
-    x, layout = subject.points[0], subject.events.layout
-    steps = np.resize(subject.some_steps(CONDITIONALS), CONDITIONALS)
-    # Even points are the model's own draws.
-    x = x[::2][np.arange(CONDITIONALS) // subject.steps % len(x[::2])]
-    draws, rng = subject.run(_draw, x, steps, subject.keys(CONDITIONALS, _BATCHES)), subject.rng
+def integrate(subject: EventUnderTest) -> Integrals | None:
+    """Integrates `NUM_CONDITIONALS` conditionals, or returns None if no method suits the head.
+
+    | a step is | method |
+    |-|-|
+    | one of at most `MAX_OUTCOMES` values | summation |
+    | any other scalar | adaptive quadrature |
+    | a vector with no point masses | importance sampling |
+    """
+    layout, rng = subject.events.layout, subject.rng
+    points, _ = subject.points
+    steps = np.resize(subject.choose_steps(NUM_CONDITIONALS), NUM_CONDITIONALS)
+    # Each conditional is given a past that the model drew. A short series needs several pasts.
+    model_draws = points[::2]
+    x = model_draws[np.arange(NUM_CONDITIONALS) // subject.steps % len(model_draws)]
+    draws = subject.run(_draw, x, steps, subject.keys(NUM_CONDITIONALS, _NUM_DRAW_BATCHES))
 
     def density(points: np.ndarray) -> np.ndarray:
         return np.exp(subject.run(_score, x, steps, points.astype(draws.dtype)).astype(float))
 
     if subject.finite_range is not None:
         low, high = subject.finite_range
-        size = math.prod(layout.step_shape)
-        if size * math.log2(high - low + 1) <= math.log2(MAX_OUTCOMES):
-            return Integrals("summation", steps, *_sum(density, draws, low, high, rng))
+        entries_per_step = math.prod(layout.step_shape)
+        if entries_per_step * math.log2(high - low + 1) <= math.log2(MAX_OUTCOMES):
+            return Integrals("summation", steps, *_sum_all_values(density, draws, low, high, rng))
     if not layout.step_shape:
-        # A table's columns may be of both kinds, and each kind has its rule.
-        at_zero, kinds = subject.run(_has_masses, x, steps).T
-        rules = {True: partial(_adaptive, is_discrete=True), False: partial(_beside_zero, at_zero)}
-        found = [rules[kind](density, draws, rng) for kind in np.unique(kinds).tolist()]
-        chosen = (np.where(per_row(kinds, a), b, a) for a, b in zip(found[0], found[-1]))
-        return Integrals("quadrature", steps, *chosen)
+        # A table may have both real and discrete columns. Each rule that is needed runs on all
+        # the conditionals, and each conditional then takes the results of its rule.
+        has_mass_at_zero, is_discrete = subject.run(_has_masses, x, steps).T
+        results: list[tuple] = []
+        if not is_discrete.all():
+            results.append(_integrate_real(density, draws, rng, has_mass_at_zero))
+        if is_discrete.any():
+            results.append(_integrate_adaptively(density, draws, rng, is_discrete=True))
+        estimates = [
+            np.where(per_row(is_discrete, if_real), if_discrete, if_real)
+            for if_real, if_discrete in zip(results[0], results[-1])
+        ]
+        return Integrals("quadrature", steps, *estimates)
     if layout.has_masses:
         return None
-    fresh = subject.keys(CONDITIONALS)
-    results = subject.run(_importance, x, steps, draws, fresh)
-    return Integrals("importance sampling", steps, *(a.astype(float) for a in results))
+    estimates = subject.run(_importance_sample, x, steps, draws, subject.keys(NUM_CONDITIONALS))
+    return Integrals("importance sampling", steps, *(array.astype(float) for array in estimates))
 
 
 def _conditional(event: Event, x: Array, step: Array) -> dist.Distribution:
@@ -71,111 +103,142 @@ def _conditional(event: Event, x: Array, step: Array) -> dist.Distribution:
 
 
 def _has_masses(event: Event, x: Array, step: Array) -> Array:
-    """Whether 0 has a mass, and whether the other values do."""
+    """Returns whether the step has a point mass at 0, and whether it has them at other values."""
     return jnp.array([has_mass(_conditional(event, x, step).support, value) for value in (0, 1)])
 
 
 def _draw(event: Event, x: Array, step: Array, keys: PRNGKeyArray) -> Array:
-    distribution = _conditional(event, x, step)
-    return jnp.concatenate(
-        jax.lax.map(lambda k: distribution.sample(k, (DRAWS // _BATCHES,)), keys)
-    )
+    conditional = _conditional(event, x, step)
+    batch_shape = (NUM_DRAWS // _NUM_DRAW_BATCHES,)
+    return jnp.concatenate(jax.lax.map(lambda key: conditional.sample(key, batch_shape), keys))
 
 
 def _score(event: Event, x: Array, step: Array, points: Array) -> Array:
-    distribution = _conditional(event, x, step)
-    inside = jax.vmap(distribution.support)(points)
-    return jnp.where(inside, jax.vmap(distribution.log_prob)(points), -jnp.inf)
+    conditional = _conditional(event, x, step)
+    is_in_support = jax.vmap(conditional.support)(points)
+    return jnp.where(is_in_support, jax.vmap(conditional.log_prob)(points), -jnp.inf)
 
 
-def _sum(
-    density: Callable, draws: np.ndarray, low: int, high: int, rng: np.random.Generator
-) -> tuple:
-    shape = draws.shape[2:]
-    sizes = (high - low + 1,) * math.prod(shape)
-    values = low + np.indices(sizes).reshape(len(sizes), -1).T.reshape(-1, *shape)
+def _sum_all_values(
+    density: Density, draws: np.ndarray, low: int, high: int, rng: np.random.Generator
+) -> Estimates:
+    """Sums the probabilities of all the values of a step, whose entries lie in `low..high`."""
+    step_shape = draws.shape[2:]
+    grid_shape = (high - low + 1,) * math.prod(step_shape)
+    values = low + np.indices(grid_shape).reshape(len(grid_shape), -1).T.reshape(-1, *step_shape)
     probs = density(np.broadcast_to(values, (len(draws), *values.shape)))
-    digits = np.moveaxis(draws.reshape(*draws.shape[:2], -1).astype(int) - low, -1, 0)
-    index = np.ravel_multi_index(tuple(digits), sizes, mode="clip")
-    upto, at = (np.take_along_axis(a, index, 1) for a in (probs.cumsum(1), probs))
-    return probs.sum(1), np.zeros(len(draws)), upto - at * rng.random(at.shape)
+    grid_indices = np.moveaxis(draws.reshape(*draws.shape[:2], -1).astype(int) - low, -1, 0)
+    draw_indices = np.ravel_multi_index(tuple(grid_indices), grid_shape, mode="clip")
+    cdf_at_draws = np.take_along_axis(probs.cumsum(1), draw_indices, 1)
+    mass_at_draws = np.take_along_axis(probs, draw_indices, 1)
+    randomised_cdf = cdf_at_draws - mass_at_draws * rng.random(mass_at_draws.shape)
+    return probs.sum(1), np.zeros(len(draws)), randomised_cdf
 
 
-def _beside_zero(
-    has_mass: np.ndarray, density: Callable, draws: np.ndarray, rng: np.random.Generator
-) -> tuple:
-    """`_adaptive` for real values, of which 0 may have a mass."""
-    flags = has_mass[:, None]
-    masses = np.where(flags, density(0 * draws[:, :_SPLITS])[:, :1], 0)
-    is_zero = flags & (draws == 0)
-    # A zero is no use as a knot, so a smaller copy of the largest draw takes its place.
-    knots = np.where(is_zero, draws.max(1, keepdims=True) * rng.random(draws.shape), draws)
-    mass, error, levels = _adaptive(
-        lambda x: np.where(flags & (x == 0), 0, density(x)), knots.astype(draws.dtype), rng, False
+def _integrate_real(
+    density: Density, draws: np.ndarray, rng: np.random.Generator, has_mass_at_zero: np.ndarray
+) -> Estimates:
+    """Integrates conditionals of real values, and adds any point mass at 0 separately."""
+    has_atom = has_mass_at_zero[:, None]
+    # The zeros have the shape of one round of knots, so that `density` is not compiled again.
+    mass_at_zero = np.where(has_atom, density(0 * draws[:, :_KNOTS_PER_ROUND])[:, :1], 0)
+    is_atom = has_atom & (draws == 0)
+    # A zero is no use as a knot, so a random fraction of the largest draw takes its place.
+    knots = np.where(is_atom, draws.max(1, keepdims=True) * rng.random(draws.shape), draws)
+
+    def continuous_density(points: np.ndarray) -> np.ndarray:
+        return np.where(has_atom & (points == 0), 0, density(points))
+
+    mass, error, cdf = _integrate_adaptively(
+        continuous_density, knots.astype(draws.dtype), rng, is_discrete=False
     )
-    levels = np.where(is_zero, masses * rng.random(draws.shape), masses + levels)
-    return mass + masses[:, 0], error, levels
+    cdf = np.where(is_atom, mass_at_zero * rng.random(draws.shape), mass_at_zero + cdf)
+    return mass + mass_at_zero[:, 0], error, cdf
 
 
-def _adaptive(
-    density: Callable, draws: np.ndarray, rng: np.random.Generator, is_discrete: bool
-) -> tuple:
-    """The trapezoid rule on the draws, refined where the density jumps.
+def _integrate_adaptively(
+    density: Density, draws: np.ndarray, rng: np.random.Generator, is_discrete: bool
+) -> Estimates:
+    """Applies the trapezoid rule, and repeatedly halves the intervals with the largest errors.
 
-    On whole numbers with no gaps between them, that rule is the sum itself.
+    The first knots are the draws, and points that reach far into both tails. For a discrete
+    conditional the knots are integers. Where they are consecutive, the rule is the exact sum.
     """
-    limit = (np.iinfo if draws.dtype.kind in "iu" else np.finfo)(draws.dtype).max / 2  # type: ignore[operator]
+    dtype_info = np.iinfo(draws.dtype) if draws.dtype.kind in "iu" else np.finfo(draws.dtype)
+    limit = dtype_info.max / 2
 
     def representable(points: np.ndarray) -> np.ndarray:
+        """Rounds `points` to values that the head's dtype can hold."""
         points = np.clip(np.floor(points) if is_discrete else points, -limit, limit)
         return points.astype(draws.dtype).astype(float)
 
-    low, high = (f(draws, axis=1, keepdims=True).astype(float) for f in (np.min, np.max))
-    reach = np.maximum(high - low, is_discrete) * 2.0 ** np.linspace(-10, 14, _SPLITS // 2)
-    tails = representable(np.concatenate([low - reach, high + reach], 1))
-    knots, heights = np.empty((len(draws), 0)), np.empty((len(draws), 0))
-    pending = [tails, *np.split(draws.astype(float), DRAWS // _SPLITS, 1)]
-    for _ in range(_ROUNDS):
-        knots = np.concatenate([knots, *pending], 1)
-        heights = np.concatenate([heights, *map(density, pending)], 1)
+    min_spacing = 1 if is_discrete else 0
+    low = draws.min(1, keepdims=True).astype(float)
+    high = draws.max(1, keepdims=True).astype(float)
+    multiples = 2.0 ** np.linspace(-10, 14, _KNOTS_PER_ROUND // 2)
+    tail_offsets = np.maximum(high - low, min_spacing) * multiples
+    tail_knots = representable(np.concatenate([low - tail_offsets, high + tail_offsets], 1))
+    knots = np.empty((len(draws), 0))
+    heights = np.empty((len(draws), 0))
+    new_knots = [tail_knots, *np.split(draws.astype(float), NUM_DRAWS // _KNOTS_PER_ROUND, 1)]
+    for _ in range(_NUM_ROUNDS):
+        knots = np.concatenate([knots, *new_knots], 1)
+        heights = np.concatenate([heights, *map(density, new_knots)], 1)
         order = knots.argsort(1)
-        knots, heights = np.take_along_axis(knots, order, 1), np.take_along_axis(heights, order, 1)
+        knots = np.take_along_axis(knots, order, 1)
+        heights = np.take_along_axis(heights, order, 1)
         widths = np.diff(knots)
-        errors = np.abs(np.diff(heights)) * np.maximum(widths - is_discrete, 0) / 2
-        worst = np.argsort(-errors)[:, :_SPLITS]
-        pending = [representable(np.take_along_axis(knots[:, :-1] + widths / 2, worst, 1))]
-    areas = np.pad((heights[:, 1:] + heights[:, :-1]) / 2 * widths, [(0, 0), (1, 0)]).cumsum(1)
-    index = np.stack([np.searchsorted(k, d) for k, d in zip(knots, draws)]).clip(
-        max=knots.shape[1] - 1
-    )
-    levels, at = (np.take_along_axis(a, index, 1) for a in (areas, heights))
+        errors = np.abs(np.diff(heights)) * np.maximum(widths - min_spacing, 0) / 2
+        worst_intervals = np.argsort(-errors)[:, :_KNOTS_PER_ROUND]
+        midpoints = knots[:, :-1] + widths / 2
+        new_knots = [representable(np.take_along_axis(midpoints, worst_intervals, 1))]
+
+    areas = (heights[:, 1:] + heights[:, :-1]) / 2 * widths
+    cdf_at_knots = np.pad(areas, [(0, 0), (1, 0)]).cumsum(1)
+    mass = cdf_at_knots[:, -1]
+    draw_indices = np.stack(list(map(np.searchsorted, knots, draws))).clip(max=knots.shape[1] - 1)
+    cdf_at_draws = np.take_along_axis(cdf_at_knots, draw_indices, 1)
     if is_discrete:
-        return areas[:, -1], errors.sum(1), levels + at * (rng.random(at.shape) - 0.5)
-    # Mass that sits on one float may lie between it and the next, where no rule can see it.
-    atoms = np.array([np.unique(row, return_counts=True)[1].max() - 1 for row in draws]) / DRAWS
-    return areas[:, -1], errors.sum(1) + 4 * atoms, levels
+        # The rule has counted half of the mass at each draw, so the jump is centred on the CDF.
+        mass_at_draws = np.take_along_axis(heights, draw_indices, 1)
+        jitter = mass_at_draws * (rng.random(mass_at_draws.shape) - 0.5)
+        return mass, errors.sum(1), cdf_at_draws + jitter
+    # If many draws round to one float, their mass may lie between that float and the next, where
+    # no rule can see it. The error allows for that.
+    most_repeats = np.array([np.unique(row, return_counts=True)[1].max() - 1 for row in draws])
+    return mass, errors.sum(1) + 4 * (most_repeats / NUM_DRAWS), cdf_at_draws
 
 
-def _importance(event: Event, x: Array, step: Array, draws: Array, key: PRNGKeyArray) -> tuple:
-    """For vector steps. The CDF is that of the distance from the centre of the draws."""
-    distribution = _conditional(event, x, step)
-    transform = dist.biject_to(distribution.support)
-    free = jax.vmap(transform.inv)(draws)
-    flat = free.reshape(DRAWS, -1)
-    bounds = jnp.quantile(flat, jnp.array([0.01, 0.99]), axis=0)
-    core = jnp.clip(flat, *bounds)
-    factor = jnp.linalg.cholesky(jnp.atleast_2d(jnp.cov(core.T)))
-    proposal = dist.MultivariateStudentT(3.0, core.mean(0), factor, validate_args=False)
-    points = proposal.sample(key, (16 * DRAWS,))
+def _importance_sample(
+    event: Event, x: Array, step: Array, draws: Array, key: PRNGKeyArray
+) -> tuple[Array, Array, Array]:
+    """Estimates the mass of a vector step, its error, and a CDF at the draws.
+
+    The proposal is a multivariate t, fitted to the draws in unconstrained space. The CDF is that of
+    the proposal's log density, which measures how near a point is to the centre of the draws.
+    """
+    conditional = _conditional(event, x, step)
+    transform = dist.biject_to(conditional.support)
+    unconstrained_draws = jax.vmap(transform.inv)(draws)
+    flat_draws = unconstrained_draws.reshape(NUM_DRAWS, -1)
+    quantiles = jnp.quantile(flat_draws, jnp.array([0.01, 0.99]), axis=0)
+    clipped_draws = jnp.clip(flat_draws, *quantiles)
+    scale_tril = jnp.linalg.cholesky(jnp.atleast_2d(jnp.cov(clipped_draws.T)))
+    proposal = dist.MultivariateStudentT(
+        3.0, clipped_draws.mean(0), scale_tril, validate_args=False
+    )
+    points = proposal.sample(key, (16 * NUM_DRAWS,))
 
     def log_density(point: Array) -> Array:
-        point = point.reshape(free.shape[1:])
+        point = point.reshape(unconstrained_draws.shape[1:])
         value = transform(point)
-        log_prob = distribution.log_prob(value) + transform.log_abs_det_jacobian(point, value).sum()
-        return jnp.where(distribution.support(value) & ~jnp.isnan(log_prob), log_prob, -jnp.inf)
+        log_prob = conditional.log_prob(value) + transform.log_abs_det_jacobian(point, value).sum()
+        return jnp.where(conditional.support(value) & ~jnp.isnan(log_prob), log_prob, -jnp.inf)
 
     log_proposal = proposal.log_prob(points)
     weights = jnp.exp(jax.vmap(log_density)(points) - log_proposal) / len(points)
     order = log_proposal.argsort()
-    levels = jnp.interp(proposal.log_prob(flat), log_proposal[order], weights[order].cumsum())
-    return weights.sum(), 6 * jnp.sqrt((weights**2).sum()), levels
+    cdf_at_draws = jnp.interp(
+        proposal.log_prob(flat_draws), log_proposal[order], weights[order].cumsum()
+    )
+    return weights.sum(), 6 * jnp.sqrt((weights**2).sum()), cdf_at_draws

@@ -25,8 +25,9 @@ from .tokens import with_restrictions
 from .transform_shapes import pack_transform, refuse_varying
 from .validation import check_arguments
 
+# The constructor's arguments that are plain arrays.
 ARRAYS = ("prefix", "covariates", "context", "lengths", "prefix_lengths", "observed", "scored")
-# A forecast has one more, which says with which token its past has stopped. No user passes it.
+# A forecast also holds the stop token that ended its past. Users never pass that array.
 ALL_ARRAYS = (*ARRAYS, "stopped_with")
 
 
@@ -43,20 +44,33 @@ def build_events(
     most_prefix_gaps: int | None = None,
     most_gaps: int | None = None,
     covariates_have_gaps: bool = False,
-    **given: Data | None,
+    **array_arguments: Data | None,
 ) -> Events:
-    """Checks a distribution's arguments, of which `given` holds those in `ALL_ARRAYS`.
+    """Checks the arguments of a distribution, and packs them into `Events`.
 
-    `token` is from `code_token`. `expanded` is the batch shape that `expand` asked for.
-    `most_prefix_gaps` and `most_gaps` bound the gaps of any one series in its prefix and in its
-    steps, which may be traced by now.
-    `covariates_have_gaps` allows a NaN among the covariates of a step whose value is a gap.
+    The arguments that are not listed here are those of `AutoregressiveDistribution`.
+
+    Args:
+        token: The result of `code_token` for the network, the head and the transform.
+        expanded: The batch shape that `expand` asked for.
+        most_prefix_gaps: An upper bound on the number of gaps in the prefix of any one series. The
+            caller passes it because a traced prefix cannot be counted.
+        most_gaps: The same bound for the steps.
+        covariates_have_gaps: Whether the covariates may be NaN at a step whose value is a gap.
+        **array_arguments: The arguments that `ALL_ARRAYS` names.
     """
-    arrays = {name: as_array(name, value) for name, value in given.items() if value is not None}
+    arrays = {
+        name: as_array(name, value) for name, value in array_arguments.items() if value is not None
+    }
     layout = find_layout(network, head, as_shape("event_shape", event_shape), arrays, token)
     layout = replace(layout, covariates_have_gaps=covariates_have_gaps and "covariates" in arrays)
-    names = {*arrays, *["order"] * (order is not None)}
-    layout = with_restrictions(layout, as_network(network.value), head.value, stop_token, names)
+    argument_names = set(arrays)
+    if order is not None:
+        argument_names.add("order")
+    layout = with_restrictions(
+        layout, as_network(network.value), head.value, stop_token, argument_names
+    )
+
     if "prefix_lengths" in arrays and "prefix" not in arrays:
         raise ValueError("`prefix_lengths` says how much of `prefix` exists, but there is none.")
     for name, limit in {"lengths": layout.steps, "prefix_lengths": layout.prefix_size}.items():
@@ -64,57 +78,69 @@ def build_events(
             arrays[name] = _as_lengths(name, arrays[name], limit)
     if "scored" in arrays:
         arrays["scored"] = _as_scored(arrays["scored"], layout)
-    observed, ranks = arrays.pop("observed", None), array_ranks(layout)
-    packed: dict[str, Any] = {name: Packed.of(x, [ranks[name]]) for name, x in arrays.items()}
+
+    observed = arrays.pop("observed", None)  # `with_observed` checks it against the other fields.
+    ranks = _event_ranks(layout)
+    fields: dict[str, Any] = {name: Packed.of(x, [ranks[name]]) for name, x in arrays.items()}
     if order is not None:
         order = as_permutation("order", order, layout.steps)
-        packed["order"] = Packed.of(encode_order(order), [1])
+        fields["order"] = Packed.of(encode_order(order), [1])
     if transform is not None:
-        packed["transform"] = pack_transform(transform, layout)
+        fields["transform"] = pack_transform(transform, layout)
     marker = batch_marker(expanded)
-    events = Events(network=network, head=head, marker=marker, layout=layout, token=token, **packed)
-    _ = events.shape  # raises if the batch axes do not broadcast
+    events = Events(network=network, head=head, marker=marker, layout=layout, token=token, **fields)
+    _ = events.shape  # This raises if the batch axes do not broadcast.
 
     _check_head(events.adapted_head, events.adapted_network, layout)
     if events.transform is not None and events.prefix is not None:
         refuse_varying(events.transform, layout, "`prefix`")
-    events = events if observed is None else with_observed(observed, events, most_gaps)
+    if observed is not None:
+        events = with_observed(observed, events, most_gaps)
     events = with_prefix_gaps(events, most_prefix_gaps)
     check_arguments(events)
     return events
 
 
-def rebuild_events(old: Events, changes: dict[str, Any]) -> Events:
-    """`build_events` on the arguments of `old`, with some of them changed."""
-    parts = {k: getattr(old, k).repacked(changes[k]) for k in changes.keys() & {"network", "head"}}
-    # Packing the arguments again would forget which axes `vmap` had stacked on them. So those
-    # become ordinary batch axes first.
-    events = replace(old, **parts).aligned()
-    current = {name: unpack(getattr(events, name)) for name in (*ALL_ARRAYS, "transform")}
-    current["order"] = None if events.order is None else decode_order(events.order.value)
-    current["event_shape"], current["stop_token"] = old.layout.event_shape, old.layout.stop_token
-    current["covariates_have_gaps"] = (
-        old.layout.covariates_have_gaps and "covariates" not in changes
+def rebuild_events(old_events: Events, changes: dict[str, Any]) -> Events:
+    """Calls `build_events` with the arguments of `old_events`, overridden by `changes`."""
+    old_layout = old_events.layout
+    new_parts = {
+        name: getattr(old_events, name).repacked(changes[name])
+        for name in changes.keys() & {"network", "head"}
+    }
+    # Packing the arguments again would forget which of their axes `vmap` had stacked on. So those
+    # axes become ordinary batch axes first.
+    events = replace(old_events, **new_parts).aligned()
+    arguments = {name: unpack(getattr(events, name)) for name in (*ALL_ARRAYS, "transform")}
+    arguments["order"] = None if events.order is None else decode_order(events.order.value)
+    arguments["event_shape"] = old_layout.event_shape
+    arguments["stop_token"] = old_layout.stop_token
+    arguments["covariates_have_gaps"] = (
+        old_layout.covariates_have_gaps and "covariates" not in changes
     )
-    # New lengths may take in padding, but no term depends on it. Without any, conditionals do.
-    if "observed" not in changes and changes.get("lengths", ...) is not None:
-        current["most_gaps"] = old.layout.most_gaps
+    # New lengths may reach into the old padding, whose gaps the bound did not count. No term
+    # depends on those gaps, so the bound is kept. If the lengths are removed, the conditionals do
+    # depend on them.
+    removes_lengths = "lengths" in changes and changes["lengths"] is None
+    if "observed" not in changes and not removes_lengths:
+        arguments["most_gaps"] = old_layout.most_gaps
     if changes.keys() & {"prefix", "prefix_lengths", "stop_token"}:
-        current["stopped_with"] = None  # A new prefix is a prompt.
+        arguments["stopped_with"] = None  # A new prefix is a prompt, which stops nothing.
     if not changes.keys() & {"prefix", "prefix_lengths"}:
-        has_gaps = old.layout.prefix_has_gaps
-        current["most_prefix_gaps"] = old.layout.most_prefix_gaps if has_gaps else 0
+        has_gaps = old_layout.prefix_has_gaps
+        arguments["most_prefix_gaps"] = old_layout.most_prefix_gaps if has_gaps else 0
+    arguments |= {name: value for name, value in changes.items() if name not in new_parts}
     return build_events(
         events.network,
         events.head,
-        token=old.token,
+        token=old_events.token,
         expanded=events.marker.batch_shapes[0],
-        **current | {name: value for name, value in changes.items() if name not in parts},
+        **arguments,
     )
 
 
-def array_ranks(layout: Layout) -> dict[str, int]:
-    """For each of `ALL_ARRAYS`, how many trailing axes belong to one event."""
+def _event_ranks(layout: Layout) -> dict[str, int]:
+    """Returns, for each of `ALL_ARRAYS`, the number of trailing axes that belong to one event."""
     return dict.fromkeys(ALL_ARRAYS, 0) | {
         "prefix": 1 + len(layout.step_shape),
         "covariates": 2,
@@ -131,14 +157,17 @@ def find_layout(
     arrays: dict[str, Array],
     token: object | None,
 ) -> Layout:
+    """Finds the layout of an event by tracing the network and the head on the arrays' shapes."""
     if not event_shape:
         raise ValueError("`event_shape` needs at least one axis, but got (). Use 1 for one step.")
     if "context" in arrays and arrays["context"].ndim == 0:
         raise ValueError(
             "`context` must have shape (..., C), but has (). Use `context[..., None]`."
         )
-    narrow = jax.dtypes.canonicalize_dtype
-    structs = {name: jax.ShapeDtypeStruct(a.shape, narrow(a.dtype)) for name, a in arrays.items()}
+    structs = {
+        name: jax.ShapeDtypeStruct(array.shape, jax.dtypes.canonicalize_dtype(array.dtype))
+        for name, array in arrays.items()
+    }
     prefix_shape = arrays["prefix"].shape if "prefix" in arrays else None
     shapes = Shapes(
         event_shape, prefix_shape, structs.get("covariates"), structs.get("context"), token
@@ -149,6 +178,7 @@ def find_layout(
 
 
 def _check_head(head: AbstractHead, network: AbstractNetwork, layout: Layout) -> None:
+    """Raises if the head's traits do not suit the network or the number of positions."""
     if network.traits.needs_loc_scale and not head.traits.is_loc_scale:
         raise ValueError(
             f"{name_of(network)} gives a loc and a log scale first, but {name_of(head)} reads "
@@ -162,17 +192,19 @@ def _check_head(head: AbstractHead, network: AbstractNetwork, layout: Layout) ->
 
 
 def _as_scored(scored: Array, layout: Layout) -> Array:
-    flags, shape = as_flags("scored", scored), layout.position_shape
-    if flags.shape[-len(shape) :] != shape:
-        hint = " The prefix is not part of it." * bool(layout.prefix_size)
+    flags = as_flags("scored", scored)
+    position_shape = layout.position_shape
+    if flags.shape[-len(position_shape) :] != position_shape:
+        hint = " The prefix is not part of it." if layout.prefix_size else ""
         raise ValueError(
-            f"`scored` must end in the positions' shape {shape}, with a flag for each step, but "
-            f"has shape {flags.shape}.{hint}"
+            f"`scored` must end in the positions' shape {position_shape}, with a flag for each "
+            f"step, but has shape {flags.shape}.{hint}"
         )
     return flags
 
 
 def _as_lengths(name: str, lengths: Array, limit: int) -> Array:
+    """Returns `lengths` as integers. Concrete ones must be whole numbers from 0 to `limit`."""
     if lengths.dtype == bool or (is_float(lengths) and not is_concrete(lengths)):
         raise TypeError(f"`{name}` must hold integers, one per series, but is {lengths.dtype}.")
     if not is_concrete(lengths):

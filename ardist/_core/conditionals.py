@@ -1,14 +1,13 @@
-"""Makes a proper batched distribution of one that `vmap` has stacked."""
+"""Turns a distribution that `vmap` has stacked into one that has the right batch shape."""
 
 from __future__ import annotations
 
 import copy
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import numpy as np
-from jaxtyping import Array, PRNGKeyArray
+from jaxtyping import Array, PRNGKeyArray, PyTree
 from numpyro.distributions import Distribution
 from numpyro.distributions.constraints import Constraint
 
@@ -20,7 +19,12 @@ from .batch import Ranked, broadcast_map, keys_for
 
 
 def unstack(stacked: Distribution, shape: Shape, support: Constraint) -> Distribution:
-    """`stacked` has `shape` in front of each array, which its own batch shape lacks."""
+    """Returns `stacked` as a distribution whose batch shape starts with `shape`.
+
+    `vmap` has put the axes `shape` in front of each array of `stacked`, but has left its
+    `batch_shape` unchanged. A distribution that holds only arrays keeps its class. Any other is
+    wrapped in `Stacked`, which is given `support`.
+    """
     fields, _ = stacked.tree_flatten()
     if not all(field is None or isinstance(field, jax.Array) for field in fields):
         return Stacked(stacked, shape, support)
@@ -30,31 +34,39 @@ def unstack(stacked: Distribution, shape: Shape, support: Constraint) -> Distrib
 
 
 class Stacked(ExplainedDistribution):
-    """A batch of composite distributions, whose arrays would not broadcast rightly on their own.
+    """A batch of composite distributions, whose methods are mapped over the members.
 
-    Other attributes, such as a mixture's `component_distribution`, come from the members.
+    The stacked arrays of a composite distribution would not broadcast correctly by themselves. Any
+    attribute that this class lacks, such as a mixture's `component_distribution`, is read from
+    each member and stacked.
     """
 
     pytree_data_fields = ("members", "_support")
 
     def __init__(self, members: Distribution, shape: Shape, support: Constraint | None) -> None:
-        self.members, self._support = members, support
+        self.members = members
+        self._support = support
         super().__init__(shape + members.batch_shape, members.event_shape)
 
     @property
     def _stack_rank(self) -> int:
+        """The number of axes along which the members are stacked."""
         return len(self.batch_shape) - len(self.members.batch_shape)
 
-    def _map(self, fn: Callable[..., Any], *args: Ranked) -> Any:
+    def _map(self, fn: Callable[..., PyTree], *args: Ranked) -> PyTree:
+        """Computes `fn(member, *args)` for each member, and stacks the results."""
         leaves, treedef = jax.tree.flatten(self.members)
-        own = [(leaf, np.ndim(leaf) - self._stack_rank) for leaf in leaves]
+        ranked_leaves = [(leaf, np.ndim(leaf) - self._stack_rank) for leaf in leaves]
 
-        def of_member(*arrays: Array) -> Any:
-            return fn(jax.tree.unflatten(treedef, arrays[: len(own)]), *arrays[len(own) :])
+        def apply_to_member(*arrays: Array) -> PyTree:
+            member = jax.tree.unflatten(treedef, arrays[: len(leaves)])
+            return fn(member, *arrays[len(leaves) :])
 
-        return broadcast_map(of_member, own + list(args), self.batch_shape[: self._stack_rank])
+        stack_shape = self.batch_shape[: self._stack_rank]
+        return broadcast_map(apply_to_member, ranked_leaves + list(args), stack_shape)
 
-    def _at(self, method: str, value: Data) -> Array:
+    def _evaluate(self, method: str, value: Data) -> Array:
+        """Calls the named method of each member on that member's part of `value`."""
         rank = len(self.members.shape())
         return self._map(lambda d, x: getattr(d, method)(x), (as_array("value", value), rank))
 
@@ -63,13 +75,13 @@ class Stacked(ExplainedDistribution):
         return self._map(lambda d, key: d.sample(key), keys_for(key, shape))
 
     def log_prob(self, value: Data, intermediates: None = None) -> Array:
-        return self._at("log_prob", value)
+        return self._evaluate("log_prob", value)
 
     def cdf(self, value: Data) -> Array:
-        return self._at("cdf", value)
+        return self._evaluate("cdf", value)
 
     def icdf(self, q: Data) -> Array:
-        return self._at("icdf", q)
+        return self._evaluate("icdf", q)
 
     def entropy(self) -> Array:
         return self._map(lambda d: d.entropy())
@@ -86,10 +98,10 @@ class Stacked(ExplainedDistribution):
     def has_rsample(self) -> bool:
         return self.members.has_rsample
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> PyTree:
         if name.startswith("_") or name == "members":
             raise AttributeError(name)
-        found = self._map(lambda d: getattr(d, name))
-        if isinstance(found, Distribution):
-            return Stacked(found, self.batch_shape[: self._stack_rank], found.support)
-        return found
+        attribute = self._map(lambda d: getattr(d, name))
+        if isinstance(attribute, Distribution):
+            return Stacked(attribute, self.batch_shape[: self._stack_rank], attribute.support)
+        return attribute

@@ -20,7 +20,7 @@ from .layout import before_end
 
 
 class GapHandling(Enum):
-    """What a network and a head allow. Each value tells the user how to get it."""
+    """How a model can treat gaps. Each member's value is the advice for an error message."""
 
     INTEGRATED = (
         "To integrate gaps out, pass `observed=~np.isnan(y)` to the distribution, or write "
@@ -39,6 +39,7 @@ class GapHandling(Enum):
 
 
 def gap_handling(events: Events) -> GapHandling:
+    """Returns the best treatment of gaps that the network and the head allow."""
     network = events.adapted_network
     is_exact = network.traits.gaps is not None and network.is_exact_under(events.adapted_head)
     if (is_exact or network.traits.reads_positions) and not events.layout.is_restricted:
@@ -51,59 +52,67 @@ def integrates_gaps(events: Events) -> bool:
 
 
 def with_gaps_of(value: Array | np.ndarray, events: Events, most_gaps: int | None = None) -> Events:
-    """Marks each NaN of `value` as not observed, if gaps can be integrated out.
+    """Marks each NaN of `value` as not observed, if the model can integrate gaps out.
 
-    `most_gaps` bounds them in any one series, for when they are traced and cannot be counted.
+    `most_gaps` is an upper bound on the number of gaps in any one series. It is needed only if
+    `value` is traced, so that the gaps cannot be counted.
     """
     if not integrates_gaps(events) or not is_float(value):
         return events
     if not is_concrete(value):
         return with_observed(~jnp.isnan(value), events, most_gaps)
-    gaps, exists = np.isnan(np.asarray(value)), events.exists
-    if not (gaps & exists if is_concrete(exists) else gaps).any():
+    is_nan = np.isnan(np.asarray(value))
+    exists = events.exists
+    is_new_gap = is_nan & exists if is_concrete(exists) else is_nan
+    if not is_new_gap.any():
         return events
-    events = with_observed(~gaps, events, most_gaps)
-    return _with_most_gaps(events, events.most_gaps_in_steps)  # They may be traced later on.
+    events = with_observed(~is_nan, events, most_gaps)
+    # The gaps are counted now, because the mask may be traced later on.
+    return _with_most_gaps(events, events.most_gaps_in_steps)
 
 
 def with_observed(observed: Data | Mask, events: Events, most_gaps: int | None = None) -> Events:
-    """Keeps only the values that `observed` marks, of those that were observed so far.
+    """Adds a gap wherever `observed` is false, and keeps the gaps that `events` already has.
 
-    `most_gaps` bounds the steps that it leaves out of any series, apart from the padding.
+    `most_gaps` is an upper bound on the number of steps of any one series, apart from its padding,
+    at which `observed` is false.
     """
     events = events.aligned()
-    flags = _as_observed(observed, events)
+    is_observed = _as_observed(observed, events)
     if events.observed is not None:
-        most_gaps = None
+        most_gaps = None  # The bound does not include the earlier gaps.
         with jax.ensure_compile_time_eval():
-            flags = events.observed.value & flags
-    _refuse_partial_steps("observed", flags, events)
-    events = replace(events, observed=Packed.of(flags, [len(events.layout.event_shape)]))
-    _ = events.shape  # raises if the batch axes do not broadcast
+            is_observed = events.observed.value & is_observed
+    _refuse_partial_steps("observed", is_observed, events)
+    events = replace(events, observed=Packed.of(is_observed, [len(events.layout.event_shape)]))
+    _ = events.shape  # This raises if the batch axes do not broadcast.
     return _with_most_gaps(events, most_gaps)
 
 
 def _with_most_gaps(events: Events, most_gaps: int | None) -> Events:
-    """A network that has no use for the bound is not compiled again for each."""
+    """Records the bound only for a network that uses it, since each bound compiles a program."""
     if not counts_gaps(events.adapted_network):
         return events
     return replace(events, layout=replace(events.layout, most_gaps=most_gaps))
 
 
 def with_prefix_gaps(events: Events, most_gaps: int | None) -> Events:
-    """Marks the prefix as having gaps, if the network can take them and it holds a NaN.
+    """Records that the prefix has gaps, if the network takes gaps and the prefix may hold a NaN.
 
-    `most_gaps` bounds those of any one series, for when they are traced and cannot be counted.
+    `most_gaps` is an upper bound on the number of gaps in the prefix of any one series. It is
+    needed only if the prefix is traced, so that the gaps cannot be counted.
     """
-    prefix, lengths, layout = unpack(events.prefix), unpack(events.prefix_lengths), events.layout
+    layout = events.layout
+    prefix = unpack(events.prefix)
+    prefix_lengths = unpack(events.prefix_lengths)
     takes_gaps = events.adapted_network.traits.gaps is not None
     if prefix is None or most_gaps == 0 or not (takes_gaps and is_float(prefix)):
         return events
-    if is_concrete(prefix, lengths):
-        exists = before_end(layout.prefix_size, lengths)
-        gaps = np.isnan(np.asarray(prefix)) & exists[(..., *[None] * len(layout.step_shape))]
-        _refuse_partial_steps("prefix", gaps, events)
-        if not gaps.any():
+    if is_concrete(prefix, prefix_lengths):
+        exists = before_end(layout.prefix_size, prefix_lengths)
+        is_gap = np.isnan(np.asarray(prefix)) & exists[(..., *[None] * len(layout.step_shape))]
+        _refuse_partial_steps("prefix", is_gap, events)
+        if not is_gap.any():
             return events
     most_gaps = most_gaps if counts_gaps(events.adapted_network) else None
     layout = replace(layout, prefix_has_gaps=True, most_prefix_gaps=most_gaps)
@@ -111,7 +120,7 @@ def with_prefix_gaps(events: Events, most_gaps: int | None) -> Events:
 
 
 def _as_observed(observed: Data | Mask, events: Events) -> Bool[Array, "..."]:
-    """One flag for each entry of the events."""
+    """Checks that the model takes `observed=`, and returns the mask with a flag for each entry."""
     network, layout = events.adapted_network, events.layout
     if network.traits.gaps is None and not integrates_gaps(events):
         raise NotImplementedError(
@@ -124,25 +133,27 @@ def _as_observed(observed: Data | Mask, events: Events) -> Bool[Array, "..."]:
             f"{name_of(network)} is not exact under the head {name_of(events.adapted_head)}, so it "
             "refuses `observed=`. Use the filter itself under its own `head`, or `ardist.observe`."
         )
-    flags, shape = as_flags("observed", observed), layout.event_shape
-    if flags.shape[-len(shape) :] == shape:
+    flags = as_flags("observed", observed)
+    if flags.shape[-len(layout.event_shape) :] == layout.event_shape:
         return flags
     if flags.shape[-len(layout.position_shape) :] != layout.position_shape:
         raise ValueError(
-            f"`observed` must end in the event shape {shape} or in the positions' shape "
-            f"{layout.position_shape}, but has shape {flags.shape}."
+            f"`observed` must end in the event shape {layout.event_shape} or in the positions' "
+            f"shape {layout.position_shape}, but has shape {flags.shape}."
         )
-    numpy = np if is_concrete(flags) else jnp
-    by_entry = numpy.asarray(flags).reshape(flags.shape + (1,) * len(layout.step_shape))
-    return as_array("observed", numpy.broadcast_to(by_entry, flags.shape + layout.step_shape))
+    xp = np if is_concrete(flags) else jnp
+    step_flags = xp.asarray(flags).reshape(flags.shape + (1,) * len(layout.step_shape))
+    return as_array("observed", xp.broadcast_to(step_flags, flags.shape + layout.step_shape))
 
 
 def _refuse_partial_steps(name: str, flags: Mask, events: Events) -> None:
-    network, axes = events.adapted_network, events.layout.step_axes
+    """Raises if `flags` differ within a step, unless the network takes single entries as gaps."""
+    network, step_axes = events.adapted_network, events.layout.step_axes
     if network.traits.gaps != "entries" and is_concrete(flags):
         flags = np.asarray(flags)
-        if count := (flags.any(axes) & ~flags.all(axes)).sum():
+        if num_partial := (flags.any(step_axes) & ~flags.all(step_axes)).sum():
             raise NotImplementedError(
-                f"`{name}` has {count} step(s) that are partly missing, but {name_of(network)} "
-                "takes only whole steps as gaps. Mark all of each such step as missing."
+                f"`{name}` has {num_partial} step(s) that are partly missing, but "
+                f"{name_of(network)} takes only whole steps as gaps. Mark every entry of those "
+                "steps as missing."
             )

@@ -1,13 +1,16 @@
-"""Sequences that stop, or that an automaton must accept.
+"""Restricts sequences with a stop token, or with an automaton that must accept them.
 
-The network is wrapped to give each row's state beside its outputs, and the head to read that.
+Both need a little state: the automaton's state, and the token that has stopped the sequence. The
+network is wrapped in `Tracked`, which returns that state beside each row of outputs. The head is
+wrapped in `Restricted`, which reads the state and cuts the step's distribution accordingly.
 """
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import equinox as eqx
 import jax
@@ -17,79 +20,110 @@ from jaxtyping import Array, Bool, Int, PyTree
 from numpyro.distributions import Distribution, constraints
 
 from .._util import loops
-from .._util.arrays import as_count, is_concrete
+from .._util.arrays import Mask, as_count, is_concrete
 from .._util.automata import Automaton, automaton_in, with_allowed
 from .._util.compat import is_eager
 from .._util.compiling import quick_jit
 from .._util.packing import Skeleton
 from .._util.supports import finite_range
 from ..heads._adapter import unless_stopped
-from ..heads._interface import AbstractHead, Position, Traits, name_of, squeeze_single_output
+from ..heads._interface import AbstractHead, Head, Position, Traits, name_of, squeeze_single_output
 from ..networks._adapter import Wrapper
 from ..networks._interface import AbstractNetwork, Cache, Row, rows_from
 from .layout import Layout, Series
 
+Tokens: TypeAlias = Array | np.ndarray
+
 
 class State(NamedTuple):
-    """Before a row."""
+    """The state of a sequence before a row, or before each of several rows.
+
+    Attributes:
+        automaton: The state of the automaton.
+        stop: The stop token that has ended the sequence, or -1.
+    """
 
     automaton: Int[Array, "*rows"]
-    stop: Int[Array, "*rows"]  # the token that has ended the sequence, or -1
+    stop: Int[Array, "*rows"]
 
 
 class Tracked(Wrapper):
-    """Neither the automaton nor a stop token sees the rows before `first_row`, the prompt."""
+    """A network whose outputs are `(outputs, State)`, and whose cache is `(cache, State)`.
+
+    The rows before `first_row` are the prompt. They neither advance the automaton nor stop the
+    sequence. `stopped_with` is the token that ended the sequence before that row, or -1.
+    """
 
     network: AbstractNetwork
     automaton: Automaton | None
-    first_row: Any
-    stopped_with: Any
+    first_row: Int[Array, ""] | int
+    stopped_with: Int[Array, ""] | int
     stops: tuple[int, ...] = eqx.field(static=True)
 
     @property
     def _inner(self) -> AbstractNetwork:
         return self.network
 
-    def _next(self, state: Array, t: Row, value: Array) -> Array:
+    def _automaton_after(self, state: Array, t: Row, value: Array) -> Array:
+        """Returns the automaton's state after it reads `value` at row `t`."""
         if self.automaton is None:
             return state
         return jnp.where(t < self.first_row, state, self.automaton.step(state, value))
 
     def _stop_after(self, t: Row, value: Array) -> Array:
-        own = jnp.where(_is_any(value, self.stops), value, -1)
-        return jnp.where(t < self.first_row, self.stopped_with, own).astype(np.int32)
+        """Returns the token that has ended the sequence once row `t` holds `value`, or -1.
+
+        A sequence that has stopped repeats its token, so the latest value is enough to tell.
+        """
+        stop = jnp.where(_is_stop(value, self.stops), value, -1)
+        return jnp.where(t < self.first_row, self.stopped_with, stop).astype(np.int32)
 
     def _states(self, x: Array) -> State:
-        """Those before each row, and the one after the last."""
-        states = jnp.zeros(len(x), np.int32)
+        """Returns the state before each row of `x`, followed by the state after the last row."""
+
+        def advance(state: Array, row: tuple[Row, Array]) -> tuple[Array, Array]:
+            state = self._automaton_after(state, *row)
+            return state, state
+
+        automaton_states = jnp.zeros(len(x), np.int32)
         if self.automaton is not None:
-            rows, first = (jnp.arange(len(x)), x), jnp.zeros((), np.int32)
-            states = loops.scan(lambda q, row: (self._next(q, *row),) * 2, first, rows)[1]
+            rows = jnp.arange(len(x)), x
+            _, automaton_states = loops.scan(advance, jnp.zeros((), np.int32), rows)
         stops = jnp.append(self.stopped_with, self._stop_after(jnp.arange(len(x)), x))
-        return State(jnp.pad(states, (1, 0)), stops.astype(np.int32))
+        return State(jnp.pad(automaton_states, (1, 0)), stops.astype(np.int32))
 
     def __call__(self, x: Array, *, from_row: int = 0, **inputs: Array) -> PyTree:
         states = jax.tree.map(lambda rows: rows[from_row:-1], self._states(x))
         return rows_from(self.network, x, from_row, inputs), states
 
     def prefill(self, prefix: Array, rows: int, **inputs: Array) -> Cache:
-        last = inputs.get("prefix_length", -1)
-        state = jax.tree.map(lambda states: states[last], self._states(prefix))
+        end_of_prefix = inputs.get("prefix_length", -1)
+        state = jax.tree.map(lambda states: states[end_of_prefix], self._states(prefix))
         return self.network.prefill(prefix, rows, **inputs), state
 
     def predict(self, cache: Cache, t: Row, **inputs: Array) -> tuple[PyTree, Cache]:
-        outputs, inner = self.network.predict(cache[0], t, **inputs)
-        return (outputs, cache[1]), (inner, cache[1])
+        inner_cache, state = cache
+        outputs, inner_cache = self.network.predict(inner_cache, t, **inputs)
+        return (outputs, state), (inner_cache, state)
 
     def absorb(self, cache: Cache, t: Row, value: Array, **inputs: Array) -> Cache:
-        state = State(self._next(cache[1].automaton, t, value), self._stop_after(t, value))
-        return self.network.absorb(cache[0], t, value, **inputs), state
+        inner_cache, state = cache
+        state = State(self._automaton_after(state.automaton, t, value), self._stop_after(t, value))
+        return self.network.absorb(inner_cache, t, value, **inputs), state
 
     def reserve(self, cache: Cache, rows: int) -> Cache:
-        return self.network.reserve(cache[0], rows), cache[1]
+        inner_cache, state = cache
+        return self.network.reserve(inner_cache, rows), state
 
 
 class Restricted(AbstractHead):
+    """A head that reads the outputs of `Tracked`, and allows only what the state allows.
+
+    `live` is the table from `Automaton.live_states`, or None if there is no automaton. Its entry
+    `[r, s, q]` says whether state `q` can accept after exactly `r` more values. If `s` is above 0,
+    those values must all be `stops[s - 1]`.
+    """
+
     head: AbstractHead
     live: Bool[Array, "steps+1 1+stops states+1"] | None
     stops: tuple[int, ...] = eqx.field(static=True)
@@ -98,65 +132,88 @@ class Restricted(AbstractHead):
     num_params = None
 
     def distribution(self, outputs: tuple[PyTree, State], position: Position) -> Distribution:
-        (own, state), head = outputs, self.head
-        if (automaton := automaton_in(head)) is not None and self.live is not None:
-            live, after = self.live[-2 - position], automaton.transitions[state.automaton]
-            allowed = live[0, after]
+        network_outputs, state = outputs
+        head = self.head
+        automaton = automaton_in(head)
+        if automaton is not None and self.live is not None:
+            is_live_after_step = self.live[-2 - position]
+            next_states = automaton.transitions[state.automaton]
+            is_allowed = is_live_after_step[0, next_states]
             for i, stop in enumerate(self.stops, 1):
-                allowed = allowed.at[stop].set(live[i, after[stop]])
-            # A sequence that can no longer be accepted has scored -inf already.
-            head = with_allowed(head, allowed | ~self.live[-1 - position, 0, state.automaton])
-        found = head(squeeze_single_output(own), position)
-        return unless_stopped(found, state.stop) if self.stops else found
+                is_allowed = is_allowed.at[stop].set(is_live_after_step[i, next_states[stop]])
+            # A sequence that can no longer be accepted has scored -inf already, so nothing is cut.
+            is_dead = ~self.live[-1 - position, 0, state.automaton]
+            head = with_allowed(head, is_allowed | is_dead)
+        conditional = head(squeeze_single_output(network_outputs), position)
+        return unless_stopped(conditional, state.stop) if self.stops else conditional
 
 
-def restricted(series: Series, network: AbstractNetwork, head: AbstractHead) -> dict[str, Any]:
-    """The network and the head of an event that has a stop token or an automaton."""
-    automaton, stops = automaton_in(head), series.layout.stop_tokens
+def restricted_parts(
+    series: Series, network: AbstractNetwork, head: AbstractHead
+) -> tuple[Tracked, Restricted]:
+    """Wraps the network and the head of an event that has a stop token or an automaton."""
+    automaton = automaton_in(head)
+    stops = series.layout.stop_tokens
     live = None if automaton is None else automaton.live_states(series.steps, stops)
     stopped_with = -1 if series.stopped_with is None else series.stopped_with
-    return {
-        "network": Tracked(network, automaton, series.first_row, stopped_with, stops),
-        "head": Restricted(head, live, stops),
-    }
+    tracked_network = Tracked(network, automaton, series.first_row, stopped_with, stops)
+    return tracked_network, Restricted(head, live, stops)
 
 
 def with_restrictions(
-    layout: Layout, network: AbstractNetwork, head: Any, stop: Any, given: set[str]
+    layout: Layout,
+    network: AbstractNetwork,
+    head: Head,
+    stop_token: int | Collection[int] | None,
+    argument_names: set[str],
 ) -> Layout:
-    """Checks the stop token, and any automaton in the head. `given` names the other arguments."""
-    layout = replace(layout, stop_token=_as_stop_token(stop))
-    if (automaton := automaton_in(head)) is None and not layout.stop_tokens:
+    """Checks the stop token and any automaton in the head, and records them in the layout.
+
+    `argument_names` holds the names of the other optional arguments that the distribution has.
+    """
+    layout = replace(layout, stop_token=_as_stop_token(stop_token))
+    automaton = automaton_in(head)
+    if automaton is None and not layout.stop_tokens:
         return layout
-    what = "`stop_token`" if automaton is None else "`constrained`"
+    feature = "`stop_token`" if automaton is None else "`constrained`"
     bounds = None if layout.support is None else finite_range(layout.support.tree)
     if bounds is None or bounds[0] != 0 or layout.step_shape:
         raise ValueError(
-            f"{what} needs a head of the scalar values 0, 1 and so on up to a last one, such as "
+            f"{feature} needs a head of the scalar values 0, 1 and so on up to a last one, such as "
             f"`Categorical`, but got {name_of(head)}."
         )
     if max(layout.stop_tokens, default=0) > bounds[1]:
-        raise ValueError(f"`stop_token` must be at most {bounds[1]}, the head's last: got {stop}.")
-    refused = given & {"order", "observed", *["lengths"] * (automaton is not None)}
-    if refused or network.traits.reads_positions:
+        raise ValueError(
+            f"`stop_token` must be at most {bounds[1]}, the head's last value, but got "
+            f"{stop_token}."
+        )
+    incompatible_names = {"order", "observed"}
+    if automaton is not None:
+        incompatible_names.add("lengths")
+    refused_names = argument_names & incompatible_names
+    if refused_names or network.traits.reads_positions:
+        culprit = f"`{min(refused_names)}`" if refused_names else name_of(network)
         raise NotImplementedError(
-            f"{what} reads whole sequences from first to last, so it cannot take "
-            f"{f'`{min(refused)}`' if refused else name_of(network)}. For sequences of varying "
-            "lengths, pad with a `stop_token`."
+            f"{feature} reads whole sequences from first to last, so it cannot take {culprit}. For "
+            "sequences of varying lengths, pad with a `stop_token`."
         )
     if automaton is not None and is_eager() and is_concrete(automaton):
-        _refuse_empty(automaton, layout.steps, layout.stop_tokens)
+        _refuse_empty_language(automaton, layout.steps, layout.stop_tokens)
     integer: Any = jax.ShapeDtypeStruct((), np.int32)
     outputs = Skeleton((layout.outputs.tree, State(integer, integer)))
     return replace(layout, outputs=outputs, is_constrained=automaton is not None, noise=None)
 
 
-def _as_stop_token(given: Any) -> int | tuple[int, ...] | None:
-    if isinstance(given, set | frozenset):
-        given = sorted(given)
-    if not np.ndim(given):
-        return None if given is None else as_count("stop_token", given, 0)
-    return tuple(dict.fromkeys(as_count("stop_token", token, 0) for token in given)) or None
+def _as_stop_token(stop_token: Any) -> int | tuple[int, ...] | None:
+    """Returns the user's `stop_token` as an integer, a tuple of distinct integers, or None."""
+    if stop_token is None:
+        return None
+    if isinstance(stop_token, set | frozenset):
+        stop_token = sorted(stop_token)
+    if np.ndim(stop_token) == 0:
+        return as_count("stop_token", stop_token, 0)
+    tokens = tuple(dict.fromkeys(as_count("stop_token", token, 0) for token in stop_token))
+    return tokens if tokens else None
 
 
 @partial(quick_jit, static_argnums=(1, 2))
@@ -164,55 +221,67 @@ def _accepts_any(automaton: Automaton, steps: int, stops: tuple[int, ...]) -> Ar
     return automaton.live_states(steps, stops)[-1, 0, 0]
 
 
-def _refuse_empty(automaton: Automaton, steps: int, stops: tuple[int, ...]) -> None:
+def _refuse_empty_language(automaton: Automaton, steps: int, stops: tuple[int, ...]) -> None:
     if not _accepts_any(automaton, steps, stops):
-        hint = " It reads the stop token at each step after the end too." * bool(stops)
+        hint = " It reads the stop token at each step after the end too." if stops else ""
         raise ValueError(
             f"The automaton accepts no sequence of {steps} steps from state 0.{hint} Check "
             "`transitions` and `accepting`, or change `event_shape`."
         )
 
 
-def _is_any(value: Any, tokens: tuple[int, ...]) -> Any:
-    return (value[..., None] == np.array(tokens, np.int32)).any(-1)
+def _is_stop(value: Tokens, stops: tuple[int, ...]) -> Any:
+    return (value[..., None] == np.array(stops, np.int32)).any(-1)
 
 
-def earlier_stop(value: Any, layout: Layout, stopped_with: Any) -> Any:
-    """For `(..., *positions)` values, the token that has ended each one's sequence, or -1."""
-    numpy: Any = np if is_concrete(value, stopped_with) else jnp
-    flat = numpy.asarray(value).reshape(*value.shape[: -len(layout.event_shape)], layout.steps)
-    is_stop = _is_any(flat, layout.stop_tokens)
-    count = is_stop.cumsum(-1)
-    first = numpy.where(is_stop & (count == 1), flat, 0).sum(-1, keepdims=True).astype(np.int32)
-    stops = numpy.where(count > is_stop, first, -1)
+def earlier_stop(value: Tokens, layout: Layout, stopped_with: Tokens | None) -> Any:
+    """Returns, at each position, the stop token that ended the sequence earlier, or else -1.
+
+    `value` has shape `(..., *positions)`, and so does the result, which is a NumPy array if the
+    inputs are concrete. `stopped_with` holds any tokens that ended the sequences before step 0.
+    """
+    xp: Any = np if is_concrete(value, stopped_with) else jnp
+    tokens = xp.asarray(value).reshape(*value.shape[: -len(layout.event_shape)], layout.steps)
+    is_stop = _is_stop(tokens, layout.stop_tokens)
+    stops_so_far = is_stop.cumsum(-1)
+    is_first_stop = is_stop & (stops_so_far == 1)
+    first_stop = xp.where(is_first_stop, tokens, 0).sum(-1, keepdims=True).astype(np.int32)
+    has_stopped = stops_so_far > is_stop  # A stop token ends the sequence only for later steps.
+    stops = xp.where(has_stopped, first_stop, -1)
     if stopped_with is not None:
-        before = numpy.asarray(stopped_with)[..., None]
-        stops = numpy.where(before >= 0, before, stops)
+        past_stop = xp.asarray(stopped_with)[..., None]
+        stops = xp.where(past_stop >= 0, past_stop, stops)
     return stops.reshape(stops.shape[:-1] + layout.position_shape)
 
 
-def after_stop(value: Any, layout: Layout, stopped_with: Any) -> Any:
-    """Which positions of `(..., *positions)` values follow the end of their sequence."""
+def after_stop(value: Tokens, layout: Layout, stopped_with: Tokens | None) -> Mask:
+    """Returns a mask of the positions of `value` that follow the end of their sequence."""
     if not layout.stop_tokens:
         return np.zeros((), bool)
     return earlier_stop(value, layout, stopped_with) >= 0
 
 
 def last_stop(series: Series, x: Int[Array, " steps"]) -> Int[Array, ""]:
-    """The token with which a series has stopped by its end, or -1."""
-    before = -1 if series.stopped_with is None else series.stopped_with
-    stops = jnp.where(_is_any(x, series.layout.stop_tokens), x, -1)
-    return jnp.append(before, stops).astype(np.int32)[series.length]
+    """Returns the token with which the series `x` has stopped by its last step, or -1."""
+    past_stop = -1 if series.stopped_with is None else series.stopped_with
+    stops = jnp.where(_is_stop(x, series.layout.stop_tokens), x, -1)
+    return jnp.append(past_stop, stops).astype(np.int32)[series.length]
 
 
 class StoppingSupport(constraints.independent):  # type: ignore[valid-type, misc]
-    """The events of `whole` in which only a stop token follows itself."""
+    """The events in the support `whole` that repeat their first stop token to the end."""
 
     def __init__(
-        self, whole: constraints.Constraint, layout: Layout, exists: Any, stopped_with: Any
+        self,
+        whole: constraints.Constraint,
+        layout: Layout,
+        exists: Mask,
+        stopped_with: Tokens | None,
     ) -> None:
         super().__init__(whole.base_constraint, whole.reinterpreted_batch_ndims)
-        self.whole, self.layout, self.exists = whole, layout, exists
+        self.whole = whole
+        self.layout = layout
+        self.exists = exists
         self.stopped_with = stopped_with
 
     def __call__(self, x: Array) -> Array:

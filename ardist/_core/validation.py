@@ -1,18 +1,17 @@
-"""Checks the values of a distribution's arguments, and of the data that it is given.
+"""Checks the values of a distribution's arguments, and of the data that it is passed.
 
-Only concrete values can be checked. Each public function asks that once, and its helpers get NumPy
-arrays. What is traced is left to `Event`, which gives NaN or -inf for it.
+Only concrete values can be checked. Each public function tests once whether its inputs are
+concrete, and its helpers assume that they are. For traced values, `Event` gives NaN or -inf.
 """
 
 from __future__ import annotations
 
 import math
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array
+from jaxtyping import Array, PyTree
 from numpyro.distributions.transforms import AffineTransform, Transform
 
 from .._util.arrays import Mask, is_concrete, is_float, leading
@@ -33,21 +32,26 @@ from .values import in_support
 def check_arguments(events: Events) -> None:
     """Raises on the first concrete argument that the model cannot use."""
     layout, network = events.layout, events.adapted_network
-    known = {name: packed.value for name, packed in events.arguments.items() if is_concrete(packed)}
-    traced = events.arguments.keys() - known.keys()
-    order = decode_order(known["order"]) if "order" in known else None
-    required = network.required_order(layout.prefix_size, layout.steps)
-    if required is not None and ("order" not in traced or len(required) != layout.steps):
-        _check_order(required, np.arange(layout.steps) if order is None else order)
-    if "transform" in known:
-        _check_transform(known["transform"])
-        if layout.has_masses and "head" in known and is_eager():
-            _refuse_moved_integers(events)
-    if not traced & {"lengths", "prefix_lengths", "order"}:
-        _check_rows(known, order, layout, network.traits.vocab_size)
-    if "context" in known:
-        _require_finite("context", np.asarray(known["context"]))
-    if network.traits.checks_prefix and not traced and is_eager():
+    concrete_arguments = {
+        name: packed.value for name, packed in events.arguments.items() if is_concrete(packed)
+    }
+    traced_names = events.arguments.keys() - concrete_arguments.keys()
+    order = decode_order(concrete_arguments["order"]) if "order" in concrete_arguments else None
+    required_order = network.required_order(layout.prefix_size, layout.steps)
+    # A required order of the wrong length is an error even if the distribution's order is traced.
+    if required_order is not None and (
+        "order" not in traced_names or len(required_order) != layout.steps
+    ):
+        _check_order(required_order, np.arange(layout.steps) if order is None else order)
+    if "transform" in concrete_arguments:
+        _check_transform(concrete_arguments["transform"])
+        if layout.has_masses and "head" in concrete_arguments and is_eager():
+            _refuse_transformed_masses(events)
+    if not traced_names & {"lengths", "prefix_lengths", "order"}:
+        _check_prefix_and_covariates(concrete_arguments, order, layout, network.traits.vocab_size)
+    if "context" in concrete_arguments:
+        _require_finite("context", np.asarray(concrete_arguments["context"]))
+    if network.traits.checks_prefix and not traced_names and is_eager():
         check_start(events)
 
 
@@ -59,30 +63,35 @@ def check_digits(
     rows: int,
     covariates: Array | np.ndarray | None = None,
 ) -> None:
-    """Raises if JAX's precision cannot hold `values`: the noise of reals, or the size of counts.
+    """Raises if JAX's precision cannot hold the noise of real `values`, or the size of counts.
 
     Args:
-        name: The argument that held the values.
-        values: Events of so many `rows`, as the user gave them, before any rounding.
-        exists: Which of them are no padding. It broadcasts against them.
-        layout: That of the distribution.
-        rows: The steps of an event, or the size of a prefix.
-        covariates: `(..., n + rows, C)`, whose last rows are those of the values.
+        name: The name of the argument that held the values.
+        values: Events or prefixes as the user passed them, before any rounding.
+        exists: A mask that is false at the padding, and broadcasts against `values`.
+        layout: The layout of the distribution.
+        rows: The number of rows in each series of `values`: the steps, or the size of the prefix.
+        covariates: An array of shape `(..., n + rows, C)`, whose last rows belong to `values`.
     """
     if layout.dtype not in (np.float32, np.int32) or not (values.size and is_concrete(values)):
         return
     numbers = np.asarray(values, float)
-    if is_concrete(exists) and not np.all(exists := np.asarray(exists)):
-        numbers = np.where(exists, numbers, np.nan)
+    if is_concrete(exists):
+        exists = np.asarray(exists)
+        if not np.all(exists):
+            numbers = np.where(exists, numbers, np.nan)
     if layout.is_discrete:
-        return _refuse_large_integers(name, numbers) if layout.dtype == np.int32 else None
-    if layout.has_masses:  # Beside its real numbers, such a head has counts or classes.
+        if layout.dtype == np.int32:
+            _refuse_large_integers(name, numbers)
+        return
+    if layout.has_masses:  # Such a head has counts or classes too, which have no noise to lose.
         numbers = np.where(numbers == np.round(numbers), np.nan, numbers)
-    events, inputs = numbers.reshape(-1, rows, math.prod(layout.step_shape)), None
+    series = numbers.reshape(-1, rows, math.prod(layout.step_shape))
+    regressors = None
     if covariates is not None and covariates.shape[-2] >= rows and is_concrete(covariates):
-        events = events.reshape(*leading(numbers, len(layout.event_shape)), *events.shape[1:])
-        inputs = np.asarray(covariates)[..., -rows:, :]
-    refuse_lost_noise(f"`{name}`", lost_noise(events, inputs))
+        series = series.reshape(*leading(numbers, len(layout.event_shape)), *series.shape[1:])
+        regressors = np.asarray(covariates)[..., -rows:, :]
+    refuse_lost_noise(f"`{name}`", lost_noise(series, regressors))
 
 
 def check_digits_of_inputs(name: str, rows: Array | np.ndarray) -> None:
@@ -100,39 +109,47 @@ def check_values(
     allows_nan: bool = False,
     column_names: tuple[str, ...] | None = None,
 ) -> None:
-    """Raises on a NaN that is no gap, and on a value outside the support that later steps read.
+    """Raises on a NaN that is not a gap, and on a value outside the support that later steps read.
 
     Args:
-        name: The argument that held the values.
-        value: `(..., *event_shape)`.
+        name: The name of the argument that held the values.
+        value: Events of shape `(..., *event_shape)`.
         events: The distribution's arguments.
-        is_read: The positions at which the values must be in the support.
+        is_read: A mask of the positions at which the values must be in the support. Unless
+            `allows_nan` is true, the values of unscored steps must be in the support too.
         allows_nan: Whether the caller deals with any NaN itself.
-        column_names: Those of a table's positions.
+        column_names: The names of a table's columns, for the error message.
     """
-    if not is_concrete(value, exists := events.exists, is_read, events.scored):
+    exists = events.exists
+    if not is_concrete(value, exists, is_read, events.scored):
         return
-    values, is_unscored = np.asarray(value), ~events.asks_for_terms
-    if events.scored is not None and not allows_nan:
-        refuse_unscored_gaps(name, (np.isnan(values) & exists).any(events.layout.step_axes), events)
-    if is_float(values) and not allows_nan and (count := (np.isnan(values) & exists).sum()):
-        raise ValueError(
-            f"`{name}` holds {count} NaN. {gap_handling(events).value} For padding at the end, "
-            "pass `lengths=`."
-        )
-    must_be_valid = exists.any(events.layout.step_axes) & (
-        np.asarray(is_read) | is_unscored * (not allows_nan)
-    )
-    if must_be_valid.any() and (inside := in_support(value, events)) is not None:
+    values = np.asarray(value)
+    step_axes = events.layout.step_axes
+    if not allows_nan:
+        if events.scored is not None:
+            refuse_unscored_gaps(name, (np.isnan(values) & exists).any(step_axes), events)
+        if is_float(values) and (num_nan := (np.isnan(values) & exists).sum()):
+            raise ValueError(
+                f"`{name}` holds {num_nan} NaN. {gap_handling(events).value} For padding at the "
+                "end, pass `lengths=`."
+            )
+    is_unscored = ~events.asks_for_terms
+    if allows_nan:  # The mask then requires nothing, but its batch axes must still be kept.
+        is_unscored = np.zeros(is_unscored.shape, bool)
+    must_be_valid = exists.any(step_axes) & (np.asarray(is_read) | is_unscored)
+    if must_be_valid.any() and (is_in_support := in_support(value, events)) is not None:
         _refuse_values_after_stop(name, values, must_be_valid, events)
-        _refuse_values_outside(name, values, must_be_valid & ~inside, events, column_names)
+        _refuse_values_outside(name, values, must_be_valid & ~is_in_support, events, column_names)
 
 
 def refuse_unscored_gaps(name: str, is_gap: Mask, events: Events) -> None:
-    """The model says nothing of a step that it does not score, so its value must be known."""
-    if is_concrete(events.scored) and (found := np.argwhere(is_gap & ~events.asks_for_terms)).size:
+    """Raises if a step that is not scored is a gap, since the model says nothing of its value."""
+    if not is_concrete(events.scored):
+        return
+    indices = np.argwhere(is_gap & ~events.asks_for_terms)
+    if indices.size:
         raise ValueError(
-            f"`{name}` lacks the value at {tuple(found[0].tolist())}, where `scored` is false. "
+            f"`{name}` lacks the value at {tuple(indices[0].tolist())}, where `scored` is false. "
             "Later steps still read it. Fill in any value that the head allows, and let a "
             "covariate tell the network to skip it. Or score that step, and leave it as a gap for "
             "`ardist.observe`."
@@ -140,156 +157,194 @@ def refuse_unscored_gaps(name: str, is_gap: Mask, events: Events) -> None:
 
 
 def check_first_values(name: str, value: Array, events: Events) -> None:
-    """Raises if the network would take the jump from its lags of zero for an error."""
-    layout, transform = events.layout, unpack(events.aligned().transform)
-    share = events.adapted_network.start_error(layout.prefix_size)
-    if not share or layout.has_masses or events.order is not None or layout.steps < 3:
+    """Raises if the network would mistake the jump from its lags of zero to `value` for noise."""
+    layout = events.layout
+    transform = unpack(events.aligned().transform)
+    start_error = events.adapted_network.start_error(layout.prefix_size)
+    if not start_error or layout.has_masses or events.order is not None or layout.steps < 3:
         return
-    if not is_concrete(value, transform, exists := events.exists):
+    exists = events.exists
+    if not is_concrete(value, transform, exists):
         return
     with jax.ensure_compile_time_eval():
         values = np.asarray(value if transform is None else transform.inv(value), float)
     values = np.where(exists & np.isfinite(values), values, np.nan)
     series = values.reshape(-1, layout.steps, math.prod(layout.step_shape))
-    refuse_jump_from_zero(name, series, share, events)
+    refuse_jump_from_zero(name, series, start_error, events)
 
 
-def _check_rows(known: dict[str, Any], order: Any, layout: Layout, vocab_size: int | None) -> None:
-    """Checks those rows of the prefix and of the covariates that are no padding."""
-    in_prefix = before_end(layout.prefix_size, known.get("prefix_lengths"))
+def _check_prefix_and_covariates(
+    arguments: dict[str, PyTree], order: Array | None, layout: Layout, vocab_size: int | None
+) -> None:
+    """Checks the prefix and the covariates in the concrete `arguments`, except for any padding."""
+    is_in_prefix = before_end(layout.prefix_size, arguments.get("prefix_lengths"))
     prefix_values = np.zeros(0)
-    if "prefix" in known:
-        prefix_values = _selected(np.asarray(known["prefix"]), in_prefix, len(layout.step_shape))
+    if "prefix" in arguments:
+        prefix = arguments["prefix"]
+        prefix_values = _select_rows(np.asarray(prefix), is_in_prefix, len(layout.step_shape))
         _check_prefix(prefix_values, layout)
-    if "prefix" in known and "transform" in known:
-        _check_scale_of_prefix(known["prefix"], in_prefix, known["transform"], layout)
-    if "covariates" in known and not layout.covariates_have_gaps:
-        in_series = before_end(layout.steps, known.get("lengths"), order)
-        before, during = np.split(np.asarray(known["covariates"]), [layout.prefix_size], -2)
-        _require_finite("covariates", _selected(before, in_prefix, 1))
-        _require_finite("covariates", _selected(during, in_series, 1))
+        if "transform" in arguments:
+            _check_scale_of_prefix(prefix, is_in_prefix, arguments["transform"], layout)
+    if "covariates" in arguments and not layout.covariates_have_gaps:
+        is_in_series = before_end(layout.steps, arguments.get("lengths"), order)
+        covariates = np.asarray(arguments["covariates"])
+        prefix_rows, step_rows = np.split(covariates, [layout.prefix_size], -2)
+        _require_finite("covariates", _select_rows(prefix_rows, is_in_prefix, 1))
+        _require_finite("covariates", _select_rows(step_rows, is_in_series, 1))
     if vocab_size is not None:
         _check_vocabulary(prefix_values, layout, vocab_size)
 
 
 def _refuse_large_integers(name: str, values: np.ndarray) -> None:
-    if (large := values[np.isfinite(values) & (np.abs(values) >= 2.0**31)]).size:
+    large_values = values[np.isfinite(values) & (np.abs(values) >= 2.0**31)]
+    if large_values.size:
         raise ValueError(
-            f"`{name}` holds {large[0]:.0f}, which does not fit in int32. "
+            f"`{name}` holds {large_values[0]:.0f}, which does not fit in int32. "
             "Call `numpyro.enable_x64()` first."
         )
 
 
-def _selected(values: np.ndarray, rows: Mask, step_rank: int) -> np.ndarray:
-    """The entries of the chosen rows, flat."""
-    values, rows = np.broadcast_arrays(values, rows.reshape(rows.shape + (1,) * step_rank))
-    return values[rows]
+def _select_rows(values: np.ndarray, row_mask: Mask, row_rank: int) -> np.ndarray:
+    """Returns the entries of the rows where `row_mask` is true, as a flat array."""
+    row_mask = row_mask.reshape(row_mask.shape + (1,) * row_rank)
+    values, entry_mask = np.broadcast_arrays(values, row_mask)
+    return values[entry_mask]
 
 
 def _require_finite(name: str, values: np.ndarray) -> None:
-    if (bad := values[~np.isfinite(values)]).size:
+    bad_values = values[~np.isfinite(values)]
+    if bad_values.size:
         raise ValueError(
-            f"`{name}` must be finite, but holds {bad[0]}. Fill the gap, or mark padding at "
+            f"`{name}` must be finite, but holds {bad_values[0]}. Fill the gap, or mark padding at "
             "the end with `lengths=` or `prefix_lengths=`."
         )
 
 
-def _check_order(required: tuple[int, ...], order: Any) -> None:
-    if len(required) != order.shape[-1] or (order != required).any():
+def _check_order(required_order: tuple[int, ...], order: Array | np.ndarray) -> None:
+    if len(required_order) != order.shape[-1] or np.any(order != required_order):
         raise ValueError(
-            f"The network is causal under the order {np.array(required)}, but the "
+            f"The network is causal under the order {np.array(required_order)}, but the "
             f"distribution's is {order}. Pass the same `order` to both."
         )
 
 
 def _check_transform(transform: Transform) -> None:
+    """Raises if a parameter of `transform` is NaN, or if an affine scale in it is 0."""
     for parameter in map(np.asarray, jax.tree.leaves(transform)):
         if np.isnan(parameter).any():
             raise ValueError(
                 f"A parameter of `transform` is NaN: {parameter.squeeze()}. For data with gaps, "
                 "use `np.nanmean`."
             )
-    for scale in (
-        link.scale for link in flatten_chain(transform) if isinstance(link, AffineTransform)
-    ):
-        if (zeros := np.argwhere(np.asarray(scale) == 0)).size:
+    for link in flatten_chain(transform):
+        if not isinstance(link, AffineTransform):
+            continue
+        zero_indices = np.argwhere(np.asarray(link.scale) == 0)
+        if zero_indices.size:
             raise ValueError(
-                f"The scale of `transform` is 0 at {tuple(zeros[0].tolist())}. If that is the sd "
-                "of a constant column, drop the column."
+                f"The scale of `transform` is 0 at {tuple(zero_indices[0].tolist())}. If that is "
+                "the sd of a constant column, drop the column."
             )
 
 
-def _refuse_moved_integers(events: Events) -> None:
-    """Where only some columns are discrete, the transform must leave those as they are."""
-    affine, is_discrete = unpack(events.aligned().transform), has_mass(events.step_support, 0)
-    if (moved := np.argwhere(is_discrete & ((affine.loc != 0) | (affine.scale != 1)))).size:
+def _refuse_transformed_masses(events: Events) -> None:
+    """Raises if the affine transform of a mixed table changes a column that has point masses."""
+    affine = unpack(events.aligned().transform)
+    has_masses = has_mass(events.step_support, 0)
+    indices = np.argwhere(has_masses & ((affine.loc != 0) | (affine.scale != 1)))
+    if indices.size:
         raise ValueError(
-            f"`transform` moves position {moved[0, -1]}, where some values have a mass."
+            f"`transform` moves position {indices[0, -1]}, where some values have a mass."
             + FOR_MIXED_COLUMNS
         )
 
 
 def _check_prefix(values: np.ndarray, layout: Layout) -> None:
-    values = values[~np.isnan(values)] if layout.prefix_has_gaps else values
+    if layout.prefix_has_gaps:
+        values = values[~np.isnan(values)]
     _require_finite("prefix", values)
-    if not jnp.issubdtype(layout.dtype, jnp.floating) and (bad := values[values % 1 != 0]).size:
-        raise ValueError(f"The head is discrete, so `prefix` must hold integers, not {bad[0]}.")
-
-
-def _check_scale_of_prefix(
-    prefix: Array, exists: Mask, transform: Transform, layout: Layout
-) -> None:
-    outside = np.where(outside_range(transform, prefix, layout), np.asarray(prefix), np.nan)
-    outside = _selected(outside, exists, len(layout.step_shape))
-    if (bad := outside[~np.isnan(outside)]).size:
+    if jnp.issubdtype(layout.dtype, jnp.floating):
+        return
+    fractions = values[values % 1 != 0]
+    if fractions.size:
         raise ValueError(
-            f"`prefix` holds {bad[0]}, which `transform` cannot give. Like all values, it must be "
-            "on the data's scale."
+            f"The head is discrete, so `prefix` must hold integers, not {fractions[0]}."
         )
 
 
-def _check_vocabulary(prefix: np.ndarray, layout: Layout, size: int) -> None:
-    reads = f"The network reads the integers 0..{size - 1} (its `vocab_size` is {size})"
-    if (bad := prefix[(prefix < 0) | (prefix >= size)]).size:
-        raise ValueError(f"{reads}, but `prefix` holds {bad[0]}.")
+def _check_scale_of_prefix(
+    prefix: Array, is_in_prefix: Mask, transform: Transform, layout: Layout
+) -> None:
+    """Raises if the prefix holds a value outside the range of `transform`."""
+    is_outside = outside_range(transform, prefix, layout)
+    bad_or_nan = np.where(is_outside, np.asarray(prefix), np.nan)
+    bad_or_nan = _select_rows(bad_or_nan, is_in_prefix, len(layout.step_shape))
+    bad_values = bad_or_nan[~np.isnan(bad_or_nan)]
+    if bad_values.size:
+        raise ValueError(
+            f"`prefix` holds {bad_values[0]}, which `transform` cannot give. Like all values, it "
+            "must be on the data's scale."
+        )
+
+
+def _check_vocabulary(prefix: np.ndarray, layout: Layout, vocab_size: int) -> None:
+    """Raises if the prefix or the head can give a value that the network cannot look up."""
+    rule = f"The network reads the integers 0..{vocab_size - 1} (its `vocab_size` is {vocab_size})"
+    bad_values = prefix[(prefix < 0) | (prefix >= vocab_size)]
+    if bad_values.size:
+        raise ValueError(f"{rule}, but `prefix` holds {bad_values[0]}.")
     if not layout.is_discrete:
-        raise ValueError(f"{reads}, but the head is continuous. Use a discrete head.")
+        raise ValueError(f"{rule}, but the head is continuous. Use a discrete head.")
     support = None if layout.support is None else layout.support.tree
-    if (largest := getattr(support, "upper_bound", 0)) >= size:
-        raise ValueError(f"{reads}, but the head gives values up to {largest}.")
+    upper_bound = getattr(support, "upper_bound", 0)
+    if upper_bound >= vocab_size:
+        raise ValueError(f"{rule}, but the head gives values up to {upper_bound}.")
 
 
 def _refuse_values_after_stop(
     name: str, values: np.ndarray, must_be_valid: Mask, events: Events
 ) -> None:
+    """Raises if a sequence holds anything but its stop token after it has stopped."""
     if not events.layout.stop_tokens or not is_concrete(events.stopped_with):
         return
     stops = earlier_stop(values, events.layout, unpack(events.aligned().stopped_with))
-    if (is_stray := (stops >= 0) & (values != stops) & must_be_valid).any():
+    is_stray = (stops >= 0) & (values != stops) & must_be_valid
+    if is_stray.any():
         index = tuple(np.argwhere(is_stray)[0].tolist())
-        value, stop = (np.broadcast_to(x, is_stray.shape)[index] for x in (values, stops))
+        value = np.broadcast_to(values, is_stray.shape)[index]
+        stop_token = np.broadcast_to(stops, is_stray.shape)[index]
         raise ValueError(
             f"`{name}` holds {value} at {index}, after the stop token, which is outside the "
-            f"support. Pad that sequence with {stop}."
+            f"support. Pad that sequence with {stop_token}."
         )
 
 
 def _refuse_values_outside(
-    name: str, values: np.ndarray, is_wrong: Mask, events: Events, names: tuple[str, ...] | None
+    name: str,
+    values: np.ndarray,
+    is_outside: Mask,
+    events: Events,
+    column_names: tuple[str, ...] | None,
 ) -> None:
-    if not is_wrong.any():
+    """Raises on the first position at which `is_outside` says that a value leaves the support."""
+    if not is_outside.any():
         return
-    layout, index = events.layout, tuple(np.argwhere(is_wrong)[0].tolist())
-    value = np.broadcast_to(values, is_wrong.shape + layout.step_shape)[index]
-    support = "" if layout.support is None else f" {layout.support.tree}"
-    support += " under the `transform`" * (events.transform is not None)
-    where = f", in the column {names[index[-1]]!r}" if names and not layout.step_shape else ""
-    fix = "Correct it, use a head that allows it, or mark padding with `lengths=`."
-    if where and events.adapted_head.traits.num_positions:
-        fix = "Correct it, make it missing, or give `tabular` wider `bounds` or another kind."
-    if not np.broadcast_to(events.asks_for_terms, is_wrong.shape)[index]:
+    layout = events.layout
+    index = tuple(np.argwhere(is_outside)[0].tolist())
+    value = np.broadcast_to(values, is_outside.shape + layout.step_shape)[index]
+    support_text = "" if layout.support is None else f" {layout.support.tree}"
+    if events.transform is not None:
+        support_text += " under the `transform`"
+    column_text = ""
+    if column_names and not layout.step_shape:
+        column_text = f", in the column {column_names[index[-1]]!r}"
+    if not np.broadcast_to(events.asks_for_terms, is_outside.shape)[index]:
         fix = "That step is not scored, but later steps read it. Fill in a value that is inside."
+    elif column_text and events.adapted_head.traits.num_positions:
+        fix = "Correct it, make it missing, or give `tabular` wider `bounds` or another kind."
+    else:
+        fix = "Correct it, use a head that allows it, or mark padding with `lengths=`."
     raise ValueError(
-        f"`{name}` holds {value} at {index}{where}, which is outside the head's "
-        f"support{support}. {fix}"
+        f"`{name}` holds {value} at {index}{column_text}, which is outside the head's "
+        f"support{support_text}. {fix}"
     )

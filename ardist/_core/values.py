@@ -1,4 +1,4 @@
-"""The shape of the values that a distribution's methods are given, and their support."""
+"""Tests the shape and the support of the values that a distribution's methods are passed."""
 
 from __future__ import annotations
 
@@ -24,7 +24,10 @@ def require_whole_events(name: str, value: Array | np.ndarray, events: Events) -
 
 
 def in_support(value: Array, events: Events) -> np.ndarray | None:
-    """Whether the value at each position is in the support, or None if either is traced."""
+    """Returns a `(..., *positions)` mask of the values that are in the support.
+
+    Returns None if `value` is empty, or if anything that the test needs is traced.
+    """
     layout = events.layout
     if not is_concrete(value) or value.size == 0:
         return None
@@ -32,30 +35,37 @@ def in_support(value: Array, events: Events) -> np.ndarray | None:
     if not is_concrete(support):
         return None
     values = np.asarray(value)
-    if layout.step_shape and events.observed is not None:  # whose steps may be partly missing
-        if not is_concrete(exists := events.exists):
+    if layout.step_shape and events.observed is not None:
+        # A vector step may be partly missing, and only its observed entries are tested.
+        exists = events.exists
+        if not is_concrete(exists):
             return None
         with jax.ensure_compile_time_eval():
             values = np.where(exists, values, support.feasible_like(np.zeros(layout.step_shape)))
     with jax.ensure_compile_time_eval(), np.errstate(invalid="ignore"):
-        inside = np.asarray(support(values))
+        is_in_support = np.asarray(support(values))
         if layout.is_discrete:
-            same = values.astype(layout.dtype) == values
-            inside = inside & same.all(layout.step_axes)
-    return inside
+            fits_dtype = values.astype(layout.dtype) == values
+            is_in_support = is_in_support & fits_dtype.all(layout.step_axes)
+    return is_in_support
 
 
 def is_clean(value: Array, events: Events) -> bool:
-    """Whether concrete values are in the support, as is step 0, which stands in for padding.
+    """Returns True if `value` is known to be in the support wherever the network will read it.
 
-    It is tested here, because XLA takes many seconds to fold the test of a large constant.
+    `Event.log_prob` can then skip its test of the support, which XLA takes many seconds to fold
+    for a large constant. A padded series must also have a value, since its step 0 is copied into
+    the padding.
     """
-    is_plain = events.layout.support is not None and events.transform is None
-    if not is_plain or (inside := in_support(value, events)) is None:
+    if events.layout.support is None or events.transform is not None:
         return False
-    if inside.all() and events.observed is None:
+    is_in_support = in_support(value, events)
+    if is_in_support is None:
+        return False
+    if is_in_support.all() and events.observed is None:
         return True
-    if not is_concrete(has_value := events.has_value):
+    has_value = events.has_value
+    if not is_concrete(has_value):
         return False
     has_steps = events.lengths is None or has_value.reshape(-1, events.layout.steps).any(1).all()
-    return bool(has_steps and (inside | ~has_value).all())
+    return bool(has_steps and (is_in_support | ~has_value).all())

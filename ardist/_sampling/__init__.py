@@ -1,1 +1,1 @@
-"""Sampling, beam search and imputation, each written for one event."""
+"""Ancestral sampling, beam search and imputation, each written for one event."""

@@ -1,4 +1,4 @@
-"""Ancestral sampling: through the network's cache if it has one, else by fixed-point iteration."""
+"""Draws an event step by step: through the network's cache, or else by fixed-point iteration."""
 
 from __future__ import annotations
 
@@ -16,20 +16,24 @@ from .._core.event import Event, unless_after_invalid
 from .._util import loops
 from .._util.arrays import is_float, per_row
 from .._util.compiling import with_copied_constants
+from ..networks._interface import Cache
 from .fixed_point import differentiable_at, solve_fixed_point
 from .stepper import Stepper
 
-# From a step's distribution and its noise to its value.
+# A deterministic function from a step's conditional and its noise to the step's value.
 Draw = Callable[[Distribution, PyTree], Array]
 
 
 def step_noise(event: Event, key: PRNGKeyArray) -> tuple[PyTree, Draw]:
-    """Every step's randomness, and how a step turns its own into a value."""
+    """Returns the noise of all the steps, and the function that turns a step's noise into a value.
+
+    If the head has no faster way to sample, the noise of a step is a random key.
+    """
     event.layout.require_sampler()
     if event.layout.noise is None:
         return jax.random.split(key, event.steps), lambda d, key: d.sample(key)
     sample_noise, draw = event.layout.noise
-    # A key gives the same draws whether or not they are computed in float64.
+    # The noise stays float32, so a key gives the same draws whether or not they use float64.
     with jax.enable_x64(False) if event.layout.in_float64 else nullcontext():
         return sample_noise(key, (event.steps, *event.layout.step_shape)), draw
 
@@ -37,57 +41,78 @@ def step_noise(event: Event, key: PRNGKeyArray) -> tuple[PyTree, Draw]:
 def sample(event: Event, key: PRNGKeyArray) -> Shaped[Array, "*event"]:
     noise, draw = step_noise(event, key)
     x = generate(event, draw, noise)
-    value = event.drawn(x)
+    value = event.write_draw(x)
     return value if event.layout.has_rsample else lax.stop_gradient(value)
 
 
-def fill(event: Event, value: Array, kept: Array, key: PRNGKeyArray) -> Shaped[Array, "*event"]:
-    """`value` at the `kept` positions, and elsewhere a draw given the steps before."""
+def fill(event: Event, value: Array, is_known: Array, key: PRNGKeyArray) -> Shaped[Array, "*event"]:
+    """Keeps `value` at the known positions, and draws each other step given only its past."""
     noise, draw = step_noise(event, key)
 
-    def keep_or_draw(distribution: Distribution, given: tuple[Array, Array, PyTree]) -> Array:
-        return jnp.where(given[0], given[1], draw(distribution, given[2]))
+    def keep_or_draw(conditional: Distribution, step_inputs: tuple[Array, Array, PyTree]) -> Array:
+        is_known, known_value, noise = step_inputs
+        return jnp.where(is_known, known_value, draw(conditional, noise))
 
-    kept = event.to_steps(kept) & event.has_value
+    is_known_step = event.to_steps(is_known) & event.has_value
     x = event.read(value).astype(event.layout.dtype)
-    return restored(event, generate(event, keep_or_draw, (kept, x, noise)), value, kept)
+    filled = generate(event, keep_or_draw, (is_known_step, x, noise))
+    return write_keeping_known(event, filled, value, is_known_step)
 
 
-def restored(event: Event, x: Array, value: Array, kept: Array) -> Shaped[Array, "*event"]:
-    """`x` as a value, with the `kept` steps exactly as given: a transform would round them."""
-    drawn = event.drawn(x)
+def write_keeping_known(
+    event: Event, x: Array, value: Array, is_known: Array
+) -> Shaped[Array, "*event"]:
+    """Converts the steps `x` to a stored value, which equals `value` exactly at the known steps.
+
+    Without this, a round trip through the transform would change the last digits of known values.
+    """
+    draw = event.write_draw(x)
     if event.transform is None:
-        return drawn
-    return jnp.where(per_row(event.to_stored(kept), drawn) & ~jnp.isnan(drawn), value, drawn)
+        return draw
+    return jnp.where(per_row(event.to_stored(is_known), draw) & ~jnp.isnan(draw), value, draw)
 
 
 def trace_back(values: Array, parents: Array) -> tuple[Shaped[Array, "paths steps *step"], Array]:
-    """Whole paths and their first ancestors, from each step's values and their parents' indices."""
+    """Rebuilds the paths of a beam or of particles, by following their parents back from the end.
 
-    def step(index: Array, given: tuple[Array, Array]) -> tuple[Array, Array]:
-        return given[1][index], given[0][index]
+    Args:
+        values: The value of each path at each step, of shape `(steps, paths, *step_shape)`.
+        parents: For each step and path, the index of its parent at the previous step.
 
-    last = jnp.arange(parents.shape[1], dtype=parents.dtype)
-    roots, paths = loops.scan(step, last, (values, parents), reverse=True)
+    Returns:
+        The whole paths that reach the last step, and the index of each one's first ancestor.
+    """
+
+    def step_back(index: Array, step: tuple[Array, Array]) -> tuple[Array, Array]:
+        step_values, step_parents = step
+        return step_parents[index], step_values[index]
+
+    last_index = jnp.arange(parents.shape[1], dtype=parents.dtype)
+    roots, paths = loops.scan(step_back, last_index, (values, parents), reverse=True)
     return paths.swapaxes(0, 1), roots
 
 
 def generate(event: Event, draw: Draw, noise: PyTree) -> Shaped[Array, "steps *step"]:
-    """The values with `x[t] = draw(conditional given x[:t], noise[t])`."""
+    """Returns the steps that satisfy `x[t] = draw(conditional given x[:t], noise[t])`."""
     if event.steps == 0:
         return event.filler()
-    by = _generate_by_cache if event.network.traits.has_cache else _generate_by_fixed_point
-    x = by(event, draw, noise).astype(event.layout.dtype)
-    if event.layout.is_discrete:  # A failed count is a number, from which the network would go on.
-        x = unless_after_invalid(event.clean(x)[1], x)
+    if event.network.traits.has_cache:
+        x = _generate_by_cache(event, draw, noise)
+    else:
+        x = _generate_by_fixed_point(event, draw, noise)
+    x = x.astype(event.layout.dtype)
+    if event.layout.is_discrete:
+        # A failed integer is -1 and not NaN, so the network has carried on from it unawares.
+        _, is_valid = event.clean(x)
+        x = unless_after_invalid(is_valid, x)
     return event.unless_invalid(x)
 
 
 def _generate_by_cache(event: Event, draw: Draw, noise: PyTree) -> Array:
     stepper = Stepper(event)
 
-    def step(cache: PyTree, given: tuple[Array, PyTree]) -> tuple[PyTree, Array]:
-        t, noise = given
+    def step(cache: Cache, step_inputs: tuple[Array, PyTree]) -> tuple[Cache, Array]:
+        t, noise = step_inputs
         outputs, cache = stepper.predict(cache, t)
         value = draw(stepper.conditional(outputs, t), noise).astype(event.layout.dtype)
         return stepper.absorb(cache, t, value), value
@@ -97,45 +122,57 @@ def _generate_by_cache(event: Event, draw: Draw, noise: PyTree) -> Array:
 
 @custom_vmap
 def _in_any_event(flag: Array) -> Array:
-    """It has no batch axes, so a loop that it ends need not select among its whole caches."""
+    """Returns `flag`, or under `vmap` one unbatched flag that is true if any event's is.
+
+    A `while_loop` with a batched condition would select between whole caches at every step.
+    """
     return flag
 
 
 _in_any_event.def_vmap(lambda size, is_batched, flags: (_in_any_event(flags.any()), False))
 
 
-def _scan_until_stop(step: Callable, cache: PyTree, given: PyTree) -> PyTree:
-    """`lax.scan`, which ends when every sequence has stopped. The cache is that of `Tracked`."""
+def _scan_until_stop(step: Callable, cache: Cache, step_inputs: PyTree) -> tuple[Cache, Array]:
+    """Does what `lax.scan` does, but ends as soon as every sequence has stopped.
 
-    def goes_on(state: PyTree) -> Array:
-        return (state[0] < len(given[0])) & _in_any_event(state[1][1].stop < 0)
+    `cache` must be that of a `Tracked` network. The steps that are skipped repeat the stop token.
+    """
+    num_steps = len(step_inputs[0])
 
-    def advance(state: PyTree) -> PyTree:
-        t, cache, values = state
-        cache, value = step(cache, jax.tree.map(lambda rows: rows[t], given))
+    def should_continue(carry: tuple[Array, Cache, Array]) -> Array:
+        t, (_, state), _ = carry
+        return (t < num_steps) & _in_any_event(state.stop < 0)
+
+    def advance(carry: tuple[Array, Cache, Array]) -> tuple[Array, Cache, Array]:
+        t, cache, values = carry
+        cache, value = step(cache, jax.tree.map(lambda rows: rows[t], step_inputs))
         return t + 1, cache, values.at[t].set(value.astype(values.dtype))
 
-    start = 0, cache, jnp.zeros(len(given[0]), int)
-    end, cache, values = loops.while_loop(goes_on, advance, start)
-    return cache, jnp.where(jnp.arange(len(values)) < end, values, cache[1].stop)
+    start = 0, cache, jnp.zeros(num_steps, int)
+    end, cache, values = loops.while_loop(should_continue, advance, start)
+    _, state = cache
+    return cache, jnp.where(jnp.arange(num_steps) < end, values, state.stop)
 
 
 def _generate_by_fixed_point(event: Event, draw: Draw, noise: PyTree) -> Array:
+    """Redraws all the steps in parallel, with their noise fixed, until no value changes."""
+
     @with_copied_constants
-    def redraw_all(x: Array) -> Array:
+    def redraw(x: Array) -> Array:
         outputs = event.outputs(x, drawing=True)
         return event.each_step(draw, outputs, noise).astype(x.dtype)
 
     @with_copied_constants
-    def redraw_and_flag(x: Array) -> tuple[Array, Array]:
+    def redraw_and_flag_nan(x: Array) -> tuple[Array, Array]:
         outputs = event.outputs(x, drawing=True)
-        has_nan = [jnp.isnan(a).any(range(1, a.ndim)) for a in jax.tree.leaves(outputs)]
+        has_nan = [jnp.isnan(leaf).any(range(1, leaf.ndim)) for leaf in jax.tree.leaves(outputs)]
         return event.each_step(draw, outputs, noise).astype(x.dtype), jnp.stack(has_nan).any(0)
 
-    # With its inputs held fixed, the loop is never differentiated. Before JAX 0.10 that can fail.
+    # Gradients are stopped at all the loop's inputs, so JAX never differentiates the loop, which
+    # can fail before JAX 0.10. `differentiable_at` supplies the derivatives instead.
     filler = loops.varying_with(lax.stop_gradient(event.filler()), noise, event.history)
-    redraw, inputs = jax.closure_convert(redraw_and_flag, filler)
-    inputs = lax.stop_gradient(inputs)
-    x = solve_fixed_point(lambda x: redraw(x, *inputs), filler)
-    differentiable = is_float(x) and not event.layout.is_discrete
-    return differentiable_at(redraw_all, x) if differentiable else x
+    update, closed_over = jax.closure_convert(redraw_and_flag_nan, filler)
+    closed_over = lax.stop_gradient(closed_over)
+    x = solve_fixed_point(lambda x: update(x, *closed_over), filler)
+    is_differentiable = is_float(x) and not event.layout.is_discrete
+    return differentiable_at(redraw, x) if is_differentiable else x

@@ -1,4 +1,4 @@
-"""Weighted draws of a step that is only known to lie at or beyond a bound."""
+"""Makes weighted draws of a censored step, which is known only to lie at or beyond a bound."""
 
 from __future__ import annotations
 
@@ -8,42 +8,58 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from numpyro.distributions import Distribution
 
 
-def _log_density(step: Distribution, value: Array) -> Array:
-    is_inside = step.support(value)
-    safe = jnp.where(is_inside, value, step.support.feasible_like(value))
-    return jnp.where(is_inside, step.log_prob(safe), -jnp.inf)
+def _log_density(conditional: Distribution, value: Array) -> Array:
+    """Returns the log density at `value`. Outside the support it is -inf, with no NaN gradient."""
+    is_inside = conditional.support(value)
+    safe_value = jnp.where(is_inside, value, conditional.support.feasible_like(value))
+    return jnp.where(is_inside, conditional.log_prob(safe_value), -jnp.inf)
 
 
 def draw_beyond(
-    key: PRNGKeyArray, step: Distribution, drawn: Array, bound: Array, side: Array
+    key: PRNGKeyArray, conditional: Distribution, model_draw: Array, bound: Array, side: Array
 ) -> tuple[Array, Float[Array, ""]]:
-    """A scalar on the `side` (1 or -1) of `bound`, and its log importance weight.
+    """Proposes a scalar at or beyond `bound`, and returns it with its log importance weight.
 
-    Half of the proposals are the step's own `drawn` values, which suit a bound near the mode. The
-    others come from a Pareto tail that starts at the bound, and at first falls as the density does
-    there. So even a bound that is far out leaves many draws of even weight.
+    The proposal is an equal mixture of two parts. One is the conditional itself, which suits a
+    bound near the mode. The other is a Pareto tail that starts at the bound, with survival function
+    `(1 + distance / scale) ** -2`. Its scale is set so that it first decays as the density does at
+    the bound. So even a bound far out in the tail leaves many draws of similar weight. If the
+    density does not decay beyond the bound, only the conditional is used.
+
+    Args:
+        key: A JAX random key.
+        conditional: The step's distribution.
+        model_draw: A draw from `conditional`.
+        bound: The censoring bound.
+        side: 1 if the value is at least `bound`, or -1 if it is at most `bound`.
+
+    Returns:
+        The value and its log weight. A proposal on the wrong side of the bound, or outside the
+        support, gives `model_draw` with a log weight of -inf.
     """
     coin_key, tail_key = jax.random.split(key)
-    if is_discrete := step.support.is_discrete:
-        slope = _log_density(step, bound) - _log_density(step, bound + side)
+    is_discrete = conditional.support.is_discrete
+    if is_discrete:
+        decay_rate = _log_density(conditional, bound) - _log_density(conditional, bound + side)
     else:
-        slope = -side * jax.grad(lambda value: _log_density(step, value))(bound)
-    falls = (slope > 0) & (slope < jnp.inf)
-    width = jax.lax.stop_gradient(2 / jnp.where(falls, slope, 1))
+        decay_rate = -side * jax.grad(lambda value: _log_density(conditional, value))(bound)
+    is_decaying = (decay_rate > 0) & (decay_rate < jnp.inf)
+    scale = jax.lax.stop_gradient(2 / jnp.where(is_decaying, decay_rate, 1))
 
-    distance = width * jnp.expm1(jax.random.exponential(tail_key, dtype=width.dtype) / 2)
-    distance = jnp.minimum(jnp.floor(distance), 2.0**24) if is_discrete else distance
-    from_tail = falls & jax.random.bernoulli(coin_key)
-    value = jnp.where(from_tail, bound + side * distance.astype(bound.dtype), drawn)
+    distance = scale * jnp.expm1(jax.random.exponential(tail_key, dtype=scale.dtype) / 2)
+    if is_discrete:
+        distance = jnp.minimum(jnp.floor(distance), 2.0**24)
+    is_from_tail = is_decaying & jax.random.bernoulli(coin_key)
+    value = jnp.where(is_from_tail, bound + side * distance.astype(bound.dtype), model_draw)
 
     distance = side * (value - bound)
-    log_rest = -2 * jnp.log1p(jnp.maximum(distance, 0) / width)  # of the Pareto's mass beyond it
-    if is_discrete:
-        log_tail = log_rest + jnp.log(-jnp.expm1(-2 * jnp.log1p(1 / (width + distance))))
+    log_survival = -2 * jnp.log1p(jnp.maximum(distance, 0) / scale)
+    if is_discrete:  # The tail's mass at an integer is its survival there minus that at the next.
+        log_tail = log_survival + jnp.log(-jnp.expm1(-2 * jnp.log1p(1 / (scale + distance))))
     else:
-        log_tail = 1.5 * log_rest + jnp.log(2 / width)
-    log_density = _log_density(step, value)
+        log_tail = 1.5 * log_survival + jnp.log(2 / scale)
+    log_density = _log_density(conditional, value)
     log_proposal = jnp.logaddexp(log_density, log_tail) - jnp.log(2)
-    log_weight = jnp.where(falls, log_density - log_proposal, 0)
+    log_weight = jnp.where(is_decaying, log_density - log_proposal, 0)
     is_possible = (distance >= 0) & (log_density > -jnp.inf)
-    return jnp.where(is_possible, value, drawn), jnp.where(is_possible, log_weight, -jnp.inf)
+    return jnp.where(is_possible, value, model_draw), jnp.where(is_possible, log_weight, -jnp.inf)

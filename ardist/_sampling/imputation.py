@@ -1,4 +1,4 @@
-"""Draws the unobserved steps of an event given the observed ones."""
+"""Draws the unobserved steps of events given the observed ones, exactly or with particles."""
 
 from __future__ import annotations
 
@@ -23,21 +23,39 @@ from .._util.arrays import (
     per_row,
 )
 from .._util.packing import Packed
-from .ancestral import fill, restored
+from .ancestral import fill, write_keeping_known
 from .particles import Particles, filter_given, filter_given_acceptance
 
-PARTICLES = 1024
-_FEWEST_EFFECTIVE = 32
+_DEFAULT_PARTICLES = 1024
+# Particles have collapsed if they are worth fewer independent draws than this.
+_MIN_EFFECTIVE_DRAWS = 32
 
 
 class Imputation(NamedTuple):
-    """What `impute` and `sample_given` return.
+    """The result of a distribution's `impute` or `sample_given`: a named tuple of three arrays.
+
+    The leading axes `...` below are the batch axes.
 
     Attributes:
-        draws: `(num_draws, ..., *event_shape)`, equal to `x` where that is observed.
-        log_marginal: `(...)`: the log density of the observed values, or the log probability that
-            the automaton accepts.
-        effective_draws: `(...)`: how many independent draws the particles' first values are worth.
+        draws: Whole events, of shape `(num_draws, ..., *event_shape)`. The draws of `impute` equal
+            `x` wherever `x` is observed.
+        log_marginal: An array of shape `(...)`. For `impute` it is the log density of the observed
+            values, and for `sample_given` the log probability that the automaton accepts. It is an
+            estimate if the draws come from sequential Monte Carlo.
+        effective_draws: An array of shape `(...)`: the number of independent draws that the
+            particles are worth at the first step, where resampling has thinned them most. It equals
+            `num_draws` if the draws are exact.
+
+    Examples:
+        The gap comes last, so the draws are exact. A standard normal has a density of 0.399 at 0.
+
+        >>> from ardist import AutoregressiveDistribution, heads, networks
+        >>> d = AutoregressiveDistribution(networks.AR([0.5]), heads.Gaussian(1.0), 2)
+        >>> result = d.impute(jax.random.key(0), [0.0, np.nan], num_draws=100)
+        >>> result.draws.shape, float(result.effective_draws)
+        ((100, 2), 100.0)
+        >>> round(float(np.exp(result.log_marginal)), 3)
+        0.399
     """
 
     draws: Shaped[Array, "draws ..."]
@@ -54,27 +72,54 @@ def impute(
     num_particles: int | None,
     refuses_collapse: bool,
 ) -> Imputation:
-    layout, num_draws = events.layout, as_count("num_draws", num_draws)
-    particles, rank = _count_particles(num_draws, num_particles), len(layout.event_shape)
-    observed, has_partial_steps = _flags_by_entry(observed, x, events)
-    given = (x, rank), (observed, rank)
-    shapes = {"x": leading(*given[0]), "observed": leading(*given[1])}
-    shape = broadcast_batch_shapes({"the distribution": events.shape} | shapes)
-    holds_nan, comes_first = events.map(_inspect, *given)
-    if is_concrete(holds_nan) and np.any(holds_nan):
+    """Imputes `x` for a network that cannot integrate gaps out.
+
+    If the observed steps all come first, ancestral sampling of the rest is exact. Otherwise the
+    draws come from a particle filter. If its particles collapse and `refuses_collapse` is true, an
+    error is raised.
+    """
+    layout = events.layout
+    event_rank = len(layout.event_shape)
+    num_draws = as_count("num_draws", num_draws)
+    num_particles = _count_particles(num_draws, num_particles)
+    is_observed, has_partial_steps = _flags_by_entry(observed, x, events)
+    ranked_x, ranked_observed = (x, event_rank), (is_observed, event_rank)
+    batch_shape = broadcast_batch_shapes(
+        {
+            "the distribution": events.shape,
+            "x": leading(*ranked_x),
+            "observed": leading(*ranked_observed),
+        }
+    )
+    has_observed_nan, has_gaps_last = events.map(_inspect_observed, ranked_x, ranked_observed)
+    if is_concrete(has_observed_nan) and np.any(has_observed_nan):
         raise ValueError("`x` holds NaN where `observed` is true. Pass `observed=~np.isnan(x)`.")
-    is_whole = observed.all(layout.step_axes)
-    check_values("x", x, events, is_read=is_whole, allows_nan=True)
-    if has_partial_steps is False and is_concrete(comes_first) and np.all(comes_first):
-        given = (x, rank), (is_whole, len(layout.position_shape))
-        log_marginal = events.map(_log_prob_of_observed, *given)
-        draws = events.map(fill, *given, keys_for(key, (num_draws, *shape)))
-        return Imputation(draws, log_marginal, jnp.full(shape, float(num_draws)))
-    options = {"particles": particles, "draws": num_draws, "has_partial_steps": has_partial_steps}
-    result = events.map(filter_given, *given, (None, 0), keys_for(key, shape), **options)
-    if has_partial_steps:  # Only now is the support known to bound each entry by itself.
-        check_values("x", x, replace(events.aligned(), observed=Packed.of(observed, [rank])))
-    return _as_imputation(result, particles, refuses_collapse)
+    is_fully_observed = is_observed.all(layout.step_axes)
+    check_values("x", x, events, is_read=is_fully_observed, allows_nan=True)
+
+    if has_partial_steps is False and is_concrete(has_gaps_last) and np.all(has_gaps_last):
+        ranked_known = is_fully_observed, len(layout.position_shape)
+        log_marginal = events.map(_log_prob_of_observed, ranked_x, ranked_known)
+        draws = events.map(fill, ranked_x, ranked_known, keys_for(key, (num_draws, *batch_shape)))
+        return Imputation(draws, log_marginal, jnp.full(batch_shape, float(num_draws)))
+
+    no_censoring = None, 0
+    particles = events.map(
+        filter_given,
+        ranked_x,
+        ranked_observed,
+        no_censoring,
+        keys_for(key, batch_shape),
+        num_particles=num_particles,
+        num_draws=num_draws,
+        has_partial_steps=has_partial_steps,
+    )
+    if has_partial_steps:
+        # The filter has now accepted the head, so its support is known to bound each entry
+        # separately, and the entries of partly observed steps can be checked.
+        packed_observed = Packed.of(is_observed, [event_rank])
+        check_values("x", x, replace(events.aligned(), observed=packed_observed))
+    return _as_imputation(particles, num_particles, refuses_collapse)
 
 
 def sample_given(
@@ -84,20 +129,27 @@ def sample_given(
     num_particles: int | None,
     refuses_collapse: bool,
 ) -> Imputation:
-    """`events` are constrained."""
-    particles = _count_particles(num_draws := as_count("num_draws", num_draws), num_particles)
-    options = {"particles": particles, "draws": num_draws}
-    result = events.map(filter_given_acceptance, keys_for(key, events.shape), **options)
-    if is_concrete(result) and not np.isfinite(result.log_marginal).all():
+    """Draws from the model given that an automaton accepts. `events` must hold that automaton."""
+    num_draws = as_count("num_draws", num_draws)
+    num_particles = _count_particles(num_draws, num_particles)
+    particles = events.map(
+        filter_given_acceptance,
+        keys_for(key, events.shape),
+        num_particles=num_particles,
+        num_draws=num_draws,
+    )
+    if is_concrete(particles) and not np.isfinite(particles.log_marginal).all():
         raise ValueError(
-            f"None of the {particles} particles was accepted. The model gives the automaton's "
+            f"None of the {num_particles} particles was accepted. The model gives the automaton's "
             "sequences no mass, or too little: leave out any `top_k`, or raise `num_particles`."
         )
-    return _as_imputation(result, particles, refuses_collapse)
+    return _as_imputation(particles, num_particles, refuses_collapse)
 
 
-def _count_particles(num_draws: int, given: int | None) -> int:
-    return max(num_draws, PARTICLES) if given is None else as_count("num_particles", given)
+def _count_particles(num_draws: int, num_particles: int | None) -> int:
+    if num_particles is None:
+        return max(num_draws, _DEFAULT_PARTICLES)
+    return as_count("num_particles", num_particles)
 
 
 def draws_of_latent_entries(
@@ -108,69 +160,86 @@ def draws_of_latent_entries(
     sides: np.ndarray,
     num_draws: int,
 ) -> tuple[Shaped[Array, "draws ..."], Bool[Array, "*batch"]]:
-    """Draws given the other entries and any bounds, and for which series those are reliable.
+    """Draws the latent entries of `x`, given its other entries and any censoring bounds.
 
-    A caller takes few draws of each run, so it matters little if they share their first values.
+    `sides` is 1 or -1 for an entry that is known to be at least or at most its value in `x`, and 0
+    for the others.
+
+    Returns:
+        The draws, and a mask of the series whose draws are reliable. The caller takes few draws
+        from each run, so it matters little if the particles share their first values. Reliability
+        is therefore judged by the evenness of the weights alone.
     """
-    rank, axes = len(events.layout.event_shape), events.layout.step_axes
-    shape = np.broadcast_shapes(events.shape, leading(x, rank))
-    result = events.map(
+    event_rank = len(events.layout.event_shape)
+    step_axes = events.layout.step_axes
+    batch_shape = np.broadcast_shapes(events.shape, leading(x, event_rank))
+    particles = events.map(
         filter_given,
-        *((array, rank) for array in (x, ~is_latent, sides if sides.any() else None)),
-        keys_for(key, shape),
-        particles=_count_particles(num_draws, None),
-        draws=num_draws,
-        has_partial_steps=bool((is_latent.any(axes) != is_latent.all(axes)).any()),
+        (x, event_rank),
+        (~is_latent, event_rank),
+        (sides if sides.any() else None, event_rank),
+        keys_for(key, batch_shape),
+        num_particles=_count_particles(num_draws, None),
+        num_draws=num_draws,
+        has_partial_steps=bool((is_latent.any(step_axes) != is_latent.all(step_axes)).any()),
     )
-    is_reliable = result.effective_weights >= _FEWEST_EFFECTIVE / 4
-    return jnp.moveaxis(result.draws, len(shape), 0), is_reliable
+    is_reliable = particles.effective_weights >= _MIN_EFFECTIVE_DRAWS / 4
+    return jnp.moveaxis(particles.draws, len(batch_shape), 0), is_reliable
 
 
 def drawn_given_the_past(events: Events, key: PRNGKeyArray, x: Array, is_known: Mask) -> Array:
-    """`x`, with one draw at each position that is not known, given only the steps before it."""
-    given = (x, len(events.layout.event_shape)), (is_known, len(events.layout.position_shape))
-    shape = np.broadcast_shapes(events.shape, *(leading(*argument) for argument in given))
-    return events.map(fill, *given, keys_for(key, shape))
+    """Returns `x` with a draw at each unknown position, given only the steps before it."""
+    ranked_x = x, len(events.layout.event_shape)
+    ranked_known = is_known, len(events.layout.position_shape)
+    batch_shape = np.broadcast_shapes(events.shape, leading(*ranked_x), leading(*ranked_known))
+    return events.map(fill, ranked_x, ranked_known, keys_for(key, batch_shape))
 
 
 def impute_exactly(events: Events, key: PRNGKeyArray, x: Array, num_draws: int) -> Imputation:
-    """For a network that takes gaps, given those in `events`."""
-    given = x, len(events.layout.event_shape)
-    log_marginal = events.map(Event.log_prob, given)
+    """Imputes `x` for a network that integrates gaps out. `events.observed` marks the gaps."""
+    ranked_x = x, len(events.layout.event_shape)
+    log_marginal = events.map(Event.log_prob, ranked_x)
     keys = keys_for(key, (as_count("num_draws", num_draws), *log_marginal.shape))
-    draws = events.map(_draw_exactly, given, keys)
+    draws = events.map(_draw_exactly, ranked_x, keys)
     return Imputation(draws, log_marginal, jnp.full(log_marginal.shape, float(num_draws)))
 
 
 def _draw_exactly(event: Event, value: Array, key: PRNGKeyArray) -> Array:
-    if event.network.traits.reads_positions:  # whose gaps come last
-        drawn = fill(event, value, jnp.ones(event.layout.position_shape, bool), key)
-        is_valid = event.clean(event.read(value))[1].all()
-        return jnp.where(is_valid, drawn, jnp.nan if is_float(drawn) else -1)
+    if event.network.traits.reads_positions:
+        # The event has moved its gaps to the end of the order, so ancestral draws are exact.
+        draw = fill(event, value, jnp.ones(event.layout.position_shape, bool), key)
+        _, is_valid = event.clean(event.read(value))
+        return jnp.where(is_valid.all(), draw, jnp.nan if is_float(draw) else -1)
 
-    def draw(rows: Array, **inputs: Array) -> Array:
-        drawn = event.network.impute(key, rows, **inputs).astype(rows.dtype)
-        return jnp.where(inputs["observed"], rows, drawn)
+    def impute_rows(rows: Array, **inputs: Array) -> Array:
+        drawn_rows = event.network.impute(key, rows, **inputs).astype(rows.dtype)
+        return jnp.where(inputs["observed"], rows, drawn_rows)
 
     if event.steps == 0:
         return event.to_stored(event.filler())
-    return restored(
-        event, event.steps_of(event.given_all_observations(draw, value)), value, event.exists
-    )
+    x = event.steps_of(event.given_all_observations(impute_rows, value))
+    return write_keeping_known(event, x, value, event.exists)
 
 
 def _flags_by_entry(observed: Data, x: Array, events: Events) -> tuple[Mask, bool | None]:
-    """The flags, and whether any step is partly observed, which is None if that is traced."""
-    flags, layout = as_flags("observed", observed), events.layout
+    """Reads `observed`, which may have a flag for each entry or for each position.
+
+    Returns:
+        A flag for each entry, and whether any step is partly observed. The latter is None if it
+        depends on traced values.
+    """
+    layout = events.layout
+    flags = as_flags("observed", observed)
     flags = np.asarray(flags) if is_concrete(flags) else flags  # type: ignore[assignment]
-    fits_entries, fits_positions = (
-        flags.shape[-len(shape) :] == shape for shape in (layout.event_shape, layout.position_shape)
-    )
+    fits_entries = flags.shape[-len(layout.event_shape) :] == layout.event_shape
+    fits_positions = flags.shape[-len(layout.position_shape) :] == layout.position_shape
+    # If both readings fit, the flags are for entries only if they have as many axes as `x`.
     if layout.step_shape and fits_entries and (flags.ndim >= x.ndim or not fits_positions):
-        if not is_concrete(flags, exists := events.has_value):
+        has_value = events.has_value
+        if not is_concrete(flags, has_value):
             return flags, None
         is_partial = flags.any(layout.step_axes) & ~flags.all(layout.step_axes)
-        return flags, bool((is_partial & exists).any())
+        return flags, bool((is_partial & has_value).any())
     if not fits_positions:
         raise ValueError(
             f"`observed` must end in the event shape {layout.event_shape} or in the positions' "
@@ -179,35 +248,45 @@ def _flags_by_entry(observed: Data, x: Array, events: Events) -> tuple[Mask, boo
     return flags[(..., *[None] * len(layout.step_shape))] & np.ones(layout.step_shape, bool), False
 
 
-def _as_imputation(result: Particles, particles: int, refuses_collapse: bool) -> Imputation:
-    """Particles that collapsed raise an error, or under `jit` give NaN (for integers, -1)."""
-    log_marginal, effective = result.log_marginal, result.effective_roots
-    draws = jnp.moveaxis(result.draws, log_marginal.ndim, 0)
-    # One who asks for few particles knows that they are worth few draws.
-    least = max(min(_FEWEST_EFFECTIVE, particles / 8), len(draws) / 100)
-    if refuses_collapse and is_concrete(effective) and np.min(effective) < least:
+def _as_imputation(particles: Particles, num_particles: int, refuses_collapse: bool) -> Imputation:
+    """Converts the filter's result to an `Imputation`.
+
+    Particles that have collapsed raise an error. Under `jit`, or if `refuses_collapse` is false,
+    they give NaN (for integers, -1) instead.
+    """
+    log_marginal = particles.log_marginal
+    effective_draws = particles.effective_roots
+    draws = jnp.moveaxis(particles.draws, log_marginal.ndim, 0)
+    # The threshold is lower for a user who asks for few particles, and so expects few draws.
+    threshold = max(min(_MIN_EFFECTIVE_DRAWS, num_particles / 8), len(draws) / 100)
+    if refuses_collapse and is_concrete(effective_draws) and np.min(effective_draws) < threshold:
         raise ValueError(
-            f"The {particles:,} particles collapsed: at their first draw they are worth "
-            f"{np.min(effective):.1f} independent draws, and {least:.0f} are needed. Raise "
-            "`num_particles`. For real values, a filter is exact, and so is NUTS with "
+            f"The {num_particles:,} particles collapsed: at their first draw they are worth "
+            f"{np.min(effective_draws):.1f} independent draws, and {threshold:.0f} are needed. "
+            "Raise `num_particles`. For real values, a filter is exact, and so is NUTS with "
             "`ardist.observe`."
         )
-    has_collapsed = effective < least
-    failed = has_collapsed[(..., *[None] * (draws.ndim - 1 - effective.ndim))]
-    draws = jnp.where(failed, jnp.nan if is_float(draws) else -1, draws)
-    return Imputation(
-        draws, jnp.where(has_collapsed & (effective > 0), jnp.nan, log_marginal), effective
-    )
+    has_collapsed = effective_draws < threshold
+    event_rank = draws.ndim - 1 - effective_draws.ndim
+    is_failed_draw = has_collapsed[(..., *[None] * event_rank)]
+    draws = jnp.where(is_failed_draw, jnp.nan if is_float(draws) else -1, draws)
+    # If no particle has any weight, the observed values are impossible, and -inf is the answer.
+    log_marginal = jnp.where(has_collapsed & (effective_draws > 0), jnp.nan, log_marginal)
+    return Imputation(draws, log_marginal, effective_draws)
 
 
-def _inspect(event: Event, value: Array, observed: Array) -> tuple[Array, Array]:
-    """Whether an observed entry is NaN, and whether the observed steps come first."""
-    seen = event.to_steps(observed) & event.exists
-    is_seen = seen.any(event.layout.step_axes)
-    return (jnp.isnan(event.to_steps(value)) & seen).any(), (is_seen[:-1] | ~is_seen[1:]).all()
+def _inspect_observed(event: Event, value: Array, observed: Array) -> tuple[Array, Array]:
+    """Returns whether an observed entry is NaN, and whether the observed steps all come first."""
+    is_observed_entry = event.to_steps(observed) & event.exists
+    is_observed_step = is_observed_entry.any(event.layout.step_axes)
+    has_observed_nan = (jnp.isnan(event.to_steps(value)) & is_observed_entry).any()
+    has_gaps_last = (is_observed_step[:-1] | ~is_observed_step[1:]).all()
+    return has_observed_nan, has_gaps_last
 
 
 def _log_prob_of_observed(event: Event, value: Array, observed: Array) -> Array:
-    x, fixed = event.read(value), event.to_steps(observed)
-    terms = event.terms(jnp.where(per_row(fixed, x), x, event.filler()))
-    return (terms + event.log_det_jacobian(value)).sum(where=fixed)
+    """Returns the log density of the observed steps, which must all come before the gaps."""
+    x = event.read(value)
+    is_observed = event.to_steps(observed)
+    terms = event.terms(jnp.where(per_row(is_observed, x), x, event.filler()))
+    return (terms + event.log_det_jacobian(value)).sum(where=is_observed)
