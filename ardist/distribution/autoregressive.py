@@ -18,31 +18,31 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree, Shaped
-from numpyro.distributions import Distribution, Independent, MaskedDistribution, constraints
+from numpyro.distributions import Distribution, constraints
 from numpyro.distributions.batch_util import promote_batch_shape, vmap_over
 from numpyro.distributions.transforms import Transform
 
-from ._checks import Report, run_checks
-from ._core.arguments import ARRAYS, rebuild_events
-from ._core.batch import Events, Ranked, keys_for
-from ._core.conditionals import unstack
-from ._core.event import Event
-from ._core.failures import refuse_draws_without_noise, refuse_failed_draws, refuse_failed_scores
-from ._core.gaps import integrates_gaps, with_gaps_of, with_observed
-from ._core.layout import Layout, decode_order
-from ._core.time_axis import refuse_time_as_a_batch_axis
-from ._core.tokens import StoppingSupport
-from ._core.validation import check_digits, check_first_values, check_values
-from ._core.values import is_clean, require_whole_events
-from ._data.containers import Data, as_array, as_unrounded, refuse_missing
-from ._data.frames import axis_labels, is_instance
-from ._data.labels import Labels
-from ._data.timeseries.record import TimeSeries, unmasked
-from ._labelling import construction, future, reading
-from ._labelling.dated_components import DatedComponents
-from ._sampling import ancestral, beam, imputation
-from ._sampling.imputation import Imputation
-from ._util.arrays import (
+from .._checks import Report, run_checks
+from .._core.arguments import ARRAYS, rebuild_events
+from .._core.batch import Events, Ranked, keys_for
+from .._core.conditionals import unstack
+from .._core.event import Event
+from .._core.failures import refuse_draws_without_noise, refuse_failed_draws, refuse_failed_scores
+from .._core.gaps import integrates_gaps, with_gaps_of, with_observed
+from .._core.layout import Layout, decode_order
+from .._core.time_axis import refuse_time_as_a_batch_axis
+from .._core.tokens import StoppingSupport
+from .._core.validation import check_digits, check_first_values, check_values
+from .._core.values import is_clean, require_whole_events
+from .._data.containers import Data, as_array, as_unrounded, refuse_missing
+from .._data.frames import axis_labels, is_instance
+from .._data.labels import Labels
+from .._data.timeseries.record import TimeSeries, unmasked
+from .._labelling import construction, future, reading
+from .._labelling.dated_components import DatedComponents
+from .._sampling import ancestral, beam, imputation
+from .._sampling.imputation import Imputation
+from .._util.arrays import (
     Mask,
     Shape,
     as_count,
@@ -51,20 +51,21 @@ from ._util.arrays import (
     is_concrete,
     leading,
 )
-from ._util.automata import Automaton
-from ._util.compat import has_array_bounds, independent_support, is_eager
-from ._util.elementwise import flatten_chain
-from ._util.explained import ExplainedDistribution
-from ._util.functions import code_token
-from ._util.labelled_arrays import LabelledArray
-from ._util.packing import same_structure, unpack
-from ._util.supports import PaddedSupport
-from .heads._adapter import as_head
-from .heads._constrained import Constrained
-from .heads._interface import Head, name_of
-from .heads._tempering import Tempered
-from .networks._adapter import as_network
-from .networks._interface import Network
+from .._util.automata import Automaton
+from .._util.compat import has_array_bounds, independent_support, is_eager
+from .._util.elementwise import flatten_chain
+from .._util.explained import ExplainedDistribution
+from .._util.functions import code_token
+from .._util.labelled_arrays import LabelledArray
+from .._util.packing import same_structure, unpack
+from .._util.supports import PaddedSupport
+from ..heads._adapter import as_head
+from ..heads._constrained import Constrained
+from ..heads._interface import Head, name_of
+from ..heads._tempering import Tempered
+from ..networks._adapter import as_network
+from ..networks._interface import Network
+from .wrappers import JoinedSeries, SeriesMask
 
 D = TypeVar("D", bound="AutoregressiveDistribution")
 
@@ -1075,51 +1076,6 @@ class AutoregressiveDistribution(ExplainedDistribution):
         return JoinedSeries(self, ndim) if ndim else self
 
 
-class JoinedSeries(Independent):
-    """The result of `to_event`: several series as one event.
-
-    Unlike the support of `Independent`, this class's support still tells NumPyro that the bounds
-    may depend on latent variables.
-    """
-
-    @constraints.dependent_property
-    def support(self) -> constraints.Constraint:
-        series_support = self.base_dist.support
-        return independent_support(
-            series_support, self.reinterpreted_batch_ndims, has_array_bounds(series_support)
-        )
-
-    def mask(self, mask: Data) -> Distribution:
-        if isinstance(mask, bool):
-            return super().mask(mask)
-        ndim = self.reinterpreted_batch_ndims
-        series_mask = as_array("mask", mask)[(..., *[None] * ndim)]
-        return JoinedSeries(self.base_dist.mask(series_mask), ndim)
-
-
-class SeriesMask(MaskedDistribution):
-    """The result of `mask`: a distribution in which some whole series are not scored.
-
-    NumPyro's `MaskedDistribution` would round and broadcast a value before the distribution saw it.
-    This class reads the value first, so that its labels, digits and shape are still checked.
-    """
-
-    def mask(self, mask: Data) -> Distribution:
-        if isinstance(mask, bool):
-            return super().mask(mask)
-        return SeriesMask(self.base_dist, self._mask & self.base_dist.mask(mask)._mask)
-
-    def expand(self, batch_shape: Shape) -> Distribution:
-        return SeriesMask(self.base_dist.expand(batch_shape), self._mask)
-
-    def log_prob(self, value: Data, intermediates: None = None) -> Array:
-        d, x = self.base_dist._read("value", value, reorders=True)
-        refuse_time_as_a_batch_axis(d._events, leading(x, self.event_dim))
-        is_scored = self._mask[(..., *[None] * self.event_dim)]
-        log_prob = d._log_prob(jnp.where(is_scored, x, d.support.feasible_like(x)))
-        return jnp.where(self._mask, log_prob, 0.0)
-
-
 # The constructor's arguments, without `self`.
 _ARGUMENT_NAMES = tuple(inspect.signature(AutoregressiveDistribution.__init__).parameters)[1:]
 
@@ -1147,67 +1103,3 @@ def _axes_by_argument(d: AutoregressiveDistribution, **axes: PyTree) -> Autoregr
         )
     field_axes: dict[str, Any] = {name: axes.get(name) for name in (*d._events.arguments, "marker")}
     return d._with_events(dataclasses.replace(d._events, **field_axes))
-
-
-# The other packages reach into a distribution only through the functions below.
-
-
-def events_of(d: AutoregressiveDistribution) -> Events:
-    return d._events
-
-
-def layout_of(d: AutoregressiveDistribution) -> Layout:
-    return d._events.layout
-
-
-def labels_of(d: AutoregressiveDistribution) -> Labels:
-    return d._labels
-
-
-def from_events(events: Events, labels: Labels) -> AutoregressiveDistribution:
-    """Builds a distribution from arguments that have been checked already."""
-    d = AutoregressiveDistribution.__new__(AutoregressiveDistribution)
-    d._events = events
-    d._labels = labels
-    Distribution.__init__(d, validate_args=d._validate_args)
-    return d
-
-
-def with_events(d: D, events: Events, labels: Labels | None = None) -> D:
-    """Returns a copy of `d` that holds `events`, and `labels` if they are passed."""
-    return d._with_events(events, labels)
-
-
-def with_arguments(d: D, **arguments: Any) -> D:
-    """Does what `d.replace` does, but keeps the programs that were compiled for `d`.
-
-    The new arguments must be derived from those of `d`, and bring no new user code.
-    """
-    return d._replace(**arguments)
-
-
-def read_data(
-    d: D, name: str, value: Data, *, with_gaps: bool = False, reorders: bool = False
-) -> tuple[D, Array]:
-    """Does what `read_unrounded` does, and rounds the array to JAX's precision."""
-    return d._read(name, value, with_gaps=with_gaps, reorders=reorders)
-
-
-def read_unrounded(
-    d: D, name: str, value: Data, *, with_gaps: bool = False, reorders: bool = False
-) -> tuple[D, Array | np.ndarray]:
-    """Returns `d` with the labels of `value`, and `value` as an array with all its digits.
-
-    `AutoregressiveDistribution._read_unrounded` describes the arguments.
-    """
-    return d._read_unrounded(name, value, with_gaps=with_gaps, reorders=reorders)
-
-
-def checked_data(d: AutoregressiveDistribution, name: str, x: Array) -> Ranked:
-    """Returns `x` with its event rank. Raises if `x` holds a NaN or a value outside the support."""
-    return d._check_values(name, x)
-
-
-def require_distribution(name: str, d: object) -> None:
-    if not isinstance(d, AutoregressiveDistribution):
-        raise TypeError(f"`{name}` must be an AutoregressiveDistribution, but got {d!r:.80}.")
