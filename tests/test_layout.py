@@ -1,4 +1,4 @@
-"""The layers of docs/architecture.md, held against the source."""
+"""The layers of docs/design/architecture.md, held against the source."""
 
 import ast
 import importlib
@@ -195,7 +195,9 @@ def test_each_kind_of_hidden_state_is_found(source):
 
 @pytest.mark.parametrize("module", PUBLIC)
 def test_every_public_name_is_documented(module):
-    owner, reference = getattr(ardist, module, ardist), (ROOT.parent / "docs/api.md").read_text()
+    owner = getattr(ardist, module, ardist)
+    pages = (ROOT.parent / "docs/reference/api").glob("*.md")
+    reference = "\n".join(page.read_text() for page in pages)
     for name in set(owner.__all__) - set(PUBLIC):
         # Not `__doc__`, which a dataclass fills in with its signature.
         (definition,) = ast.parse(inspect.getsource(getattr(owner, name))).body

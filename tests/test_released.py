@@ -11,6 +11,14 @@ from tests.catalog import FIXTURES
 
 REMOVED = {"networks.Incremental"}  # Each has its upgrade step in the changelog.
 REMOVED_ARGUMENTS = {"networks.Traits": {"is_neural", "fades", "scales_itself"}}
+# The keywords that a released `**kwargs` took, where the function now lists them by name.
+SPELLED_OUT = {
+    "to_arviz": (
+        "svi_result num_samples model model_args model_kwargs coords dims pred_dims "
+        "extra_event_dims index_origin log_likelihood prior posterior_predictive predictions "
+        "constant_data predictions_constant_data sample_dims num_chains"
+    )
+}
 
 
 def parameters(name):
@@ -24,6 +32,9 @@ def test_every_released_call_still_binds(file):
     released = json.loads((FIXTURES / f"released_{file}.json").read_text())
     for name in released.keys() - REMOVED:
         before = [p for p in released[name] if p[0] not in REMOVED_ARGUMENTS.get(name, ())]
+        if name in SPELLED_OUT:
+            before = [p for p in before if p[1] != "VAR_KEYWORD"]
+            before += [[keyword, "KEYWORD_ONLY", None] for keyword in SPELLED_OUT[name].split()]
         now = parameters(name)
         by_name = {argument: (kind, default) for argument, kind, default in now}
         for place, (argument, kind, default) in enumerate(before):
