@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from jaxtyping import Int
 
-from ._data.date_codes import decoded
+from ._data.date_codes import decode_integer_dates
 from ._data.frames import is_frame, is_instance
 from ._data.times import as_times, show_time
 from ._util.arrays import as_count
@@ -284,7 +284,7 @@ def _named_days(dates: Any) -> tuple[tuple[str, str], ...]:
     if not pairs:
         raise ValueError("`dates` holds no event. Leave this covariate out.")
     days = [str(day)[:10] if isinstance(day, datetime.date) else day for day, _ in pairs]
-    times = decoded(as_times("`dates`", days))
+    times = decode_integer_dates(as_times("`dates`", days))
     if isinstance(times, pd.PeriodIndex):
         times = times.to_timestamp()
     if not isinstance(times, pd.DatetimeIndex):

@@ -213,7 +213,7 @@ def neural(name, *first, **options):
 def perturbed(build):
     """With every weight off its start, where many are zero."""
 
-    def moved(*args, **sizes):
+    def extend_site(*args, **sizes):
         return jax.tree.map(lambda a: a + weights(*a.shape) / 2, build(*args, **sizes))
 
     return moved

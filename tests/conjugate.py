@@ -12,14 +12,14 @@ from numpyro.infer.util import log_density
 
 from ardist._numpyro.latent_gaps import guessed_gaps
 from ardist._numpyro.model_arguments import Arguments
-from ardist._numpyro.sites import is_latent, traced, values_of
+from ardist._numpyro.sites import is_latent, trace_model, values_of
 from ardist._posterior.posterior import Fit, Posterior
 from ardist._util.compiling import quick_jit
 
 
 def _latent_values(model, arguments):
     model = handlers.substitute(model, substitute_fn=guessed_gaps)
-    return values_of(traced(model, arguments, {}, jax.random.key(0)), is_latent)
+    return values_of(trace_model(model, arguments, {}, jax.random.key(0)), is_latent)
 
 
 def _normal_posterior(posterior):

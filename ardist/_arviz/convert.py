@@ -20,7 +20,7 @@ from .._data.timeseries.record import schedule_of
 from .._numpyro.series_sites import check_starts, observed_series
 from .._posterior.chains import posterior_of_mcmc
 from .._posterior.guides import posterior_of_svi
-from .._posterior.per_series.kernel import named
+from .._posterior.per_series.kernel import describe_series
 from .._posterior.per_series.panel_posterior import PanelPosterior
 from .._posterior.posterior import Posterior
 from .._posterior.saved_draws import PER_SERIES, fixed_arrays, group_of, posterior_of_arviz
@@ -330,7 +330,7 @@ def _warn_unless_converged(posterior: Posterior) -> None:
     if isinstance(posterior, PanelPosterior):
         r_hats = {name: np.where(posterior.has_failed, 0, r_hat) for name, r_hat in r_hats.items()}
         is_unconverged = np.max([*r_hats.values()], 0) > _MAX_R_HAT
-        of_series = f" of {named(posterior.panel, is_unconverged)}"
+        of_series = f" of {describe_series(posterior.panel, is_unconverged)}"
     worst_site = max(r_hats, key=lambda name: r_hats[name].max())
     if r_hats[worst_site].max() > _MAX_R_HAT:
         warnings.warn(

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, TypeVar
 import numpy as np
 
 from .._core.layout import ValueLayout
-from .._data.frames import only_counts
-from .._data.ids import has_columns, is_named
+from .._data.frames import is_range_from_zero
+from .._data.ids import is_named, is_named_multiindex
 from .._data.result_axes import SERIES, VARIABLE, series_dim_for, with_attributes, with_columns_of
 from .._data.timelines import Timeline
 from .._data.times import for_results
@@ -64,7 +64,9 @@ class SiteAxes:
 
         ids = site.labels.ids
         labels_in_data = {dims[-1]: site.labels.names.get("columns")}
-        if len(dims) > event_dim and not (ids is None or (only_counts(ids) and not ids.name)):
+        if len(dims) > event_dim and not (
+            ids is None or (is_range_from_zero(ids) and not ids.name)
+        ):
             labels_in_data[dims[-event_dim - 1]] = ids  # type: ignore[assignment]
         for dim, data_labels in labels_in_data.items():
             if data_labels is None or len(data_labels) != len(labels[dim]):
@@ -121,7 +123,7 @@ class SiteAxes:
         for dim in roles.keys() & result.coords.keys():
             result = with_attributes(result, dim, role=roles[dim])
         ids = self.site.labels.ids
-        if self.batch_dims and ids is not None and not has_columns(ids):
+        if self.batch_dims and ids is not None and not is_named_multiindex(ids):
             series_dim = self.batch_dims[-1]
             if series_dim in result.coords:
                 column = series_dim if ids.name is None else str(ids.name)
@@ -131,7 +133,7 @@ class SiteAxes:
     def with_id_columns(self, result: Result) -> Result:
         """Adds a coordinate for each column of ids, if several columns identify a series."""
         ids = self.site.labels.ids
-        if not (self.batch_dims and has_columns(ids)):
+        if not (self.batch_dims and is_named_multiindex(ids)):
             return result
         series_dim = self.batch_dims[-1]
         return with_columns_of(result, series_dim, self.labels[series_dim], ids)  # type: ignore[arg-type]
@@ -140,7 +142,7 @@ class SiteAxes:
     def id_columns(self) -> list[str]:
         """The names of the columns of ids, if several columns identify a series."""
         ids = self.site.labels.ids
-        return list(map(str, ids.names)) if ids is not None and has_columns(ids) else []
+        return list(map(str, ids.names)) if ids is not None and is_named_multiindex(ids) else []
 
     @property
     def is_before_end(self) -> np.ndarray:
@@ -209,7 +211,7 @@ def select_steps(
 
 def _in_order_of_data(user_labels: Index, data_labels: Index) -> Index:
     """Sorts the user's labels into the data's order, if both hold the same labels."""
-    if has_columns(data_labels):
+    if is_named_multiindex(data_labels):
         data_labels = for_results(data_labels)
     user_texts = list(map(str, user_labels))
     data_texts = list(map(str, data_labels))

@@ -137,7 +137,7 @@ def _sites_with_a_prior(posterior: Posterior, trace: Trace) -> list[str]:
         name
         for name in latent
         if name not in without_draws
-        and not posterior.needed(without_draws, partial(_log_priors, [name]))
+        and not posterior.sites_needed_by(without_draws, partial(_log_priors, [name]))
     ]
 
 

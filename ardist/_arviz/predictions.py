@@ -17,7 +17,7 @@ from .._data.frames import with_plain_dtype
 from .._data.result_axes import time_attributes, with_attributes
 from .._data.timelines import Timeline
 from .._data.timeseries.record import schedule_of
-from .._labelling.future import future_of
+from .._labelling.future import timeline_after_end
 from .._numpyro.series_sites import site_outside_a_model
 from .._posterior.posterior import Posterior
 from .._posterior.step_axes import StepAxis
@@ -191,7 +191,7 @@ def _future_times_of_series(axes: SiteAxes, options: Options, horizon: int) -> T
     site = axes.site
     require_one_time_axis("`horizon`", site.layout)
     if axes.timeline is not None:
-        return future_of(site.lengths, site.labels, horizon)
+        return timeline_after_end(site.lengths, site.labels, horizon)
     steps = site.layout.steps
     times = with_plain_dtype(options.labels(axes.time_dim, steps))[-steps:]
     if axes.time_dim in (options.coords or {}):

@@ -41,8 +41,8 @@ def build_events(
     transform: Transform | None = None,
     stop_token: int | Sequence[int] | None = None,
     expanded: Shape = (),
-    most_prefix_gaps: int | None = None,
-    most_gaps: int | None = None,
+    max_prefix_gaps: int | None = None,
+    max_gaps: int | None = None,
     covariates_have_gaps: bool = False,
     **array_arguments: Data | None,
 ) -> Events:
@@ -53,9 +53,9 @@ def build_events(
     Args:
         token: The result of `code_token` for the network, the head and the transform.
         expanded: The batch shape that `expand` asked for.
-        most_prefix_gaps: An upper bound on the number of gaps in the prefix of any one series. The
+        max_prefix_gaps: An upper bound on the number of gaps in the prefix of any one series. The
             caller passes it because a traced prefix cannot be counted.
-        most_gaps: The same bound for the steps.
+        max_gaps: The same bound for the steps.
         covariates_have_gaps: Whether the covariates may be NaN at a step whose value is a gap.
         **array_arguments: The arguments that `ALL_ARRAYS` names.
     """
@@ -95,8 +95,8 @@ def build_events(
     if events.transform is not None and events.prefix is not None:
         refuse_varying(events.transform, layout, "`prefix`")
     if observed is not None:
-        events = with_observed(observed, events, most_gaps)
-    events = with_prefix_gaps(events, most_prefix_gaps)
+        events = with_observed(observed, events, max_gaps)
+    events = with_prefix_gaps(events, max_prefix_gaps)
     check_arguments(events)
     return events
 
@@ -123,12 +123,12 @@ def rebuild_events(old_events: Events, changes: dict[str, Any]) -> Events:
     # depend on them.
     removes_lengths = "lengths" in changes and changes["lengths"] is None
     if "observed" not in changes and not removes_lengths:
-        arguments["most_gaps"] = old_layout.most_gaps
+        arguments["max_gaps"] = old_layout.max_gaps
     if changes.keys() & {"prefix", "prefix_lengths", "stop_token"}:
         arguments["stopped_with"] = None  # A new prefix is a prompt, which stops nothing.
     if not changes.keys() & {"prefix", "prefix_lengths"}:
         has_gaps = old_layout.prefix_has_gaps
-        arguments["most_prefix_gaps"] = old_layout.most_prefix_gaps if has_gaps else 0
+        arguments["max_prefix_gaps"] = old_layout.max_prefix_gaps if has_gaps else 0
     arguments |= {name: value for name, value in changes.items() if name not in new_parts}
     return build_events(
         events.network,

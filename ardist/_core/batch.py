@@ -20,11 +20,11 @@ from .._util.arrays import (
     Mask,
     Shape,
     as_key,
+    batch_shape_of,
     broadcast_batch_shapes,
     default_float,
     gap_bound,
     is_concrete,
-    leading,
 )
 from .._util.compiling import quick_jit, with_copied_constants
 from .._util.elementwise import image
@@ -51,11 +51,11 @@ def broadcast_map(fn: Callable[..., PyTree], args: Sequence[Ranked], shape: Shap
     An argument is not copied along an axis on which it is shared. So the work that depends only on
     shared arguments is done once.
     """
-    shape = np.broadcast_shapes(shape, *(leading(*arg) for arg in args))
+    shape = np.broadcast_shapes(shape, *(batch_shape_of(*arg) for arg in args))
     arrays = []
     is_mapped = []  # For each argument, this has a flag for each axis of `shape`.
     for array, rank in args:
-        sizes = leading(array, rank)
+        sizes = batch_shape_of(array, rank)
         arrays.append(jnp.squeeze(array, [axis for axis, size in enumerate(sizes) if size == 1]))
         is_mapped.append([False] * (len(shape) - len(sizes)) + [size != 1 for size in sizes])
     for axis in reversed(range(len(shape))):
@@ -179,10 +179,10 @@ class Events:
     @property
     def counted(self) -> Mask:
         """A `(..., *positions)` mask of the positions that add a term to the log density."""
-        return self.has_value & self.asks_for_terms
+        return self.has_value & self.scored_mask
 
     @property
-    def asks_for_terms(self) -> Mask:
+    def scored_mask(self) -> Mask:
         """The mask `scored=`, or true if there is none. It broadcasts against `(..., *positions)`.
 
         A concrete mask is returned as a NumPy array, so that it stays concrete under `jit`.
@@ -211,7 +211,7 @@ class Events:
         return is_in_series & (np.asarray(observed) if is_concrete(observed) else observed)
 
     @property
-    def most_gaps(self) -> int | None:
+    def max_gaps(self) -> int | None:
         """An upper bound on the number of gaps in any one series, including its prefix.
 
         It is None if there are no gaps, if no bound is known, or if the network cannot use one.
@@ -231,8 +231,8 @@ class Events:
             return 0
         if self.prefix_lengths is not None:
             return None
-        if layout.most_prefix_gaps is not None:
-            return layout.most_prefix_gaps
+        if layout.max_prefix_gaps is not None:
+            return layout.max_prefix_gaps
         prefix = unpack(self.prefix)
         if not is_concrete(prefix):
             return layout.prefix_size
@@ -249,7 +249,7 @@ class Events:
             return 0
         exists = self.exists
         if not is_concrete(exists):
-            return self.layout.most_gaps
+            return self.layout.max_gaps
         is_in_series = replace(self, observed=None).has_value
         is_gap = is_in_series & ~exists.all(self.layout.step_axes)
         position_axes = tuple(range(-len(self.layout.position_shape), 0))
@@ -299,8 +299,8 @@ class Events:
         """
         arrays = [array for array, _ in args]
         ranks = tuple(rank for _, rank in args)
-        most_gaps = self.most_gaps if fn in (*_SCORING_METHODS, Event.can_start) else None
-        return _map(self, arrays, fn, ranks, tuple(options.items()), most_gaps)
+        max_gaps = self.max_gaps if fn in (*_SCORING_METHODS, Event.can_start) else None
+        return _map(self, arrays, fn, ranks, tuple(options.items()), max_gaps)
 
 
 def _build_event(layout: Layout, network: Network, head: Head, **arrays: Array) -> Event:
@@ -322,7 +322,7 @@ def _map(
     fn: Callable[..., PyTree],
     ranks: tuple[int, ...],
     options: tuple[tuple[str, Hashable], ...],
-    most_gaps: int | None,
+    max_gaps: int | None,
 ) -> PyTree:
     """The compiled body of `Events.map`. `ranks` holds the event rank of each of `args`."""
     arguments = events.aligned().arguments
@@ -341,10 +341,12 @@ def _map(
         packed_arguments, event_args = jax.tree.unflatten(structure, leaves)
         values = {name: packed.value for name, packed in zip(arguments, packed_arguments)}
         event = _build_event(layout, **values)
-        return fn(replace(event, most_gaps=most_gaps), *event_args, **dict(options))
+        return fn(replace(event, max_gaps=max_gaps), *event_args, **dict(options))
 
     leaf_ranks = [rank for _, rank in ranked_leaves]
-    batch_shape = np.broadcast_shapes(events.shape, *(leading(*ranked) for ranked in call_leaves))
+    batch_shape = np.broadcast_shapes(
+        events.shape, *(batch_shape_of(*ranked) for ranked in call_leaves)
+    )
     may_overflow_in_padding = (
         fn in _SCORING_METHODS
         and (events.lengths is not None or events.prefix_lengths is not None)

@@ -20,7 +20,7 @@ from .._util.elementwise import Rescaled
 from .._util.permutations import moved_first
 from ..heads._adapter import with_covariates
 from ..heads._interface import AbstractHead, Position, squeeze_single_output
-from ..networks._interface import AbstractNetwork, Inputs, rows_from
+from ..networks._interface import AbstractNetwork, Inputs, outputs_from_row
 from .layout import Series
 from .tokens import after_stop, last_stop
 
@@ -40,14 +40,14 @@ class Event(Series):
         network: The network, adapted to the whole interface.
         head: The head, adapted to the whole interface.
         is_clean: Whether the observed values are already known to be in the support.
-        most_gaps: An upper bound on the number of rows that are gaps, not counting the padding.
+        max_gaps: An upper bound on the number of rows that are gaps, not counting the padding.
         before_reordering: The original event, if `with_gaps_last` has changed the order.
     """
 
     network: AbstractNetwork
     head: AbstractHead
     is_clean: bool = False
-    most_gaps: int | None = None
+    max_gaps: int | None = None
     before_reordering: Event | None = None
 
     def with_gaps_last(self) -> Event:
@@ -80,8 +80,8 @@ class Event(Series):
         traits = self.network.traits
         if traits.gaps is None:
             inputs.pop("observed", None)
-        if self.most_gaps is not None:
-            inputs["most_gaps"] = self.most_gaps  # type: ignore[assignment]
+        if self.max_gaps is not None:
+            inputs["max_gaps"] = self.max_gaps  # type: ignore[assignment]
         if traits.reads_positions:
             prefix_positions = jnp.arange(len(self.history))
             inputs["positions"] = self.rows(prefix_positions, self.first_row + self.positions)
@@ -110,7 +110,9 @@ class Event(Series):
         if self.steps == 0:
             return self.blank_outputs()
         inputs = self.inputs(drawing)
-        return self.over_rows(lambda rows, start: rows_from(self.network, rows, start, inputs), x)
+        return self.over_rows(
+            lambda rows, start: outputs_from_row(self.network, rows, start, inputs), x
+        )
 
     def conditional(self, outputs: PyTree, position: Position) -> Distribution:
         """Returns the distribution of the step at `position`, given its row of outputs."""
@@ -240,7 +242,7 @@ class Event(Series):
             is_valid &= self.has_value  # The network would read a gap's placeholder as data.
         # The padding has conditionals too. The network sees it as more gaps, which the bound on
         # their number does not include.
-        event = replace(self, most_gaps=None) if self.is_padded else self
+        event = replace(self, max_gaps=None) if self.is_padded else self
         outputs = event.outputs(self.with_safe_padding(x))
         if self.layout.covariates_have_gaps:
             has_covariates = jnp.isfinite(self.steps_of(self.covariate_rows())).all(1)

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from jaxtyping import Float
 
-from .._util.float64 import widened
+from .._util.float64 import as_float64_tree
 from .._util.packing import Packed
 from ..heads._interface import name_of
 from .batch import Events
@@ -46,7 +46,7 @@ def _why_cannot_start(events: Events) -> str:
     if not events.layout.in_float64:
         return events.event(()).why_cannot_start()
     with jax.enable_x64():
-        float64_events = replace(widened(events), layout=events.layout.widened())
+        float64_events = replace(as_float64_tree(events), layout=events.layout.widened())
         return float64_events.event(()).why_cannot_start()
 
 

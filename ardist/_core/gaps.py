@@ -51,62 +51,62 @@ def integrates_gaps(events: Events) -> bool:
     return gap_handling(events) is GapHandling.INTEGRATED
 
 
-def with_gaps_of(value: Array | np.ndarray, events: Events, most_gaps: int | None = None) -> Events:
+def with_gaps_of(value: Array | np.ndarray, events: Events, max_gaps: int | None = None) -> Events:
     """Marks each NaN of `value` as not observed, if the model can integrate gaps out.
 
-    `most_gaps` is an upper bound on the number of gaps in any one series. It is needed only if
+    `max_gaps` is an upper bound on the number of gaps in any one series. It is needed only if
     `value` is traced, so that the gaps cannot be counted.
     """
     if not integrates_gaps(events) or not is_float(value):
         return events
     if not is_concrete(value):
-        return with_observed(~jnp.isnan(value), events, most_gaps)
+        return with_observed(~jnp.isnan(value), events, max_gaps)
     is_nan = np.isnan(np.asarray(value))
     exists = events.exists
     is_new_gap = is_nan & exists if is_concrete(exists) else is_nan
     if not is_new_gap.any():
         return events
-    events = with_observed(~is_nan, events, most_gaps)
+    events = with_observed(~is_nan, events, max_gaps)
     # The gaps are counted now, because the mask may be traced later on.
     return _with_most_gaps(events, events.most_gaps_in_steps)
 
 
-def with_observed(observed: Data | Mask, events: Events, most_gaps: int | None = None) -> Events:
+def with_observed(observed: Data | Mask, events: Events, max_gaps: int | None = None) -> Events:
     """Adds a gap wherever `observed` is false, and keeps the gaps that `events` already has.
 
-    `most_gaps` is an upper bound on the number of steps of any one series, apart from its padding,
+    `max_gaps` is an upper bound on the number of steps of any one series, apart from its padding,
     at which `observed` is false.
     """
     events = events.aligned()
     is_observed = _as_observed(observed, events)
     if events.observed is not None:
-        most_gaps = None  # The bound does not include the earlier gaps.
+        max_gaps = None  # The bound does not include the earlier gaps.
         with jax.ensure_compile_time_eval():
             is_observed = events.observed.value & is_observed
     _refuse_partial_steps("observed", is_observed, events)
     events = replace(events, observed=Packed.of(is_observed, [len(events.layout.event_shape)]))
     _ = events.shape  # This raises if the batch axes do not broadcast.
-    return _with_most_gaps(events, most_gaps)
+    return _with_most_gaps(events, max_gaps)
 
 
-def _with_most_gaps(events: Events, most_gaps: int | None) -> Events:
+def _with_most_gaps(events: Events, max_gaps: int | None) -> Events:
     """Records the bound only for a network that uses it, since each bound compiles a program."""
     if not counts_gaps(events.adapted_network):
         return events
-    return replace(events, layout=replace(events.layout, most_gaps=most_gaps))
+    return replace(events, layout=replace(events.layout, max_gaps=max_gaps))
 
 
-def with_prefix_gaps(events: Events, most_gaps: int | None) -> Events:
+def with_prefix_gaps(events: Events, max_gaps: int | None) -> Events:
     """Records that the prefix has gaps, if the network takes gaps and the prefix may hold a NaN.
 
-    `most_gaps` is an upper bound on the number of gaps in the prefix of any one series. It is
+    `max_gaps` is an upper bound on the number of gaps in the prefix of any one series. It is
     needed only if the prefix is traced, so that the gaps cannot be counted.
     """
     layout = events.layout
     prefix = unpack(events.prefix)
     prefix_lengths = unpack(events.prefix_lengths)
     takes_gaps = events.adapted_network.traits.gaps is not None
-    if prefix is None or most_gaps == 0 or not (takes_gaps and is_float(prefix)):
+    if prefix is None or max_gaps == 0 or not (takes_gaps and is_float(prefix)):
         return events
     if is_concrete(prefix, prefix_lengths):
         exists = before_end(layout.prefix_size, prefix_lengths)
@@ -114,8 +114,8 @@ def with_prefix_gaps(events: Events, most_gaps: int | None) -> Events:
         _refuse_partial_steps("prefix", is_gap, events)
         if not is_gap.any():
             return events
-    most_gaps = most_gaps if counts_gaps(events.adapted_network) else None
-    layout = replace(layout, prefix_has_gaps=True, most_prefix_gaps=most_gaps)
+    max_gaps = max_gaps if counts_gaps(events.adapted_network) else None
+    layout = replace(layout, prefix_has_gaps=True, max_prefix_gaps=max_gaps)
     return replace(events, layout=layout)
 
 

@@ -82,9 +82,9 @@ class Layout(ValueLayout):
         head_reads_covariates: Whether the head is passed each step's row of the covariates.
         network_reads_covariates: Whether the network is passed the covariates, if there are any.
         prefix_has_gaps: Whether the prefix has gaps, or is traced and so might have some.
-        most_prefix_gaps: An upper bound on the number of gaps in the prefix of any one series. It
+        max_prefix_gaps: An upper bound on the number of gaps in the prefix of any one series. It
             was counted, for example by a `TimeSeries`, before the values were traced.
-        most_gaps: The same bound for the steps.
+        max_gaps: The same bound for the steps.
         covariates_have_gaps: Whether the covariates may be NaN at a step whose value is a gap.
         in_float64: Whether the event is computed in float64, although its arrays are float32.
     """
@@ -103,8 +103,8 @@ class Layout(ValueLayout):
     head_reads_covariates: bool = False
     network_reads_covariates: bool = True
     prefix_has_gaps: bool = False
-    most_prefix_gaps: int | None = None
-    most_gaps: int | None = None
+    max_prefix_gaps: int | None = None
+    max_gaps: int | None = None
     covariates_have_gaps: bool = False
     in_float64: bool = False
 

@@ -26,10 +26,10 @@ from .._util.compat import is_eager
 from .._util.compiling import quick_jit
 from .._util.packing import Skeleton
 from .._util.supports import finite_range
-from ..heads._adapter import unless_stopped
+from ..heads._adapter import force_stop_token
 from ..heads._interface import AbstractHead, Head, Position, Traits, name_of, squeeze_single_output
 from ..networks._adapter import Wrapper
-from ..networks._interface import AbstractNetwork, Cache, Row, rows_from
+from ..networks._interface import AbstractNetwork, Cache, Row, outputs_from_row
 from .layout import Layout, Series
 
 Tokens: TypeAlias = Array | np.ndarray
@@ -94,7 +94,7 @@ class Tracked(Wrapper):
 
     def __call__(self, x: Array, *, from_row: int = 0, **inputs: Array) -> PyTree:
         states = jax.tree.map(lambda rows: rows[from_row:-1], self._states(x))
-        return rows_from(self.network, x, from_row, inputs), states
+        return outputs_from_row(self.network, x, from_row, inputs), states
 
     def prefill(self, prefix: Array, rows: int, **inputs: Array) -> Cache:
         end_of_prefix = inputs.get("prefix_length", -1)
@@ -145,7 +145,7 @@ class Restricted(AbstractHead):
             is_dead = ~self.live[-1 - position, 0, state.automaton]
             head = with_allowed(head, is_allowed | is_dead)
         conditional = head(squeeze_single_output(network_outputs), position)
-        return unless_stopped(conditional, state.stop) if self.stops else conditional
+        return force_stop_token(conditional, state.stop) if self.stops else conditional
 
 
 def restricted_parts(

@@ -14,7 +14,7 @@ import numpy as np
 from jaxtyping import Array, PyTree
 from numpyro.distributions.transforms import AffineTransform, Transform
 
-from .._util.arrays import Mask, is_concrete, is_float, leading
+from .._util.arrays import Mask, batch_shape_of, is_concrete, is_float
 from .._util.compat import is_eager
 from .._util.elementwise import flatten_chain
 from .._util.packing import unpack
@@ -89,7 +89,9 @@ def check_digits(
     series = numbers.reshape(-1, rows, math.prod(layout.step_shape))
     regressors = None
     if covariates is not None and covariates.shape[-2] >= rows and is_concrete(covariates):
-        series = series.reshape(*leading(numbers, len(layout.event_shape)), *series.shape[1:])
+        series = series.reshape(
+            *batch_shape_of(numbers, len(layout.event_shape)), *series.shape[1:]
+        )
         regressors = np.asarray(covariates)[..., -rows:, :]
     refuse_lost_noise(f"`{name}`", lost_noise(series, regressors))
 
@@ -133,7 +135,7 @@ def check_values(
                 f"`{name}` holds {num_nan} NaN. {gap_handling(events).value} For padding at the "
                 "end, pass `lengths=`."
             )
-    is_unscored = ~events.asks_for_terms
+    is_unscored = ~events.scored_mask
     if allows_nan:  # The mask then requires nothing, but its batch axes must still be kept.
         is_unscored = np.zeros(is_unscored.shape, bool)
     must_be_valid = exists.any(step_axes) & (np.asarray(is_read) | is_unscored)
@@ -146,7 +148,7 @@ def refuse_unscored_gaps(name: str, is_gap: Mask, events: Events) -> None:
     """Raises if a step that is not scored is a gap, since the model says nothing of its value."""
     if not is_concrete(events.scored):
         return
-    indices = np.argwhere(is_gap & ~events.asks_for_terms)
+    indices = np.argwhere(is_gap & ~events.scored_mask)
     if indices.size:
         raise ValueError(
             f"`{name}` lacks the value at {tuple(indices[0].tolist())}, where `scored` is false. "
@@ -338,7 +340,7 @@ def _refuse_values_outside(
     column_text = ""
     if column_names and not layout.step_shape:
         column_text = f", in the column {column_names[index[-1]]!r}"
-    if not np.broadcast_to(events.asks_for_terms, is_outside.shape)[index]:
+    if not np.broadcast_to(events.scored_mask, is_outside.shape)[index]:
         fix = "That step is not scored, but later steps read it. Fill in a value that is inside."
     elif column_text and events.adapted_head.traits.num_positions:
         fix = "Correct it, make it missing, or give `tabular` wider `bounds` or another kind."

@@ -6,7 +6,7 @@ import jax
 import numpy as np
 from jaxtyping import Array
 
-from .._util.arrays import broadcast_batch_shapes, is_concrete, leading
+from .._util.arrays import batch_shape_of, broadcast_batch_shapes, is_concrete
 from .batch import Events
 
 
@@ -19,7 +19,7 @@ def require_whole_events(name: str, value: Array | np.ndarray, events: Events) -
             f"`{name}` must end in the event shape {event_shape}, but has shape {value.shape}."
             + hint
         )
-    shapes = {"the distribution": events.shape, name: leading(value, len(event_shape))}
+    shapes = {"the distribution": events.shape, name: batch_shape_of(value, len(event_shape))}
     broadcast_batch_shapes(shapes)
 
 

@@ -14,8 +14,8 @@ from .._util.arrays import is_concrete
 from .._util.labelled_arrays import Axes
 from .calendars import Calendar
 from .containers import as_unrounded
-from .frames import axis_labels, is_frame, is_instance, only_counts, show, with_plain_dtype
-from .ids import as_plain_ids, has_columns, is_named, spelled_as
+from .frames import axis_labels, is_frame, is_instance, is_range_from_zero, show, with_plain_dtype
+from .ids import as_plain_ids, is_named, is_named_multiindex, spelled_as
 from .labels import Labels, Names, shortened
 from .timelines import Timeline, Uneven
 from .times import as_times, comparable, is_time, show_span, step_of_row_numbers
@@ -183,7 +183,7 @@ class Alignment:
         Labels that are not a permutation of the known names are an error if `is_strict`. Otherwise
         they go by position, unless a known name appears in the wrong position.
         """
-        if not isinstance(labels, tuple) and only_counts(with_plain_dtype(labels)):
+        if not isinstance(labels, tuple) and is_range_from_zero(with_plain_dtype(labels)):
             return None
         names = tuple(map(str, labels))
         known_names = self.labels.names.get(role, names)
@@ -208,9 +208,9 @@ class Alignment:
     def match_ids(self, name: str, key: str, ids: Index) -> _Order | None:
         """Returns the order that sorts `ids` into the known ids, or None to keep their order."""
         known_ids = ids if self.labels.ids is None else self.labels.ids
-        if has_columns(known_ids):
+        if is_named_multiindex(known_ids):
             ids = spelled_as(ids, known_ids)
-        elif has_columns(ids) and len(known_ids) == len(ids):
+        elif is_named_multiindex(ids) and len(known_ids) == len(ids):
             known_ids = spelled_as(known_ids, ids)
         if ids.equals(known_ids):
             self.labels = self.labels.with_ids(known_ids if is_named(known_ids) else ids, [key])
@@ -282,7 +282,7 @@ class Alignment:
 
 
 def _is_default_index(labels: Index) -> bool:
-    return only_counts(labels) and labels.name is None
+    return is_range_from_zero(labels) and labels.name is None
 
 
 def _are_all_equal(indexes: list[Index | None]) -> bool:

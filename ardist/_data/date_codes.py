@@ -63,7 +63,7 @@ def _all_fit(numbers: np.ndarray, code: _DateCode) -> bool:
     return not numbers.any()
 
 
-def decoded(times: Index) -> Index:
+def decode_integer_dates(times: Index) -> Index:
     """Converts integers such as 202312 or 20231231 to dates, and returns other times unchanged."""
     import pandas as pd
 
@@ -77,7 +77,7 @@ def decoded(times: Index) -> Index:
 
 
 def refuse_other_codes(name: str, times: Index) -> None:
-    """Raises if `times` are numbers that spell dates in a way that `decoded` does not read.
+    """Raises if `times` are numbers that spell dates in a way that ardist does not read.
 
     As plain numbers they would have gaps between the years, and a forecast would reach a week 54.
     """

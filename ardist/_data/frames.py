@@ -131,7 +131,7 @@ def axis_labels(value: Any) -> list[Index | None]:
     return [None, pd.Index(column_names(value))]
 
 
-def only_counts(labels: Index) -> bool:
+def is_range_from_zero(labels: Index) -> bool:
     """Returns True if the labels are 0, 1, 2 and so on, as a frame's default labels are."""
     return labels.dtype.kind in "iu" and np.array_equal(labels, np.arange(len(labels)))
 

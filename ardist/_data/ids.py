@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 IdArgument: TypeAlias = Hashable | list[Hashable]
 
 
-def has_columns(ids: Any) -> bool:
+def is_named_multiindex(ids: Any) -> bool:
     """Returns True if `ids` is a `MultiIndex` whose levels all have names."""
     return is_instance(ids, "pandas", "MultiIndex") and None not in ids.names
 
@@ -30,11 +30,11 @@ def id_argument(ids: Index | None) -> IdArgument:
     """Returns the `id=` that would read these ids from a frame."""
     if ids is None:
         return None
-    return list(ids.names) if has_columns(ids) else ids.name
+    return list(ids.names) if is_named_multiindex(ids) else ids.name
 
 
 def as_plain_ids(labels: Index) -> Index:
-    return labels if has_columns(labels) else with_plain_dtype(labels)
+    return labels if is_named_multiindex(labels) else with_plain_dtype(labels)
 
 
 def as_text(ids: Index) -> Index:
@@ -80,11 +80,13 @@ def positions_of_ids(available_ids: Index, ids: Index) -> Int[np.ndarray, " ids"
 
     If `available_ids` has only some of the columns of `ids`, only those columns are compared.
     """
-    if has_columns(ids) and set(available_ids.names) <= set(ids.names):
+    if is_named_multiindex(ids) and set(available_ids.names) <= set(ids.names):
         import pandas as pd
 
         columns = [ids.get_level_values(ids.names.index(name)) for name in available_ids.names]
-        ids = pd.MultiIndex.from_arrays(columns) if has_columns(available_ids) else columns[0]
+        ids = (
+            pd.MultiIndex.from_arrays(columns) if is_named_multiindex(available_ids) else columns[0]
+        )
     return available_ids.get_indexer(ids)
 
 
@@ -94,7 +96,7 @@ def spelled_as(labels: Index, ids: Index) -> Index:
     `labels` may have the same columns in another order, or be the texts that `as_text` gives. Any
     other labels are returned unchanged.
     """
-    if has_columns(labels):
+    if is_named_multiindex(labels):
         has_same_columns = set(labels.names) == set(ids.names)
         return labels.reorder_levels(ids.names) if has_same_columns else labels  # type: ignore[attr-defined]
     if not ids.is_unique:

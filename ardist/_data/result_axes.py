@@ -14,7 +14,7 @@ import numpy as np
 from jaxtyping import Bool
 
 from .frames import is_instance, with_plain_dtype
-from .ids import as_text, has_columns
+from .ids import as_text, is_named_multiindex
 from .times import for_results, keeps_local_time
 from .zones import localize, zone_name
 
@@ -55,7 +55,7 @@ def with_attributes(result: Any, name: str, **attributes: object) -> Any:
 
 def series_dim_for(ids: Index) -> str:
     """Returns the name for the dim of these series, for use where no plate names that dim."""
-    if not has_columns(ids):
+    if not is_named_multiindex(ids):
         return "series" if ids.name is None else str(ids.name)
     return "series_id" if "series" in ids.names else "series"
 

@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 
 from .._util.labelled_arrays import ComparedByValue
 from .calendars import Calendar, MissingWeekdays, find_calendar
-from .date_codes import decoded, refuse_other_codes
+from .date_codes import decode_integer_dates, refuse_other_codes
 from .times import as_times, comparable, for_results, keeps_local_time, show_time
 
 if TYPE_CHECKING:
@@ -52,7 +52,7 @@ class Timeline(ComparedByValue):
         The times must rise, and must be evenly spaced unless `uneven` allows otherwise. `name`
         names the array in error messages.
         """
-        times = decoded(as_times(name, labels))
+        times = decode_integer_dates(as_times(name, labels))
         if times.has_duplicates:
             raise ValueError(
                 f"{name} has the time {show_time(times[times.duplicated()][0])} twice. Slices by "

@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from jaxtyping import Bool
 
-from .date_codes import decoded
+from .date_codes import decode_integer_dates
 from .frames import with_plain_dtype
-from .ids import as_text, has_columns
+from .ids import as_text, is_named_multiindex
 from .zones import on_local_clock
 
 if TYPE_CHECKING:
@@ -175,7 +175,7 @@ def comparable(name: str, first: Index, second: Index) -> tuple[Index, Index]:
     """
     first_times, second_times = first, second
     if "date" in (_kind_of_time(first), _kind_of_time(second)):
-        first_times, second_times = decoded(first), decoded(second)
+        first_times, second_times = decode_integer_dates(first), decode_integer_dates(second)
     kind = _kind_of_time(first_times)
     if kind != _kind_of_time(second_times):
         raise TypeError(
@@ -243,7 +243,9 @@ def for_results(labels: Any) -> Index:
     """
     import pandas as pd
 
-    index = as_text(labels) if has_columns(labels) else with_plain_dtype(labels).rename(None)
+    index = (
+        as_text(labels) if is_named_multiindex(labels) else with_plain_dtype(labels).rename(None)
+    )
     if isinstance(index, pd.PeriodIndex):
         return index.to_timestamp()
     if index.inferred_type in ("date", "datetime"):

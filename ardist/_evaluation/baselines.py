@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from jaxtyping import ArrayLike
 
-from .._numpyro.continuation import continued, replayed
+from .._numpyro.continuation import continued_trace, replayed_trace
 from .._numpyro.series_sites import AutoregressiveSite, Ends, SeriesSite, observed_series
 from .._numpyro.sites import Role, Trace, role_of
 from .._posterior.laws import differ, laws
@@ -43,9 +43,9 @@ class Baseline:
         self.spans = origin.spans(self.past_trace, horizon)
         self.longer_trace = _extended_without_running(origin, self.past_trace)
         if origin.runs_again(self.past_trace):
-            longer_arguments = origin.longer(posterior.arguments)
+            longer_arguments = origin.forecast_arguments(posterior.arguments)
             stretches = origin.stretches(self.past_trace, horizon)
-            self.longer_trace = continued(
+            self.longer_trace = continued_trace(
                 jax.random.key(0), posterior.model, longer_arguments, self.past_trace, stretches
             )
         self.expected = {
@@ -65,8 +65,8 @@ class Baseline:
         with np.errstate(all="ignore"):
             past_trace = cropped_first_trace(posterior)
             if origin.runs_again(past_trace):
-                longer_arguments = origin.longer(posterior.arguments)
-                longer_trace = replayed(posterior.model, longer_arguments, self.longer_trace)
+                longer_arguments = origin.forecast_arguments(posterior.arguments)
+                longer_trace = replayed_trace(posterior.model, longer_arguments, self.longer_trace)
             else:
                 longer_trace = _extended_without_running(origin, past_trace)
             for description, values, tolerance in self._quantities(past_trace, longer_trace):
@@ -101,7 +101,7 @@ class Baseline:
 def _extended_without_running(origin: Origin, past_trace: Trace) -> Trace:
     """Returns a trace that reaches over the forecast, for a model that need not run again."""
     site = observed_series(past_trace)[origin.site]
-    return past_trace | {origin.site: origin.moved(site).message}
+    return past_trace | {origin.site: origin.extend_site(site).message}
 
 
 def _inputs_before(site: SeriesSite, ends: Ends) -> Iterator[tuple[str, ArrayLike]]:

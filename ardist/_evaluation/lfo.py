@@ -24,7 +24,7 @@ from .._posterior.origins import Origin
 from .._posterior.per_series.panel_posterior import PanelPosterior
 from .._posterior.posterior import Posterior
 from .._posterior.refits import refittable
-from .._sampling.imputation import drawn_given_the_past
+from .._sampling.imputation import fill_from_past
 from .._util.arrays import as_count, as_key
 from .._util.compiling import quick_jit
 from ..distribution import events_of
@@ -261,7 +261,7 @@ class _Scorer:
             run_key, gap_key = jax.random.split(key)
             site = origin.later_site(run_key, posterior.model, posterior.arguments, past)
             if self.site.is_latent_entry.any():
-                steps_seen = origin.seen(observed_series(past)[origin.site])
+                steps_seen = origin.num_scored_steps(observed_series(past)[origin.site])
                 site = _with_later_gaps_drawn(gap_key, site, steps_seen)
             terms = _with_flat_positions(site, site.terms())
             terms, time_of_term = jnp.broadcast_arrays(terms, time_of_step)
@@ -346,7 +346,7 @@ def _with_later_gaps_drawn(key: PRNGKeyArray, site: SeriesSite, steps_seen: Ends
     """Draws each gap after `steps_seen` given its past. The later terms then weigh that draw."""
     is_gap = (site.is_latent_entry | jnp.isnan(site.value)).any(site.layout.step_axes)
     is_known = site.is_before(steps_seen) | ~is_gap
-    return site.with_value(drawn_given_the_past(events_of(site.d), key, site.value, is_known))
+    return site.with_value(fill_from_past(events_of(site.d), key, site.value, is_known))
 
 
 def _refuse_unscorable_steps(rolling: Rolling, first_scored_time: int) -> None:

@@ -34,7 +34,7 @@ class ForecastCollector:
         self.site = rolling.site
         self.horizon = horizon
         self.axes = SiteAxes.of(self.site, Options())
-        is_scored = self.site.by_entry(np.asarray(self.site.asks_for_terms))
+        is_scored = self.site.by_entry(np.asarray(self.site.scored_mask))
         self.scored_values = np.where(is_scored, self.site.true_values, np.nan)
         other_dims = [dim for dim in self.axes.dims if dim != self.axes.time_dim]
         refuse_taken_names(

@@ -15,7 +15,7 @@ import jax
 import numpy as np
 from jaxtyping import PyTree
 
-from .._numpyro.continuation import continued
+from .._numpyro.continuation import continued_trace
 from .._numpyro.series_sites import (
     AutoregressiveSite,
     Ends,
@@ -129,7 +129,7 @@ def _check_continuation(rolling: Rolling, forecast: PlannedForecast) -> None:
     visible = [data.lengths for data in rolling.slices(visible_until, forecast.refit_origin)]
     stretches = origin.stretches(past, forecast.horizon)
     spans = origin.spans(past, forecast.horizon)
-    longer_arguments = origin.longer(rolling.posterior.arguments)
+    longer_arguments = origin.forecast_arguments(rolling.posterior.arguments)
     checked_continuation(rolling.posterior.model, longer_arguments, visible, past, stretches, spans)
 
 
@@ -140,11 +140,11 @@ def _check_indices(rolling: Rolling, forecast: PlannedForecast) -> None:
     past = rolling.sliced_trace(forecast.refit_origin)
     site = observed_series(past)[origin.site]
     if not origin.runs_again(past):
-        check_indices_of_parts(site, origin.moved(site))
+        check_indices_of_parts(site, origin.extend_site(site))
         return
-    longer_arguments = origin.longer(rolling.posterior.arguments)
+    longer_arguments = origin.forecast_arguments(rolling.posterior.arguments)
     stretches = origin.stretches(past, forecast.horizon)
-    longer_trace = continued(jax.random.key(0), model, longer_arguments, past, stretches)
+    longer_trace = continued_trace(jax.random.key(0), model, longer_arguments, past, stretches)
     check_indices_of_model(model, longer_arguments, longer_trace)
     check_indices_of_parts(site, observed_series(longer_trace)[origin.site])
 
@@ -158,7 +158,7 @@ def _reads_the_future(rolling: Rolling, forecast: PlannedForecast) -> bool:
     origin = rolling.origin(forecast.origin, forecast.horizon, visible_until)
     posterior = rolling.posterior
     trace = cropped_first_trace(posterior.at(origin))
-    longer_arguments = origin.longer(posterior.arguments)
+    longer_arguments = origin.forecast_arguments(posterior.arguments)
     spans = origin.spans(trace, forecast.horizon)
     visible = rolling.visible_steps(visible_until)
     readers = readers_of_the_future(posterior.model, longer_arguments, visible, trace, trace, spans)

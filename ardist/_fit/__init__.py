@@ -253,7 +253,7 @@ def _read_dataset(
         checked_data(dataset.d, name, dataset.values)
     if math.prod(dataset.shape) * dataset.num_steps == 0:
         raise ValueError(f"`{name}` is empty: it has shape {dataset.values.shape}.")
-    if is_concrete(dataset.d.scored) and not events_of(dataset.d).asks_for_terms.any():
+    if is_concrete(dataset.d.scored) and not events_of(dataset.d).scored_mask.any():
         raise ValueError(f"`scored` is false at every step of `{name}`, so there is no likelihood.")
     return dataset
 

@@ -18,7 +18,7 @@ from jaxtyping import Array
 
 from .._util.arrays import Shape, default_float, is_concrete
 from .._util.compiling import quick_jit
-from .._util.float64 import widened
+from .._util.float64 import as_float64_tree
 from .._util.moments import NUM_ATTEMPTS, Moments
 from .._util.parameters import hints_of
 from .._util.sharding import with_layout
@@ -294,7 +294,7 @@ def at_a_maximum(task: Task, weights: Weights) -> Weights:
         data = in_batches(task.data, task.batch_size or DEFAULT_BATCH_SIZE, task.window)
         free_start = unconstrained(data.d, task.start)
         estimation = Estimation(data, free_start)
-        free_weights = unconstrained(data.d, task.start | widened(weights))
+        free_weights = unconstrained(data.d, task.start | as_float64_tree(weights))
         expected_gain = estimation.problem.expected_gain(estimation.flat(free_weights))
         free_weights = estimation.with_unidentified_at_start(free_weights, eps)
         best = changed_weights(data, free_weights, free_start)

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Int
 
-from .._util.arrays import is_concrete, leading
+from .._util.arrays import batch_shape_of, is_concrete
 from .._util.packing import map_ranked
 from .._util.sharding import like_rows
 from ..distribution import layout_of
@@ -109,7 +109,7 @@ def _hold_out_ends(data: Dataset, share: float) -> tuple[Dataset, Dataset, str] 
     d = data.d
     is_scored = jnp.asarray(d.counted)
     is_scored = is_scored.reshape(
-        *leading(is_scored, len(layout_of(d).position_shape)), data.num_steps
+        *batch_shape_of(is_scored, len(layout_of(d).position_shape)), data.num_steps
     )
     if d.order is not None:
         is_scored, order = jnp.broadcast_arrays(is_scored, d.order)

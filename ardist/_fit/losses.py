@@ -12,8 +12,8 @@ import numpy as np
 from jax.sharding import PartitionSpec
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
-from .._util.arrays import Shape, is_concrete, leading, per_row
-from .._util.float64 import widened
+from .._util.arrays import Shape, batch_shape_of, is_concrete, per_row
+from .._util.float64 import as_float64_tree
 from .._util.overflow import with_finite_gradients
 from .._util.packing import map_ranked
 from .._util.sharding import with_layout
@@ -43,9 +43,11 @@ def _scheduled_log_prob(
     layout_of(d).require_sampler()
     draw_key, coin_key = jax.random.split(key)
     draws = jax.lax.stop_gradient(d.conditionals(values).sample(draw_key))
-    is_replaced = jax.random.bernoulli(coin_key, probability, leading(draws, len(d.step_shape)))
+    is_replaced = jax.random.bernoulli(
+        coin_key, probability, batch_shape_of(draws, len(d.step_shape))
+    )
     # The model does not generate a step that is not scored, so such a step keeps its value.
-    is_replaced &= events_of(d).asks_for_terms
+    is_replaced &= events_of(d).scored_mask
     conditionals = d.conditionals(jnp.where(per_row(is_replaced, draws), draws, values))
     is_scored = jnp.broadcast_to(d.counted, is_replaced.shape)
     # Padding may lie outside the support, so a draw takes its place.
@@ -57,7 +59,7 @@ def _scheduled_log_prob(
 def _in_random_orders(batch: Batch, key: PRNGKeyArray) -> AutoregressiveDistribution:
     """Gives each event a random order, in which skipped steps stay first and padding stays last."""
     d = batch.d
-    shape = np.broadcast_shapes(d.batch_shape, leading(batch.values, d.event_dim))
+    shape = np.broadcast_shapes(d.batch_shape, batch_shape_of(batch.values, d.event_dim))
     ranks = _ranks(d)
     sort_keys = jax.random.uniform(key, (*shape, layout_of(d).steps))
     for end in (batch.skipped, d.lengths):
@@ -99,7 +101,9 @@ class Dataset:
     @property
     def shape(self) -> Shape:
         """The batch shape of the events."""
-        return np.broadcast_shapes(self.d.batch_shape, leading(self.values, self.d.event_dim))
+        return np.broadcast_shapes(
+            self.d.batch_shape, batch_shape_of(self.values, self.d.event_dim)
+        )
 
     @property
     def num_steps(self) -> int:
@@ -140,7 +144,7 @@ class Dataset:
         transform = events.aligned().transform
         if transform is not None:
             with jax.enable_x64(), np.errstate(all="ignore"):
-                x = widened(transform.value).inv(x)
+                x = as_float64_tree(transform.value).inv(x)
         x = np.where(events.exists, x, np.nan)
         return x.reshape(*x.shape[: x.ndim - self.d.event_dim], self.num_steps, -1)
 
@@ -152,7 +156,7 @@ class Dataset:
 
     def has_rows(self, array: Array, rank: int) -> bool:
         """Returns True if `array`, with `rank` event axes, varies along the first batch axis."""
-        sizes = leading(array, rank)
+        sizes = batch_shape_of(array, rank)
         return len(sizes) == len(self.shape) > 0 and sizes[0] != 1
 
     def batch(
@@ -215,7 +219,7 @@ class Dataset:
             d = _in_random_orders(batch, jax.random.fold_in(key, 2))
         if batch.skipped is not None:
             terms = d.step_log_probs(values)
-            terms = terms.reshape(*leading(terms, len(layout_of(d).position_shape)), -1)
+            terms = terms.reshape(*batch_shape_of(terms, len(layout_of(d).position_shape)), -1)
             return jnp.where(_ranks(d) >= batch.skipped[..., None], terms, 0).sum(-1)
         if probability is None:
             return d.log_prob(values)

@@ -17,7 +17,13 @@ from .._util.ties import FEWEST_TIES, ties
 from .._util.weights import hints_in
 from ..distribution import AutoregressiveDistribution, events_of, layout_of
 from .losses import Dataset
-from .policy import count_entries, forgets, has_neural_part, is_scale_equivariant, reads
+from .policy import (
+    converts_values_to,
+    count_entries,
+    has_fading_memory,
+    has_neural_part,
+    is_scale_equivariant,
+)
 from .unconstrained import WeightValues, all_weights, trainable_names
 
 _MAX_LISTED = 6  # names in one message
@@ -65,7 +71,12 @@ def _real_values(data: Dataset) -> np.ndarray | None:
     Returns None unless the steps are concrete, continuous scalars that `tabular` has not encoded.
     """
     d = data.d
-    if d.step_shape or d.is_discrete or reads(d, "encoded") or not is_concrete(d, data.values):
+    if (
+        d.step_shape
+        or d.is_discrete
+        or converts_values_to(d, "encoded")
+        or not is_concrete(d, data.values)
+    ):
         return None
     is_real = np.asarray(d.counted) & ~np.asarray(has_mass(d.support.base_constraint, data.values))
     values = np.where(is_real, np.asarray(data.values, float), np.nan)
@@ -87,7 +98,9 @@ def refuse_raw_scales(data: Dataset) -> None:
     d = data.d
     network = events_of(d).adapted_network
     for name in ("covariates", "context"):
-        if name == "context" and reads(d, "encoded"):  # `tabular` standardises its context.
+        if name == "context" and converts_values_to(
+            d, "encoded"
+        ):  # `tabular` standardises its context.
             continue
         inputs = getattr(d, name)
         if inputs is not None and inputs.size and is_concrete(inputs):
@@ -97,7 +110,7 @@ def refuse_raw_scales(data: Dataset) -> None:
                     f"Column {sizes.argmax()} of `{name}` is typically {sizes.max():.4g}, but a "
                     "neural network cannot learn from values so far from 1. Standardise it."
                 )
-    if network.traits.vocab_size or reads(d, "encoded") or not is_concrete(data):
+    if network.traits.vocab_size or converts_values_to(d, "encoded") or not is_concrete(data):
         return
     # An output that is a loc must be as large as the data. Under a head with other outputs, large
     # values do no harm if the network reads them transformed, for example as logs.
@@ -109,7 +122,9 @@ def refuse_raw_scales(data: Dataset) -> None:
     assert raw_values is not None  # The data are concrete.
     values = np.ma.masked_invalid(raw_values).reshape(-1, data.num_steps, math.prod(d.step_shape))
     is_table = (
-        len(values) >= _FEWEST_TABLE_ROWS and network.traits.memory is None and not forgets(d)
+        len(values) >= _FEWEST_TABLE_ROWS
+        and network.traits.memory is None
+        and not has_fading_memory(d)
     )
     columns = values.reshape(len(values), -1) if is_table else values.reshape(-1, values.shape[-1])
     sizes = _typical_sizes(columns)

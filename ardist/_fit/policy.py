@@ -48,12 +48,12 @@ def has_neural_part(d: AutoregressiveDistribution) -> bool:
     return any(hints.is_neural for hints in hints_in(d.network))
 
 
-def forgets(d: AutoregressiveDistribution) -> bool:
+def has_fading_memory(d: AutoregressiveDistribution) -> bool:
     """Returns True if the network, or a network inside it, has a memory that fades."""
     return any(hints.forgets for hints in hints_in(d.network))
 
 
-def reads(d: AutoregressiveDistribution, form: Literal["rescaled", "encoded"]) -> bool:
+def converts_values_to(d: AutoregressiveDistribution, form: Literal["rescaled", "encoded"]) -> bool:
     """Returns True if a wrapper in the network converts the values to this `form`."""
     return any(hints.reads == form for hints in hints_in(d.network))
 
@@ -64,7 +64,7 @@ def is_scale_equivariant(data: Dataset) -> bool:
     The test is that doubling the first event lowers the log density of a typical step by exactly
     the log Jacobian.
     """
-    if reads(data.d, "rescaled"):
+    if converts_values_to(data.d, "rescaled"):
         return True
     if layout_of(data.d).has_masses or data.d.transform is not None:
         return False
@@ -88,8 +88,8 @@ def window_prefix_size(data: Dataset, window: int) -> int:
     longest_past = layout_of(d).prefix_size + data.num_steps - 1
     memory = events_of(d).memory
     if memory is None:  # A network whose memory fades gets truncated backpropagation.
-        memory = window if forgets(d) else longest_past
-    if reads(d, "rescaled") and is_concrete(data.values, events_of(d).has_value):
+        memory = window if has_fading_memory(d) else longest_past
+    if converts_values_to(d, "rescaled") and is_concrete(data.values, events_of(d).has_value):
         # Through a run of zeros, the network keeps the scale of the values before the run.
         is_zero = (np.asarray(data.values) == 0) & np.asarray(events_of(d).has_value)
         steps = np.arange(data.num_steps)

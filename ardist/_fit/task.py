@@ -13,7 +13,7 @@ from jaxtyping import PRNGKeyArray
 from tqdm.auto import tqdm
 
 from .._util.compiling import quick_jit
-from .._util.float64 import widened
+from .._util.float64 import as_float64_tree
 from .history import History, Weights
 from .holdout import hold_out
 from .losses import Dataset
@@ -63,7 +63,7 @@ class Task:
         validation = self.validation
         if isinstance(validation, Dataset):
             validation = _in_float64(validation)
-        return replace(self, data=data, validation=validation, start=widened(self.start))
+        return replace(self, data=data, validation=validation, start=as_float64_tree(self.start))
 
     def datasets(
         self, default_batch_size: float, shifts_windows: bool
@@ -108,7 +108,7 @@ class Task:
 
 
 def _in_float64(data: Dataset) -> Dataset:
-    data = widened(data)
+    data = as_float64_tree(data)
     return replace(data, d=data.d.replace(), values=jnp.asarray(data.values))
 
 

@@ -14,7 +14,7 @@ import numpy as np
 from jaxtyping import Array, Bool, PyTree
 from numpyro.distributions import biject_to, constraints
 
-from .._util.arrays import Shape, is_concrete, is_float, leading, like_array
+from .._util.arrays import Shape, batch_shape_of, is_concrete, is_float, like_array
 from .._util.compiling import quick_jit
 from .._util.covariances import covariance
 from .._util.parameters import Default, DependentBound, Parameterized, hints_of, is_number
@@ -116,7 +116,7 @@ def bounded_by(
 
 
 def _batch_shape(part: Parameterized, field: str) -> Shape:
-    return leading(getattr(part, field), part.arg_constraints[field].event_dim)
+    return batch_shape_of(getattr(part, field), part.arg_constraints[field].event_dim)
 
 
 def _check_dependent_bounds(part: Parameterized) -> None:

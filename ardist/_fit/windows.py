@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import Array, Int, PRNGKeyArray
 
 from .._core.tokens import earlier_stop
-from .._util.arrays import as_count, is_concrete, leading, per_row
+from .._util.arrays import as_count, batch_shape_of, is_concrete, per_row
 from .._util.packing import map_ranked, unpack
 from .._util.weights import hints_in
 from ..distribution import AutoregressiveDistribution, events_of, layout_of, with_arguments
@@ -56,7 +56,7 @@ class Windows(Dataset):
 
         def series_index(array: Array, rank: int) -> tuple[Array, ...]:
             """Returns the index of each window's series in the batch axes of `array`."""
-            sizes = leading(array, rank)
+            sizes = batch_shape_of(array, rank)
             return tuple(i % size for i, size in zip(index[len(index) - len(sizes) :], sizes))
 
         def take(array: Array, rank: int, steps: Int[Array, "batch n"]) -> Array:

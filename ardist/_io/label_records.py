@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Array
 
 from .._data.calendars import Calendar
-from .._data.ids import has_columns
+from .._data.ids import is_named_multiindex
 from .._data.labels import Labels
 from .._data.schema import Column, Library, Schema
 from .._data.timelines import Timeline
@@ -32,7 +32,7 @@ _LARGEST_OFFSET = 2**26
 
 def encode_index(index: Any) -> dict[str, Any]:
     """Encodes a pandas index. Times become integers, with their dtype, zone and frequency."""
-    if has_columns(index):
+    if is_named_multiindex(index):
         return {"columns": [encode_index(index.get_level_values(i)) for i in range(index.nlevels)]}
     is_time = index.dtype.kind in "mM" or index.inferred_type == "period"
     values = index.asi8.tolist() if is_time else index.tolist()

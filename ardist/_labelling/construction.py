@@ -19,8 +19,8 @@ from .._core.layout import Layout, ValueLayout, before_end
 from .._core.validation import check_digits, check_digits_of_inputs
 from .._data.alignment import Alignment, Role, as_one_series, is_labelled
 from .._data.containers import as_array, as_unrounded
-from .._data.frames import only_counts, show
-from .._data.ids import has_columns, spelled_as
+from .._data.frames import is_range_from_zero, show
+from .._data.ids import is_named_multiindex, spelled_as
 from .._data.labelled_parameters import parameter_labels, with_parameter_labels
 from .._data.labels import Labels
 from .._data.timeseries.derived import at_steps_of, with_classes_of
@@ -110,7 +110,7 @@ def build(
     for name in ("covariates", "context"):
         if changes.get(name) is not None:
             check_digits_of_inputs(name, as_unrounded(name, changes[name]))
-    return events, with_ids_of_batches(labels, events)
+    return events, tie_batched_arguments_to_ids(labels, events)
 
 
 def _add_arguments_from_data(
@@ -139,7 +139,7 @@ def _add_arguments_from_data(
     old_timeline = labels.timeline if has_same_setup and supplies_prefix else None
     refuse_shifted_seasons(network, data, old_timeline)
     if supplies_prefix:
-        data_arguments["most_prefix_gaps"] = _most_prefix_gaps(data)
+        data_arguments["max_prefix_gaps"] = _most_prefix_gaps(data)
         if facts.prefix_gaps is not None:
             refuse_unseen_season(network, data)
     supplies_covariates = "covariates" in data_arguments
@@ -428,12 +428,12 @@ def _read_data_labels(
 def _with_ids_of_data(labels: Labels, data: TimeSeries) -> Labels:
     """Adds the ids of `data` to `labels`. Raises if another argument is for different series."""
     known_ids = labels.ids
-    if known_ids is not None and has_columns(data.ids):
+    if known_ids is not None and is_named_multiindex(data.ids):
         known_ids = spelled_as(known_ids, data.ids)
     if known_ids is not None and (data.ids is None or not data.ids.equals(known_ids)):
         # If either side has no real ids, the series are matched by position.
         is_unlabelled_panel = data.ids is None and bool(facts_of(data).batch_shape)
-        is_default_index = only_counts(known_ids) and known_ids.name is None
+        is_default_index = is_range_from_zero(known_ids) and known_ids.name is None
         if not is_unlabelled_panel and not is_default_index:
             data_series = "only one series" if data.ids is None else show(data.ids)
             raise ValueError(
@@ -473,7 +473,7 @@ def _roles_of_weight(module: object, field: str, event_rank: int) -> list[Role]:
     return ["series", *event_roles]
 
 
-def with_ids_of_batches(labels: Labels, events: Events) -> Labels:
+def tie_batched_arguments_to_ids(labels: Labels, events: Events) -> Labels:
     """Ties every argument that has an entry for each series to the ids, even if it is unlabelled.
 
     Such an argument cannot then be used silently with data for other series.

@@ -22,7 +22,7 @@ from .._util.arrays import Shape, is_concrete
 Lengths = Int[Array | np.ndarray, "*batch"] | None
 
 
-def with_a_future(events: Events) -> Events:
+def prepare_for_forecast(events: Events) -> Events:
     """Prepares `events` for a forecast, or raises if they cannot be continued.
 
     A concrete `order` must equal the default one, and is dropped.
@@ -66,7 +66,7 @@ def _check_future_covariates(rows: Array | np.ndarray | None, expected_shape: Sh
             raise ValueError(f"`covariates` must be finite, but holds {values[~is_finite][0]}.")
 
 
-def future_of(lengths: Lengths, labels: Labels, horizon: int) -> Timeline | None:
+def timeline_after_end(lengths: Lengths, labels: Labels, horizon: int) -> Timeline | None:
     """Returns the times of the `horizon` steps after each series' end, or None if unknown."""
     if labels.timeline is None or not is_concrete(lengths):
         return None
@@ -92,7 +92,7 @@ def read_future(
     Returns:
         The future covariates as an unrounded array, or None, and the labels of the forecast.
     """
-    future_timeline = future_of(lengths, labels, horizon)
+    future_timeline = timeline_after_end(lengths, labels, horizon)
     # These arguments describe only the past. In the forecast, the past values are the prefix.
     past_arguments = "data", "value", "lengths", "observed", "scored"
     ids_from = [name for name in labels.ids_from if name not in past_arguments]

@@ -26,7 +26,7 @@ from .._data.timeseries.record import (
 )
 from .._util.arrays import is_concrete
 from .._util.precision import refuse_lost_noise
-from .construction import FROM_DATA, build, flag_roles, value_roles, with_ids_of_batches
+from .construction import FROM_DATA, build, flag_roles, tie_batched_arguments_to_ids, value_roles
 from .seasons import allowed_uneven
 
 
@@ -61,7 +61,7 @@ def read_value(
     array = _as_event_array(name, array, events)
     if array.ndim == len(layout.event_shape):
         _refuse_one_series_for_a_panel(name, events)
-    return events, with_ids_of_batches(alignment.finish(), events), array
+    return events, tie_batched_arguments_to_ids(alignment.finish(), events), array
 
 
 def _as_event_array(name: str, value: Data, events: Events) -> Array | np.ndarray:
@@ -104,10 +104,10 @@ def _read_series(
         _refuse_one_series_for_a_panel(name, events)
     array = _as_event_array(name, values, events)
     if facts.is_ragged and "lengths" in protected_names:
-        # The user's lengths may reach into the padding, whose NaNs `facts.most_gaps` leaves out.
+        # The user's lengths may reach into the padding, whose NaNs `facts.max_gaps` leaves out.
         events = with_gaps_of(array, events)
     elif facts.has_gaps:
-        events = with_gaps_of(array, events, facts.most_gaps)
+        events = with_gaps_of(array, events, facts.max_gaps)
     return events, labels, array
 
 

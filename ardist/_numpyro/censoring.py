@@ -12,7 +12,7 @@ import numpyro.distributions as dist
 from jaxtyping import Array
 from numpyro.distributions import Distribution
 
-from .._tails.families import MOST_SUMMED, log_tails, without_accurate_tails
+from .._tails.families import MOST_SUMMED, find_family_without_tails, log_tails
 from .._util.arrays import Mask, Shape, as_floats, is_concrete
 from .._util.compiling import quick_jit
 from ..heads._counts import NegativeBinomialCounts, PoissonCounts
@@ -93,7 +93,7 @@ def require_tails(steps: Distribution) -> None:
         raise NotImplementedError(
             f"Censoring needs scalar steps, but got a {type(steps).__name__}."
         )
-    if (family := without_accurate_tails(steps)) is not None:
+    if (family := find_family_without_tails(steps)) is not None:
         raise NotImplementedError(
             f"Censoring needs both tails of a {type(family).__name__} in logs, which ardist cannot "
             f"compute: it knows NumPyro's usual families, and sums up to {MOST_SUMMED:,} values. "

@@ -133,7 +133,7 @@ class Continuation(Messenger):
         return jnp.where(site.by_entry(leads < 0), known_values, draws)
 
 
-def continued(
+def continued_trace(
     key: PRNGKeyArray,
     model: Model,
     longer: Arguments,
@@ -160,9 +160,9 @@ def continued(
         raise ModelFailed(failed_site, error) from error
 
 
-def replayed(model: Model, arguments: Arguments, trace: Trace) -> Trace:
+def replayed_trace(model: Model, arguments: Arguments, trace: Trace) -> Trace:
     """Returns the trace of `model` on other `arguments`, with each site at its value in `trace`."""
-    return continued(jax.random.key(0), model, arguments, trace, {})
+    return continued_trace(jax.random.key(0), model, arguments, trace, {})
 
 
 def _is_replayed(site: Site) -> bool:

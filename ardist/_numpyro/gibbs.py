@@ -21,7 +21,7 @@ from .._util.columns import CLASS, Rows, Scale
 from .._util.compat import depends_on
 from .._util.supports import finite_range
 from ..distribution import AutoregressiveDistribution, events_of, layout_of
-from ..heads._cells import scales_in
+from ..heads._cells import table_scales_of
 from .latent_gaps import DiscreteGaps, initial_discrete_gaps
 from .sites import Model, Site, Trace, series_of_gaps, unwrap
 
@@ -291,7 +291,7 @@ class _Sweep:
             low, high = (jnp.broadcast_to(bound, is_gap.shape)[is_gap] for bound in bounds)
             return jax.random.randint(key, values.shape, low, high + 1, values.dtype)
         size_key, key = jax.random.split(key)
-        if (column_scales := scales_in(self.d.head)) is None:
+        if (column_scales := table_scales_of(self.d.head)) is None:
             sizes = jnp.asarray(self._typical_changes())
         else:
             # Given the rest of its row, a table's cell may keep any share of its column's spread.

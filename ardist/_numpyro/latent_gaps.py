@@ -35,7 +35,7 @@ from .._util.supports import (
     without_masses,
 )
 from ..distribution import AutoregressiveDistribution, checked_data, events_of, labels_of, layout_of
-from ..heads._cells import scales_in
+from ..heads._cells import table_scales_of
 from .censoring import Censoring
 from .sites import Site
 
@@ -68,7 +68,7 @@ def gaps_of(
     known_values = np.where(exists, values, np.nan)
     refuse_unscored_gaps("y", is_latent.any(layout_of(d).step_axes), events_of(d))
     is_discrete = _has_discrete_latent_entries(d, is_latent)
-    if (column_scales := scales_in(d.head)) is None:
+    if (column_scales := table_scales_of(d.head)) is None:
         guess = interpolated(known_values, layout_of(d).steps, d.step_shape, is_discrete)
     else:
         guess = _column_medians(known_values, column_scales)
@@ -145,7 +145,9 @@ def initial_discrete_gaps(site: Site) -> Array | None:
 
 def has_latent_bounds(d: AutoregressiveDistribution) -> bool:
     """Returns True if the bounds of the support of `d` may depend on latent values."""
-    is_table = scales_in(d.head) is not None and d.transform is None  # A table's bounds are fixed.
+    is_table = (
+        table_scales_of(d.head) is not None and d.transform is None
+    )  # A table's bounds are fixed.
     return not (d.is_discrete or is_table) and has_array_bounds(d.support.base_constraint)
 
 
@@ -230,7 +232,7 @@ def _support_of_gaps(
     base = jax.tree.map(lambda bound: jnp.broadcast_to(bound, is_gap.shape)[is_gap], base)
     centre = jnp.nan_to_num(biject_to(base).inv(guess[is_gap]), posinf=0, neginf=0)
     spread: Array | float = 1.0
-    if constraints.real in members_of(base) and scales_in(d.head) is None:
+    if constraints.real in members_of(base) and table_scales_of(d.head) is None:
         # An unbounded entry is in the data's units, so its spread is that of the series' changes.
         is_unbounded = of_member(base, lambda member: member is constraints.real)
         changes = np.diff(guess.reshape(-1, layout_of(d).steps, math.prod(d.step_shape)), axis=1)

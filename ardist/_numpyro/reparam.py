@@ -17,7 +17,7 @@ from numpyro.distributions import Distribution, constraints
 from numpyro.infer.reparam import Reparam
 
 from .._data.containers import Data
-from .._tails.families import without_accurate_tails
+from .._tails.families import find_family_without_tails
 from .._tails.log_space import normal
 from .._tails.quantiles import Tails, quantile
 from .._util import loops
@@ -174,7 +174,7 @@ def _from_normal(step: Distribution, noise: Array) -> Array:
         return jnp.exp(step.loc + step.scale * noise)
     if isinstance(step, Tails):
         return quantile(step, normal(noise))
-    if without_accurate_tails(step) is not None:
+    if find_family_without_tails(step) is not None:
         return step.icdf(ndtr(noise))
     # An `icdf` is faster than bisection, but loses the upper tail as its argument rounds to 1.
     return loops.cond(

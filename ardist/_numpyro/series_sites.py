@@ -154,7 +154,7 @@ class SeriesSite(ABC, Generic[D]):
         return None
 
     @property
-    def asks_for_terms(self) -> Mask:
+    def scored_mask(self) -> Mask:
         """A mask of the positions that `scored=` keeps. It broadcasts to `(..., *positions)`."""
         return self.observation.scored
 
@@ -175,7 +175,7 @@ class SeriesSite(ABC, Generic[D]):
         step_axes = self.layout.step_axes
         has_data = np.asarray(self.exists).any(step_axes) & ~self.is_latent_entry.any(step_axes)
         is_unmasked = np.reshape(self.mask, np.shape(self.mask) + (1,) * len(position_shape))
-        has_term = has_data & np.asarray(self.asks_for_terms)
+        has_term = has_data & np.asarray(self.scored_mask)
         return has_term & is_unmasked & np.ones(self.d.batch_shape + position_shape, bool)
 
     @property
@@ -215,7 +215,7 @@ class SeriesSite(ABC, Generic[D]):
         """Returns the `horizon` steps from `ends` on, of an `array` that is shaped like `value`."""
         return take_steps(array, ends[..., None] + np.arange(horizon), len(self.layout.step_shape))
 
-    def drawn_after(self, ends: Ends, horizon: int) -> Draws:
+    def take_draws_after(self, ends: Ends, horizon: int) -> Draws:
         """Returns the `horizon` steps from `ends` on, when `value` already holds draws of them."""
         has_failed = failed_entries(self.d, self.value)
         return Draws(self.take(self.value, ends, horizon), self.take(has_failed, ends, horizon))
@@ -251,8 +251,8 @@ class AutoregressiveSite(SeriesSite[AutoregressiveDistribution]):
         return exists & ~after_stop(self.value, self.layout, stopped_with)
 
     @property
-    def asks_for_terms(self) -> Mask:
-        return events_of(self.d).asks_for_terms
+    def scored_mask(self) -> Mask:
+        return events_of(self.d).scored_mask
 
     @property
     def has_sampler(self) -> bool:
@@ -361,7 +361,7 @@ class SingleStepsSite(SeriesSite[SingleSteps]):
         return replace(self, d=self.d.replace(exists=exists, censoring=None, _validate_args=False))
 
     def draw_after(self, key: PRNGKeyArray, ends: Ends, horizon: int) -> Draws:
-        return self.with_value(self.d.sample(key)).drawn_after(ends, horizon)
+        return self.with_value(self.d.sample(key)).take_draws_after(ends, horizon)
 
     def with_parameters_of(self, other: Self) -> Self:
         return replace(self, d=self.d.replace(steps=other.d.steps))

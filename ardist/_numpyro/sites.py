@@ -155,7 +155,7 @@ class _PrepareForTrace(Messenger):
             msg["value"] = with_new_containers(msg["value"])
 
 
-def traced(
+def trace_model(
     model: Model, arguments: Arguments, values: dict[str, PyTree], key: PRNGKeyArray
 ) -> Trace:
     """Returns the trace of `model`, with `values` at its sample, `param` and `mutable` sites."""

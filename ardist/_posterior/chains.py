@@ -77,7 +77,7 @@ def _fixed_values(mcmc: MCMC, posterior: Posterior) -> dict[str, PyTree]:
         if trace[name]["type"] == "mutable"
         or not jax.tree.all(jax.tree.map(np.array_equal, value, reseeded_trace[name]["value"]))
     }
-    needed_names = posterior.needed(varying_values, log_densities)
+    needed_names = posterior.sites_needed_by(varying_values, log_densities)
     if not needed_names:
         return fixed_values
     kernel_values = _values_in_kernel(mcmc, posterior)

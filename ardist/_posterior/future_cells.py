@@ -14,9 +14,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from .._data.timeseries.derived import showing
+from .._data.timeseries.derived import with_shown_values
 from .._data.timeseries.record import TimeSeries, unmasked
-from .._numpyro.continuation import replayed
+from .._numpyro.continuation import replayed_trace
 from .._numpyro.model_arguments import Arguments
 from .._numpyro.series_sites import Ends
 from .._numpyro.sites import Model, Trace
@@ -54,7 +54,7 @@ class Cells:
         self.is_future = (self.steps >= self.visible) & (self.steps < self.lengths)
 
     def _showing(self, values: Float[np.ndarray, "series steps entries"]) -> TimeSeries:
-        return showing(self.data, values.reshape(self.data.shape))
+        return with_shown_values(self.data, values.reshape(self.data.shape))
 
     def _visible_values_at(self, steps: Int[np.ndarray, "series steps entries"]) -> np.ndarray:
         return np.take_along_axis(self.visible_values, steps.clip(0, len(self.data) - 1), 1)
@@ -134,7 +134,7 @@ def readers_of_the_future(
             return {}
         try:
             with np.errstate(all="ignore"):
-                trace = replayed(model, longer.with_series(series), baseline)
+                trace = replayed_trace(model, longer.with_series(series), baseline)
                 return laws(trace, baseline, past, spans)
         except ValueError:
             return {}
@@ -186,8 +186,8 @@ def reads_values(model: Model, arguments: Arguments, trace: Trace) -> bool:
     """Returns True if any density depends on what the model's code reads from `data.values`."""
 
     def log_densities_at(values: list[Array]) -> list[Array]:
-        traced_arguments = arguments.with_series(map(showing, arguments.series, values))
-        return log_densities(replayed(model, traced_arguments, trace))
+        traced_arguments = arguments.with_series(map(with_shown_values, arguments.series, values))
+        return log_densities(replayed_trace(model, traced_arguments, trace))
 
     try:
         values = [jnp.asarray(data.values) for data in arguments.series]

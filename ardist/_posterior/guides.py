@@ -17,7 +17,7 @@ from numpyro.infer.autoguide import AutoGuide, AutoSemiDAIS
 from numpyro.infer.svi import SVIRunResult
 
 from .._numpyro.model_arguments import Arguments
-from .._numpyro.sites import Site, Trace, is_latent, is_observed, traced, values_of
+from .._numpyro.sites import Site, Trace, is_latent, is_observed, trace_model, values_of
 from .._util.compiling import quick_jit
 from .posterior import Posterior
 from .replay import FIXED_BOUNDS_ADVICE, WholePlates, moving_bounds
@@ -37,7 +37,7 @@ def posterior_of_svi(
     fixed_values = trained_values(svi_result)
     laplace_key, guide_key, model_key = jax.random.split(key, 3)
     arguments = Arguments(tuple(model_args), svi.static_kwargs | (model_kwargs or {}))
-    guide_trace = traced(svi.guide, arguments, fixed_values, jax.random.key(0))
+    guide_trace = trace_model(svi.guide, arguments, fixed_values, jax.random.key(0))
     _refuse_unsupported_guide(svi, guide_trace)
     posterior = Posterior(WholePlates(svi.model), arguments, {}, (1, num_samples), fixed_values)
     # A `Posterior` whose model is the guide runs the guide once for each draw.

@@ -7,7 +7,7 @@ from collections.abc import Callable
 import jax
 from jax.experimental import checkify
 
-from .._numpyro.continuation import replayed
+from .._numpyro.continuation import replayed_trace
 from .._numpyro.model_arguments import Arguments
 from .._numpyro.series_sites import AutoregressiveSite, SeriesSite, observed_series
 from .._numpyro.sites import Model, Trace
@@ -19,7 +19,7 @@ def check_indices_of_model(model: Model, longer: Arguments, trace: Trace) -> Non
     """Raises an error if the model indexes out of bounds on `longer`, where it gave `trace`."""
 
     def run_model() -> None:
-        replayed(model, longer, trace)
+        replayed_trace(model, longer, trace)
 
     if (error := _index_error(run_model)) is not None:
         raise ValueError(

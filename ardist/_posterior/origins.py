@@ -18,7 +18,7 @@ from numpyro.primitives import Messenger
 
 from .._data.timeseries.derived import MaskedSeries
 from .._data.timeseries.record import TimeSeries, unmasked
-from .._numpyro.continuation import Stretch, continued
+from .._numpyro.continuation import Stretch, continued_trace
 from .._numpyro.latent_gaps import Gaps
 from .._numpyro.model_arguments import Arguments
 from .._numpyro.series_sites import (
@@ -56,19 +56,19 @@ class Origin(eqx.Module):
     ends: Mapping[str, Ends]
 
     @abstractmethod
-    def fitted(self, arguments: Arguments) -> Arguments:
+    def refit_arguments(self, arguments: Arguments) -> Arguments:
         """Returns the arguments that the model gets in the refit."""
 
     @abstractmethod
-    def longer(self, arguments: Arguments) -> Arguments:
+    def forecast_arguments(self, arguments: Arguments) -> Arguments:
         """Returns the arguments for a second run of the model, which reach over the forecast."""
 
     @abstractmethod
     def runs_again(self, past: Trace) -> bool:
-        """Returns True if the forecast needs a second run of the model, on `longer` arguments."""
+        """Returns True if the forecast needs a second run of the model, on longer data."""
 
     @abstractmethod
-    def moved(self, site: SeriesSite) -> SeriesSite:
+    def extend_site(self, site: SeriesSite) -> SeriesSite:
         """Moves a site of the refit to data that reach over the forecast, without a second run."""
 
     def for_refit(self) -> Self:
@@ -98,10 +98,12 @@ class Origin(eqx.Module):
         spans = {}
         for name, site in sites.items():
             num_drawn = horizon if are_all_drawn or name == self.site else 0
-            spans[name] = Span(self.seen(site), self.ends.get(name, site.ends) + num_drawn)
+            spans[name] = Span(
+                self.num_scored_steps(site), self.ends.get(name, site.ends) + num_drawn
+            )
         return spans
 
-    def seen(self, site: SeriesSite) -> Ends:
+    def num_scored_steps(self, site: SeriesSite) -> Ends:
         """Returns how many steps of each series the refit scored at `site`."""
         return jnp.minimum(self.cutoffs.get(site.name, site.ends), site.ends)
 
@@ -112,15 +114,15 @@ class Origin(eqx.Module):
         site = observed_series(past)[self.site]
         ends = self.ends.get(self.site)
         if self.runs_again(past):
-            trace = continued(
-                key, model, self.longer(arguments), past, self.stretches(past, horizon)
+            trace = continued_trace(
+                key, model, self.forecast_arguments(arguments), past, self.stretches(past, horizon)
             )
             longer_site = observed_series(trace)[self.site]
             if ends is not None or longer_site.layout.steps > site.layout.steps:
-                return longer_site.drawn_after(site.ends if ends is None else ends, horizon)
+                return longer_site.take_draws_after(site.ends if ends is None else ends, horizon)
         if ends is None:
             return draw_series(key, next_steps(site, horizon, None))
-        return self.moved(site).draw_after(key, ends, horizon)
+        return self.extend_site(site).draw_after(key, ends, horizon)
 
     def later_site(
         self, key: PRNGKeyArray, model: Model, arguments: Arguments, past: Trace
@@ -131,13 +133,17 @@ class Origin(eqx.Module):
         """
         sites = observed_series(past)
         if not self.runs_again(past):
-            return self.moved(sites[self.site])
-        longer = self.longer(arguments)
+            return self.extend_site(sites[self.site])
+        longer = self.forecast_arguments(arguments)
         site_steps = [site.layout.steps for site in sites.values()]
         max_steps = max(site_steps + [len(data) for data in longer.series])
-        stretches = {name: Stretch(self.seen(site), max_steps) for name, site in sites.items()}
+        stretches = {
+            name: Stretch(self.num_scored_steps(site), max_steps) for name, site in sites.items()
+        }
         stretches[self.site] = Stretch(self.ends[self.site], 0)
-        longer_site = observed_series(continued(key, model, longer, past, stretches))[self.site]
+        longer_site = observed_series(continued_trace(key, model, longer, past, stretches))[
+            self.site
+        ]
         if self.site in self.cutoffs:
             return sites[self.site].with_parameters_of(longer_site)
         return longer_site
@@ -154,13 +160,13 @@ class WholeData(Origin):
 
     visible: Sequence[Ends] | None
 
-    def fitted(self, arguments: Arguments) -> Arguments:
+    def refit_arguments(self, arguments: Arguments) -> Arguments:
         if self.visible is None:
             return arguments
         return arguments.with_series(map(MaskedSeries.of, arguments.series, self.visible))
 
-    def longer(self, arguments: Arguments) -> Arguments:
-        return self.fitted(arguments)
+    def forecast_arguments(self, arguments: Arguments) -> Arguments:
+        return self.refit_arguments(arguments)
 
     def runs_again(self, past: Trace) -> bool:
         # The refit has already drawn the future of the latent sites. So a second run is needed only
@@ -168,7 +174,7 @@ class WholeData(Origin):
         sites = observed_series(past)
         return len(sites) > 1 and sites[self.site].has_inputs_by_step
 
-    def moved(self, site: SeriesSite) -> SeriesSite:
+    def extend_site(self, site: SeriesSite) -> SeriesSite:
         return site
 
 
@@ -204,16 +210,16 @@ class SlicedData(Origin):
     slices: Slices | DatedSlices
     places: tuple[tuple[str, int], ...] = eqx.field(static=True)
 
-    def fitted(self, arguments: Arguments) -> Arguments:
+    def refit_arguments(self, arguments: Arguments) -> Arguments:
         return arguments.with_series(self.slices.fitted)
 
-    def longer(self, arguments: Arguments) -> Arguments:
+    def forecast_arguments(self, arguments: Arguments) -> Arguments:
         return arguments.with_series(self.slices.longer)
 
     def runs_again(self, past: Trace) -> bool:
         return observed_series(past)[self.site].has_inputs_by_step
 
-    def moved(self, site: SeriesSite) -> SeriesSite:
+    def extend_site(self, site: SeriesSite) -> SeriesSite:
         slice_index = dict(self.places).get(site.name)
         if slice_index is None or not isinstance(site, AutoregressiveSite):
             return site

@@ -16,7 +16,7 @@ from numpyro.distributions import constraints
 
 from .._data.containers import Data
 from .._labelling.future import refuse_empty_series
-from .._numpyro.continuation import CannotContinue, Stretch, continued
+from .._numpyro.continuation import CannotContinue, Stretch, continued_trace
 from .._numpyro.model_arguments import Arguments
 from .._numpyro.series_sites import (
     AutoregressiveSite,
@@ -147,11 +147,11 @@ class Plan:
         """Draws the next steps of each site on the second route."""
         if self.longer is None:
             return {}
-        trace = continued(key, self.model, self.longer, past, self._stretches)
+        trace = continued_trace(key, self.model, self.longer, past, self._stretches)
         past_sites = series_sites(past)
         longer_sites = series_sites(trace)
         draws = {
-            name: longer_sites[name].drawn_after(past_sites[name].ends, self.horizon)
+            name: longer_sites[name].take_draws_after(past_sites[name].ends, self.horizon)
             for name in self.extended_sites
         }
         for name, step_axis in self.step_axes.items():

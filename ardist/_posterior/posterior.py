@@ -16,10 +16,10 @@ from jaxtyping import Array, PRNGKeyArray, PyTree
 
 from .._numpyro.model_arguments import Arguments
 from .._numpyro.series_sites import Draws
-from .._numpyro.sites import Model, Trace, is_latent, traced, values_of
+from .._numpyro.sites import Model, Trace, is_latent, trace_model, values_of
 from .._util.arrays import Mask, Shape, is_concrete
 from .._util.compat import is_eager, trace_dependence
-from .._util.float64 import widened
+from .._util.float64 import as_float64_tree
 from .batches import in_batches
 from .invalid_draws import refuse_failures
 from .origins import Origin
@@ -184,7 +184,9 @@ class Posterior:
     @property
     def fitted_arguments(self) -> Arguments:
         """The arguments that the model had in the fit or refit which gave the draws."""
-        return self.arguments if self.origin is None else self.origin.fitted(self.arguments)
+        return (
+            self.arguments if self.origin is None else self.origin.refit_arguments(self.arguments)
+        )
 
     @property
     def first_draw(self) -> SiteValues:
@@ -197,13 +199,13 @@ class Posterior:
     def trace(self, draw: SiteValues, key: PRNGKeyArray) -> Trace:
         """Returns the model's trace at `draw`. A site that `draw` lacks is sampled with `key`."""
         if jax.config.jax_enable_x64:
-            draw = widened(draw)
-        return traced(self.model, self.fitted_arguments, self.fixed | draw, key)
+            draw = as_float64_tree(draw)
+        return trace_model(self.model, self.fitted_arguments, self.fixed | draw, key)
 
     def first_trace(self) -> Trace:
         return self.trace(self.first_draw, jax.random.key(0))
 
-    def needed(self, values: SiteValues, fn: Callable[[Trace], PyTree]) -> list[str]:
+    def sites_needed_by(self, values: SiteValues, fn: Callable[[Trace], PyTree]) -> list[str]:
         """Returns the names of the sites in `values` on which `fn(trace)` depends."""
         if not values:
             return []
@@ -221,7 +223,7 @@ class Posterior:
         prior_values = values_of(
             trace, lambda site: is_latent(site) and site["name"] not in self.draws
         )
-        if names := self.needed(prior_values, fn):
+        if names := self.sites_needed_by(prior_values, fn):
             raise ValueError(
                 f"The likelihood depends on {names}, of which the run kept no draws. Do not leave "
                 "them out of the guide or with `extra_fields`, and do not enumerate them: sample "

@@ -13,7 +13,7 @@ from numpyro.primitives import Messenger
 
 from .._data.frames import show
 from .._data.times import for_results
-from .._data.timeseries.members import alone
+from .._data.timeseries.members import single_series
 from .._numpyro.model_arguments import Arguments
 from .._numpyro.sites import Model, Site, Trace, is_held_fixed, is_latent, values_of
 from .._util.arrays import with_new_containers
@@ -143,7 +143,7 @@ def _with_saved_panel_draws(saved_group: Dataset, posterior: PanelPosterior) -> 
     # One run on the longest series finds which of the saved variables are sites of the model.
     longest = replace(posterior, draws=saved_draws).longest
     reader = _SavedValuesReader(posterior.model, saved_group.isel({dim: longest}), None)
-    arguments = posterior.arguments.with_series([alone(panel, longest)])
+    arguments = posterior.arguments.with_series([single_series(panel, longest)])
     Posterior(reader, arguments, {}, ()).first_trace()
     draws = {}
     for name in reader.draws:
@@ -181,7 +181,7 @@ def posterior_of_arviz(
     unsaved_values = values_of(
         trace, lambda site: is_held_fixed(site) and site["name"] not in saved_names
     )
-    if names := posterior.needed(unsaved_values, log_densities):
+    if names := posterior.sites_needed_by(unsaved_values, log_densities):
         raise ValueError(
             f"The model's density depends on the `param` or `mutable` sites {names}, but the fit "
             "does not hold their values. Convert the fit with `ardist.to_arviz`, which keeps them "

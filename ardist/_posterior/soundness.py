@@ -10,10 +10,10 @@ import numpy as np
 from jaxtyping import Array, PyTree
 from numpyro import handlers
 
-from .._numpyro.continuation import ModelFailed, Stretch, continued
+from .._numpyro.continuation import ModelFailed, Stretch, continued_trace
 from .._numpyro.model_arguments import Arguments
 from .._numpyro.series_sites import Ends, observed_series
-from .._numpyro.sites import Model, Role, Trace, is_latent, role_of, traced, values_of
+from .._numpyro.sites import Model, Role, Trace, is_latent, role_of, trace_model, values_of
 from .._util.compat import depends_on
 from .future_cells import Cells, readers_of_the_future
 from .laws import Span, differ, laws
@@ -32,7 +32,7 @@ def series_made_of_parameters(model: Model, arguments: Arguments, past: Trace) -
 
     def observed_values(name: str, parameters: dict[str, PyTree]) -> Array:
         with handlers.block():
-            trace = traced(model, arguments, gap_values | parameters, jax.random.key(0))
+            trace = trace_model(model, arguments, gap_values | parameters, jax.random.key(0))
         return trace[name]["value"]
 
     return [
@@ -73,13 +73,13 @@ def checked_continuation(
     """
     key = jax.random.key(0)
     try:
-        trace = continued(key, model, longer, past, stretches)
+        trace = continued_trace(key, model, longer, past, stretches)
     except ModelFailed as error:
         # If the model runs once the future cells have values, their NaN was what made it fail.
         all_cells = map(Cells, longer.series, visible)
         filled_arguments = longer.with_series(cells.filled(np.fmax) for cells in all_cells)
         try:
-            continued(key, model, filled_arguments, past, stretches)
+            continued_trace(key, model, filled_arguments, past, stretches)
         except ModelFailed:
             raise error from error.__cause__
         raise _reads_the_future_error(error.site) from error.__cause__

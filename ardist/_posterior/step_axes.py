@@ -12,7 +12,7 @@ from jaxtyping import Array
 
 from .._data.timeseries.derived import with_steps_ahead
 from .._data.timeseries.record import TimeSeries, facts_of, prefix_size_of
-from .._numpyro.continuation import continued
+from .._numpyro.continuation import continued_trace
 from .._numpyro.model_arguments import Arguments
 from .._numpyro.series_sites import series_site, series_sites
 from .._numpyro.sites import Model, Site, Trace, role_of
@@ -98,7 +98,7 @@ def step_axes_of(model: Model, arguments: Arguments, past: Trace) -> dict[str, S
     axes: dict[str, StepAxis] = {}
 
     def collect_axes() -> None:
-        trace = continued(jax.random.key(0), model, longer, past, {})
+        trace = continued_trace(jax.random.key(0), model, longer, past, {})
         axes.update(find_step_axes(past, trace, series, 1))
 
     with suppress(ValueError, NotImplementedError):

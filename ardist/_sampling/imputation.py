@@ -16,10 +16,10 @@ from .._data.containers import Data, as_flags
 from .._util.arrays import (
     Mask,
     as_count,
+    batch_shape_of,
     broadcast_batch_shapes,
     is_concrete,
     is_float,
-    leading,
     per_row,
 )
 from .._util.packing import Packed
@@ -87,8 +87,8 @@ def impute(
     batch_shape = broadcast_batch_shapes(
         {
             "the distribution": events.shape,
-            "x": leading(*ranked_x),
-            "observed": leading(*ranked_observed),
+            "x": batch_shape_of(*ranked_x),
+            "observed": batch_shape_of(*ranked_observed),
         }
     )
     has_observed_nan, has_gaps_last = events.map(_inspect_observed, ranked_x, ranked_observed)
@@ -172,7 +172,7 @@ def draws_of_latent_entries(
     """
     event_rank = len(events.layout.event_shape)
     step_axes = events.layout.step_axes
-    batch_shape = np.broadcast_shapes(events.shape, leading(x, event_rank))
+    batch_shape = np.broadcast_shapes(events.shape, batch_shape_of(x, event_rank))
     particles = events.map(
         filter_given,
         (x, event_rank),
@@ -187,11 +187,13 @@ def draws_of_latent_entries(
     return jnp.moveaxis(particles.draws, len(batch_shape), 0), is_reliable
 
 
-def drawn_given_the_past(events: Events, key: PRNGKeyArray, x: Array, is_known: Mask) -> Array:
+def fill_from_past(events: Events, key: PRNGKeyArray, x: Array, is_known: Mask) -> Array:
     """Returns `x` with a draw at each unknown position, given only the steps before it."""
     ranked_x = x, len(events.layout.event_shape)
     ranked_known = is_known, len(events.layout.position_shape)
-    batch_shape = np.broadcast_shapes(events.shape, leading(*ranked_x), leading(*ranked_known))
+    batch_shape = np.broadcast_shapes(
+        events.shape, batch_shape_of(*ranked_x), batch_shape_of(*ranked_known)
+    )
     return events.map(fill, ranked_x, ranked_known, keys_for(key, batch_shape))
 
 

@@ -14,7 +14,12 @@ from numpyro.distributions import Distribution
 from .._core.event import Event
 from .._util import loops
 from .._util.arrays import is_float
-from .._util.partial_steps import completed, has_marginals, marginal_log_prob, require_marginals
+from .._util.partial_steps import (
+    has_marginals,
+    marginal_log_prob,
+    require_marginals,
+    sample_missing_entries,
+)
 from ..networks._interface import Cache
 from .ancestral import trace_back, write_keeping_known
 from .beyond_bounds import draw_beyond
@@ -109,7 +114,7 @@ def filter_given(
         if has_partial_steps:
             require_marginals(conditional)
         if has_partial_steps is not False and has_marginals(conditional):
-            step_value = completed(key, conditional, x[t], is_observed[t])
+            step_value = sample_missing_entries(key, conditional, x[t], is_observed[t])
             return step_value, marginal_log_prob(conditional, x[t], is_observed[t])
         # Without marginals, a step that turns out to be partly observed can only score NaN.
         score = jnp.where(

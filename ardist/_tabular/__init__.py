@@ -24,7 +24,7 @@ from ..heads._cells import Cells
 from ..networks import AnyOrder
 from ..networks._encoded import FEATURES, Encoded
 from ..networks._interface import Network
-from ..networks._neural import normal
+from ..networks._neural import normal_weights
 from .correlations import fit_joint_normal, moments_of
 from .marginals import Bounds, fit_marginal
 
@@ -112,7 +112,7 @@ def tabular(
     inner = network(**(arguments | sizes), out_size=out_size, in_size=FEATURES, key=network_key)
 
     num_classes = sum(len(column.classes) for column in schema.columns)
-    embedding = normal(embedding_key, (max(num_classes, 1), FEATURES))
+    embedding = normal_weights(embedding_key, (max(num_classes, 1), FEATURES))
     is_number = np.array([column.kind != "class" for column in schema.columns])
     moments, correlation_tril = fit_joint_normal(values, is_number)
     factor = as_array("frame", correlation_tril)

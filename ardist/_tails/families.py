@@ -28,11 +28,11 @@ from . import closed_forms, integrals
 from .log_space import (
     LogTails,
     between,
-    certain,
+    degenerate_tails,
     either,
     from_smaller_tail,
     log_difference,
-    mixed,
+    mixture_tails,
     normal,
     of_amounts,
     of_classes,
@@ -71,7 +71,7 @@ def is_normal(d: Distribution) -> bool:
     return _rule_for(d) is _RULES[dist.Normal]
 
 
-def without_accurate_tails(d: Distribution) -> Distribution | None:
+def find_family_without_tails(d: Distribution) -> Distribution | None:
     """Returns `d`, or a scalar distribution inside `d`, for which `log_tails` has no rule.
 
     Returns None if they all have a rule.
@@ -81,7 +81,7 @@ def without_accurate_tails(d: Distribution) -> Distribution | None:
     children = jax.tree.leaves(d, lambda node: node is not d and isinstance(node, Distribution))
     for child in children:
         if isinstance(child, Distribution) and not child.event_shape:
-            inaccurate_family = without_accurate_tails(child)
+            inaccurate_family = find_family_without_tails(child)
             if inaccurate_family is not None:
                 return inaccurate_family
     return None
@@ -126,7 +126,9 @@ def _by_summation(d: Distribution, value: Array) -> LogTails:
 def _tails_at_bound(d: Distribution, bound: Array) -> LogTails:
     """Returns `log_tails(d, bound)` for a bound that may be infinite."""
     is_infinite = jnp.isinf(bound)
-    return either(is_infinite, certain(bound > 0), log_tails(d, jnp.where(is_infinite, 1.0, bound)))
+    return either(
+        is_infinite, degenerate_tails(bound > 0), log_tails(d, jnp.where(is_infinite, 1.0, bound))
+    )
 
 
 def _log_mass_within(d: Distribution, low: Array | None, high: Array | None) -> Array:
@@ -218,7 +220,7 @@ def _transformed(d: dist.TransformedDistribution, value: Array) -> LogTails:
     is_inside |= jnp.isnan(value)  # A NaN goes on to the base distribution, which returns NaN.
     base_tails = log_tails(d.base_dist, transform.inv(jnp.where(is_inside, value, stand_in)))
     tails = either(slope < 0, base_tails.swapped(), base_tails)
-    return either(is_inside, tails, certain(value > stand_in))
+    return either(is_inside, tails, degenerate_tails(value > stand_in))
 
 
 def _log_class_masses(d: dist.CategoricalLogits | dist.CategoricalProbs) -> Array:
@@ -227,12 +229,12 @@ def _log_class_masses(d: dist.CategoricalLogits | dist.CategoricalProbs) -> Arra
 
 def _mixture_of_one_family(d: dist.MixtureSameFamily, value: Array) -> LogTails:
     components = log_tails(d.component_distribution, value[..., None])
-    return mixed(_log_class_masses(d.mixing_distribution), components)
+    return mixture_tails(_log_class_masses(d.mixing_distribution), components)
 
 
 def _mixture(d: dist.MixtureGeneral, value: Array) -> LogTails:
     components = [log_tails(component, value) for component in d.component_distributions]
-    return mixed(_log_class_masses(d.mixing_distribution), stacked(components))
+    return mixture_tails(_log_class_masses(d.mixing_distribution), stacked(components))
 
 
 def _gated(is_hurdle: bool, d: Distribution, value: Array) -> LogTails:

@@ -110,7 +110,7 @@ def symmetric(z: Array, log_tail_at: Callable[[Array], Array]) -> LogTails:
     return from_one_tail(log_tail_at(jnp.where(z < 0, -z, z)), z < 0)
 
 
-def certain(is_past: Array) -> LogTails:
+def degenerate_tails(is_past: Array) -> LogTails:
     """Returns the tails at a value that is past all the mass if `is_past`, and else before it."""
     return LogTails(jnp.where(is_past, 0.0, -jnp.inf), jnp.where(is_past, -jnp.inf, 0.0))
 
@@ -129,7 +129,9 @@ def between(
     """
     is_outside = (value <= low) | (value >= high)
     return either(
-        is_outside, certain(value >= high), tails_at(jnp.where(is_outside, stand_in, value))
+        is_outside,
+        degenerate_tails(value >= high),
+        tails_at(jnp.where(is_outside, stand_in, value)),
     )
 
 
@@ -145,19 +147,21 @@ def of_counts(
     return between(-1, last, jnp.floor(value), tails_at, 0)
 
 
-def mixed(log_weights: Array, components: LogTails) -> LogTails:
+def mixture_tails(log_weights: Array, components: LogTails) -> LogTails:
     """Returns the tails of a mixture whose components lie along the last axis."""
     return from_smaller_tail(*(log_sum(log_weights + tail) for tail in components))
 
 
 def stacked(components: Sequence[LogTails]) -> LogTails:
-    """Stacks the tails of several components along a new last axis, as `mixed` takes them."""
+    """Stacks the tails of several components along a new last axis, for `mixture_tails`."""
     return LogTails(*(jnp.stack(jnp.broadcast_arrays(*tails), -1) for tails in zip(*components)))
 
 
 def of_classes(log_masses: Array, value: Array) -> LogTails:
     """Returns the tails of a variable that equals `k` with the mass `exp(log_masses[..., k])`."""
-    tails = mixed(log_masses, certain(value[..., None] >= jnp.arange(log_masses.shape[-1])))
+    tails = mixture_tails(
+        log_masses, degenerate_tails(value[..., None] >= jnp.arange(log_masses.shape[-1]))
+    )
     return either(jnp.isnan(value), LogTails(value, value), tails)
 
 
@@ -169,7 +173,7 @@ def with_extra_zeros(log_gate: Array, log_rest: Array, value: Array, base: LogTa
     """
     below, above = (
         log_add(log_gate + zero_tail, log_rest + base_tail)
-        for zero_tail, base_tail in zip(certain(value >= 0), base)
+        for zero_tail, base_tail in zip(degenerate_tails(value >= 0), base)
     )
     return from_smaller_tail(below, above)
 
@@ -211,7 +215,7 @@ def normal_between(low: Array, high: Array) -> Array:
 
     def log_cdf(z: Array) -> Array:
         if_finite = normal(jnp.where(jnp.isinf(z), 0, z)).below
-        return jnp.where(jnp.isinf(z), certain(z > 0).below, if_finite)
+        return jnp.where(jnp.isinf(z), degenerate_tails(z > 0).below, if_finite)
 
     # An interval that is mostly above 0 is mirrored, because only a small cdf has all its digits.
     is_above = low > -high

@@ -116,7 +116,7 @@ def as_shape(name: str, value: object) -> Shape:
     return tuple(as_count(name, size, minimum=0) for size in sizes)
 
 
-def leading(array: ArrayLike | None, rank: int) -> Shape:
+def batch_shape_of(array: ArrayLike | None, rank: int) -> Shape:
     """Returns the batch shape of an array whose last `rank` axes belong to one event."""
     return () if array is None else np.shape(array)[: max(np.ndim(array) - rank, 0)]
 

@@ -46,10 +46,10 @@ def in_float64(fn: Callable[..., PyTree], *args: Array) -> PyTree:
         is_wide = result.dtype in (np.float64, np.int64)
         return result.astype(f"{result.dtype.kind}4") if is_wide else result
 
-    return _call_as_primitive(lambda *args: jax.tree.map(narrow, fn(*widened(args))), *args)
+    return _call_as_primitive(lambda *args: jax.tree.map(narrow, fn(*as_float64_tree(args))), *args)
 
 
-def widened(tree: PyTree) -> PyTree:
+def as_float64_tree(tree: PyTree) -> PyTree:
     """Returns `tree` with each float32 array cast to float64, for use under `jax.enable_x64`.
 
     Other NumPy arrays are copied, because JAX 0.12 fails on one that a float32 program holds too.

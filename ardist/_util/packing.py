@@ -15,7 +15,7 @@ import jax
 import numpy as np
 from jaxtyping import Array, PyTree
 
-from .arrays import Shape, leading
+from .arrays import Shape, batch_shape_of
 from .parameters import declared_constraints
 
 
@@ -131,7 +131,7 @@ class Packed:
 
     @property
     def batch_shapes(self) -> list[Shape]:
-        return [leading(array, rank) for array, rank in zip(self.arrays, self.ranks)]
+        return [batch_shape_of(array, rank) for array, rank in zip(self.arrays, self.ranks)]
 
     @property
     def value(self) -> Any:

@@ -100,7 +100,7 @@ def marginal_log_prob(
     return jnp.where(is_proper, -squared_distance / 2 - log_det - size * LOG_ROOT_2PI, -jnp.inf)
 
 
-def completed(
+def sample_missing_entries(
     key: PRNGKeyArray, step: Distribution, value: Array, observed: Bool[Array, " size"]
 ) -> Array:
     """Returns one step's `value`, with its missing entries drawn given the `observed` ones."""

@@ -19,15 +19,15 @@ _STIRLING = (-691 / 360360, 1 / 1188, -1 / 1680, 1 / 1260, -1 / 360, 1 / 12)
 _SHIFT = 10  # The series is accurate above this `x`.
 
 
-def floored(log_value: Array) -> Array:
+def clip_log_underflow(log_value: Array) -> Array:
     """Raises `log_value` to where its `exp` cannot underflow, so that no density is 0 / 0."""
     floor = math.log(jnp.finfo(log_value.dtype).tiny) + 1
     return jnp.where(log_value < floor, floor, log_value)
 
 
-def positive(log_value: Array) -> Array:
+def floored_exp(log_value: Array) -> Array:
     """Returns `exp(log_value)`, but never 0."""
-    return jnp.exp(floored(log_value))
+    return jnp.exp(clip_log_underflow(log_value))
 
 
 def _polynomial(coefficients: tuple[float, ...], x: Array) -> Array:

@@ -47,9 +47,9 @@ from .._util.arrays import (
     Shape,
     as_count,
     as_shape,
+    batch_shape_of,
     broadcast_batch_shapes,
     is_concrete,
-    leading,
 )
 from .._util.automata import Automaton
 from .._util.compat import has_array_bounds, independent_support, is_eager
@@ -446,7 +446,7 @@ class AutoregressiveDistribution(ExplainedDistribution):
     def _log_prob(self, x: Array) -> Float[Array, "*batch"]:
         ranked_x = self._check_values("value", x, is_read=False)
         events = self._events
-        refuse_time_as_a_batch_axis(events, leading(*ranked_x))
+        refuse_time_as_a_batch_axis(events, batch_shape_of(*ranked_x))
         log_prob = events.map(Event.log_prob, ranked_x, is_clean=is_clean(x, events))
         # The result can be concrete under `grad` too. A NaN must not raise there, because NumPyro's
         # search for a starting point tries again after one.
@@ -502,7 +502,7 @@ class AutoregressiveDistribution(ExplainedDistribution):
         """
         d, x = self._read("x", x)
         ranked_x = d._check_values("x", x)
-        batch_shape = np.broadcast_shapes(d.batch_shape, leading(*ranked_x))
+        batch_shape = np.broadcast_shapes(d.batch_shape, batch_shape_of(*ranked_x))
         stacked = d._events.map(Event.conditionals, ranked_x)
         return unstack(stacked, batch_shape + d._layout.position_shape, d._events.step_support)
 
@@ -534,7 +534,7 @@ class AutoregressiveDistribution(ExplainedDistribution):
         """
         d, x = self._read("x", x, with_gaps=True)
         ranked_x = d._check_values("x", x)
-        keys = keys_for(key, np.broadcast_shapes(d.batch_shape, leading(*ranked_x)))
+        keys = keys_for(key, np.broadcast_shapes(d.batch_shape, batch_shape_of(*ranked_x)))
         return d._events.map(Event.residuals, ranked_x, keys)
 
     def sample(
@@ -736,7 +736,7 @@ class AutoregressiveDistribution(ExplainedDistribution):
         """
         horizon = as_count("horizon", horizon, minimum=0)
         d, x = self._read("x", x, with_gaps=True)
-        events = future.with_a_future(d._events)
+        events = future.prepare_for_forecast(d._events)
         ranked_x = d._check_values("x", x)
         if d._validate_args:
             future.refuse_empty_series(d.lengths, d._labels)
@@ -748,8 +748,8 @@ class AutoregressiveDistribution(ExplainedDistribution):
         broadcast_batch_shapes(
             {
                 "the distribution": d.batch_shape,
-                "x": leading(*ranked_x),
-                "covariates": leading(future_covariates, 2),
+                "x": batch_shape_of(*ranked_x),
+                "covariates": batch_shape_of(future_covariates, 2),
             }
         )
         arguments = events.map(Event.forecast_arguments, ranked_x, (future_covariates, 2))
@@ -791,7 +791,7 @@ class AutoregressiveDistribution(ExplainedDistribution):
             )
         d, x = self._read("x", x, with_gaps=True)
         ranked_x = d._check_values("x", x)
-        batch_shape = np.broadcast_shapes(d.batch_shape, leading(*ranked_x))
+        batch_shape = np.broadcast_shapes(d.batch_shape, batch_shape_of(*ranked_x))
         stacked_components = d._events.map(Event.smooth, ranked_x)
         components = (
             (name, unstack(stacked, batch_shape, stacked.support))

@@ -8,7 +8,7 @@ from numpyro.distributions import Distribution, Independent, MaskedDistribution,
 
 from .._core.time_axis import refuse_time_as_a_batch_axis
 from .._data.containers import Data, as_array
-from .._util.arrays import Shape, leading
+from .._util.arrays import Shape, batch_shape_of
 from .._util.compat import has_array_bounds, independent_support
 
 
@@ -51,7 +51,7 @@ class SeriesMask(MaskedDistribution):
 
     def log_prob(self, value: Data, intermediates: None = None) -> Array:
         d, x = self.base_dist._read("value", value, reorders=True)
-        refuse_time_as_a_batch_axis(d._events, leading(x, self.event_dim))
+        refuse_time_as_a_batch_axis(d._events, batch_shape_of(x, self.event_dim))
         is_scored = self._mask[(..., *[None] * self.event_dim)]
         log_prob = d._log_prob(jnp.where(is_scored, x, d.support.feasible_like(x)))
         return jnp.where(self._mask, log_prob, 0.0)

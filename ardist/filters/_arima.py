@@ -105,21 +105,21 @@ class Arima(NamedTuple):
         self,
         y: Float[Array, " rows"],
         observed: Bool[Array, " rows"],
-        most_gaps: int,
+        max_gaps: int,
         from_row: int,
     ) -> tuple[Array, Array, Bool[Array, " _"]]:
         """Returns `predictions` given only the `observed` rows, and a mask of the valid ones.
 
         No prediction is valid unless the rows before `from_row` determine the start. A prediction
-        that follows more than `most_gaps` gaps is not valid either.
+        that follows more than `max_gaps` gaps is not valid either.
 
         The true series is `y` plus an unknown multiple of each gap's indicator. So the prediction
         errors of `y` are a regression on the prediction errors of the indicators.
         """
         earlier_gaps = jnp.cumsum(~observed) - ~observed * 1
-        indicators = ~observed[:, None] & (earlier_gaps[:, None] == jnp.arange(most_gaps))
+        indicators = ~observed[:, None] & (earlier_gaps[:, None] == jnp.arange(max_gaps))
         columns = jnp.column_stack([y, indicators.astype(y.dtype)])
-        means = padded(jnp.atleast_1d(self.mean), 1 + most_gaps)
+        means = padded(jnp.atleast_1d(self.mean), 1 + max_gaps)
         locs, variances = jax.vmap(self.predictions, (1, 0), (1, None))(columns, means)
         errors = columns[self.num_lost_rows :] - locs
         from_row = max(from_row, self.num_lost_rows)
@@ -131,7 +131,7 @@ class Arima(NamedTuple):
         return (
             y[self.num_lost_rows :] - errors,
             variances,
-            is_start_determined & (earlier_gaps[self.num_lost_rows :] <= most_gaps),
+            is_start_determined & (earlier_gaps[self.num_lost_rows :] <= max_gaps),
         )
 
 

@@ -14,7 +14,7 @@ from jaxtyping import Array, Bool, Float, PRNGKeyArray
 from numpyro.distributions import Distribution, constraints
 
 from .._tails.families import log_tails
-from .._tails.log_space import LogTails, mixed, stacked
+from .._tails.log_space import LogTails, mixture_tails, stacked
 from .._tails.quantiles import ContinuousTails
 from .._util.arrays import Shape, matmul, per_row
 from .._util.explained import ExplainedDistribution
@@ -133,7 +133,7 @@ class Mixture(ContinuousTails, ExplainedDistribution):
 
     def log_tails(self, value: Array) -> LogTails:
         member_tails = stacked([log_tails(member, value) for member in self.members])
-        return mixed(log_softmax(self.logits), member_tails)
+        return mixture_tails(log_softmax(self.logits), member_tails)
 
     def log_prob(self, value: ArrayLike, intermediates: None = None) -> Array:
         return logsumexp(self.logits + member_log_probs(self.members, jnp.asarray(value)), -1)

@@ -188,22 +188,22 @@ class LinearFilter(AbstractNetwork):
         return State(mean, cov, is_determined & start.is_valid)
 
     def _arima_predictions(
-        self, rows: Rows, y: Array, from_row: int, most_gaps: int | None
+        self, rows: Rows, y: Array, from_row: int, max_gaps: int | None
     ) -> Predictions | None:
         """Returns `predictions` by the ARIMA filter, or None if that is slower or inaccurate."""
         if rows.observed is not None:
             num_states = len(self.start(_first_covariates(rows.covariates)).mean)
-            if most_gaps is None or most_gaps > _MAX_GAPS_PER_STATE * num_states:
+            if max_gaps is None or max_gaps > _MAX_GAPS_PER_STATE * num_states:
                 return None
         arima = self.as_arima()
         if not (arima and arima.is_accurate(y) and len(y) > arima.num_lost_rows):
             return None
-        if rows.observed is None or most_gaps is None:
+        if rows.observed is None or max_gaps is None:
             locs, variances = arima.predictions(y[:, 0], arima.mean)
             is_valid = jnp.ones(len(y) - arima.num_lost_rows, bool)
         else:
             locs, variances, is_valid = arima.predictions_with_gaps(
-                y[:, 0], rows.observed[:, 0], most_gaps, from_row
+                y[:, 0], rows.observed[:, 0], max_gaps, from_row
             )
         locs, variances, is_valid = (
             jnp.pad(array, (arima.num_lost_rows, 0))[from_row:]
@@ -212,10 +212,10 @@ class LinearFilter(AbstractNetwork):
         return locs[:, None], variances[:, None, None], is_valid & arima.is_valid
 
     def predictions(
-        self, rows: Rows, y: Array, from_row: int, prefix_length: Row | None, most_gaps: int | None
+        self, rows: Rows, y: Array, from_row: int, prefix_length: Row | None, max_gaps: int | None
     ) -> Predictions:
         """Returns the mean, variance and validity of each row's prediction from `from_row` on."""
-        if arima_predictions := self._arima_predictions(rows, y, from_row, most_gaps):
+        if arima_predictions := self._arima_predictions(rows, y, from_row, max_gaps):
             return arima_predictions
         index = jnp.arange(len(y))
         num_unknowns = self.start(_first_covariates(rows.covariates)).diffuse.shape[1]
@@ -253,10 +253,10 @@ class LinearFilter(AbstractNetwork):
         observed: Array | None = None,
         prefix_length: Row | None = None,
         from_row: int = 0,
-        most_gaps: int | None = None,
+        max_gaps: int | None = None,
     ) -> Float[Array, "rows outputs"]:
         y, rows = self._read(x, covariates, observed)
-        locs, variances, is_valid = self.predictions(rows, y, from_row, prefix_length, most_gaps)
+        locs, variances, is_valid = self.predictions(rows, y, from_row, prefix_length, max_gaps)
         locs = locs + jnp.broadcast_to(self._offsets(covariates, observed), y.shape)[from_row:]
         return jax.vmap(normal_outputs)(locs, variances, is_valid)
 
@@ -290,8 +290,8 @@ class LinearFilter(AbstractNetwork):
             return jnp.asarray(start.is_valid)
         if "prefix_length" not in inputs:  # The ARIMA filter is tried first, as it compiles sooner.
             rows, y = jax.tree.map(lambda a: a[: before + 1], (rows, y))
-            most_gaps = inputs.get("most_gaps")
-            if arima_predictions := self._arima_predictions(rows, y, before, most_gaps):
+            max_gaps = inputs.get("max_gaps")
+            if arima_predictions := self._arima_predictions(rows, y, before, max_gaps):
                 _, variances, is_valid = arima_predictions
                 return is_valid.all() & (variances > 0).all()
         rows, y = jax.tree.map(lambda a: a[:before], (rows, y))

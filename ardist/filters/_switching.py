@@ -29,7 +29,7 @@ from ..heads._finite import Classes
 from ..heads._interface import Head, squeeze_single_output
 from ..networks import AbstractNetwork, Traits
 from ..networks._adapter import as_network
-from ..networks._interface import ROW_INPUTS, Cache, Inputs, Network, Row, rows_from
+from ..networks._interface import ROW_INPUTS, Cache, Inputs, Network, Row, outputs_from_row
 from ._heads import OfRegimes, member_log_probs
 
 # A finite stand-in for log(0). With -inf, a transition of 0 would put NaN in the gradient.
@@ -228,7 +228,9 @@ class Switching(AbstractNetwork):
         each row's predicted and filtered log probabilities.
         """
         index = jnp.arange(len(x))
-        outputs = [rows_from(network, x, 0, _regime_inputs(inputs)) for network in self._networks]
+        outputs = [
+            outputs_from_row(network, x, 0, _regime_inputs(inputs)) for network in self._networks
+        ]
         log_likelihoods = jax.vmap(self._log_likelihoods)(outputs, index, x, inputs.get("observed"))
 
         def step(predicted: Array, row: tuple) -> PyTree:

@@ -151,7 +151,7 @@ def with_covariates(head: AbstractHead, row: Array) -> AbstractHead:
     return jax.tree.map(bind_row, head, is_leaf=_asks_for_covariates)
 
 
-def unless_stopped(distribution: Distribution, stop: Array) -> Distribution:
+def force_stop_token(distribution: Distribution, stop: Array) -> Distribution:
     """Returns a point mass on the token `stop`, or the finite `distribution` if `stop` is -1."""
     logits = logits_of("`stop_token`", distribution)
     point_mass_logits = jnp.where(jnp.arange(len(logits)) == stop, 0, -jnp.inf)

@@ -21,9 +21,9 @@ from numpyro.distributions import constraints
 
 from .._tails.log_space import (
     LogTails,
-    certain,
+    degenerate_tails,
     either,
-    mixed,
+    mixture_tails,
     normal,
     normal_between,
     of_classes,
@@ -35,7 +35,7 @@ from .._util.arrays import Shape, as_floats
 from .._util.column_supports import support_of_column
 from .._util.columns import CLASS, INTEGER, NONNEGATIVE, Scale
 from .._util.explained import ExplainedDistribution
-from ._finite import Classes, inside, pick
+from ._finite import Classes, log_prob_on_support, pick
 
 # A loc is kept within this many sds of the bounds, so that its component has mass between them.
 _FARTHEST_OUTSIDE = 4.0
@@ -186,7 +186,7 @@ class Cell(Tails, ExplainedDistribution):
             log_p = jnp.where(is_zero, log_sigmoid(self.gate), log_sigmoid(-self.gate) + log_p)
         if CLASS in self.kinds:
             log_p = jnp.where(kind == CLASS, pick(log_softmax(self.logits), value), log_p)
-        return inside(self.support, value, log_p)
+        return log_prob_on_support(self.support, value, log_p)
 
     def log_tails(self, value: Array) -> LogTails:
         scale = self._scale
@@ -195,8 +195,10 @@ class Cell(Tails, ExplainedDistribution):
         z = (scale.standard(x)[..., None] - self.locs) / self.sds
         has_no_mass_below = jnp.where(is_integer, value < scale.low, scale.is_log & (value <= 0))
         has_no_mass_above = (is_integer & (value >= scale.high)) | (value == jnp.inf)
-        tails = mixed(self.log_weights, self._tails_of_components(z))
-        tails = either(has_no_mass_below | has_no_mass_above, certain(has_no_mass_above), tails)
+        tails = mixture_tails(self.log_weights, self._tails_of_components(z))
+        tails = either(
+            has_no_mass_below | has_no_mass_above, degenerate_tails(has_no_mass_above), tails
+        )
         tails = with_extra_zeros(log_sigmoid(self.gate), log_sigmoid(-self.gate), value, tails)
         return either(scale.kind == CLASS, of_classes(log_softmax(self.logits), value), tails)
 

@@ -104,7 +104,7 @@ class Cells(AbstractHead):
         return Cell(cell.column, logits, mixture, gate, cell.kinds, cell.is_truncated)
 
 
-def scales_in(head: Head) -> Rows | None:
+def table_scales_of(head: Head) -> Rows | None:
     """Returns the columns' scales if `head` is a table's head or wraps one, and otherwise None."""
     nodes = jax.tree.leaves(head, lambda node: isinstance(node, Cells))
     return next((node.scales for node in nodes if isinstance(node, Cells)), None)

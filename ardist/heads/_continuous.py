@@ -13,11 +13,11 @@ from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 from numpyro.distributions import Distribution, constraints
 
 from .._data.labelled_parameters import as_parameter
-from .._tails.log_space import LogTails, mixed, normal
+from .._tails.log_space import LogTails, mixture_tails, normal
 from .._tails.quantiles import ContinuousTails, reparameterised
 from .._util.arrays import Shape, as_count
 from .._util.moments import Moments, StartingValues
-from .._util.special import positive
+from .._util.special import floored_exp
 from . import _noise
 from ._finite import Classes, pick
 from ._interface import AbstractHead, Greedy, Noise, Tempering, Traits, as_matrix, require_family
@@ -105,7 +105,7 @@ class Normals(ContinuousTails, dist.MixtureSameFamily):
     def log_tails(self, value: Array) -> LogTails:
         normals = self.component_distribution
         z = (value[..., None] - normals.loc) / normals.scale
-        return mixed(log_softmax(self.mixing_distribution.logits), normal(z))
+        return mixture_tails(log_softmax(self.mixing_distribution.logits), normal(z))
 
 
 class GaussianMixture(AbstractHead):
@@ -141,7 +141,7 @@ class GaussianMixture(AbstractHead):
 
     def distribution(self, outputs: Array) -> Distribution:
         logits, locs, log_scales = jnp.split(outputs, 3, -1)
-        return Normals(logits, locs, positive(log_scales))
+        return Normals(logits, locs, floored_exp(log_scales))
 
     def temper(self, distribution: Distribution, settings: Tempering) -> Distribution:
         require_family(self, distribution.component_distribution, dist.Normal)

@@ -23,7 +23,7 @@ from .._util.arrays import Shape
 from .._util.compiling import quick_jit
 from .._util.explained import ExplainedDistribution
 from .._util.special import LOG_ROOT_2PI, deviance, stirling_error
-from ._finite import inside
+from ._finite import log_prob_on_support
 from ._interface import AbstractHead, Tempering, Traits, name_of
 
 # Above this rate or concentration, JAX's samplers lose digits in float32, and an expansion about
@@ -114,7 +114,7 @@ class PoissonCounts(Tails, ExplainedDistribution):
     def log_prob(self, value: ArrayLike, intermediates: None = None) -> Array:
         value = jnp.asarray(value)
         log_prob = _poisson_log_prob(value.astype(self.log_mean.dtype), self.log_mean)
-        return inside(self.support, value, log_prob)
+        return log_prob_on_support(self.support, value, log_prob)
 
     def log_tails(self, value: Array) -> LogTails:
         return integrals.poisson(_finite_mean(self.log_mean), self.log_mean, value)
@@ -177,7 +177,9 @@ class NegativeBinomialCounts(Tails, ExplainedDistribution):
             - deviance(r, excess, log_count_ratio - log_mean_ratio)
             - deviance(k, -excess, softplus(log_r - log_k) - softplus(log_r - self.log_mean))
         )
-        return inside(self.support, value, jnp.where(value == 0, -r * log_mean_ratio, log_prob))
+        return log_prob_on_support(
+            self.support, value, jnp.where(value == 0, -r * log_mean_ratio, log_prob)
+        )
 
     def log_tails(self, value: Array) -> LogTails:
         mean = _finite_mean(self.log_mean)

@@ -14,13 +14,20 @@ from jaxtyping import Array, PRNGKeyArray
 from numpyro.distributions import Distribution, constraints
 
 from .._data.containers import Data, as_unrounded
-from .._tails.log_space import LogTails, certain, either, from_one_tail, mixed, safe_log
+from .._tails.log_space import (
+    LogTails,
+    degenerate_tails,
+    either,
+    from_one_tail,
+    mixture_tails,
+    safe_log,
+)
 from .._tails.quantiles import Tails, level_of, quantile
 from .._util.arrays import Shape, is_concrete
 from .._util.explained import ExplainedDistribution
 from .._util.hints import Hints
 from .._util.parameters import Scalar
-from ._finite import Classes, inside, pick
+from ._finite import Classes, log_prob_on_support, pick
 from ._interface import AbstractHead, Greedy, Tempering, Traits
 from ._logits import temper_logits
 
@@ -94,7 +101,9 @@ class Histogram(Tails, ExplainedDistribution):
         index, depth = self._locate(value)
         log_peak = pick(log_softmax(self.logits) - jnp.log(self.extents), index)
         log_peak = jnp.where(self.stretch == 0, jnp.nan, log_peak)
-        return inside(self.support, value, log_peak - jnp.where(self.is_tail[index], depth, 0.0))
+        return log_prob_on_support(
+            self.support, value, log_peak - jnp.where(self.is_tail[index], depth, 0.0)
+        )
 
     def log_tails(self, value: Array) -> LogTails:
         value = jnp.clip(value, self.edges[0], self.edges[-1])
@@ -110,7 +119,9 @@ class Histogram(Tails, ExplainedDistribution):
         index = index[..., None]
         tails_in_bin = LogTails(*(tail[..., None] for tail in tails_in_bin))
         log_masses = log_softmax(self.logits)
-        return mixed(log_masses, either(bins == index, tails_in_bin, certain(bins < index)))
+        return mixture_tails(
+            log_masses, either(bins == index, tails_in_bin, degenerate_tails(bins < index))
+        )
 
     def icdf(self, q: ArrayLike) -> Array:
         return jnp.clip(quantile(self, level_of(q)), self.edges[0], self.edges[-1])

@@ -16,12 +16,12 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from numpyro.distributions import Distribution, constraints
 
 from .._tails import closed_forms
-from .._tails.log_space import LogTails, mixed, of_classes, of_counts
+from .._tails.log_space import LogTails, mixture_tails, of_classes, of_counts
 from .._tails.quantiles import Tails
 from .._util.arrays import Shape, as_count, is_concrete, matmul
 from .._util.explained import ExplainedDistribution
 from .._util.hints import Hints
-from .._util.special import positive
+from .._util.special import floored_exp
 from .._util.supports import finite_range
 from . import _noise
 from ._interface import AbstractHead, Noise, Tempering, Traits
@@ -30,7 +30,9 @@ from ._logits import temper_logits
 _FEW_CLASSES = 64  # With more classes than this, a draw is made in two stages.
 
 
-def inside(support: constraints.Constraint, value: ArrayLike, log_prob: Array) -> Array:
+def log_prob_on_support(
+    support: constraints.Constraint, value: ArrayLike, log_prob: Array
+) -> Array:
     """Returns `log_prob`, or -inf outside the support, even if NumPyro's validation is off."""
     return jnp.where(support(value), log_prob, -jnp.inf)
 
@@ -96,7 +98,7 @@ class Classes(Tails, dist.CategoricalLogits):
 
     def log_prob(self, value: ArrayLike, intermediates: None = None) -> Array:
         value = jnp.asarray(value)
-        return inside(self.support, value, pick(log_softmax(self.logits), value))
+        return log_prob_on_support(self.support, value, pick(log_softmax(self.logits), value))
 
     def log_tails(self, value: Array) -> LogTails:
         return of_classes(log_softmax(self.logits), value)
@@ -114,7 +116,7 @@ class Bit(Tails, dist.BernoulliLogits):
     def log_prob(self, value: ArrayLike, intermediates: None = None) -> Array:
         value = jnp.asarray(value)
         logits = jnp.where(value == 1, self.logits, -self.logits)
-        return inside(self.support, value, log_sigmoid(logits))
+        return log_prob_on_support(self.support, value, log_sigmoid(logits))
 
     def log_tails(self, value: Array) -> LogTails:
         return closed_forms.bernoulli(self.logits, value)
@@ -246,14 +248,16 @@ class LogisticLevels(Tails, ExplainedDistribution):
             + jnp.where(level == 0, 0.0, log_sigmoid((1 - offset) / scales))
             + jnp.where((level == 0) | (level == last), 0.0, jnp.log(-jnp.expm1(-2 / scales)))
         )
-        return inside(self.support, value, logsumexp(self.log_weights + log_masses, -1))
+        return log_prob_on_support(
+            self.support, value, logsumexp(self.log_weights + log_masses, -1)
+        )
 
     def log_tails(self, value: Array) -> LogTails:
         last = self.levels - 1
 
         def tails_at_upper_edge(level: Array) -> LogTails:
             z = (2 * level[..., None] + 1 - last - self.locs * last) / (self.scales * last)
-            return mixed(self.log_weights, closed_forms.logistic(z))
+            return mixture_tails(self.log_weights, closed_forms.logistic(z))
 
         return of_counts(value, tails_at_upper_edge, last)
 
@@ -302,7 +306,7 @@ class DiscretizedLogisticMixture(AbstractHead):
 
     def distribution(self, outputs: Array) -> Distribution:
         logits, locs, log_scales = jnp.split(outputs, 3, -1)
-        return LogisticLevels(log_softmax(logits), locs, positive(log_scales), self.levels)
+        return LogisticLevels(log_softmax(logits), locs, floored_exp(log_scales), self.levels)
 
     def temper(self, distribution: Distribution, settings: Tempering) -> Distribution:
         return Classes(temper_logits(distribution.logits, settings))

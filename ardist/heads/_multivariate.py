@@ -21,7 +21,7 @@ from .._util.arrays import as_count
 from .._util.moments import Moments, StartingValues
 from .._util.parameters import Scalar
 from .._util.small_matrices import lower_inverse, times_series
-from .._util.special import LOG_ROOT_2PI, positive, student_log_density_at_mode
+from .._util.special import LOG_ROOT_2PI, floored_exp, student_log_density_at_mode
 from . import _noise
 from ._interface import AbstractHead, Greedy, Noise, Tempering, Traits, as_matrix, require_family
 from ._student import STARTING_DF, check_temperature, tempered_df_and_factor
@@ -58,7 +58,7 @@ class Elliptical(AbstractHead):
         if self.scale_tril is not None:
             return loc, self.scale_tril
         below_diagonal = vec_to_tril_matrix(outputs[..., self.size : -self.size], diagonal=-1)
-        return loc, add_diag(below_diagonal, positive(outputs[..., -self.size :]))
+        return loc, add_diag(below_diagonal, floored_exp(outputs[..., -self.size :]))
 
 
 class MultivariateGaussian(Elliptical):

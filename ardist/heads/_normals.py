@@ -10,7 +10,7 @@ from jax.typing import ArrayLike
 from jaxtyping import Array, Float
 
 from .._util.arrays import as_floats
-from .._util.special import LOG_ROOT_2PI, floored
+from .._util.special import LOG_ROOT_2PI, clip_log_underflow
 
 
 @jax.custom_jvp
@@ -57,7 +57,7 @@ class NormalByLogScale(dist.Normal):
     pytree_data_fields = ("loc", "scale", "log_scale")
 
     def __init__(self, loc: Array, log_scale: Array) -> None:
-        self.log_scale = floored(log_scale)
+        self.log_scale = clip_log_underflow(log_scale)
         super().__init__(loc, jnp.exp(self.log_scale), validate_args=False)
 
     def log_prob(self, value: ArrayLike, intermediates: None = None) -> Array:

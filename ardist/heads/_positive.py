@@ -21,9 +21,9 @@ from .._tails.quantiles import ContinuousTails, Tails
 from .._util.arrays import Shape, as_floats
 from .._util.explained import ExplainedDistribution
 from .._util.hints import Hints
-from .._util.special import floored, positive
+from .._util.special import clip_log_underflow, floored_exp
 from ._counts import draw_log_gamma
-from ._finite import inside
+from ._finite import log_prob_on_support
 from ._interface import AbstractHead, Greedy, Tempering, Traits, require_family
 from ._normals import NormalByLogScale
 
@@ -48,7 +48,7 @@ class LogNormalAmounts(Tails, ExplainedDistribution):
 
     @property
     def scale(self) -> Array:
-        return positive(self.log_scale)
+        return floored_exp(self.log_scale)
 
     @property
     def mean(self) -> Array:
@@ -61,7 +61,7 @@ class LogNormalAmounts(Tails, ExplainedDistribution):
     def log_prob(self, value: ArrayLike, intermediates: None = None) -> Array:
         normal = NormalByLogScale(self.loc, self.log_scale)
         log_prob = normal.log_prob(_log_if_positive(value)) - _log_if_positive(value)
-        return inside(self.support, value, log_prob)
+        return log_prob_on_support(self.support, value, log_prob)
 
     def log_tails(self, value: Array) -> LogTails:
         return of_amounts(value, lambda x: normal((jnp.log(x) - self.loc) / self.scale))
@@ -71,7 +71,7 @@ class LogNormalAmounts(Tails, ExplainedDistribution):
 
     def sample(self, key: PRNGKeyArray, sample_shape: Shape = ()) -> Array:
         normal = dist.Normal(self.loc, self.scale, validate_args=False)
-        return positive(normal.sample(key, sample_shape))
+        return floored_exp(normal.sample(key, sample_shape))
 
 
 class GammaAmounts(ContinuousTails, ExplainedDistribution):
@@ -92,7 +92,7 @@ class GammaAmounts(ContinuousTails, ExplainedDistribution):
 
     @property
     def concentration(self) -> Array:
-        return positive(self.log_concentration)
+        return floored_exp(self.log_concentration)
 
     @property
     def mean(self) -> Array:
@@ -104,20 +104,20 @@ class GammaAmounts(ContinuousTails, ExplainedDistribution):
 
     def _standardised(self, value: ArrayLike) -> tuple[Array, Array, Array]:
         """Returns the logs of the concentration, of `value / mean`, and of their product."""
-        log_concentration = floored(self.log_concentration)
+        log_concentration = clip_log_underflow(self.log_concentration)
         log_ratio = _log_if_positive(value) - self.log_mean
         return log_concentration, log_ratio, log_concentration + log_ratio
 
     def log_prob(self, value: ArrayLike, intermediates: None = None) -> Array:
         log_prob = integrals.gamma_log_density(*self._standardised(value)) - _log_if_positive(value)
-        return inside(self.support, value, log_prob)
+        return log_prob_on_support(self.support, value, log_prob)
 
     def log_tails(self, value: Array) -> LogTails:
         return of_amounts(value, lambda x: integrals.gamma(*self._standardised(x)))
 
     def sample(self, key: PRNGKeyArray, sample_shape: Shape = ()) -> Array:
         log_ratios = draw_log_gamma(key, self.log_concentration, self.shape(sample_shape))
-        return positive(self.log_mean + log_ratios)
+        return floored_exp(self.log_mean + log_ratios)
 
 
 class LogNormal(AbstractHead):

@@ -24,7 +24,7 @@ from .._tails.quantiles import Tails
 from .._util.arrays import Shape, as_count, as_floats, matmul
 from .._util.explained import ExplainedDistribution
 from .._util.parameters import Scalar
-from .._util.special import positive
+from .._util.special import floored_exp
 from ._interface import AbstractHead, Greedy, Noise, Tempering, Traits, require_family
 
 # The logs of the bins' relative sizes and of the derivatives are squashed to within this bound, so
@@ -242,7 +242,7 @@ class Spline(AbstractHead):
         return 3 * self.bins + 1
 
     def distribution(self, outputs: Array) -> Distribution:
-        loc, scale = outputs[..., 0], positive(outputs[..., 1])
+        loc, scale = outputs[..., 0], floored_exp(outputs[..., 1])
         return SplineTransformedNormal(loc, scale, outputs[..., 2:], 1.0, self.bound)
 
     def temper(self, distribution: Distribution, settings: Tempering) -> Distribution:

@@ -18,7 +18,7 @@ from .._tails.quantiles import ContinuousTails
 from .._util.arrays import as_floats, default_float, is_concrete
 from .._util.moments import Moments, StartingValues
 from .._util.parameters import Scalar
-from .._util.special import LOG_ROOT_2PI, positive, student_decay, student_log_density_at_mode
+from .._util.special import LOG_ROOT_2PI, floored_exp, student_decay, student_log_density_at_mode
 from ._interface import AbstractHead, Greedy, Tempering, Traits, name_of, require_family
 
 STARTING_DF = 8.0  # `fit` starts from these degrees of freedom.
@@ -133,10 +133,10 @@ class StudentT(AbstractHead):
         return {"scale": moments.sd[..., 0], "df": STARTING_DF}
 
     def distribution(self, outputs: Array) -> Distribution:
-        scale = positive(outputs[..., 1]) if self.scale is None else self.scale
+        scale = floored_exp(outputs[..., 1]) if self.scale is None else self.scale
         min_df = 2 if self.standardized else 0
         if self.df is None:
-            excess_df: Scalar = positive(jnp.minimum(outputs[..., -1], _LARGEST_LOG_DF))
+            excess_df: Scalar = floored_exp(jnp.minimum(outputs[..., -1], _LARGEST_LOG_DF))
         else:
             excess_df = self.df - min_df
         if self.standardized:

@@ -11,7 +11,7 @@ from jaxtyping import Array, PRNGKeyArray, PyTree
 from numpyro.distributions import Distribution
 
 from .._util.parameters import defining_classes
-from ._interface import AbstractNetwork, Cache, Network, Row, Traits, rows_from
+from ._interface import AbstractNetwork, Cache, Network, Row, Traits, outputs_from_row
 
 
 class Wrapper(AbstractNetwork):
@@ -30,7 +30,7 @@ class Wrapper(AbstractNetwork):
         return self._inner.traits
 
     def __call__(self, x: Array, *, from_row: int = 0, **inputs: Array) -> PyTree:
-        return rows_from(self._inner, self._read(x), from_row, inputs)
+        return outputs_from_row(self._inner, self._read(x), from_row, inputs)
 
     def required_order(self, before: int, steps: int) -> tuple[int, ...] | None:
         return self._inner.required_order(before, steps)

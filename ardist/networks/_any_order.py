@@ -17,7 +17,7 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 from .._util.arrays import as_count
 from .._util.hints import Hints
 from ._interface import AbstractNetwork, Row, Traits
-from ._neural import Dense, Encoder, Sizes, normal, require_rows
+from ._neural import Dense, Encoder, Sizes, normal_weights, require_rows
 
 # This factor raises the learning rate of the pairwise weights, which must move further than the
 # other weights during training.
@@ -94,9 +94,9 @@ class AnyOrder(AbstractNetwork):
         self.encoder = eqx.tree_at(lambda e: e.values, encoder, encoder.values / math.sqrt(size))
         self.presence = self.gains = jnp.zeros((size, width))
         self.pairs = jnp.zeros((size, size))
-        self.queries = normal(keys[1], (size, width), 1 / 0.3)
+        self.queries = normal_weights(keys[1], (size, width), 1 / 0.3)
         self.layers = [Dense(width, width, key) for key in keys[3:]]
-        self.output = normal(keys[2], (size, width, out_size), 10 * math.sqrt(width))
+        self.output = normal_weights(keys[2], (size, width, out_size), 10 * math.sqrt(width))
         self.output_bias = jnp.zeros((size, out_size))
 
     @property

@@ -18,7 +18,7 @@ from .._util.arrays import as_floats, default_float, is_concrete
 from .._util.moments import Moments, StartingValues
 from .._util.parameters import Scalar
 from ._adapter import as_network
-from ._interface import AbstractNetwork, Cache, Network, Row, Traits, rows_from
+from ._interface import AbstractNetwork, Cache, Network, Row, Traits, outputs_from_row
 
 Matrix = Float[Array, "size size"]
 _SUM_TOLERANCE = 1e-6  # Rounding may make `a + b` exceed 1 by this much.
@@ -125,7 +125,8 @@ class DCC(AbstractNetwork):
                 "a head for vectors of that size, such as `MultivariateGaussian`."
             )
         all_outputs = [
-            rows_from(margin, series, 0, inputs) for margin, series in zip(self._margins, x.T)
+            outputs_from_row(margin, series, 0, inputs)
+            for margin, series in zip(self._margins, x.T)
         ]
         if any(getattr(outputs, "shape", None) != (len(x), 2) for outputs in all_outputs):
             raise ValueError(

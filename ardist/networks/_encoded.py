@@ -15,7 +15,7 @@ from .._util.arrays import per_row
 from .._util.columns import CLASS, REAL, Rows, Scale
 from .._util.hints import Hints
 from ._adapter import Wrapper, as_network
-from ._interface import AbstractNetwork, Cache, Inputs, Network, Row, Traits, rows_from
+from ._interface import AbstractNetwork, Cache, Inputs, Network, Row, Traits, outputs_from_row
 from ._regression import Belief, linear_component
 
 FEATURES = 12  # the size of the vector that encodes one cell
@@ -146,7 +146,7 @@ class Encoded(Wrapper):
     def __call__(self, x: Array, *, from_row: int = 0, **inputs: Array) -> PyTree:
         positions = _positions(x, inputs)
         features = self._features(x, positions)
-        outputs = rows_from(self._inner, features, 0, self._inner_inputs(inputs))
+        outputs = outputs_from_row(self._inner, features, 0, self._inner_inputs(inputs))
         if self.factor is not None:
             _, marginals = self._regress(x, inputs)
             outputs = jax.vmap(self._append_linear_path)(outputs, positions, marginals)

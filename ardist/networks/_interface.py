@@ -354,14 +354,14 @@ class AbstractNetwork(Parameterized):
 
 
 def counts_gaps(network: AbstractNetwork) -> bool:
-    """Returns True if the network's call and `can_start` take `most_gaps=`, a Python integer.
+    """Returns True if the network's call and `can_start` take `max_gaps=`, a Python integer.
 
-    A caller that passes `most_gaps` promises to use no output that follows more gaps than that.
+    A caller that passes `max_gaps` promises to use no output that follows more gaps than that.
     """
     return network._counts_gaps
 
 
-def rows_from(network: AbstractNetwork, x: Array, first: int, inputs: Inputs) -> PyTree:
+def outputs_from_row(network: AbstractNetwork, x: Array, first: int, inputs: Inputs) -> PyTree:
     """Returns `network(x, **inputs)[first:]`, without computing the earlier rows if possible."""
     require_takers(inputs, network)
     if first and network.traits.skips_rows:

@@ -28,7 +28,7 @@ from .._util.arrays import as_count, lookup
 from .._util.hints import Hints
 from ._interface import AbstractNetwork, Row, Traits
 from ._lags import lagged
-from ._neural import Dense, Sizes, normal, require_rows
+from ._neural import Dense, Sizes, normal_weights, require_rows
 
 _MAX_EMBEDDING_SIZE = 16
 _MIN_DIRECT_LAGS = 4
@@ -114,7 +114,7 @@ class MADE(AbstractNetwork):
         embedding_size = min(vocab_size or 1, _MAX_EMBEDDING_SIZE)
         self.embedding = None
         if vocab_size is not None:
-            self.embedding = normal(next(keys), (vocab_size, embedding_size))
+            self.embedding = normal_weights(next(keys), (vocab_size, embedding_size))
         slot_size = self.inputs.components * embedding_size + (covariate_size or 0)
         layer_sizes = [size * slot_size, *[width] * depth, size * out_size]
         self.layers = [
@@ -124,7 +124,7 @@ class MADE(AbstractNetwork):
         # The direct lags must span the distance between the degrees of neighbouring hidden units.
         num_lags = min(max(_ceil_div(size, width), _MIN_DIRECT_LAGS), size)
         direct_shape = num_lags, slot_size, size, out_size
-        self.direct = normal(next(keys), direct_shape, 10.0 * num_lags * slot_size)
+        self.direct = normal_weights(next(keys), direct_shape, 10.0 * num_lags * slot_size)
         self.context = None
         if context_size is not None:
             self.context = [

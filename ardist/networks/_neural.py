@@ -21,7 +21,7 @@ from ._interface import AbstractNetwork, Cache, Row, Traits
 # The initialisers are jitted, because JAX would otherwise compile each of their operations
 # separately for every new shape.
 @partial(quick_jit, static_argnums=(1,))
-def normal(key: PRNGKeyArray, shape: tuple[int, ...], divisor: float = 1.0) -> Array:
+def normal_weights(key: PRNGKeyArray, shape: tuple[int, ...], divisor: float = 1.0) -> Array:
     """Draws initial weights from a normal distribution with a standard deviation of 1 / divisor."""
     return jax.random.normal(key, shape) / divisor
 
@@ -137,7 +137,7 @@ class Encoder(eqx.Module):
     def __init__(self, inputs: Sizes, width: int, key: PRNGKeyArray, channels: int = 1) -> None:
         keys = jax.random.split(key, 3)
         shape = channels, inputs.components, inputs.vocab_size or 1, width
-        self.values = normal(keys[0], shape, math.sqrt(4 * inputs.components))
+        self.values = normal_weights(keys[0], shape, math.sqrt(4 * inputs.components))
         self.covariates, self.context = (
             None if size is None else Dense(size, width, use_bias=False, key=key)
             for size, key in zip((inputs.covariate_size, inputs.context_size), keys[1:])
@@ -178,7 +178,7 @@ class Sequential(AbstractNetwork):
         """Initialises the weights that come before and after the hidden layers."""
         keys = jax.random.split(key, 3)
         self.encoder = Encoder(sizes, as_count("width", width), keys[0])
-        self.start = normal(keys[1], (width,), 2.0)
+        self.start = normal_weights(keys[1], (width,), 2.0)
         self.output = output_layer(width, as_count("out_size", out_size), keys[2])
 
     @abc.abstractmethod

@@ -12,7 +12,7 @@ from jaxtyping import Array, Float, Int
 from .._util.arrays import as_count, as_floats
 from .._util.hints import Hints
 from ._adapter import as_network
-from ._interface import AbstractNetwork, Cache, Network, Row, Traits, rows_from
+from ._interface import AbstractNetwork, Cache, Network, Row, Traits, outputs_from_row
 from ._lags import first_lags, lagged, pushed, recent
 
 _UNKNOWN_SCALE = 1e6  # the scale of a series' first value, which has no past
@@ -132,7 +132,7 @@ class Scaled(AbstractNetwork):
 
     def __call__(self, x: Array, *, from_row: int = 0, **inputs: Array) -> Array:
         levels, scales = self._levels_and_scales(x)
-        outputs = rows_from(self._inner, _standardised(x, levels, scales), from_row, inputs)
+        outputs = outputs_from_row(self._inner, _standardised(x, levels, scales), from_row, inputs)
         num_earlier = jnp.arange(from_row, len(x))
         return _in_data_units(outputs, levels[from_row:], scales[from_row:], num_earlier)
 

@@ -12,7 +12,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from .._util.arrays import as_count
 from ._interface import Cache, Traits
-from ._neural import Dense, Sequential, Sizes, normal, require_rows
+from ._neural import Dense, Sequential, Sizes, normal_weights, require_rows
 
 Keys = Float[Array, "heads size rows"]
 Values = Float[Array, "heads rows size"]
@@ -156,7 +156,7 @@ class Transformer(Sequential):
         sizes = Sizes(vocab_size, in_size, covariate_size, context_size)
         self._build_ends(sizes, width, out_size, ends_key)
         shape = as_count("max_steps", max_steps), width
-        self.positions = normal(position_key, shape, 2.0)
+        self.positions = normal_weights(position_key, shape, 2.0)
         self.blocks = [Block(width, num_heads, block_key) for block_key in block_keys]
         self.norm = eqx.nn.LayerNorm(width)
 

@@ -24,7 +24,7 @@ from .._util.hints import Hints
 from .._util.moments import Moments, StartingValues
 from .._util.parameters import ZERO, DependentBound, Scalar
 from ._adapter import as_network
-from ._interface import AbstractNetwork, Cache, Inputs, Network, Row, Traits, rows_from
+from ._interface import AbstractNetwork, Cache, Inputs, Network, Row, Traits, outputs_from_row
 from ._lags import pushed, recent
 from ._lfilter import convolve, recur
 from ._linear import (
@@ -133,7 +133,7 @@ class Volatility(AbstractNetwork):
         """Returns the conditional mean of each row, or one number if the mean is constant."""
         if self._inner is None:
             return self._add_regression(self.mean, inputs)
-        means = rows_from(self._inner, x, 0, self._mean_inputs(inputs))
+        means = outputs_from_row(self._inner, x, 0, self._mean_inputs(inputs))
         if getattr(means, "shape", None) not in ((len(x),), (len(x), 1)):
             raise ValueError(
                 f"The `mean` of {type(self).__name__} must give one number for each row, as `AR` "

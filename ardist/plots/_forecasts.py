@@ -10,7 +10,7 @@ import numpy as np
 from .._data.blocks import whole_blocks
 from .._data.containers import Data, as_array
 from .._data.frames import axis_labels, with_plain_dtype
-from .._data.ids import has_columns
+from .._data.ids import is_named_multiindex
 from .._data.result_axes import (
     SERIES,
     VARIABLE,
@@ -214,7 +214,7 @@ def _chosen_series(data: TimeSeries, result_axes: ResultAxes) -> np.ndarray:
         coord_names = [
             coord_name
             for id_name, coord_name in result_axes.ids.items()
-            if id_name == str(column) or not has_columns(ids)
+            if id_name == str(column) or not is_named_multiindex(ids)
         ]
         for name in selections.keys() & {*coord_names, column}:
             is_chosen &= np.asarray(labels == selections[name].values)

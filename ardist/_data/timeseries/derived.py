@@ -60,7 +60,7 @@ class MaskedSeries(TimeSeries):
         return self.whole
 
 
-def showing(data: TimeSeries, values: Array | np.ndarray) -> MaskedSeries:
+def with_shown_values(data: TimeSeries, values: Array | np.ndarray) -> MaskedSeries:
     """Returns data that show `values` to a model's code, while a distribution reads `data`."""
     return MaskedSeries._of(vars(data) | {"values": values, "whole": data._unmasked})
 

@@ -12,7 +12,7 @@ from jaxtyping import Float, Int, Shaped
 from numpy.typing import DTypeLike
 
 from ..calendars import Calendar, Frequency, Neighbours, find_calendar, is_number, periods_per_step
-from ..date_codes import decoded, refuse_other_codes
+from ..date_codes import decode_integer_dates, refuse_other_codes
 from ..ids import positions_of_ids
 from ..times import comparable, show_time
 from .long_tables import Table, describe_series
@@ -93,7 +93,7 @@ def _steps_of_rows(
     import pandas as pd
 
     name = "`time`" if table.times.name is None else f"The column {table.times.name!r}"
-    times = table.times if is_number(freq) else decoded(table.times)
+    times = table.times if is_number(freq) else decode_integer_dates(table.times)
     if is_by_rows(freq):
         return times, None, _ranks_within_series(table)
     neighbours = None if table.num_series == 1 else _neighbours(table)

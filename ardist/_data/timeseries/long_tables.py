@@ -14,7 +14,7 @@ from ..._util.arrays import Shape
 from ..classes import Coded, read_column
 from ..containers import as_numbers
 from ..frames import Frame, as_pandas, as_series, column_names, is_column, show, with_plain_dtype
-from ..ids import IdArgument, as_text, combine_id_columns, has_columns
+from ..ids import IdArgument, as_text, combine_id_columns, is_named_multiindex
 from ..times import are_row_numbers, as_times, show_time, step_of_row_numbers
 
 if TYPE_CHECKING:
@@ -115,9 +115,9 @@ def _refuse_two_spellings(
 
     Such ids are accepted if they have a time in common, which proves that they are two series.
     """
-    if not has_columns(ids) and ids.inferred_type != "string":
+    if not is_named_multiindex(ids) and ids.inferred_type != "string":
         return
-    texts = as_text(ids) if has_columns(ids) else ids
+    texts = as_text(ids) if is_named_multiindex(ids) else ids
     texts = texts.str.normalize("NFKC").str.casefold().str.replace(r"\.+(/|$)", r"\1", regex=True)
     for second in np.flatnonzero(texts.duplicated())[:_MOST_SPELLINGS_COMPARED]:
         first = (texts == texts[second]).argmax()
@@ -287,7 +287,7 @@ def of_array(
     )
     time_codes, times = _factorize_times("`time`", time)
     series = np.arange(math.prod(batch_shape))
-    if has_columns(ids):
+    if is_named_multiindex(ids):
         id_frame = _as_labels("id", ids, batch_shape).to_frame(index=False)
         series, ids = _factorize_ids(list(ids.names), [column for _, column in id_frame.items()])
     elif ids is not None:

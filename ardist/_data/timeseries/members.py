@@ -56,9 +56,9 @@ def members(panel: TimeSeries, steps: int = 0, uncut_panel: TimeSeries | None = 
         rows = np.minimum(np.arange(prefix_size + steps), last_rows)
         covariates = schedule.flat(covariates)[np.arange(len(rows))[:, None], rows.clip(min=0)]
 
-    most_gaps = None
-    if panel_facts.most_gaps is not None and uncut_facts.most_gaps is not None:
-        most_gaps = max(panel_facts.most_gaps, uncut_facts.most_gaps)
+    max_gaps = None
+    if panel_facts.max_gaps is not None and uncut_facts.max_gaps is not None:
+        max_gaps = max(panel_facts.max_gaps, uncut_facts.max_gaps)
     lacks_a_covariate = panel_facts.missing_covariate or uncut_facts.missing_covariate
     facts = replace(
         panel_facts,
@@ -69,7 +69,7 @@ def members(panel: TimeSeries, steps: int = 0, uncut_panel: TimeSeries | None = 
         shared_time=_shared_time(panel, steps, uncut_panel),
         is_ragged=panel_facts.is_ragged or padding > 0 or is_cut,
         has_gaps=panel_facts.has_gaps or uncut_facts.has_gaps,
-        most_gaps=most_gaps,
+        max_gaps=max_gaps,
         prefix_gaps=_worst_prefix_gaps(uncut_panel),
         missing_covariate=SOME_COVARIATE_IS_MISSING if lacks_a_covariate else None,
     )
@@ -105,7 +105,7 @@ def _worst_prefix_gaps(panel: TimeSeries) -> Bool[np.ndarray, "1 n"] | None:
     return is_gap[[gap_counts.argmax()]] if gap_counts.any() else None
 
 
-def alone(panel: TimeSeries, series: int) -> TimeSeries:
+def single_series(panel: TimeSeries, series: int) -> TimeSeries:
     """Returns the series at position `series`, with its dates, as if it had been read by itself."""
     schedule = panel._schedule
     selection = slice(series, series + 1)

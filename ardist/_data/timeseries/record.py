@@ -45,7 +45,7 @@ class Facts(ComparedByValue):
         coding: How classes and functions became covariates, or None if there are neither.
         is_ragged: Whether the series differ in length.
         has_gaps: Whether any step lacks a value.
-        most_gaps: An upper bound on the number of gaps in any one series, or None if a series has
+        max_gaps: An upper bound on the number of gaps in any one series, or None if a series has
             many gaps.
         prefix_gaps: Which rows of each series' prefix lack a value, or None if no row does.
         missing_covariate: A sentence, for an error message, that names the first covariate that is
@@ -67,7 +67,7 @@ class Facts(ComparedByValue):
     coding: Coding | None
     is_ragged: bool = False
     has_gaps: bool = False
-    most_gaps: int | None = None
+    max_gaps: int | None = None
     prefix_gaps: Bool[np.ndarray, "series n"] | None = None
     missing_covariate: str | None = None
     is_renumbered: bool
@@ -525,7 +525,7 @@ def assemble(
         time_count=len(schedule.timeline.time),
         is_ragged=not is_in_series.all(),
         has_gaps=bool(is_gap.any()),
-        most_gaps=gap_bound(is_gap.sum(1).max()),
+        max_gaps=gap_bound(is_gap.sum(1).max()),
         prefix_gaps=is_prefix_gap if is_prefix_gap.any() else None,
         missing_covariate=missing_covariate,
     )

@@ -13,7 +13,7 @@ from jaxtyping import Float
 
 from ..calendars import Frequency
 from ..containers import as_numbers
-from ..frames import Frame, as_pandas, column_names, is_frame, is_instance, only_counts, show
+from ..frames import Frame, as_pandas, column_names, is_frame, is_instance, is_range_from_zero, show
 from ..ids import IdArgument, id_argument
 from ..times import are_row_numbers, comparable, is_time, show_time, step_of_row_numbers
 from . import long_tables
@@ -240,7 +240,7 @@ def _require_same_row_numbers(values: object, covariates: object) -> None:
     value_index, covariate_index = _integer_index(values), _integer_index(covariates)
     if value_index is None or covariate_index is None:
         return
-    if value_index.name is not None and only_counts(covariate_index):
+    if value_index.name is not None and is_range_from_zero(covariate_index):
         return  # The values have times, and the covariates have only a default index.
     is_different = value_index[: len(covariate_index)] != covariate_index[: len(value_index)]
     if (rows := np.flatnonzero(is_different)).size:

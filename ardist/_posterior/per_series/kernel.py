@@ -17,7 +17,7 @@ from numpyro.infer.mcmc import MCMCKernel
 from numpyro.util import is_prng_key
 
 from ..._data.frames import show
-from ..._data.timeseries.members import Member, alone, members
+from ..._data.timeseries.members import Member, members, single_series
 from ..._data.timeseries.record import TimeSeries, facts_of, schedule_of
 from ..._numpyro.model_arguments import Arguments
 from ..._numpyro.sites import Model
@@ -205,7 +205,9 @@ class PerSeries(MCMCKernel):
         """Starts one series outside `jit`, where the model's errors can name their cause."""
         panel = panel_in(arguments)
         if not isinstance(panel, Member) and is_concrete(panel):
-            self._init_kernel(arguments.with_series([alone(panel, index)]), jax.random.key(0), None)
+            self._init_kernel(
+                arguments.with_series([single_series(panel, index)]), jax.random.key(0), None
+            )
 
     def _report_failures(self, arguments: Arguments, has_failed: np.ndarray) -> None:
         """Warns of the series whose chains could not start, or raises an error if none could."""
@@ -223,8 +225,8 @@ class PerSeries(MCMCKernel):
         if has_failed.all():
             raise ValueError(f"No chain could start. {cause}")
         warnings.warn(
-            f"The chains of {named(panel, has_failed)} could not start, so their draws are NaN. "
-            f"{cause}",
+            f"The chains of {describe_series(panel, has_failed)} could not start, so their draws "
+            f"are NaN. {cause}",
             stacklevel=2,
         )
 
@@ -276,7 +278,7 @@ def panel_in(arguments: Arguments) -> TimeSeries:
     return jax.device_get(panel)
 
 
-def named(panel: TimeSeries, is_chosen: np.ndarray) -> str:
+def describe_series(panel: TimeSeries, is_chosen: np.ndarray) -> str:
     """Returns a phrase for a message, which counts and names the chosen series of `panel`."""
     indices = np.flatnonzero(is_chosen)
     names = list(indices if panel.ids is None else panel.ids[indices])

@@ -16,7 +16,7 @@ from ..._data.timeseries.record import TimeSeries, schedule_of
 from ..._numpyro.continuation import single_entries
 from ..._numpyro.model_arguments import Arguments
 from ..._numpyro.series_sites import series_site
-from ..._numpyro.sites import Model, Site, Trace, is_latent, traced
+from ..._numpyro.sites import Model, Site, Trace, is_latent, trace_model
 from ..._util.arrays import is_concrete
 from ..._util.compiling import quick_jit
 from ..laws import cropped
@@ -83,7 +83,7 @@ def _trace_near_start(model: Model, arguments: Arguments, long_trace: Trace) -> 
 
     with handlers.block():
         model = handlers.substitute(handlers.seed(model, 0), substitute_fn=value_for)
-        return traced(model, arguments, {}, jax.random.key(0))
+        return trace_model(model, arguments, {}, jax.random.key(0))
 
 
 def _site_numbers(trace: Trace) -> SiteNumbers:

@@ -14,7 +14,7 @@ from jaxtyping import Array, Bool, PRNGKeyArray, PyTree
 from numpyro import handlers
 
 from ..._data.timeseries.derived import covariate_rows_of, with_covariate_rows
-from ..._data.timeseries.members import Member, alone, members
+from ..._data.timeseries.members import Member, members, single_series
 from ..._data.timeseries.record import TimeSeries, facts_of, future_covariates_of, schedule_of
 from ..._numpyro.series_sites import AutoregressiveSite, Draws, observed_series
 from ..._numpyro.sites import Site, Trace, is_latent
@@ -35,7 +35,7 @@ from ..posterior import (
 from ..scenarios import FutureCovariates, Scenario
 from ..step_axes import StepAxis
 from .devices import over_series
-from .kernel import named, panel_in
+from .kernel import describe_series, panel_in
 from .panel_trace import observed_site_data, panel_trace, require_the_data_themselves
 
 _MIN_DRAWS_TO_DETECT_STUCK_CHAIN = 50  # Fewer draws may all be equal by chance.
@@ -92,9 +92,9 @@ class PanelPosterior(Posterior):
         if not self.has_failed.any():
             return self
         warnings.warn(
-            f"The chains of {named(self.panel, self.has_failed)} failed: they had no start, or "
-            "never moved. Their draws and forecasts are NaN, and they have no terms. Fit one of "
-            "them by itself to see why.",
+            f"The chains of {describe_series(self.panel, self.has_failed)} failed: they had no "
+            "start, or never moved. Their draws and forecasts are NaN, and they have no terms. Fit "
+            "one of them by itself to see why.",
             stacklevel=5,
         )
 
@@ -125,7 +125,7 @@ class PanelPosterior(Posterior):
             draw[name] = cropped(draw[name], site["fn"].shape())
             return jax.device_put(draw[name])
 
-        arguments = self.arguments.with_series([alone(self.panel, series)])
+        arguments = self.arguments.with_series([single_series(self.panel, series)])
         posterior = Posterior(self.model, arguments, {}, (1, 1), refit=self.refit)
         # This run crops each latent value in `draw` to the shape that it has without padding.
         cropping_model = handlers.substitute(self.model, substitute_fn=crop_draw)
@@ -195,7 +195,7 @@ class PanelPosterior(Posterior):
         (longer_panel,) = scenario.extended([self.panel], horizon)
         # From here on the panel carries the scenario, as its future rows of covariates.
         panel = with_covariate_rows(self.panel, covariate_rows_of(longer_panel))
-        arguments = self.arguments.with_series([alone(panel, self.longest)])
+        arguments = self.arguments.with_series([single_series(panel, self.longest)])
         past = replace(representative, arguments=arguments).first_trace()
         plan = Plan.of(representative.model, arguments, past, horizon, scenario.by_site or None)
         plan = plan.checked(past)
@@ -260,8 +260,8 @@ class PanelPosterior(Posterior):
             needs_warning = needs_warning & ~has_failed_chain
         if needs_warning.any():
             warnings.warn(
-                f"The {what} of '{name}' failed for {named(self.panel, needs_warning)} and is NaN "
-                "for them. Fit one of them by itself to see why.",
+                f"The {what} of '{name}' failed for {describe_series(self.panel, needs_warning)} "
+                "and is NaN for them. Fit one of them by itself to see why.",
                 stacklevel=2,
             )
         is_nan = has_failed | np.expand_dims(is_lost, entry_axes)

@@ -53,7 +53,7 @@ def observed_site_data(trace: Trace) -> dict[str, SiteData]:
         site_data: SiteData = {
             "exists": jnp.broadcast_to(site.exists, site.shape),
             "mask": site.mask,
-            "scored": jnp.broadcast_to(site.asks_for_terms, site.layout.position_shape),
+            "scored": jnp.broadcast_to(site.scored_mask, site.layout.position_shape),
         }
         if isinstance(site.d, SingleSteps):
             site_data["censoring"] = site.d.censoring
