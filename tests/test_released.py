@@ -11,6 +11,7 @@ from tests.catalog import FIXTURES
 
 REMOVED = {"networks.Incremental"}  # Each has its upgrade step in the changelog.
 REMOVED_ARGUMENTS = {"networks.Traits": {"is_neural", "fades", "scales_itself"}}
+NOW_KEYWORD_ONLY = {"networks.EGARCH": {"gamma", "beta", "mean"}}
 # The keywords that a released `**kwargs` took, where the function now lists them by name.
 SPELLED_OUT = {
     "to_arviz": (
@@ -22,8 +23,10 @@ SPELLED_OUT = {
 
 
 def parameters(name):
-    found = inspect.signature(reduce(getattr, name.split("."), ardist)).parameters.values()
-    return [[p.name, p.kind.name, None if p.default is p.empty else repr(p.default)] for p in found]
+    declared = inspect.signature(reduce(getattr, name.split("."), ardist)).parameters.values()
+    return [
+        [p.name, p.kind.name, None if p.default is p.empty else repr(p.default)] for p in declared
+    ]
 
 
 @pytest.mark.parametrize("file", ["signatures", "signatures_0.2"])
@@ -35,6 +38,9 @@ def test_every_released_call_still_binds(file):
         if name in SPELLED_OUT:
             before = [p for p in before if p[1] != "VAR_KEYWORD"]
             before += [[keyword, "KEYWORD_ONLY", None] for keyword in SPELLED_OUT[name].split()]
+        for parameter in before:
+            if parameter[0] in NOW_KEYWORD_ONLY.get(name, ()):
+                parameter[1] = "KEYWORD_ONLY"
         now = parameters(name)
         by_name = {argument: (kind, default) for argument, kind, default in now}
         for place, (argument, kind, default) in enumerate(before):
