@@ -213,10 +213,10 @@ def neural(name, *first, **options):
 def perturbed(build):
     """With every weight off its start, where many are zero."""
 
-    def extend_site(*args, **sizes):
+    def build_and_perturb(*args, **sizes):
         return jax.tree.map(lambda a: a + weights(*a.shape) / 2, build(*args, **sizes))
 
-    return moved
+    return build_and_perturb
 
 
 def scaled(*args, **sizes):

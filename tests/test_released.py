@@ -9,8 +9,10 @@ import pytest
 import ardist
 from tests.catalog import FIXTURES
 
-REMOVED = {"networks.Incremental"}  # Each has its upgrade step in the changelog.
+# Each exception has its upgrade step in the changelog.
+REMOVED = {"networks.Incremental"}
 REMOVED_ARGUMENTS = {"networks.Traits": {"is_neural", "fades", "scales_itself"}}
+NEW_DEFAULTS = {("compare_backtests", "period")}
 NOW_KEYWORD_ONLY = {"networks.EGARCH": {"gamma", "beta", "mean"}}
 # The keywords that a released `**kwargs` took, where the function now lists them by name.
 SPELLED_OUT = {
@@ -18,7 +20,8 @@ SPELLED_OUT = {
         "svi_result num_samples model model_args model_kwargs coords dims pred_dims "
         "extra_event_dims index_origin log_likelihood prior posterior_predictive predictions "
         "constant_data predictions_constant_data sample_dims num_chains"
-    )
+    ),
+    "backtest": "svi_result num_steps num_samples model_args model_kwargs",
 }
 
 
@@ -29,18 +32,20 @@ def parameters(name):
     ]
 
 
-@pytest.mark.parametrize("file", ["signatures", "signatures_0.2"])
+@pytest.mark.parametrize("file", ["signatures", *(f"signatures_0.{n}" for n in (2, 3, 4))])
 def test_every_released_call_still_binds(file):
     """An argument may gain a default, and new ones must have one. Nothing else may change."""
     released = json.loads((FIXTURES / f"released_{file}.json").read_text())
     for name in released.keys() - REMOVED:
         before = [p for p in released[name] if p[0] not in REMOVED_ARGUMENTS.get(name, ())]
-        if name in SPELLED_OUT:
+        if name in SPELLED_OUT and before[-1][1] == "VAR_KEYWORD":
             before = [p for p in before if p[1] != "VAR_KEYWORD"]
             before += [[keyword, "KEYWORD_ONLY", None] for keyword in SPELLED_OUT[name].split()]
         for parameter in before:
             if parameter[0] in NOW_KEYWORD_ONLY.get(name, ()):
                 parameter[1] = "KEYWORD_ONLY"
+            if (name, parameter[0]) in NEW_DEFAULTS:
+                parameter[2] = None
         now = parameters(name)
         by_name = {argument: (kind, default) for argument, kind, default in now}
         for place, (argument, kind, default) in enumerate(before):

@@ -226,6 +226,6 @@ def test_what_cannot_be_latent_is_refused_in_the_users_terms(d):
         observe("x", d, FRAME[:2].assign(age=None, dose=None, wait=None), gaps="latent")
     with pytest.raises(ValueError, match="`gaps` must be 'auto' or 'latent', but got 'fill'"):
         observe("x", d, FRAME, gaps="fill")
-    with pytest.raises(TypeError, match="`d` is a distribution of single steps, Normal"):
+    with pytest.raises(TypeError, match="`d` is a distribution of independent steps, Normal"):
         observe("x", dist.Normal(), np.zeros(3), gaps="latent")
     assert_array_equal(np.isnan(observe("x", d, FRAME[:1].assign(age=None))), [np.arange(6) == 3])

@@ -178,8 +178,9 @@ def to_arviz(
         | `constant_data` | The values of any `param` and `mutable` sites. |
 
         `predictions` also continues any other site that has an entry for each step, such as a
-        latent trend. A head without a sampler has no predictive draws. A term that is the same in
-        many draws is spread by a billionth of its size, since ArviZ raises an error on ties.
+        latent trend, but not a deterministic site that reads `data.values`, such as a residual.
+        A head without a sampler has no predictive draws. A term that is the same in many draws is
+        spread by a billionth of its size, since ArviZ raises an error on ties.
         A `Predictive` gives only the groups `prior`, `prior_predictive` and `observed_data`.
 
     Examples:

@@ -358,7 +358,7 @@ def _refuse_unscorable_steps(rolling: Rolling, first_scored_time: int) -> None:
     if (is_latent & ~np.isnan(np.asarray(site.observation.values))).any():
         raise NotImplementedError(
             f"`lfo` cannot score the censored values of '{site.name}', which are latent. Use "
-            "`backtest`, or observe a latent series through a distribution of single steps."
+            "`backtest`, or observe a latent series through a distribution of independent steps."
         )
     is_partial = is_latent.any(site.layout.step_axes) & ~is_latent.all(site.layout.step_axes)
     is_partial = _with_flat_positions(site, is_partial)

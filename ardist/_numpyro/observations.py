@@ -64,7 +64,7 @@ def observe(
     | `d` | a gap is |
     |-|-|
     | a filter under its own head, or `AnyOrder` | integrated out |
-    | a distribution of single steps, such as `dist.Poisson(rates)` | left out |
+    | a distribution of independent steps, such as `dist.Poisson(rates)` | left out |
     | any other, with real values | a latent value, which NUTS samples |
     | any other, with counts or classes | a latent value, which `GapGibbs` samples |
 
@@ -75,13 +75,13 @@ def observe(
     Without posterior draws of the latent values, `Predictive` fills them as `d.impute` does. If the
     parameters make a series' data too unlikely for that, its gaps are NaN, or -1 for integers.
 
-    A distribution of single steps scores a censored value by the probability of its tail. Under an
-    `AutoregressiveDistribution` the true value feeds the later steps, so it is latent, like a gap.
-    Forecasts are of the true values, and one-step draws are of the recorded ones.
+    A distribution of independent steps scores a censored value by the probability of its tail.
+    Under an `AutoregressiveDistribution` the true value feeds the later steps, so it is latent,
+    like a gap. Forecasts are of the true values, and one-step draws are of the recorded ones.
 
     Args:
         name: The name of the observed site.
-        d: An `AutoregressiveDistribution`, or any NumPyro distribution of single steps that
+        d: An `AutoregressiveDistribution`, or any NumPyro distribution of independent steps that
             broadcasts to the values. For censoring, a distribution class of your own needs a method
             `log_tails(value)` that returns log P(X <= value) and log P(X > value).
         y: A `TimeSeries`, or an array of shape `(..., *event_shape)`. If the gaps are latent, `y`
@@ -125,7 +125,7 @@ def observe(
     if force_latent and not is_autoregressive:
         raise TypeError(
             "`gaps='latent'` needs an AutoregressiveDistribution, but `d` is a distribution of "
-            f"single steps, {type(d).__name__}. Sample the missing values with `numpyro.sample`."
+            f"independent steps, {type(d).__name__}. Sample the gaps with `numpyro.sample`."
         )
     if y is None:
         return numpyro.sample(name, d)

@@ -1,4 +1,4 @@
-"""Defines `SeriesSite`, one view of a site that holds autoregressive steps or single steps."""
+"""Defines `SeriesSite`, one view of a site that holds autoregressive steps or independent steps."""
 
 from __future__ import annotations
 
@@ -322,7 +322,7 @@ class AutoregressiveSite(SeriesSite[AutoregressiveDistribution]):
 
 
 class SingleStepsSite(SeriesSite[SingleSteps]):
-    """A site at which `observe` was given a distribution of single steps."""
+    """A site at which `observe` was given a distribution of independent steps."""
 
     @property
     def layout(self) -> ValueLayout:

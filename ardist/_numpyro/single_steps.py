@@ -1,4 +1,4 @@
-"""Turns a NumPyro distribution of independent single steps into the distribution of a series."""
+"""Turns a NumPyro distribution of independent steps into the distribution of a series."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ _FINITE_EVERYWHERE = dist.Normal, dist.StudentT, PoissonCounts, NegativeBinomial
 class SingleSteps(Distribution):
     """The distribution of a series whose steps are independent, given their parameters.
 
-    `observe` wraps a distribution of single steps in this class, so that a whole series is one
+    `observe` wraps a distribution of independent steps in this class, so that a whole series is one
     event.
 
     Attributes:
@@ -190,7 +190,7 @@ def _require_broadcast(steps: Distribution, shape: Shape, step_rank: int) -> Non
     has_time_axis = steps.event_dim <= step_rank < len(shape)
     if not (has_time_axis and broadcasts_to(steps.shape(), shape)):
         raise ValueError(
-            f"A distribution of single steps must broadcast to the values' shape {shape}, but "
+            f"A distribution of independent steps must broadcast to the values' shape {shape}, but "
             f"this {type(steps).__name__} has the batch shape {steps.batch_shape} and the "
             f"event shape {steps.event_shape}. For one value per series, use `value[:, None]`."
         )

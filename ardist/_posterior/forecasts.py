@@ -36,8 +36,8 @@ class forecast(Messenger):
     A model that has a latent series, or that computes something for each step, runs a second time,
     with each `TimeSeries` among its arguments extended by the horizon. In that run the latent sites
     keep their past. Every latent or deterministic site that has an entry for each step then gets a
-    `<name>_forecast` too. Such a model must take its sizes from `len(data)`, and its arrays of
-    steps from `data.covariates`.
+    `<name>_forecast` too, unless it reads `data.values`, as a residual does. Such a model must take
+    its sizes from `len(data)`, and its arrays of steps from `data.covariates`.
 
     `Predictive` runs under `jit`, where a draw that fails gives NaN, or -1 for integers, and cannot
     raise an error. `to_arviz(mcmc, horizon=...)` makes the same forecast, checks it and dates it.

@@ -98,12 +98,14 @@ class Parameterized(eqx.Module):
         """Proposes values of the parameters, in the data's units, from which `fit` can start.
 
         `fit` tries these starts in addition to the values that the part holds. By default a part
-        proposes none.
+        proposes none. The starts are not used for discrete values, for a neural network, or with
+        an `optimizer` of your own.
 
         Args:
             moments: Each series' `level`, `sd`, `change` (the sd of its differences) and `first`
                 (the mean of its first few values). Each is a NumPy array of shape
-                `(*batch, entries)`, and a scalar step has one entry.
+                `(*batch, entries)`, and a scalar step has one entry. They are on the model's
+                scale, after any `transform` is undone.
             attempt: 0, 1 or 2. If the likelihood has several maxima, return a different start at
                 each attempt.
 

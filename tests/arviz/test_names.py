@@ -59,7 +59,7 @@ def test_names_that_a_result_needs_are_refused(options):
         table_of(read(**options))
 
 
-def refit_arguments(name):
+def fitted(name):
     def model(data):
         ardist.observe("y", walk(data, numpyro.sample("scale", dist.LogNormal())), data)
 

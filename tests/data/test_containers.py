@@ -55,7 +55,7 @@ def latent_gaps(y):
     return model("y", ar1(0.5), y)
 
 
-def refit_arguments(y):
+def fitted(y):
     d = ar1(np.zeros(()), lengths=[3, 4])
     return ardist.fit(KEY, d, y, validation=(d, y), max_epochs=3, progress=False)[0].network.coef
 

@@ -1,4 +1,4 @@
-"""A new head and a new cached network, with only what docs/extending.md says."""
+"""A new head and a new cached network, with only what docs/guides/own-parts.md says."""
 
 from typing import ClassVar
 

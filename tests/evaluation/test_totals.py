@@ -35,7 +35,7 @@ def walks(data):
     ardist.observe("y", AutoregressiveDistribution(networks.AR([1.0]), head, data=data), data)
 
 
-def refit_arguments(data, model=walks, draws=20):
+def fitted(data, model=walks, draws=20):
     return at_point(model, data, draws=draws, values={"scale": 1.0})
 
 

@@ -17,7 +17,7 @@ NOISE, PRICE = RNG.normal(size=(300, 4)), RNG.normal(size=200)
 Y = 50 + 2 * PRICE + RNG.normal(size=200)
 
 
-def refit_arguments(d, x, **options):
+def fitted(d, x, **options):
     return ardist.fit(jax.random.key(0), d, x, progress=False, **options)[0]
 
 

@@ -161,7 +161,7 @@ def test_after_subsampling_all_the_data_are_scored():
         ardist.to_arviz(run(infer.HMCECS(infer.NUTS(pooled)), MANY, draws=2, warmup=0))
 
 
-def refit_arguments(model, guide, *args, steps=3000, loss=None, rate=0.05):
+def fitted(model, guide, *args, steps=3000, loss=None, rate=0.05):
     optimizer = numpyro.optim.Adam(lambda i: rate / (1 + i / 100))
     svi = infer.SVI(model, guide, optimizer, loss or infer.Trace_ELBO(8))
     result = svi.run(KEY, steps, *args, progress_bar=False)

@@ -72,8 +72,9 @@ class PerSeries(MCMCKernel):
       the same for every series.
     - Its series is traced, and padded with NaN to the length of the longest. So it takes any scale
       from the data with `jnp.nanstd` and the like, and reads dates through `ardist.features`.
-    - Its gaps are not latent: a filter integrates them out, and a distribution of single steps
-      skips them. Covariates are NaN at a skipped step, so single steps need `jnp.nan_to_num`.
+    - Its gaps are not latent: a filter integrates them out, and independent steps, such as
+      `dist.Poisson(rates)`, skip them. Covariates are NaN at a skipped step, so a model of
+      independent steps needs `jnp.nan_to_num` on them.
 
     Args:
         kernel: A `NUTS` or an `HMC` of the model of one series.
@@ -221,7 +222,7 @@ class PerSeries(MCMCKernel):
         except (ValueError, RuntimeError, NotImplementedError) as error:
             cause = f"For {schedule_of(panel).describe(first_failure)}: {error}"
         if facts_of(panel).missing_covariate:
-            cause += " Covariates are NaN at a gap, so single steps need `jnp.nan_to_num` on them."
+            cause += " Covariates are NaN at a gap, so independent steps need `jnp.nan_to_num`."
         if has_failed.all():
             raise ValueError(f"No chain could start. {cause}")
         warnings.warn(
