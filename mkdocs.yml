@@ -11,7 +11,7 @@ validation:
   omitted_files: warn
   anchors: warn
 markdown_extensions:
-  - pymdownx.highlight
+  - pymdownx.highlight: {pygments_lang_class: true}
   - pymdownx.superfences
   - toc: {permalink: true}
 plugins:
@@ -29,7 +29,10 @@ plugins:
             members: false
             heading_level: 2
             docstring_section_style: list
-            docstring_options: {warn_missing_types: false, warn_unknown_params: false}
+            docstring_options:
+              warn_missing_types: false
+              warn_unknown_params: false
+              returns_multiple_items: false
 nav:
   - Home: index.md
   - Tutorials:

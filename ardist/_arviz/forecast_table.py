@@ -51,7 +51,7 @@ def forecast_table(
         A pandas frame with these columns:
 
         - The ids and the time, under the names that they have in your data. A forecast without
-            times has `lead`, the number of steps ahead, in place of the time.
+          times has `lead`, the number of steps ahead, in place of the time.
         - `variable`, if each step is a vector.
         - `mean`, and one column for each quantile, such as `q0.1`.
 
