@@ -22,7 +22,7 @@ from ..heads._adapter import with_covariates
 from ..heads._interface import AbstractHead, Position, squeeze_single_output
 from ..networks._interface import AbstractNetwork, Inputs, outputs_from_row
 from .layout import Series
-from .tokens import after_stop, last_stop
+from .tokens import after_stop, earlier_stop, last_stop
 
 
 def unless_after_invalid(is_valid: Bool[Array, " steps"], rows: Array) -> Array:
@@ -212,12 +212,24 @@ class Event(Series):
             return x
         return x[jnp.arange(self.steps) % jnp.maximum(self.length, 1)]
 
+    @property
+    def _needs_a_test_of_stops(self) -> bool:
+        """True if a step has no term that would be -inf for another value after a stop token."""
+        return self.scored is not None and bool(self.layout.stop_tokens)
+
+    def _obeys_stops(self, x: Array) -> Bool[Array, " steps"]:
+        """Returns a mask that is false where `x` has stopped, but does not repeat its token."""
+        stops = earlier_stop(x.reshape(self.layout.event_shape), self.layout, self.stopped_with)
+        return (stops.ravel() < 0) | (x == stops.ravel()) | ~self.in_series
+
     def terms(self, x: Array) -> Float[Array, " steps"]:
         """Returns each step's conditional log density, for an `x` that need not be clean.
 
         The term of a value outside the support is -inf, and the later terms are NaN.
         """
         x, is_valid = self.clean(x)
+        if self._needs_a_test_of_stops:
+            is_valid &= self._obeys_stops(x)
         terms = self.scores(self.with_safe_padding(x))
         terms = self.mask_terms(unless_after_invalid(is_valid, terms))
         return self.unless_invalid(jnp.where(is_valid, terms, -jnp.inf))
@@ -231,6 +243,8 @@ class Event(Series):
         # An invalid value makes the whole result -inf. Masking the total instead of each term
         # saves the gradient a pass over all the steps.
         is_all_valid = True if is_clean else is_valid.all()
+        if self._needs_a_test_of_stops:
+            is_all_valid = self._obeys_stops(x).all() & is_all_valid
         return self.unless_invalid(jnp.where(is_all_valid, total, -jnp.inf))
 
     def step_log_probs(self, value: Array) -> Float[Array, "*positions"]:

@@ -66,7 +66,8 @@ def gaps_of(
     side = np.zeros(is_gap.shape, int) if censoring is None else censoring.side
     is_latent = is_gap | (side != 0)
     known_values = np.where(exists, values, np.nan)
-    refuse_unscored_gaps("y", is_latent.any(layout_of(d).step_axes), events_of(d))
+    refuse_unscored_gaps("y", is_gap.any(layout_of(d).step_axes), events_of(d))
+    _refuse_unscored_censoring(side != 0, d)
     is_discrete = _has_discrete_latent_entries(d, is_latent)
     if (column_scales := table_scales_of(d.head)) is None:
         guess = interpolated(known_values, layout_of(d).steps, d.step_shape, is_discrete)
@@ -141,6 +142,19 @@ def initial_discrete_gaps(site: Site) -> Array | None:
     if isinstance(site.get("fn"), DiscreteGaps) and site["value"] is None:
         return site["fn"].start(site["kwargs"]["rng_key"])
     return None
+
+
+def _refuse_unscored_censoring(is_censored: np.ndarray, d: AutoregressiveDistribution) -> None:
+    """Raises if a step that is not scored is censored, since its true value has no density."""
+    events = events_of(d)
+    if not is_concrete(events.scored):
+        return
+    indices = np.argwhere(is_censored.any(events.layout.step_axes) & ~events.scored_mask)
+    if indices.size:
+        raise ValueError(
+            f"`y` is censored at {tuple(indices[0].tolist())}, where `scored` is false. Score that "
+            "step, or give it NaN as its bound, so that later steps read the recorded value."
+        )
 
 
 def has_latent_bounds(d: AutoregressiveDistribution) -> bool:

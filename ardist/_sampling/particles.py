@@ -130,7 +130,11 @@ def filter_given(
         conditional = stepper.conditional(outputs, t)
         step_value, score = draw_and_score(conditional, t, key)
         if event.scored is not None:
-            score = jnp.where(event.counted[t], score, 0)
+            has_a_term = event.counted[t]
+            if event.layout.stop_tokens:  # After a stop, the term rules out any other value.
+                _, state = outputs
+                has_a_term |= state.stop >= 0
+            score = jnp.where(has_a_term, score, 0)
         if weighs_by_allowed_mass:
             score = logsumexp(conditional.logits)
         else:

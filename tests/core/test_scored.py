@@ -229,3 +229,21 @@ def test_such_a_column_follows_the_data_through_lfo_and_forecasts(window):
     result = ardist.backtest(KEY, posterior, horizon=1, window=window, **options)
     assert_array_equal(np.isfinite(result["crps"].values.ravel()), IS_FREE[20:])
     assert ardist.to_arviz(posterior, horizon=2)["predictions"]["y"].shape[-1] == 2
+
+
+def test_a_step_that_is_not_scored_must_repeat_a_stop_token_too():
+    uniform = networks.Markov(np.zeros((3, 3)))
+    d = AutoregressiveDistribution(
+        uniform, heads.Categorical(3), 3, stop_token=2, scored=[True, False, True]
+    )
+    x = jnp.array([[2, 0, 1], [2, 2, 2], [1, 0, 1]])
+    assert_allclose(np.exp(jax.jit(d.log_prob)(x)), [0, 1 / 3, 1 / 9], rtol=1e-6)
+    assert np.isneginf(jax.jit(d.step_log_probs)(x[0])[1])
+    result = d.impute(KEY, [np.nan, 0, 1], num_draws=4000)
+    assert set(result.draws[:, 0].tolist()) == {0, 1}
+    assert_allclose(np.exp(result.log_marginal), 2 / 9, rtol=0.05)
+
+
+def test_a_censored_step_must_be_scored():
+    with pytest.raises(ValueError, match=r"censored at \(1,\), where `scored` is false"):
+        ardist.observe("y", ar1(0.5, scored=SCORED), np.array([1.0, 5, 2, 1]), upper=5.0)
