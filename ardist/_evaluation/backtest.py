@@ -59,7 +59,7 @@ def backtest(
     Every observed series is cut at the origin's date, and series without dates are taken to end
     together. Covariates are taken as known ahead. For each `TimeSeries` among its arguments, the
     model gets `data.before(origin)`, so it may take a scale or a prior from `data.values`. The
-    refits are compiled once if it does so with `jax.numpy`, and at every origin if with NumPy.
+    refits are compiled once if it does so with `jax.numpy`. NumPy makes every origin compile.
 
     Every other array reaches the model uncut. So before any refit, a copy of the model runs with
     other values after each origin, and an error is raised if a forecast would change. This test

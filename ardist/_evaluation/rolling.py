@@ -116,6 +116,8 @@ class Rolling:
         else:
             first_origin = OriginCalendar.of(sites[name]).origin_at(start)
         window = None if window is None else as_count("window", window)
+        if window is not None:
+            _refuse_sequences_that_stop(sites)
         view = View.SLICED if posterior.arguments.series else View.WHOLE
         return cls(posterior, trace, sites[name], first_origin, window, view)
 
@@ -337,6 +339,17 @@ def warn_of_divergences(count: int) -> None:
 def require_one_start(start: Time | None, min_observations: int | None) -> None:
     if (start is None) == (min_observations is None):
         raise TypeError("Pass either `start`, the first time to forecast, or `min_observations`.")
+
+
+def _refuse_sequences_that_stop(sites: dict[str, SeriesSite]) -> None:
+    """Raises for a stop token, since a window would score the padding of a sequence as a stop."""
+    for name, site in sites.items():
+        if isinstance(site, AutoregressiveSite) and site.d.stop_token is not None:
+            raise ValueError(
+                f"'{name}' has a `stop_token`, so it cannot take `window`: a sequence may have "
+                "stopped before the window. Leave `window` out. Or drop `stop_token`, and end each "
+                "series at the step at which it stops."
+            )
 
 
 def _refuse_series_that_cannot_be_cut(trace: Trace, sites: dict[str, SeriesSite]) -> None:

@@ -15,7 +15,7 @@ import ardist
 from ardist import AutoregressiveDistribution, filters, heads, networks
 from ardist._util.compat import is_eager
 from tests.catalog import ar1, nuts
-from tests.conjugate import exact
+from tests.conjugate import at_point, exact
 
 KEY, TRACES = jax.random.key(0), []
 PANEL = np.asarray(ar1(0.8, 10).sample(KEY, (2,)), float) + 2
@@ -135,3 +135,14 @@ def test_counts_with_gaps():
     assert_allclose(result["draws"].mean(), weights @ np.exp(grid) / weights.sum(), atol=0.2)
     with pytest.raises(ValueError, match="need 8 steps, but 'y' has 7"):
         ardist.backtest(KEY, mcmc, min_observations=5, horizon=3)
+
+
+def test_a_window_is_refused_for_sequences_that_stop(key):
+    def model(data):
+        network = networks.AR([], numpyro.sample("logit", dist.Normal()))
+        d = AutoregressiveDistribution(network, heads.Bernoulli(), data=data, stop_token=1)
+        ardist.observe("y", d, data)
+
+    data = ardist.TimeSeries(np.array([[0] * 6, [0, 1, 1, 1, 1, 1]]), condition_on=1)
+    with pytest.raises(ValueError, match="`stop_token`, so it cannot take `window`"):
+        ardist.backtest(key, at_point(model, data), min_observations=4, window=2)
