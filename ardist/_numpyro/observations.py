@@ -16,6 +16,7 @@ from numpyro.primitives import Messenger
 from .._core.gaps import integrates_gaps
 from .._data.containers import Data, as_array
 from .._data.timeseries.derived import at_steps_of
+from .._data.timeseries.members import Member
 from .._data.timeseries.record import Facts, TimeSeries, facts_of, unmasked
 from .._labelling.reading import read_like_values
 from .._util.arrays import broadcasts_to, is_concrete
@@ -144,6 +145,8 @@ def observe(
     y = as_array("y", values)
     censoring = None
     if lower is not None or upper is not None:
+        if isinstance(observation.data, Member):
+            _refuse_dated_bounds(lower=lower, upper=upper)
         site = site_outside_a_model(d, y)
         bounds = _read_bound("lower", lower, site), _read_bound("upper", upper, site)
         observation = observation._replace(bounds=bounds)
@@ -184,6 +187,16 @@ def _sample_observed(
         value = numpyro.sample(name, d, obs=y, infer={OBSERVATION: observation})
     refuse_repeated_series(trace)
     return as_array(name, value)
+
+
+def _refuse_dated_bounds(**bounds: Data | None) -> None:
+    """Raises for a `TimeSeries` as a bound, since a series under `PerSeries` has no dates."""
+    for name, bound in bounds.items():
+        if isinstance(bound, TimeSeries):
+            raise TypeError(
+                f"`{name}` is a `TimeSeries`, which cannot be matched by date under `PerSeries`. "
+                "Make the bound a covariate of the panel, and read it from `data.covariates`."
+            )
 
 
 def _read_bound(name: str, bound: Data | None, site: SeriesSite) -> Bound:

@@ -228,6 +228,8 @@ class SeriesSite(ABC, Generic[D]):
         if self.observation.bounds is None:
             return values
         lower, upper = self.observation.bounds
+        if self.d.is_discrete:  # `Censoring` rounds the bounds of counts outwards too.
+            lower, upper = jnp.floor(lower), jnp.ceil(upper)
         return jnp.fmin(jnp.fmax(values, lower), upper).astype(values.dtype)
 
 

@@ -16,6 +16,7 @@ from scipy import stats
 import ardist
 from ardist import AutoregressiveDistribution, TimeSeries, filters, heads, networks
 from tests.catalog import ar1, nuts
+from tests.conjugate import at_point
 
 NAN = np.nan
 
@@ -167,3 +168,13 @@ def test_censored_counts_follow_their_enumerated_posterior(key):
     weights = stats.poisson.pmf(values, means).prod(1)
     expected = weights @ values[:, 1:4] / weights.sum()
     assert_allclose(mcmc.get_samples()["y_missing"].mean(0), expected, atol=0.1)
+
+
+def test_a_censored_count_is_recorded_beyond_a_fractional_bound():
+    def model(y):
+        rate = jnp.exp(numpyro.sample("log_rate", dist.Normal()))
+        ardist.observe("y", dist.Poisson(rate), y, lower=1.5, upper=4.5)
+
+    for log_rate, recorded in (5.0, 5), (-20.0, 1):
+        posterior = at_point(model, np.array([1.0, 5, 2]), values={"log_rate": log_rate})
+        assert (ardist.to_arviz(posterior)["posterior_predictive"]["y"] == recorded).all()

@@ -328,3 +328,17 @@ def test_the_draws_of_a_chain_that_never_moved_are_not_exported():
     with pytest.warns(UserWarning, match=r"\['b'\], failed"):
         slopes = ardist.to_arviz(mcmc)["posterior"]["slope"]
     assert_array_equal(slopes.isnull().all(["chain", "draw"]), [False, True, False])
+
+
+@pytest.mark.parametrize("is_a_panel", [False, True])
+def test_a_dated_bound_is_refused(is_a_panel):
+    days = pd.date_range("2024-01-01", periods=8)
+    frame = pd.DataFrame({"id": np.repeat(["a", "b"], 4), "day": days, "y": 3.0})
+    panel = TimeSeries(frame, time="day", id="id", value="y")
+    bound = panel if is_a_panel else TimeSeries(pd.Series(3.0, days[:4]))
+
+    def model(data):
+        ardist.observe("y", dist.Normal(numpyro.sample("mean", dist.Normal())), data, upper=bound)
+
+    with pytest.raises((TypeError, ValueError), match="a covariate of the panel"):
+        MCMC(PerSeries(NUTS(model)), num_warmup=2, num_samples=2).run(jax.random.key(0), panel)

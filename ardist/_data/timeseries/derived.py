@@ -185,7 +185,8 @@ def at_steps_of(name: str, data: TimeSeries, schedule: Schedule) -> Float[np.nda
     if data.ids is not None and (schedule.ids is None or not data.ids.equals(schedule.ids)):
         expected = "one series" if schedule.ids is None else show(schedule.ids)
         raise ValueError(
-            f"{name} is for the series {show(data.ids)}, but the data have {expected}."
+            f"{name} is for the series {show(data.ids)}, but the data have {expected}. Under "
+            "`PerSeries`, make it a covariate of the panel, and read it from `data.covariates`."
         )
     rows, timeline = data._rows, schedule.timeline
     series = np.arange(len(rows))[:, None]
