@@ -204,7 +204,7 @@ def test_a_column_that_cannot_be_modelled_is_refused_by_name(column, kinds, mess
 def test_rows_that_do_not_suit_the_model_are_refused_by_name(d):
     with pytest.raises(ValueError, match=r"'plan' holds \['new'\], but the model knows only"):
         d.log_prob(FRAME.assign(plan="new"))
-    with pytest.raises(ValueError, match=r"lacks \['spend'\] and has \['cost'\] besides"):
+    with pytest.raises(ValueError, match=r"lacks \['spend'\].* has no columns \['cost'\]"):
         d.log_prob(FRAME.rename(columns={"spend": "cost"}))
     with pytest.raises(ValueError, match="in the column 'visits'"):
         ardist.fit(KEY, d, FRAME.assign(visits=-1))

@@ -1,5 +1,7 @@
 """A table's bounds, classes, temperature, context and linear path, and its use in a model."""
 
+from functools import partial
+
 import jax
 import numpy as np
 import numpyro
@@ -229,3 +231,20 @@ def test_what_cannot_be_latent_is_refused_in_the_users_terms(d):
     with pytest.raises(TypeError, match="`d` is a distribution of independent steps, Normal"):
         observe("x", dist.Normal(), np.zeros(3), gaps="latent")
     assert_array_equal(np.isnan(observe("x", d, FRAME[:1].assign(age=None))), [np.arange(6) == 3])
+
+
+def test_a_result_is_never_in_another_order_than_the_frame():
+    frame = pd.DataFrame({"a": [0.1, 5.5, 2.2, 3.3], "b": list("xyxy")}, index=list("pqrs"))
+    d = tabular(frame, context=pd.DataFrame({"u": [1.0, 4, 2, 3]}, frame.index))
+    swapped = frame[["b", "a"]]
+    assert_allclose(d.log_prob(swapped), d.log_prob(frame))
+    with pytest.raises(ValueError, match="order"):
+        d.log_prob(frame.sort_values("a"))
+    for method in (
+        d.conditionals,
+        d.step_log_probs,
+        partial(d.residuals, KEY),
+        partial(d.impute, KEY),
+    ):
+        with pytest.raises(ValueError, match=r"another order.*x\[\['a', 'b'\]\]"):
+            method(swapped)

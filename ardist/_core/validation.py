@@ -344,6 +344,8 @@ def _refuse_values_outside(
         fix = "That step is not scored, but later steps read it. Fill in a value that is inside."
     elif column_text and events.adapted_head.traits.num_positions:
         fix = "Correct it, make it missing, or give `tabular` wider `bounds` or another kind."
+    elif events.transform is not None:
+        fix = "Correct it, make it a gap, or use a `transform` that can reach it."
     else:
         fix = "Correct it, use a head that allows it, or mark padding with `lengths=`."
     raise ValueError(

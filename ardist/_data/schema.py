@@ -168,6 +168,12 @@ class Schema:
     def names(self) -> tuple[str, ...]:
         return tuple(str(column.name) for column in self.columns)
 
+    def is_shuffled(self, frame: Frame) -> bool:
+        """Returns True if `frame`, or a Series of one row, has these columns in another order."""
+        is_row = is_instance(frame, "pandas", "Series")
+        names = tuple(map(str, frame.index if is_row else as_pandas(frame).columns))
+        return names != self.names and sorted(names) == sorted(self.names)
+
     def in_order(self, name: str, frame: Frame) -> DataFrame:
         """Returns `frame` in pandas, with its columns in this order and renamed 0, 1, 2 and so on.
 
@@ -180,11 +186,12 @@ class Schema:
         if sorted(frame_names) != sorted(self.names):
             absent_names = sorted(set(self.names) - set(frame_names))
             extra_names = sorted(set(frame_names) - set(self.names))
-            raise ValueError(
-                f"`{name}` must have each of the model's columns once, but lacks {absent_names} "
-                f"and has {extra_names} besides. Drop any extra column, and add each absent one "
-                "with missing cells."
-            )
+            message = f"`{name}` must have each of the model's columns once."
+            if absent_names:
+                message += f" It lacks {absent_names}: add each as a column of missing cells."
+            if extra_names:
+                message += f" The model has no columns {extra_names}: drop them."
+            raise ValueError(message)
         positions = [frame_names.index(column) for column in self.names]
         return table.iloc[:, positions].set_axis(range(len(positions)), axis=1)
 

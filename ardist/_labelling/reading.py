@@ -64,6 +64,17 @@ def read_value(
     return events, tie_batched_arguments_to_ids(alignment.finish(), events), array
 
 
+def require_column_order(name: str, value: Data, labels: Labels) -> None:
+    """Raises if a table's columns are in another order, for a result that has an entry for each."""
+    if labels.schema is None or not _is_frame_or_row(value):
+        return
+    if labels.schema.is_shuffled(value):
+        raise ValueError(
+            f"`{name}` has its columns in another order than the model, whose order the result "
+            f"would have. Pass `{name}[{list(labels.schema.names)}]`."
+        )
+
+
 def _as_event_array(name: str, value: Data, events: Events) -> Array | np.ndarray:
     """Converts `value` to an unrounded array, and raises unless it holds whole events."""
     array = as_unrounded(name, value)

@@ -10,6 +10,7 @@ from __future__ import annotations
 import copy
 import dataclasses
 import inspect
+import warnings
 from collections.abc import Hashable, Sequence
 from functools import partial
 from typing import Any, NoReturn, Self, TypeVar
@@ -139,8 +140,9 @@ class AutoregressiveDistribution(ExplainedDistribution):
             network such as `AnyOrder`, which then generates the observed positions first.
         scored: Booleans of shape `(..., *positions)`, which are true at the steps that add a term
             to `log_prob`. The other steps, such as forced trials or prompts, are still read by
-            later steps and drawn by `sample`. With `data=`, this may be a `TimeSeries`, which is
-            matched by id and time.
+            later steps and drawn by `sample`. A filter also takes them as evidence on its hidden
+            states and its gaps. With `data=`, this may be a `TimeSeries`, which is matched by id
+            and time.
         transform: An elementwise NumPyro `Transform` from the model's scale to the data's, such as
             `ExpTransform()` for a model of logs. The network and the head work on the model's
             scale. All values that you pass or receive are on the data's scale, and each term
@@ -440,7 +442,9 @@ class AutoregressiveDistribution(ExplainedDistribution):
             >>> round(float(np.exp(d.log_prob([1, 0, 1]))), 3)
             0.125
         """
-        d, x = self._read("value", value, reorders=True)
+        # The result of a table is put beside its rows, so those must keep their order.
+        is_table = self._labels.schema is not None
+        d, x = self._read("value", value, reorders=not is_table)
         return d._log_prob(x)
 
     def _log_prob(self, x: Array) -> Float[Array, "*batch"]:
@@ -455,6 +459,15 @@ class AutoregressiveDistribution(ExplainedDistribution):
             if np.isneginf(log_prob).any():
                 self._validate_sample(x)
         return log_prob
+
+    def _validate_sample(self, value: Array) -> Array:
+        """Says which value is outside the support. NumPyro calls this if NUTS finds no start."""
+        try:
+            self._check_values("value", value, is_read=True)
+        except ValueError as error:
+            warnings.warn(f"Out-of-support values: {error}", stacklevel=2)
+            return self.support(value)
+        return super()._validate_sample(value)
 
     def step_log_probs(self, x: Data) -> Float[Array, "..."]:
         """Computes each step's log density given the earlier steps. The terms sum to `log_prob`.
@@ -474,6 +487,7 @@ class AutoregressiveDistribution(ExplainedDistribution):
             >>> [round(term, 2) for term in d.step_log_probs([1.0, 0.5, 0.25]).tolist()]
             [-1.42, -0.92, -0.92]
         """
+        reading.require_column_order("x", x, self._labels)
         d, x = self._read("x", x)
         terms = d._events.map(Event.step_log_probs, d._check_values("x", x))
         if d._validate_args:
@@ -500,6 +514,7 @@ class AutoregressiveDistribution(ExplainedDistribution):
             >>> d.conditionals([2.0, 4.0, 1.0]).mean.tolist()
             [0.0, 1.0, 2.0]
         """
+        reading.require_column_order("x", x, self._labels)
         d, x = self._read("x", x)
         ranked_x = d._check_values("x", x)
         batch_shape = np.broadcast_shapes(d.batch_shape, batch_shape_of(*ranked_x))
@@ -532,6 +547,7 @@ class AutoregressiveDistribution(ExplainedDistribution):
             >>> [round(residual, 2) for residual in residuals.tolist()]
             [1.0, 2.0, -1.0]
         """
+        reading.require_column_order("x", x, self._labels)
         d, x = self._read("x", x, with_gaps=True)
         ranked_x = d._check_values("x", x)
         keys = keys_for(key, np.broadcast_shapes(d.batch_shape, batch_shape_of(*ranked_x)))
@@ -892,6 +908,7 @@ class AutoregressiveDistribution(ExplainedDistribution):
             ((200, 3), [1.0, 2.0, 3.0])
         """
         row_index = x.index if is_instance(x, "pandas", "DataFrame") else None  # type: ignore[union-attr]
+        reading.require_column_order("x", x, self._labels)
         d, unrounded = self._read_unrounded("x", x)
         x = as_array("x", unrounded)
         if observed is None:

@@ -282,3 +282,8 @@ def test_new_parameters_compile_nothing():
 
     assert structure(2.0) == structure(np.float64(3))
     assert_array_equal(ar1(0.5, transform=T.AffineTransform(0, 2)).transform.scale, [2])
+
+
+def test_a_value_that_the_transform_cannot_reach_is_named():
+    with pytest.warns(UserWarning, match=r"holds 0.0 at \(2,\).*under the `transform`"):
+        assert ar1(0.5, transform=EXP).log_prob([1.0, 2.0, 0.0, 1.0]) == -np.inf
