@@ -133,8 +133,8 @@ def to_arviz(
             the tails without a longer chain. With several, `predictions` has the dim `path`.
         covariates: A scenario for the forecast, of shape `(..., horizon, C)`, or a dict of
             scenarios by site. If the model's `TimeSeries` has covariates, the scenario replaces
-            their future rows, in the same units, and the model runs on it. Otherwise the scenario
-            holds the rows that the network reads.
+            their future rows, in the same units, and the model runs on it. Otherwise pass the
+            future rows of the distribution's `covariates=`.
         smooth: If True, adds each filter's hidden components to `posterior`, as
             `<site>_<component>`, on the model's scale. Each step is drawn from its own marginal
             given all the data, so a draw is not a joint path.
@@ -152,7 +152,8 @@ def to_arviz(
         extra_event_dims: The names of each site's dims after its plates. Use it for a deterministic
             site, which cannot declare `event_dims`.
         index_origin: The first label of any dim that only counts. The default is ArviZ's setting.
-        log_likelihood: If False, the result has no group `log_likelihood`.
+        log_likelihood: If False, the result has no group `log_likelihood`. If you forecast again
+            from such a result, a revised prefix, covariate or model goes unnoticed.
         prior: Your own prior draws, by site, as `Predictive` returns them. The sites of the
             posterior go into the group `prior`, and the others into `prior_predictive`.
         posterior_predictive: Your own draws to add to that group, by site. They may not be of an
@@ -179,8 +180,8 @@ def to_arviz(
 
         `predictions` also continues any other site that has an entry for each step, such as a
         latent trend, but not a deterministic site that reads `data.values`, such as a residual.
-        A head without a sampler has no predictive draws. A term that is the same in many draws is
-        spread by a billionth of its size, since ArviZ raises an error on ties.
+        A head without a sampler has no predictive draws. ArviZ raises an error on tied terms, so a
+        term that is the same in many draws gets a relative jitter of 1e-9.
         A `Predictive` gives only the groups `prior`, `prior_predictive` and `observed_data`.
 
     Examples:

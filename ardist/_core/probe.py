@@ -189,14 +189,19 @@ def _network_outputs(
         error.add_note(f"The network was passed one event: {x.dtype} of shape {x.shape}{listing}.")
         if "covariates" in inputs:
             error.add_note(
-                "If the covariates are for the head alone, drop the network's `**kwargs`."
+                "If only the head should read the covariates, the network must not take them, "
+                "by name or in `**kwargs`."
             )
         raise
     for name in inputs.keys() - {"positions"}:
         if not is_used[name]:
-            raise UnreadInput(
-                f"The network ignores `{name}`. Use it there, or do not pass it.", name
-            )
+            message = f"The network ignores `{name}`. Use it there, or do not pass it."
+            if name == "covariates":
+                message += (
+                    " A statistical network needs `covariate_coef`, with an entry for each "
+                    f"covariate: here {inputs[name].shape[-1]}."
+                )
+            raise UnreadInput(message, name)
     output_shapes = [leaf.shape for leaf in jax.tree.leaves(outputs)]
     if not output_shapes or any(shape[:1] != (num_rows,) for shape in output_shapes):
         raise ValueError(

@@ -97,8 +97,9 @@ def _parse_iso(name: str, texts: Index, utc: bool = False) -> DatetimeIndex:
     if (is_invalid := dates.isna() | ~texts.str.match(r"\d{4}")).any():
         raise ValueError(
             f"{name} holds the text {texts[is_invalid][0]!r}, which is no ISO date such as "
-            "2024-03-31. Correct or drop that row. If all the dates are written that way, convert "
-            'them with their format, as in `pd.to_datetime(column, format="%d/%m/%Y")`.'
+            "2024-03-31. Correct it. If your dates are all written that way, convert them with "
+            '`pd.to_datetime` and their format: `format="%d/%m/%Y"` if the day comes first, or '
+            '`format="%m/%d/%Y"` if the month does.'
         )
     return dates
 

@@ -45,14 +45,14 @@ def tabular(
 
     | kind | the default for | its values |
     |-|-|-|
-    | `"class"` | booleans, text, categoricals, a constant real | up to 1,000 labels |
+    | `"class"` | booleans, text, categoricals, a constant column | up to 1,000 labels |
     | `"integer"` | whole numbers | the integers that the column's dtype holds |
     | `"nonnegative"` | numbers from 0 up, of which at least 1% are 0 | a mass at 0, and a density |
     | `"real"` | other numbers | a density, in the column's units |
     | `"positive"` | none | a density above 0 |
 
     The labels of a class are those that a categorical declares, or else those that occur.
-    `d.classes` lists them. Make a rating a class.
+    `d.classes` lists them. For a rating, pass `kinds={"rating": "class"}`.
 
     Each number is a mixture of normals, on a scale between linear and logarithmic, and starts near
     the column's marginal distribution. One more component starts at the least squares prediction

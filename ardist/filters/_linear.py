@@ -313,7 +313,7 @@ class LinearFilter(AbstractNetwork):
             num_observed = prefix_length * y.shape[1]
         else:
             num_observed = int(rows.observed[:prefix_length].sum())
-        opening = f"{name} starts from {num_unknowns} unknown state(s), which `prefix` must fix"
+        opening = f"{name} works out its {num_unknowns} starting state(s) from the prefix"
         needed_length = self._rows_needed(rows, y, prefix_length)
         if needed_length is None:
             names = ", ".join(self.components(rows, len(y)))
@@ -326,7 +326,7 @@ class LinearFilter(AbstractNetwork):
         if num_observed >= num_unknowns:
             hint = " Some of those numbers repeat what the others say, or differ too little."
         return (
-            f"{opening}. It needs {needed_length} values, but has {prefix_length}, with "
+            f"{opening}, which needs {needed_length} values, but has {prefix_length}, with "
             f"{num_observed} number(s) observed.{hint} The first values have no density, so move "
             f"{needed_length - prefix_length} more into the prefix, or more still if those have "
             "gaps. For a latent series, give the model a proper start, as with `initial_scale=`."

@@ -74,6 +74,10 @@ def backtest(
 
     for mass in _INTERVAL_MASSES:
         coverage_ax.axhline(mass, color="grey", linestyle="--", linewidth=1)
+    axis_of_masses = coverage_ax.secondary_yaxis("right")
+    axis_of_masses.set_yticks(
+        _INTERVAL_MASSES, [f"{mass:.0%} interval" for mass in _INTERVAL_MASSES]
+    )
     crps_ax.set(xlabel=xlabel, ylabel="mean CRPS", ylim=(0, 1.1 * crps_ax.get_ylim()[1]))
     coverage_ax.set(xlabel=xlabel, ylabel=coverage_label, ylim=(0, 1.05))
     for ax in axes:

@@ -6,6 +6,7 @@ from itertools import pairwise
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
+from numpyro.distributions import Distribution
 
 from .._data.blocks import whole_blocks
 from .._data.containers import Data, as_array
@@ -60,7 +61,8 @@ def forecast(
         ax: The Matplotlib axes to draw in. By default a new figure is made.
 
     Returns:
-        The axes. To save the plot, call `ax.figure.savefig(path)`.
+        The axes. To save the plot, call `ax.figure.savefig(path)`. To show only the end of a long
+        past, call `ax.set_xlim(left=date)`.
 
     Examples:
         >>> from ardist import heads, networks
@@ -71,6 +73,11 @@ def forecast(
         >>> [text.get_text() for text in ax.get_legend().get_texts()]
         ['observed', 'median', '50%', '90%']
     """
+    if isinstance(draws, Distribution):
+        raise TypeError(
+            "`draws` must hold simulated paths, but is a distribution. Draw from it first, as with "
+            "`d.forecast(data, 12).sample(key, (1000,))`."
+        )
     result_axes = ResultAxes.of(draws) if has_draws(draws) else None  # type: ignore[arg-type]
     future_dates = None
     if result_axes is not None:

@@ -201,6 +201,7 @@ def test_a_forecast_refuses_what_the_past_never_had_once_it_gets_there():
         ([features.fourier("2D", 1)], FRAME, "'sin_1_2D' is collinear with a constant"),
         ([features.weekday(), "sky"], FRAME.assign(sky=DAYS.day_name()), "collinear"),
         ([features.month(), "price"], FRAME, r"'month' has only \['January'\]"),
+        (["sky"], FRAME.assign(sky=["sun", None] * 12), "only 'sun' and empty cells"),
         ([features.weekday()] * 2, FRAME, "Two covariates are named 'weekday_Tuesday'"),
         ([features.weekday()], FRAME.assign(day=range(24)), "function of dates"),
         ([lambda dates: np.arange(len(dates))], FRAME, "changes with the other dates"),

@@ -91,3 +91,9 @@ def test_the_labels_of_dates_do_not_overlap(freq, key):
         boxes = [label.get_window_extent() for label in ax.get_xticklabels()]
         assert len(boxes) > 2
         assert all(left.x1 < right.x0 for left, right in pairwise(boxes))
+
+
+def test_a_distribution_is_not_taken_for_its_draws():
+    d = AutoregressiveDistribution(networks.AR([0.5]), heads.Gaussian(1.0), len(Y))
+    with pytest.raises(TypeError, match="Draw from it first"):
+        plots.forecast(Y, d.forecast(Y, 2))

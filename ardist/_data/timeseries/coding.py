@@ -332,6 +332,11 @@ def _seen_classes(
         return None
     codes = np.unique(column.numbers[has_value & ~np.isnan(column.numbers)]).astype(int)
     classes = tuple(column.classes[code] for code in codes)
+    if len(classes) == 1 and (has_value & np.isnan(column.numbers)).any():
+        raise ValueError(
+            f"The covariate {name!r} holds only {classes[0]!r} and empty cells. If an empty cell "
+            'stands for another class, fill it in, as with `fillna("no")`.'
+        )
     if len(classes) < 2:
         raise ValueError(
             f"The covariate {name!r} has only {list(classes)} wherever there is a value, so it is "

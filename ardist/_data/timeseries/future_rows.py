@@ -52,8 +52,8 @@ def future_rows(
         raise ValueError(
             f"A forecast of {horizon} steps needs covariates for "
             f"{schedule.describe(series, schedule.future_rows(horizon)[series, lead])}, but they "
-            "are missing. Add rows that hold only covariates for those times, or shorten the "
-            "horizon."
+            "are missing. Add rows that hold only covariates for those times, or pass such a "
+            "frame as `covariates=`, or shorten the horizon."
         )
     if needed_counts is not None:
         source_leads = np.minimum(leads, needed_counts[:, None] - 1)
