@@ -73,9 +73,12 @@ def coin(data):
 
 
 fits = {}
-for model, given in (learner, data), (coin, ardist.TimeSeries(frame, **names, value="choice")):
+for model, trials_data in (
+    (learner, data),
+    (coin, ardist.TimeSeries(frame, **names, value="choice")),
+):
     mcmc = MCMC(NUTS(model), num_warmup=500, num_samples=1500)
-    mcmc.run(jax.random.key(0), given)
+    mcmc.run(jax.random.key(0), trials_data)
     fits[model.__name__] = ardist.to_arviz(mcmc)
 comparison = az.compare(fits)
 print(comparison)

@@ -23,7 +23,9 @@ trend.figure.savefig("co2_components.png", dpi=100)
 
 # The reference is statsmodels' fit of the same model.
 harmonics = [{"period": 365.25 / 7, "harmonics": 3}]
-theirs = UnobservedComponents(series, "lltrend", freq_seasonal=harmonics, loglikelihood_burn=104)
-theirs = theirs.fit([0.1, 0.01, 1e-6, 1e-4], method="nm", maxiter=2000, disp=False)
-print(f"The maximum log-likelihood is {fitted.log_prob(data):.2f}, and theirs is {theirs.llf:.2f}.")
-np.testing.assert_allclose(fitted.log_prob(data), theirs.llf, atol=0.1)
+reference = UnobservedComponents(series, "lltrend", freq_seasonal=harmonics, loglikelihood_burn=104)
+reference = reference.fit([0.1, 0.01, 1e-6, 1e-4], method="nm", maxiter=2000, disp=False)
+print(
+    f"The log-likelihood is {fitted.log_prob(data):.2f}, and statsmodels' is {reference.llf:.2f}."
+)
+np.testing.assert_allclose(fitted.log_prob(data), reference.llf, atol=0.1)

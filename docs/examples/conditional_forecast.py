@@ -20,13 +20,15 @@ future = d.forecast(y[2:], 12)
 
 scenario = np.full((12, 3), np.nan)
 scenario[:, 2] = np.linspace(3.5, 7, 12)
-free, given = future.sample(key, (20_000,)), future.impute(key, scenario, None, 20_000)
+free, conditioned = future.sample(key, (20_000,)), future.impute(key, scenario, num_draws=20_000)
 print("The means after three years:", free[:, -1].mean(0))
-print("The same under the scenario:", given.draws[:, -1].mean(0))
+print("The same under the scenario:", conditioned.draws[:, -1].mean(0))
 
 years = 2002 + np.arange(36) / 4
 figure, axes = plt.subplots(3, 2, figsize=(11, 7), sharex=True, sharey="row", layout="constrained")
-for column, (title, draws) in zip(axes.T, {"forecast": free, "scenario": given.draws}.items()):
+for column, (title, draws) in zip(
+    axes.T, {"forecast": free, "scenario": conditioned.draws}.items()
+):
     for i, ax in enumerate(column):
         ardist.plots.forecast(y[-24:, i], draws[..., i], time=years, ax=ax)
         ax.set(ylabel=names[i], title=title if i == 0 else "")
@@ -41,7 +43,7 @@ companion = filters.StateSpace(
     state_intercept=np.pad(d.network.intercept, (0, 3)),
 )
 exact = AutoregressiveDistribution(companion, event_shape=(12, 3), prefix=y)
-expected = exact.impute(key, scenario, None, 20_000)
-np.testing.assert_allclose(given.draws.mean(0), expected.draws.mean(0), atol=0.12)
-np.testing.assert_allclose(given.draws.std(0), expected.draws.std(0), atol=0.1)
-np.testing.assert_allclose(given.log_marginal, expected.log_marginal, atol=0.03)
+expected = exact.impute(key, scenario, num_draws=20_000)
+np.testing.assert_allclose(conditioned.draws.mean(0), expected.draws.mean(0), atol=0.12)
+np.testing.assert_allclose(conditioned.draws.std(0), expected.draws.std(0), atol=0.1)
+np.testing.assert_allclose(conditioned.log_marginal, expected.log_marginal, atol=0.03)

@@ -30,16 +30,16 @@ def model():
     ardist.observe("growth", likelihood(loadings, scales**2, ar), data)
 
 
-theirs = DynamicFactor(growth.to_numpy(), 1, 1).fit(disp=False)
-loadings, variances, (ar,) = np.split(theirs.params, [3, 6])
+reference = DynamicFactor(growth.to_numpy(), 1, 1).fit(disp=False)
+loadings, variances, (ar,) = np.split(reference.params, [3, 6])
 d = likelihood(loadings, variances, ar)
-print(f"At statsmodels' estimate: {d.log_prob(data):.2f}, and theirs is {theirs.llf:.2f}")
+print(f"At statsmodels' estimate: {d.log_prob(data):.2f}, and statsmodels' is {reference.llf:.2f}")
 factor = d.smooth(data)["state"].mean.ravel()
-np.testing.assert_allclose(d.log_prob(data), theirs.llf, atol=0.01)
-np.testing.assert_allclose(factor, theirs.smoothed_state[0], atol=1e-4)
+np.testing.assert_allclose(d.log_prob(data), reference.llf, atol=0.01)
+np.testing.assert_allclose(factor, reference.smoothed_state[0], atol=1e-4)
 
 mcmc = MCMC(NUTS(model), num_warmup=300, num_samples=500)
 mcmc.run(jax.random.key(0))
 draws = mcmc.get_samples()["loadings"]
-print("Loadings:", draws.mean(0), "and theirs:", np.abs(loadings))
+print("Loadings:", draws.mean(0), "and statsmodels':", np.abs(loadings))
 assert (abs(draws.mean(0) - np.abs(loadings)) < draws.std(0)).all()

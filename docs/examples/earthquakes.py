@@ -111,8 +111,8 @@ def closed_form(base, offspring, growth, decay, mean_mark, concentration):
 terms = fit["log_likelihood"]
 for draw in range(0, 1000, 100):
     parameters = {name: float(draws[draw]) for name, draws in mcmc.get_samples().items()}
-    found = terms["events"].values[0, draw].sum() + terms["quiet"].values[0, draw]
-    assert_allclose(found, closed_form(**parameters)[0], atol=0.01)
+    log_likelihood = terms["events"].values[0, draw].sum() + terms["quiet"].values[0, draw]
+    assert_allclose(log_likelihood, closed_form(**parameters)[0], atol=0.01)
 assert_allclose(rescaled_waits, closed_form(**medians)[1], rtol=1e-3, atol=1e-5)
 p_value = stats.kstest(rescaled_waits, "expon").pvalue
 print(f"The rescaled waits are exponential, with a p-value of {p_value:.2f}.")

@@ -41,6 +41,6 @@ table = ardist.forecast_table(ardist.to_arviz(mcmc, horizon=12))
 print(table)
 
 # The reference is the forecast of statsmodels' maximum-likelihood fit.
-theirs = ETSModel(orders.values, "mul", "add", True, "mul", 12).fit(disp=False).forecast(12)
-print("statsmodels forecasts", theirs.round(1))
-np.testing.assert_allclose(table["mean"], theirs, rtol=0.015)
+reference = ETSModel(orders.values, "mul", "add", True, "mul", 12).fit(disp=False).forecast(12)
+print("statsmodels forecasts", reference.round(1))
+np.testing.assert_allclose(table["mean"], reference, rtol=0.015)

@@ -28,7 +28,7 @@ print(d.forecast(y, 6, covariates=policies[400:]).sample(key, (1000,)).mean(0))
 # The same model is a Poisson regression on the last count, which statsmodels fits.
 estimates = np.r_[d.network.network.intercept, d.network.network.coef]
 lagged = sm.add_constant(np.log1p(np.r_[0, y[:-1]]))
-theirs = sm.GLM(np.asarray(y), lagged, sm.families.Poisson(), exposure=policies[:400, 0]).fit()
-print(f"The truth is -3.5 and 0.2. The estimates are {estimates}, and theirs {theirs.params}.")
-np.testing.assert_allclose(estimates, theirs.params, atol=1e-3)
-assert (abs(estimates - [-3.5, 0.2]) < 3 * theirs.bse).all()
+reference = sm.GLM(np.asarray(y), lagged, sm.families.Poisson(), exposure=policies[:400, 0]).fit()
+print(f"The truth is -3.5 and 0.2. The fit gives {estimates}, and statsmodels' {reference.params}.")
+np.testing.assert_allclose(estimates, reference.params, atol=1e-3)
+assert (abs(estimates - [-3.5, 0.2]) < 3 * reference.bse).all()

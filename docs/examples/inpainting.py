@@ -36,10 +36,10 @@ for ax, (name, row) in zip(axes, rows.items()):
 figure.savefig("inpainting.png", dpi=100)
 
 # The reference is scikit-learn's imputation from the five nearest training images.
-theirs = KNNImputer().fit(train.reshape(-1, 64)).transform(rows["given"].reshape(-1, 64))
+by_neighbours = KNNImputer().fit(train.reshape(-1, 64)).transform(rows["given"].reshape(-1, 64))
 error, their_error = (
     np.sqrt(np.mean((filled.reshape(images.shape) - images)[~observed] ** 2))
-    for filled in (draws.mean(0), theirs)
+    for filled in (draws.mean(0), by_neighbours)
 )
 print(f"The hidden pixels have an RMSE of {error:.2f}, and {their_error:.2f} by their neighbours.")
 assert error < 1.15 * their_error

@@ -52,13 +52,13 @@ weights = np.exp(log_posterior - log_posterior.max())
 exact_means = np.average(grid[:, :2], 0, weights)
 exact_sds = np.sqrt(np.average((grid[:, :2] - exact_means) ** 2, 0, weights))
 
-found = {
+estimates = {
     "mean": slopes.mean(0),
     "exact mean": exact_means,
     "sd": slopes.std(0),
     "exact sd": exact_sds,
 }
-print(pd.DataFrame(found, COLUMNS[:2]).round(3))
+print(pd.DataFrame(estimates, COLUMNS[:2]).round(3))
 print(f"Only {len(study.dropna())} of the {len(study)} patients have every covariate.")
 assert (abs(slopes.mean(0) - exact_means) < 0.2 * exact_sds).all()
 assert (abs(slopes.std(0) / exact_sds - 1) < 0.1).all()

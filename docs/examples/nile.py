@@ -37,9 +37,9 @@ ax.legend(ncols=3, frameon=False)
 ax.figure.savefig("nile.png", dpi=100)
 
 # The reference is the posterior mean on a grid, from statsmodels' likelihood of the same model.
-theirs = UnobservedComponents(y, "llevel", use_exact_diffuse=True)
+reference = UnobservedComponents(y, "llevel", use_exact_diffuse=True)
 grid = np.mgrid[80:200:4, 1:140:3].reshape(2, -1).T
-log_posterior = [theirs.loglike(scales**2.0) - scales @ scales / (2 * 200**2) for scales in grid]
+log_posterior = [reference.loglike(scales**2.0) - scales @ scales / (2 * 200**2) for scales in grid]
 expected = np.average(grid, 0, np.exp(log_posterior - np.max(log_posterior)))
 print("On the grid, the scales have the means", expected.round(1))
 np.testing.assert_allclose(mcmc.get_samples()["scales"].mean(0), expected, atol=2.5)

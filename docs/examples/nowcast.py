@@ -38,6 +38,6 @@ print(
 figure.savefig("nowcast.png", dpi=90)
 
 # The reference is statsmodels' fit of the same VAR, and its smoother on the scenario.
-theirs = VARMAX(y, order=(1, 0)).fit(maxiter=1000, disp=False)
-np.testing.assert_allclose(d.replace(observed=~np.isnan(y)).log_prob(y), theirs.llf, atol=0.01)
-np.testing.assert_allclose(draws.mean(0), theirs.apply(scenario).smoothed_state.T, atol=0.25)
+reference = VARMAX(y, order=(1, 0)).fit(maxiter=1000, disp=False)
+np.testing.assert_allclose(d.replace(observed=~np.isnan(y)).log_prob(y), reference.llf, atol=0.01)
+np.testing.assert_allclose(draws.mean(0), reference.apply(scenario).smoothed_state.T, atol=0.25)

@@ -42,10 +42,10 @@ ax.legend(["recession", "expansion"], loc="upper left", bbox_to_anchor=(1, 1))
 ax.figure.savefig("recessions.png", dpi=100)
 
 # The reference is statsmodels' maximum-likelihood fit, which has no priors.
-theirs = MarkovRegression(growth, 2).fit([0.8, 0.1, -1, 4, 9])
+reference = MarkovRegression(growth, 2).fit([0.8, 0.1, -1, 4, 9])
 means = mcmc.get_samples()["means"]
-assert (abs(means.mean(0) - theirs.params[2:4]) < means.std(0)).all()
+assert (abs(means.mean(0) - reference.params[2:4]) < means.std(0)).all()
 recession = parts["regime"].probs[..., 0].mean(0)
-difference = abs(recession - theirs.smoothed_marginal_probabilities[:, 0]).mean()
+difference = abs(recession - reference.smoothed_marginal_probabilities[:, 0]).mean()
 print(f"The probability of a recession differs from statsmodels' by {difference:.3f} on average.")
 assert difference < 0.03

@@ -42,9 +42,11 @@ figure.savefig("seasonal.png", dpi=90)
 
 # The reference is statsmodels' maximum-likelihood fit to the logs, and its forecast.
 log_orders = np.log(np.r_[orders.prefix, orders.values])
-theirs = SARIMAX(log_orders, order=(0, 1, 1), seasonal_order=(0, 1, 1, 12)).fit(disp=False)
-print(f"The MA coefficients are {means['ma'].ravel()}, and theirs are {theirs.params[:2]}.")
-np.testing.assert_allclose(means["ma"].ravel(), theirs.params[:2], atol=0.03)
+reference = SARIMAX(log_orders, order=(0, 1, 1), seasonal_order=(0, 1, 1, 12)).fit(disp=False)
+print(
+    f"The MA coefficients are {means['ma'].ravel()}, and statsmodels' are {reference.params[:2]}."
+)
+np.testing.assert_allclose(means["ma"].ravel(), reference.params[:2], atol=0.03)
 np.testing.assert_allclose(
-    future.median(["chain", "draw"]), np.exp(theirs.forecast(24)), rtol=0.025
+    future.median(["chain", "draw"]), np.exp(reference.forecast(24)), rtol=0.025
 )

@@ -37,13 +37,13 @@ def two_regimes():
     gate = numpyro.sample("gate", dist.Normal(0, 1))
     sharpness = numpyro.sample("sharpness", dist.LogNormal(1, 0.3))
     with numpyro.plate("regime", 2):
-        own = numpyro.sample("own", dist.Normal(0, 0.3).expand([2]).to_event(1))
+        extra = numpyro.sample("extra", dist.Normal(0, 0.3).expand([2]).to_event(1))
         intercept = numpyro.sample("intercept", dist.Normal(0, 0.5))
         sigma = numpyro.sample("sigma", dist.LogNormal(-1, 0.5))
 
     def step(window):
         logits = jnp.array([0.0, gate + sharpness * window[1]])
-        return logits, intercept + shared @ window + own @ window[:2], jnp.log(sigma)
+        return logits, intercept + shared @ window + extra @ window[:2], jnp.log(sigma)
 
     return networks.Window(step, LAGS), heads.GaussianMixture(2)
 

@@ -45,13 +45,14 @@ starts = theta[jax.random.categorical(key, d.log_prob(observed), shape=(chains,)
 options = {"num_chains": chains, "thinning": 30, "chain_method": "vectorized"}
 mcmc = MCMC(NUTS(model, max_tree_depth=5), num_warmup=60, num_samples=300, **options)
 mcmc.run(key, observed, init_params={"theta": 2 * np.arctanh(starts)})
-ours = np.asarray(mcmc.get_samples()["theta"])
+learnt = np.asarray(mcmc.get_samples()["theta"])
 
 # The simulator can be inverted, which gives the exact posterior.
-exact = (observed - crescent(len(ours))) * np.c_[rng.choice([-1, 1], len(ours)), np.ones(len(ours))]
-both, is_ours = np.r_[exact @ ROTATION.T, ours], np.repeat([0, 1], len(ours))
+count = len(learnt)
+exact = (observed - crescent(count)) * np.c_[rng.choice([-1, 1], count), np.ones(count)]
+both, is_learnt = np.r_[exact @ ROTATION.T, learnt], np.repeat([0, 1], len(learnt))
 classifier = MLPClassifier((20, 20), max_iter=1000, random_state=0)
 shuffled = rng.permutation(len(both))
-scores = cross_val_score(classifier, (both / both.std(0))[shuffled], is_ours[shuffled])
+scores = cross_val_score(classifier, (both / both.std(0))[shuffled], is_learnt[shuffled])
 print(f"The classifier two-sample score is {scores.mean():.3f}, where 0.5 is perfect.")
 assert scores.mean() < 0.6
