@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import re
 from typing import Any
 
 import equinox as eqx
@@ -32,6 +33,7 @@ from .fingerprint import fingerprint
 from .parts import PUBLIC_CLASSES, Node, constant_name
 
 # For each name that differs, what the file has and what `like` has.
+_NEGATIVE_ZERO = re.compile(r"-0\.0\b")
 Differences = dict[str, tuple[object, object]]
 # The largest difference allowed between the arcsinh of a saved log density and of a recomputed one.
 # It leaves room for half precision and for other hardware.
@@ -126,8 +128,9 @@ def compare_parts(
     in_like = {name: _describe(x) for name, x in _weight_values(like).items()}
     like_settings = settings_of(like)
     for name in settings.keys() & like_settings.keys():
-        in_file[name] = settings[name]
-        in_like[name] = like_settings[name]
+        # Settings are compared as text, in which -0.0 would differ from 0.0.
+        in_file[name] = _NEGATIVE_ZERO.sub("0.0", settings[name])
+        in_like[name] = _NEGATIVE_ZERO.sub("0.0", like_settings[name])
     pairs = {k: (in_file.get(k, "absent"), in_like.get(k, "absent")) for k in in_like | in_file}
     return {name: pair for name, pair in pairs.items() if pair[0] != pair[1]}
 

@@ -139,7 +139,7 @@ def _add_arguments_from_data(
     old_timeline = labels.timeline if has_same_setup and supplies_prefix else None
     refuse_shifted_seasons(network, data, old_timeline)
     if supplies_prefix:
-        data_arguments["max_prefix_gaps"] = _most_prefix_gaps(data)
+        data_arguments["max_prefix_gaps"] = _max_prefix_gaps(data)
         if facts.prefix_gaps is not None:
             refuse_unseen_season(network, data)
     supplies_covariates = "covariates" in data_arguments
@@ -159,7 +159,7 @@ def _without_stale_names(labels: Labels, changes: Arguments) -> Labels:
     return replace(labels, names=names, coding=labels.coding if "covariates" in names else None)
 
 
-def _most_prefix_gaps(data: TimeSeries) -> int:
+def _max_prefix_gaps(data: TimeSeries) -> int:
     """Returns the largest number of gaps in the prefix of any series.
 
     A series with no steps borrows the prefix of another, so its gaps do not count.

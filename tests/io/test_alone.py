@@ -242,7 +242,7 @@ def test_a_file_far_from_zero_opens_with_all_its_digits_and_scores_in_float64():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["dated", "prepare_for_forecast"])
+@pytest.mark.parametrize("name", ["dated", "with_a_future"])
 def test_a_file_of_a_time_series_keeps_its_labels(name):
     d = ardist.load(FIXTURES / f"format_3/more/{name}.safetensors")
     frame = pd.read_csv(FIXTURES / "panel.csv", parse_dates=["day"])
@@ -256,7 +256,7 @@ def test_a_file_of_a_time_series_keeps_its_labels(name):
     assert_allclose(d.log_prob(data), list(map(sum, expected)), rtol=1e-5)
     with pytest.raises(ValueError, match=r"is for the series \['north', 'south'\]"):
         d.log_prob(ardist.TimeSeries(frame.replace("south", "west"), **options))
-    if name == "prepare_for_forecast":
+    if name == "with_a_future":
         future = d.forecast(data.values, 1).conditionals(np.zeros(1))
         assert_allclose(future.mean[:, 0], [23.5 - 2 * 2.5, 1134 - 2 * 3.75], rtol=1e-6)
 
