@@ -313,7 +313,7 @@ class LinearFilter(AbstractNetwork):
             num_observed = prefix_length * y.shape[1]
         else:
             num_observed = int(rows.observed[:prefix_length].sum())
-        opening = f"{name} works out its {num_unknowns} starting state(s) from the prefix"
+        opening = f"{name} works out its {num_unknowns} starting state(s) from the `prefix`"
         needed_length = self._rows_needed(rows, y, prefix_length)
         if needed_length is None:
             names = ", ".join(self.components(rows, len(y)))
