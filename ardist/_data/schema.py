@@ -11,6 +11,7 @@ import numpy as np
 from jaxtyping import Float
 
 from .arrow_columns import arrow_types, as_arrow, stored_arrow_types
+from .classes import MOST_CLASSES
 from .frames import Frame, as_pandas, is_frame, is_instance, show
 from .kinds import Kind, blanks_as_missing, default_kind, label_key, numbers_of
 
@@ -18,7 +19,6 @@ if TYPE_CHECKING:
     from pandas import DataFrame, Series
     from pyarrow import DataType
 
-MOST_CLASSES = 1000
 _LARGEST_INTEGER = 2.0**53  # Up to here, float64 holds every integer.
 Library = Literal["pandas", "polars", "pyarrow"]
 
